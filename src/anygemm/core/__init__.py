@@ -1,0 +1,1 @@
+"""Errors, settings, device facts and operand formats. Nothing here touches a compiler or a driver."""

@@ -1,0 +1,94 @@
+"""Quantised operands: their types, and how blocks follow from the shape of their scales."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.integers import ceil_div
+from anygemm.core.views import View
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+UE8M0 = torch.float8_e8m0fnu
+PACKED_UE8M0 = torch.int32
+SCALES_PER_WORD = 4
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+SCALE_DTYPES = (torch.float32, UE8M0, PACKED_UE8M0)
+
+BLOCKS = (128, 64, 32, 16, 8, 4, 2, 1)
+WHOLE_AXIS = 1 << 31  # The block of a single scale that covers an axis longer than 128.
+MAX_LENGTH = (1 << 31) - (1 << 16)  # Coordinates are 32-bit, and a tile may reach past the end.
+
+
+class Quantized(NamedTuple):
+    """FP8 data with one scale for each block of it."""
+
+    data: torch.Tensor
+    scales: torch.Tensor
+
+
+Pair = Quantized | tuple[torch.Tensor, torch.Tensor] | Sequence[torch.Tensor]
+
+
+class Operand(NamedTuple):
+    """The metadata of a quantised pair, with the block length along each axis."""
+
+    data: View
+    scales: View
+    block: tuple[int, ...]
+
+
+def split_pair(operation: str, name: str, pair: Pair) -> Sequence[torch.Tensor]:
+    if not isinstance(pair, (tuple, list)):
+        raise bad_argument(operation, name, "be a pair (data, scales)", type(pair).__name__)
+    if len(pair) != 2:
+        raise bad_argument(operation, name, "be a pair (data, scales)", f"{len(pair)} items")
+    return pair
+
+
+def check_dtype(operation: str, name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise bad_argument(operation, name, f"have dtype {' or '.join(map(str, allowed))}", dtype)
+
+
+def check_lengths(operation: str, name: str, shape: Sequence[int]) -> None:
+    if max(shape, default=0) > MAX_LENGTH:
+        raise bad_argument(operation, name, f"have at most {MAX_LENGTH} rows and columns", f"shape {list(shape)}")
+
+
+def describe_operand(
+    operation: str, name: str, data: View, scales: View, block: tuple[int, ...] | None = None
+) -> Operand:
+    """Check a pair, and take its blocks from the shape of its scales unless `block` gives them."""
+    check_dtype(operation, f"the data of {name}", data.dtype, (FP8,))
+    check_dtype(operation, f"the scales of {name}", scales.dtype, SCALE_DTYPES)
+    if data.ndim == 0:
+        raise bad_argument(operation, f"the data of {name}", "have at least 1 dimension", "a scalar")
+    given = f"shape {list(scales.shape)}"
+    if scales.numel == 1:
+        scales = scales._replace(shape=(1,) * data.ndim, strides=(1,) * data.ndim)
+    if scales.ndim != data.ndim:
+        raise bad_argument(operation, f"the scales of {name}", f"have {data.ndim} dimensions like its data", given)
+
+    packing = [1] * (data.ndim - 1) + [SCALES_PER_WORD if scales.dtype == PACKED_UE8M0 else 1]
+    if block is None:
+        block = tuple(map(_infer_block, data.shape, scales.shape, packing))
+        if not all(block):
+            expected = f"split its shape {list(data.shape)} into blocks of a power of two up to 128, or be one per axis"
+            raise bad_argument(operation, f"the scales of {name}", expected, given)
+    else:
+        shape = [ceil_div(n, b * p) for n, b, p in zip(data.shape, block, packing, strict=True)]
+        if list(scales.shape) != shape:
+            expected = f"have shape {shape} for data of shape {list(data.shape)} in blocks of {list(block)}"
+            raise bad_argument(operation, f"the scales of {name}", expected, given)
+    return Operand(data, scales, block)
+
+
+def _infer_block(length: int, count: int, packing: int) -> int:
+    """The block that gives `count` scales or words along an axis, or 0 where none does."""
+    for block in BLOCKS:
+        if ceil_div(length, block * packing) == count:
+            return block
+    return WHOLE_AXIS if count == 1 else 0

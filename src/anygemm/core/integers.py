@@ -1,0 +1,27 @@
+"""Integer arithmetic for sizes."""
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def align(x: int, y: int) -> int:
+    """Round `x` up to a multiple of `y`."""
+    return -(-x // y) * y
+
+
+def is_power_of_two(x: object) -> bool:
+    return isinstance(x, int) and not isinstance(x, bool) and x > 0 and x & (x - 1) == 0
+
+
+def next_power_of_two(x: int) -> int:
+    return 1 << max(x - 1, 0).bit_length()
+
+
+def log2(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1
+
+
+def lowest_bit(x: int) -> int:
+    """The largest power of two that divides `x`."""
+    return x & -x

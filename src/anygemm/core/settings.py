@@ -1,0 +1,148 @@
+"""Settings, from weakest to strongest: the environment, `configure`, `override`."""
+
+import operator
+import os
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, SupportsIndex, TypedDict
+
+from typing_extensions import Unpack
+
+from anygemm.core.device import Device
+from anygemm.core.errors import bad_argument
+
+BACKENDS = ("hopper", "portable", "reference")
+
+
+class Changes(TypedDict, total=False):
+    backend: str | None
+    arch: int | None
+    strict: bool
+    num_sms: int
+    pdl: bool
+    deterministic: bool
+
+
+class Settings(NamedTuple):
+    backend: str | None = None
+    arch: int | None = None
+    strict: bool = False
+    num_sms: int = 0
+    pdl: bool = False
+    deterministic: bool = False
+    # For tests and tools, through `scoped` only:
+    target: Device | None = None  # Plan for this device, whatever the tensors are on.
+    tiling: Hashable = None  # Use this tiling instead of the cost model's.
+
+
+_Items = tuple[tuple[str, Any], ...]
+_configured: _Items = ()
+_configuring = threading.Lock()
+_overridden: ContextVar[_Items] = ContextVar("anygemm_settings", default=())
+
+# `os.environ.get` costs about a microsecond for an unset name; the dictionary behind it does not.
+_environment = getattr(os.environ, "_data", os.environ)
+_encode = str if _environment is os.environ else os.environ.encodekey
+_BACKEND, _ARCH, _STRICT = map(_encode, ("ANYGEMM_BACKEND", "ANYGEMM_ARCH", "ANYGEMM_STRICT"))
+
+
+def fingerprint() -> Hashable:
+    """A cheap value that changes whenever `current()` does."""
+    read = _environment.get
+    return _configured, _overridden.get(), read(_BACKEND), read(_ARCH), read(_STRICT)
+
+
+def current() -> Settings:
+    return Settings(**{**_from_environment(), **dict(_configured), **dict(_overridden.get())})
+
+
+def configure(**changes: Unpack[Changes]) -> None:
+    """Change settings for the whole process.
+
+    Args:
+        backend: Force "hopper", "portable" or "reference"; None chooses by device.
+        arch: Run the code of an older NVIDIA architecture, such as 80; None uses the GPU's own.
+        strict: Raise `SlowPathError` where a call would log a slow-path warning.
+        num_sms: Launch at most this many blocks at once; 0 uses the whole GPU.
+        pdl: Let a kernel start while the one before it finishes (SM90 and later).
+        deterministic: Make a row's bits independent of the other rows in its batch.
+    """
+    global _configured
+    checked = _checked("configure", dict(changes))
+    with _configuring:
+        _configured = _merged(_configured, checked)
+
+
+def override(**changes: Unpack[Changes]) -> AbstractContextManager[None]:
+    """Change the settings of `configure` inside a `with` block, for this thread or task only."""
+    return scoped(**_checked("override", dict(changes)))
+
+
+@contextmanager
+def scoped(**changes: Any) -> Iterator[None]:
+    """`override` without its checks, for any field of `Settings`."""
+    token = _overridden.set(_merged(_overridden.get(), changes))
+    try:
+        yield
+    finally:
+        _overridden.reset(token)
+
+
+def _merged(items: _Items, changes: dict[str, Any]) -> _Items:
+    return tuple(sorted({**dict(items), **changes}.items()))
+
+
+def _from_environment() -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if backend := os.environ.get("ANYGEMM_BACKEND"):
+        found["backend"] = _backend("environment", "ANYGEMM_BACKEND", backend.strip().lower())
+    if arch := os.environ.get("ANYGEMM_ARCH"):
+        found["arch"] = _arch("environment", "ANYGEMM_ARCH", int(arch) if arch.isdecimal() else arch)
+    if strict := os.environ.get("ANYGEMM_STRICT", "").strip().lower():
+        if strict not in ("0", "1", "false", "true"):
+            raise bad_argument("environment", "ANYGEMM_STRICT", "be 0 or 1", repr(strict))
+        found["strict"] = strict in ("1", "true")
+    return found
+
+
+def _checked(operation: str, changes: dict[str, Any]) -> dict[str, Any]:
+    for name in changes:
+        if name not in _CHECKS:
+            raise bad_argument(operation, "each setting", f"be one of {', '.join(_CHECKS)}", repr(name))
+    return {name: _CHECKS[name](operation, name, value) for name, value in changes.items()}
+
+
+def _backend(operation: str, name: str, value: Any) -> Any:
+    if value not in (None, "auto", *BACKENDS):
+        raise bad_argument(operation, name, f"be one of auto, {', '.join(BACKENDS)}", repr(value))
+    return None if value == "auto" else value
+
+
+def _arch(operation: str, name: str, value: Any) -> Any:
+    if value not in (None, 80, 86, 89):
+        raise bad_argument(operation, name, "be 80, 86 or 89", repr(value))
+    return value
+
+
+def check_count(operation: str, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < 0:
+        raise bad_argument(operation, name, "be an integer of 0 or more", repr(value))
+    return operator.index(value)
+
+
+def check_flag(operation: str, name: str, value: Any) -> bool:
+    if not isinstance(value, int) or value not in (0, 1):
+        raise bad_argument(operation, name, "be True or False", repr(value))
+    return bool(value)
+
+
+_CHECKS = {
+    "backend": _backend,
+    "arch": _arch,
+    "strict": check_flag,
+    "num_sms": check_count,
+    "pdl": check_flag,
+    "deterministic": check_flag,
+}

@@ -1,0 +1,82 @@
+"""Tensor metadata without the tensor, which is all that a plan may depend on."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+ALIGNMENT = 16  # Bytes: what vector loads and TMA ask of an address.
+
+
+class View(NamedTuple):
+    """A strided view that starts at the first element of the tensor in a call's `slot`."""
+
+    slot: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    aligned: bool = True
+
+    @classmethod
+    def of(cls, slot: int, tensor: torch.Tensor) -> "View":
+        return cls(slot, tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() % ALIGNMENT == 0)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def has_aligned_rows(self) -> bool:
+        """Whether the rows of this matrix are contiguous, apart, and each start on an aligned address."""
+        (rows, columns), (row_stride, column_stride) = self.shape, self.strides
+        spaced = row_stride >= columns and row_stride * self.dtype.itemsize % ALIGNMENT == 0
+        return self.aligned and (columns == 1 or column_stride == 1) and (rows == 1 or spaced)
+
+    @property
+    def overlaps_itself(self) -> bool:
+        """Whether two elements may share an address, as those of an expanded tensor do."""
+        reach = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride < reach:
+                return self.numel > 0
+            reach += (size - 1) * stride
+        return False
+
+    def transposed(self) -> "View":
+        (*outer, rows, columns), (*outer_strides, row_stride, column_stride) = self.shape, self.strides
+        return self._replace(shape=(*outer, columns, rows), strides=(*outer_strides, column_stride, row_stride))
+
+    def flattened(self, keep: int) -> "View | None":
+        """Merge all but the last `keep` axes into one, or give None where the strides do not allow that."""
+        missing = max(keep - self.ndim, 0)
+        shape, strides = (1,) * missing + self.shape, (0,) * missing + self.strides
+        axes = [axis for axis in zip(shape[:-keep], strides[:-keep], strict=True) if axis[0] != 1]
+        for (_, outer_stride), (size, stride) in zip(axes, axes[1:], strict=False):
+            if outer_stride != size * stride and self.numel:
+                return None
+        merged_stride = axes[-1][1] if axes else 0
+        return self._replace(
+            shape=(math.prod(shape[:-keep]), *shape[-keep:]), strides=(merged_stride, *strides[-keep:])
+        )
+
+    def as_bytes(self) -> "View":
+        """The first byte of each element."""
+        return self._replace(strides=tuple(s * self.dtype.itemsize for s in self.strides), dtype=torch.uint8)
+
+    def bind(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The real tensor that this view describes in one call."""
+        base = tensors[self.slot].detach()
+        if base.dtype != self.dtype:
+            offset = base.storage_offset() * base.element_size() // self.dtype.itemsize
+            empty = base.new_empty(0, dtype=self.dtype)
+            return empty.set_(base.untyped_storage(), offset, self.shape, self.strides)  # type: ignore[call-overload,no-any-return]
+        return base.as_strided(self.shape, self.strides)
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))

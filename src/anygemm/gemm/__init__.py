@@ -1,0 +1,1 @@
+"""Dense block-scaled FP8 GEMM."""

@@ -1,0 +1,144 @@
+"""`linear`, and the checks and planning that every dense FP8 GEMM goes through."""
+
+import torch
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import (
+    FLOAT_DTYPES,
+    Operand,
+    Pair,
+    check_dtype,
+    check_lengths,
+    describe_operand,
+    split_pair,
+)
+from anygemm.core.settings import check_flag
+from anygemm.core.views import View
+from anygemm.gemm import portable, reference
+from anygemm.gemm.hopper import dense
+from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, Problem
+from anygemm.quant.functions import check_float_input, plan_quantize
+from anygemm.quant.operands import flatten_operand
+from anygemm.quant.scheme import Scheme
+from anygemm.runtime.operation import Operation
+from anygemm.runtime.plan import Plan
+
+
+def linear(
+    x: torch.Tensor | Pair,
+    weight: Pair,
+    bias: torch.Tensor | None = None,
+    *,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    accumulate: bool = False,
+) -> torch.Tensor:
+    """Compute `x @ weight.T + bias` in block-scaled FP8, summing the blocks in FP32.
+
+    Args:
+        x: [..., K]. A pair `(data, scales)`, or a float tensor, which is quantised per row in the weight's
+            blocks along K.
+        weight: A pair of shape [N, K].
+        bias: [N], in BF16, FP16 or FP32.
+        out: [..., N], in BF16, FP16 or FP32, with any strides. It must not overlap the inputs.
+        out_dtype: The result's dtype. By default that of `out`, else that of a float `x`, else BF16.
+        accumulate: Add the result to what `out` holds.
+
+    Returns:
+        `out`, or a new contiguous tensor. No gradient is recorded.
+    """
+    data, scales = (x, None) if isinstance(x, torch.Tensor) else split_pair("linear", "x", x)
+    results = _linear((data, scales, *split_pair("linear", "weight", weight), bias, out), out_dtype, accumulate)
+    return results[0] if out is None else out
+
+
+def check_output(operation: str, name: str, out: View, shape: tuple[int, ...]) -> None:
+    check_dtype(operation, name, out.dtype, FLOAT_DTYPES)
+    if out.shape != shape:
+        raise bad_argument(operation, name, f"have shape {list(shape)}", list(out.shape))
+    if out.overlaps_itself:
+        raise bad_argument(operation, name, "have its own memory for each element", f"strides {list(out.strides)}")
+
+
+def plan_gemm(
+    plan: Plan,
+    names: tuple[str, str],
+    a: Operand,
+    b: Operand,
+    out: View,
+    addend: View | None = None,
+    bias: View | None = None,
+) -> None:
+    """Add `out = a @ b.T + addend + bias` to a plan. The shapes [..., K], [N, K] and [..., N] have been checked."""
+    if out.numel == 0:
+        return
+    if b.data.shape[1] == 0:
+        plan.compute("write the sum of no products", reference.store, out, None, addend, bias)
+        return
+    check_lengths(plan.operation, names[0], (out.numel // out.shape[-1], a.data.shape[-1]))
+    check_lengths(plan.operation, names[1], b.data.shape)
+    result = out if out.flattened(1) else plan.allocate(out.shape, out.dtype)
+    problem = Problem(
+        flatten_operand(plan, names[0], a),
+        flatten_operand(plan, names[1], b),
+        plan.flatten("out", result),
+        addend and plan.flatten("out", addend),
+        bias,
+    )
+    if plan.backend != "reference" and problem.scale_depth < MMA_DEPTH:
+        plan.backend, plan.reason = "portable", f"scale blocks of {problem.scale_depth} along K"
+        plan.miss_tuned_path(
+            f"scale blocks of {problem.scale_depth} along K are too fine for tensor cores, so the product is in FP32",
+            "Quantise in blocks of 32, 64 or 128 along K",
+        )
+    {"hopper": dense, "portable": portable, "reference": reference}[plan.backend].plan_gemm(plan, problem, names)
+    if result is not out:
+        plan.copy("copy the result into out, whose leading axes do not merge", out, result)
+
+
+def _plan_linear(
+    plan: Plan,
+    x: View,
+    x_scales: View | None,
+    weight_data: View,
+    weight_scales: View,
+    bias: View | None,
+    out: View | None,
+    out_dtype: torch.dtype | None,
+    accumulate: bool,
+) -> tuple[View, ...]:
+    name = plan.operation
+    if weight_data.ndim != 2:
+        raise bad_argument(name, "weight", "have 2 dimensions", f"shape {list(weight_data.shape)}")
+    weight = describe_operand(name, "weight", weight_data, weight_scales)
+    n, k = weight_data.shape
+    if x_scales is None:
+        check_float_input(name, "x, unless it is a pair (data, scales),", x)
+        a = plan_quantize(plan, x, Scheme((1, min(max(weight.block[1], MMA_DEPTH), K_BLOCK))))
+    else:
+        a = describe_operand(name, "x", x, x_scales)
+    if x.shape[-1] != k:
+        raise bad_argument(name, "x", f"have {k} columns like weight {[n, k]}", f"shape {list(x.shape)}")
+    if bias is not None:
+        check_dtype(name, "bias", bias.dtype, FLOAT_DTYPES)
+        if bias.shape != (n,):
+            raise bad_argument(name, "bias", f"have shape {[n]}", list(bias.shape))
+    if out_dtype is not None:
+        check_dtype(name, "the result (out_dtype)", out_dtype, FLOAT_DTYPES)
+    if check_flag(name, "accumulate", accumulate) and out is None:
+        raise bad_argument(name, "out", "be given, as accumulate is True", None)
+
+    shape = (*x.shape[:-1], n)
+    result = out or plan.allocate(shape, out_dtype or (x.dtype if x_scales is None else torch.bfloat16))
+    check_output(name, "out", result, shape)
+    check_dtype(name, "out", result.dtype, (out_dtype or result.dtype,))
+    plan_gemm(plan, ("x", "weight"), a, weight, result, out if accumulate else None, bias)
+    return (result,) if out is None else ()
+
+
+_linear = Operation(
+    "linear",
+    ("x", "the scales of x", "the data of weight", "the scales of weight", "bias", "out"),
+    _plan_linear,
+    optional=("the scales of x", "bias", "out"),
+)

@@ -1,0 +1,1 @@
+"""Device-side pieces that kernels share. Importing a module of this package imports Triton."""

@@ -1,0 +1,13 @@
+"""Programmatic dependent launch, for plain Triton kernels."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def follow_previous_kernel(ARCH: tl.constexpr) -> None:
+    """Call before touching global memory. It does nothing in a launch that is not dependent."""
+    if ARCH >= 90:
+        tl.inline_asm_elementwise(
+            "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1
+        )

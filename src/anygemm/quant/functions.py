@@ -1,0 +1,116 @@
+"""`quantize` and `dequantize`: their checks and plans."""
+
+import math
+
+import torch
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import (
+    BLOCKS,
+    FLOAT_DTYPES,
+    FP8,
+    UE8M0,
+    Operand,
+    Pair,
+    Quantized,
+    check_dtype,
+    check_lengths,
+    describe_operand,
+    split_pair,
+)
+from anygemm.core.integers import align, ceil_div
+from anygemm.core.settings import check_flag
+from anygemm.core.views import View, row_major
+from anygemm.quant import portable, reference
+from anygemm.quant.operands import flatten_operand
+from anygemm.quant.scheme import Scheme
+from anygemm.runtime.operation import Operation
+from anygemm.runtime.plan import Plan
+
+
+def quantize(
+    x: torch.Tensor,
+    block: tuple[int, int] = (1, 128),
+    *,
+    scale_dtype: torch.dtype = torch.float32,
+    power_of_two: bool = False,
+) -> Quantized:
+    """Quantise to FP8 (E4M3), with one scale for each block of the last two axes.
+
+    Args:
+        x: BF16, FP16 or FP32, with any shape and strides.
+        block: Rows and columns that share a scale, each a power of two up to 128. Activations usually take
+            (1, 128) and weights (128, 128). Blocks at the edges may be partial.
+        scale_dtype: `torch.float32` or `torch.float8_e8m0fnu`.
+        power_of_two: Round FP32 scales up to powers of two, as `float8_e8m0fnu` scales always are.
+
+    Returns:
+        Contiguous data and its scales. Per-row scales are column-major, which `linear` reads fastest.
+    """
+    block = tuple(block) if isinstance(block, list) else block
+    return Quantized(*_quantize((x,), block, scale_dtype, power_of_two))
+
+
+def dequantize(quantized: Pair, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Multiply each value of a pair `(data, scales)` by its block's scale in FP32, and round to `dtype`."""
+    return _dequantize(split_pair("dequantize", "quantized", quantized), dtype)[0]
+
+
+def plan_quantize(plan: Plan, x: View, scheme: Scheme) -> Operand:
+    """Add the quantisation of `x`, whose dtype and scheme have been checked, to a plan."""
+    block_rows, block_columns = scheme.block
+    keep = 1 if block_rows == 1 else 2
+    counts = [*x.shape[:-1], ceil_div(x.shape[-1], block_columns * scheme.packing)]
+    if x.ndim > 1:
+        counts[-2] = ceil_div(counts[-2], block_rows)
+    strides = row_major(counts)
+    if block_rows == 1 and scheme.column_major:
+        strides = (*row_major(counts[:-1]), align(max(math.prod(counts[:-1]), 1), 4))
+    data, scales = plan.allocate(x.shape, FP8), plan.allocate(counts, scheme.scale_dtype, strides)
+    if x.numel:
+        views = [plan.flatten("x", plan.flatten("x", view, keep), 2) for view in (x, data, scales)]
+        check_lengths(plan.operation, "x", views[0].shape)
+        if plan.backend == "reference":
+            plan.compute("quantise in PyTorch", reference.quantize, *views, scheme)
+        else:
+            portable.quantize(plan, views[0], views[1], views[2], scheme)
+    return Operand(data, scales, ((1,) * x.ndim + scheme.block)[-x.ndim :])
+
+
+def plan_dequantize(plan: Plan, name: str, operand: Operand, dtype: torch.dtype) -> View:
+    out = plan.allocate(operand.data.shape, dtype)
+    if out.numel:
+        data, scales, block = flatten_operand(plan, name, operand, keep=2)
+        check_lengths(plan.operation, name, data.shape)
+        flat_out = plan.flatten("out", out, 2)
+        if plan.backend == "reference":
+            plan.compute("dequantise in PyTorch", reference.dequantize, data, scales, flat_out, block)
+        else:
+            portable.dequantize(plan, Operand(data, scales, block), flat_out)
+    return out
+
+
+def check_float_input(operation: str, name: str, x: View) -> None:
+    check_dtype(operation, name, x.dtype, FLOAT_DTYPES)
+    if x.ndim == 0:
+        raise bad_argument(operation, name, "have at least 1 dimension", "a scalar")
+
+
+def _plan_quantize(
+    plan: Plan, x: View, block: tuple[int, int], scale_dtype: torch.dtype, power_of_two: bool
+) -> tuple[View, View]:
+    check_float_input(plan.operation, "x", x)
+    if not (isinstance(block, tuple) and len(block) == 2 and all(type(n) is int and n in BLOCKS for n in block)):
+        raise bad_argument(plan.operation, "block", "be (rows, columns), each a power of two up to 128", repr(block))
+    check_dtype(plan.operation, "the scales (scale_dtype)", scale_dtype, (torch.float32, UE8M0))
+    rounded = check_flag(plan.operation, "power_of_two", power_of_two) or scale_dtype == UE8M0
+    return plan_quantize(plan, x, Scheme(block, scale_dtype, rounded))[:2]
+
+
+def _plan_dequantize(plan: Plan, data: View, scales: View, dtype: torch.dtype) -> tuple[View]:
+    check_dtype(plan.operation, "the result (dtype)", dtype, FLOAT_DTYPES)
+    return (plan_dequantize(plan, "quantized", describe_operand(plan.operation, "quantized", data, scales), dtype),)
+
+
+_quantize = Operation("quantize", ("x",), _plan_quantize)
+_dequantize = Operation("dequantize", ("the data of quantized", "the scales of quantized"), _plan_dequantize)

@@ -1,0 +1,144 @@
+"""Plain Triton kernels that pass once over a batch of matrices, a ROWS x COLUMNS tile at a time."""
+
+import triton
+import triton.language as tl
+
+from anygemm.primitives.dependent_launch import follow_previous_kernel
+from anygemm.primitives.fp8 import decode_fp8, decode_ue8m0, encode_fp8
+from anygemm.quant.records import Matrices
+
+
+@triton.jit
+def quantize_blocks(
+    x: Matrices,
+    data: Matrices,
+    scales: Matrices,
+    scale_columns: tl.tensor,
+    floor: tl.tensor,
+    tiles: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    DOWN: tl.constexpr = ROWS // BLOCK_ROWS
+    ACROSS: tl.constexpr = COLUMNS // BLOCK_COLUMNS
+    follow_previous_kernel(ARCH)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        batch, top, left = _locate(tile, rows, columns, ROWS, COLUMNS)
+        row, column, inside = _cover(top, left, rows, columns, ROWS, COLUMNS)
+        values = tl.load(_at(x, batch, row, column), inside, other=0.0).to(tl.float32)
+        blocks = values.reshape(DOWN, BLOCK_ROWS, ACROSS, BLOCK_COLUMNS)
+
+        # Magnitudes order like their bits, and as integers a NaN wins the maximum instead of vanishing.
+        largest = tl.max(tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=3), axis=1)
+        largest = largest.to(tl.float32, bitcast=True)
+        scale = tl.div_rn(tl.where(largest < floor, floor, largest), 448.0)
+        if POWER_OF_TWO:
+            bits = tl.minimum(scale.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x7F800000)
+            scale = ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+        scaled = blocks * tl.div_rn(1.0, scale)[:, None, :, None]
+        tl.store(_at(data, batch, row, column), encode_fp8(scaled.reshape(ROWS, COLUMNS), ARCH), inside)
+
+        scale_rows = tl.cdiv(rows, BLOCK_ROWS)
+        row, column, inside = _cover(top // BLOCK_ROWS, left // BLOCK_COLUMNS, scale_rows, scale_columns, DOWN, ACROSS)
+        if scales.pointer.dtype.element_ty == tl.uint8:
+            in_use = column * BLOCK_COLUMNS < columns  # The rest pads a packed word.
+            stored = tl.where(in_use, scale.to(tl.int32, bitcast=True) >> 23, 0).to(tl.uint8)
+        else:
+            stored = scale
+        tl.store(_at(scales, batch, row, column), stored, inside)
+
+
+@triton.jit
+def dequantize_blocks(
+    data: Matrices,
+    scales: Matrices,
+    out: Matrices,
+    batch_shift: tl.tensor,
+    row_shift: tl.tensor,
+    tiles: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    COLUMN_SHIFT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    follow_previous_kernel(ARCH)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        batch, top, left = _locate(tile, rows, columns, ROWS, COLUMNS)
+        row, column, inside = _cover(top, left, rows, columns, ROWS, COLUMNS)
+        values = decode_fp8(tl.load(_at(data, batch, row, column), inside), ARCH)
+        if (1 << COLUMN_SHIFT) >= COLUMNS:
+            scale = tl.load(_at(scales, batch >> batch_shift, row >> row_shift, left >> COLUMN_SHIFT), row < rows)
+        else:
+            scale = tl.load(_at(scales, batch >> batch_shift, row >> row_shift, column >> COLUMN_SHIFT), inside)
+        tl.store(_at(out, batch, row, column), values * scale, inside)
+
+
+@triton.jit
+def widen_ue8m0(
+    codes: Matrices,
+    out: Matrices,
+    tiles: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    PACKING: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    follow_previous_kernel(ARCH)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        batch, top, left = _locate(tile, rows, columns, ROWS, COLUMNS)
+        row, column, inside = _cover(top, left, rows, columns, ROWS, COLUMNS)
+        exponents = tl.load(_at(codes, batch, row, column // PACKING) + column % PACKING, inside)
+        tl.store(_at(out, batch, row, column), decode_ue8m0(exponents), inside)
+
+
+@triton.jit
+def copy_matrix(
+    source: Matrices,
+    out: Matrices,
+    tiles: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    WHOLE_VECTORS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """WHOLE_VECTORS says that `rows` is a multiple of 16, so a column-major source can be read in vectors."""
+    follow_previous_kernel(ARCH)
+    height = rows // 16 * 16 if WHOLE_VECTORS else rows
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        batch, top, left = _locate(tile, height, columns, ROWS, COLUMNS)
+        row, column, inside = _cover(top, left, height, columns, ROWS, COLUMNS)
+        tl.store(_at(out, batch, row, column), tl.load(_at(source, batch, row, column), inside), inside)
+
+
+@triton.jit
+def _locate(
+    tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    down, across = (rows + ROWS - 1) // ROWS, (columns + COLUMNS - 1) // COLUMNS
+    return tile // across // down, tile // across % down * ROWS, tile % across * COLUMNS
+
+
+@triton.jit
+def _cover(
+    top: tl.tensor, left: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
+    return row, column, (row < rows) & (column < columns)
+
+
+@triton.jit
+def _at(matrices: Matrices, batch: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    start = matrices.pointer + batch.to(tl.int64) * matrices.batch_stride
+    return start + row.to(tl.int64) * matrices.row_stride + column.to(tl.int64) * matrices.column_stride

@@ -1,0 +1,51 @@
+"""Bring a quantised pair of any format into the one that kernels read: merged axes and FP32 scales."""
+
+import torch
+
+from anygemm.core.formats import WHOLE_AXIS, Operand
+from anygemm.core.integers import align, ceil_div
+from anygemm.core.views import ALIGNMENT, View
+from anygemm.quant import portable, reference
+from anygemm.runtime.plan import Plan
+
+
+def flatten_operand(plan: Plan, name: str, operand: Operand, keep: int = 1) -> Operand:
+    """Merge all but the last `keep` axes of a non-empty operand into one, and make its scales FP32."""
+    data, scales, block = operand
+    if scales.dtype != torch.float32:
+        scales = _widen_scales(plan, name, scales, ceil_div(data.shape[-1], block[-1]))
+    leading, counts = data.shape[:-keep], scales.shape[:-keep]
+    if counts == leading:
+        merged_block = 1
+    elif len(leading) == 1:
+        merged_block = block[0]
+    elif set(counts) == {1}:
+        merged_block = WHOLE_AXIS
+    else:
+        repeated = plan.allocate(leading + scales.shape[-keep:], torch.float32)
+        plan.compute(f"repeat the scales of {name} by row", _repeat, repeated, scales, block[:-keep])
+        scales, merged_block = repeated, 1
+    flat_scales = plan.flatten(f"the scales of {name}", scales, keep)
+    return Operand(plan.flatten(name, data, keep), flat_scales, (merged_block, *((1,) * keep + block)[-keep:]))
+
+
+def align_rows(plan: Plan, name: str, data: View) -> View:
+    """Copy an FP8 matrix into one whose rows are contiguous and aligned."""
+    copy = plan.allocate(data.shape, data.dtype, (align(data.shape[1], ALIGNMENT), 1))
+    portable.copy_bytes(plan, f"copy {name} into aligned rows", data, copy)
+    return copy
+
+
+def _widen_scales(plan: Plan, name: str, scales: View, columns: int) -> View:
+    wide = plan.allocate((*scales.shape[:-1], columns), torch.float32)
+    source, destination = plan.flatten(f"the scales of {name}", scales), plan.flatten(name, wide)
+    summary = f"widen the UE8M0 scales of {name}"
+    if plan.backend == "reference":
+        plan.compute(summary, reference.widen_scales, source, destination)
+    else:
+        portable.widen_scales(plan, summary, source, destination)
+    return wide
+
+
+def _repeat(out: torch.Tensor, scales: torch.Tensor, block: tuple[int, ...]) -> None:
+    out.copy_(reference.repeat_scales(scales, out.shape[: len(block)], block))

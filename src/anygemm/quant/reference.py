@@ -1,0 +1,79 @@
+"""Quantisation in plain PyTorch. The kernels give the same bits."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn.functional import pad
+
+from anygemm.core.formats import FP8_MAX, PACKED_UE8M0, UE8M0
+from anygemm.core.integers import ceil_div
+from anygemm.quant.scheme import Scheme
+
+_CHUNK_ELEMENTS = 1 << 21  # Bounds the FP32 temporaries.
+
+
+def quantize(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> None:
+    """All tensors are [batch, rows, columns]."""
+    block_rows = scheme.block[0]
+    for batch, first, last in _chunks(x.shape, block_rows):
+        rows, scale_rows = slice(first, last), slice(first // block_rows, last // block_rows)
+        values, chunk_scales = _quantize_matrices(x[batch, rows].float(), scheme)
+        data[batch, rows] = values
+        if scheme.scale_dtype == torch.float32:
+            scales[batch, scale_rows] = chunk_scales
+        else:
+            exponents = (chunk_scales.view(torch.int32) >> 23).to(torch.uint8)
+            padded = pad(exponents, (0, -exponents.shape[-1] % scheme.packing))
+            scales[batch, scale_rows] = padded.flatten().view(scheme.scale_dtype).view(*padded.shape[:2], -1)
+
+
+def dequantize(data: torch.Tensor, scales: torch.Tensor, out: torch.Tensor, block: Sequence[int]) -> None:
+    """All tensors are [batch, rows, columns], and the scales are FP32."""
+    batches, rows, columns = (torch.arange(n, device=data.device) // b for n, b in zip(data.shape, block, strict=True))
+    for batch, first, last in _chunks(data.shape, 1):
+        chunk_scales = scales[batches[batch, None], rows[first:last]][..., columns]
+        out[batch, first:last] = data[batch, first:last].float() * chunk_scales
+
+
+def widen_scales(scales: torch.Tensor, out: torch.Tensor) -> None:
+    """Decode a matrix of UE8M0 scales, packed or not."""
+    if scales.dtype == PACKED_UE8M0:
+        codes = torch.stack([scales >> shift & 0xFF for shift in (0, 8, 16, 24)], dim=-1)
+        scales = codes.flatten(1).to(torch.uint8).view(UE8M0)
+    out.copy_(scales[:, : out.shape[1]])
+
+
+def repeat_scales(scales: torch.Tensor, lengths: Sequence[int], block: Sequence[int]) -> torch.Tensor:
+    """One scale for each position along the first axes."""
+    for axis, (length, size) in enumerate(zip(lengths, block, strict=True)):
+        scales = scales.index_select(axis, torch.arange(length, device=scales.device) // size)
+    return scales
+
+
+def round_up_to_power_of_two(scales: torch.Tensor) -> torch.Tensor:
+    """For positive FP32. NaN becomes infinity, whose exponent is UE8M0's NaN."""
+    bits = (scales.view(torch.int32) & 0x7FFFFFFF).clamp(max=0x7F800000)
+    return ((bits + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+
+
+def _chunks(shape: Sequence[int], row_multiple: int) -> list[tuple[slice, int, int]]:
+    batches, rows, columns = shape
+    height = ceil_div(ceil_div(_CHUNK_ELEMENTS, columns), row_multiple) * row_multiple
+    depth = max(height // rows, 1)
+    return [
+        (slice(batch, batch + depth), row, row + height)
+        for batch in range(0, batches, depth)
+        for row in range(0, rows, height)
+    ]
+
+
+def _quantize_matrices(x: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+    (_, rows, columns), (block_rows, block_columns) = x.shape, scheme.block
+    padded = pad(x, (0, -columns % block_columns, 0, -rows % block_rows))
+    blocks = padded.unflatten(2, (-1, block_columns)).unflatten(1, (-1, block_rows))
+    largest = blocks.abs().amax(dim=(2, 4), keepdim=True).clamp(min=scheme.floor)
+    scales = largest / torch.full_like(largest, FP8_MAX)  # On a GPU, torch divides by a number inexactly.
+    if scheme.power_of_two:
+        scales = round_up_to_power_of_two(scales)
+    values = (blocks * scales.reciprocal()).clamp(-FP8_MAX, FP8_MAX).reshape(padded.shape)
+    return values[:, :rows, :columns], scales[:, :, 0, :, 0]

@@ -1,0 +1,21 @@
+"""How a tensor is to be quantised."""
+
+from typing import NamedTuple
+
+import torch
+
+from anygemm.core.formats import PACKED_UE8M0, SCALES_PER_WORD
+
+
+class Scheme(NamedTuple):
+    """`scale = max(block's largest magnitude, floor) / 448` and `data = x * (1 / scale)`, all in FP32."""
+
+    block: tuple[int, int]
+    scale_dtype: torch.dtype = torch.float32  # FP32, UE8M0, or packed UE8M0, which is always row-major.
+    power_of_two: bool = False  # Round scales up. Both UE8M0 types need it.
+    column_major: bool = True  # For per-row scales.
+    floor: float = 1e-30  # Keeps the reciprocal finite for a block of zeros.
+
+    @property
+    def packing(self) -> int:
+        return SCALES_PER_WORD if self.scale_dtype == PACKED_UE8M0 else 1

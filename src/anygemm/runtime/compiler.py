@@ -1,0 +1,123 @@
+"""Compile a kernel call for a device, with no GPU and no C compiler, through our own disk cache."""
+
+import functools
+import hashlib
+import json
+import pkgutil
+import threading
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from anygemm.core.device import Device
+from anygemm.core.errors import KernelError
+from anygemm.primitives import releases
+from anygemm.runtime import disk_cache
+from anygemm.runtime.kernels import (
+    COMPILER_SHARED_MEMORY,
+    Hinted,
+    KernelCall,
+    Long,
+    Pointer,
+    TensorMap,
+    leaves,
+    map_leaves,
+)
+
+_POINTER_TYPES = {
+    torch.uint8: "*u8",
+    torch.int32: "*i32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+}
+_compiling = threading.Lock()  # Triton's front end is not known to be safe across threads.
+
+
+class Parameter(NamedTuple):
+    """What the compiler is told about one argument."""
+
+    type: str
+    attribute: tuple[str, int] | None = None
+    constant: Hashable = None
+
+
+class Binary(NamedTuple):
+    name: str
+    threads: int
+    shared_memory: int
+    ptx: str  # Lets a newer NVIDIA GPU run the code of an older one.
+    code: bytes
+
+
+def parameter(argument: Any) -> Parameter:
+    match argument:
+        case int():
+            return Parameter("i32")
+        case Long():
+            return Parameter("i64")
+        case Pointer(view, hinted):
+            return Parameter(_POINTER_TYPES[view.dtype], releases.MULTIPLE_OF_16 if hinted and view.aligned else None)
+        case TensorMap():
+            return Parameter("*u8", releases.TENSOR_MAP)
+        case Hinted(1):
+            return Parameter("constexpr", constant=1)
+        case Hinted(value, wide):
+            return Parameter("i64" if wide else "i32", None if value % 16 else releases.MULTIPLE_OF_16)
+        case float():
+            return Parameter("fp32")
+        case None:
+            return Parameter("constexpr")
+    raise TypeError(f"{argument!r} is not a kernel argument")
+
+
+def variant(call: KernelCall, device: Device) -> Hashable:
+    """Equal for two calls exactly when they share machine code."""
+    parameters = tuple(parameter(argument) for _, argument in leaves(call.arguments.values()))
+    return call.kernel, parameters, tuple(call.constants.items()), call.warps, call.stages, call.registers, device.arch
+
+
+def compile_call(call: KernelCall, device: Device) -> Binary:
+    identity = repr((variant(call, device), _source_digest(), releases.compiler_identity()))
+    key = f"{call.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    with _compiling:
+        if (stored := disk_cache.read(key)) is not None:
+            header, _, code = stored.partition(b"\n")
+            return Binary(**json.loads(header), code=code)
+        binary = _compile(call, device)
+    fields = {name: value for name, value in binary._asdict().items() if name != "code"}
+    disk_cache.write(key, json.dumps(fields).encode() + b"\n" + binary.code)
+    return binary
+
+
+def _compile(call: KernelCall, device: Device) -> Binary:
+    signature = {name: map_leaves(lambda item: parameter(item).type, value) for name, value in call.arguments.items()}
+    signature |= dict.fromkeys(call.constants, "constexpr")
+    parameters = {path: parameter(argument) for path, argument in leaves(call.arguments.values())}
+    constants: dict[Any, Any] = {path: p.constant for path, p in parameters.items() if p.type == "constexpr"}
+    attributes = {path: [p.attribute] for path, p in parameters.items() if p.attribute}
+    options = {"num_warps": call.warps, "num_stages": call.stages, "maxnreg": call.registers}
+    try:
+        function = pkgutil.resolve_name(call.kernel)
+        if list(signature) != function.arg_names:
+            raise TypeError(f"it takes {function.arg_names}, not {list(signature)}")
+        metadata, ptx, code = releases.compile_kernel(
+            function, signature, constants | dict(call.constants), attributes, options, device
+        )
+    except Exception as error:
+        raise KernelError(f"{call.name} did not compile for {device.name}\n{error}") from error
+    limit = COMPILER_SHARED_MEMORY if call.shared_memory else device.shared_memory
+    if metadata["shared"] > limit:
+        raise KernelError(f"{call.name} needs {metadata['shared']} bytes of shared memory and may use {limit}")
+    return Binary(metadata["name"], metadata["num_warps"] * device.warp_size, metadata["shared"], ptx, code)
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Hashes contents and no paths, so that a moved installation keeps its cache."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

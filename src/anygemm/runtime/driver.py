@@ -1,0 +1,85 @@
+"""The NVIDIA driver calls that happen once: contexts, loading kernels, asking about clusters."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from cuda.bindings import driver as cuda
+
+from anygemm.core.errors import KernelError
+
+MAX_CLUSTER = 8
+_EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
+
+
+def check(result: Sequence[Any], action: str) -> Any:
+    """The last value of a driver call's result, or an error that says what failed."""
+    if result[0]:
+        raise KernelError(f"{action} failed with {result[0].name}")
+    return result[-1]
+
+
+@functools.cache
+def primary_context(index: int) -> Any:
+    """The context that torch uses on this device."""
+    check(cuda.cuInit(0), "starting the driver")
+    device = check(cuda.cuDeviceGet(index), f"finding cuda:{index}")
+    return check(cuda.cuDevicePrimaryCtxRetain(device), f"opening cuda:{index}")
+
+
+@contextlib.contextmanager
+def on_device(index: int) -> Iterator[None]:
+    check(cuda.cuCtxPushCurrent(primary_context(index)), f"selecting cuda:{index}")
+    try:
+        yield
+    finally:
+        cuda.cuCtxPopCurrent()
+
+
+def load_function(index: int, image: bytes, name: str, max_shared_memory: int) -> Any:
+    """Load machine code or PTX. It stays loaded, as captured graphs may refer to it."""
+    with on_device(index):
+        module = check(cuda.cuModuleLoadData(image), f"loading {name}")
+        function = check(cuda.cuModuleGetFunction(module, name.encode()), f"finding {name}")
+        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(cuda.cuFuncSetAttribute(function, limit, max_shared_memory), f"reserving shared memory for {name}")
+    return function
+
+
+def parameter_sizes(index: int, function: Any) -> list[int]:
+    sizes: list[int] = []
+    with on_device(index):
+        while not (result := cuda.cuFuncGetParamInfo(function, len(sizes)))[0]:
+            sizes.append(result[2])
+    return sizes
+
+
+def launch_config(grid: int, threads: int, shared_memory: int, cluster: int | None, dependent: bool) -> Any:
+    attributes = []
+    if cluster is not None:
+        attribute = cuda.CUlaunchAttribute()
+        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+        attributes.append(attribute)
+    if dependent:
+        attribute = cuda.CUlaunchAttribute()
+        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(attribute)
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_memory
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+def cluster_capacity(index: int, shared_memory: int) -> tuple[int, ...]:
+    """How many clusters of 1, 2, ... whole SMs run at once. It varies between cards of one model."""
+    function = load_function(index, _EMPTY_KERNEL, "empty", shared_memory)
+    with on_device(index):
+        configs = [launch_config(size, 32, shared_memory, size, False) for size in range(1, MAX_CLUSTER + 1)]
+        return tuple(check(cuda.cuOccupancyMaxActiveClusters(function, c), "counting clusters") for c in configs)

@@ -1,0 +1,141 @@
+"""Launch through the NVIDIA driver. Everything but the addresses and the stream is prepared once."""
+
+import ctypes
+import struct
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import driver as cuda
+
+from anygemm.core.device import Device
+from anygemm.core.errors import KernelError
+from anygemm.core.integers import align
+from anygemm.core.views import ALIGNMENT
+from anygemm.primitives import releases
+from anygemm.runtime import compiler, driver
+from anygemm.runtime.backends import describe_device
+from anygemm.runtime.kernels import Hinted, KernelCall, Long, Pointer, TensorMap, is_constant, leaves
+
+_MAP_BYTES = 128
+_MAP_TYPES = {size: cuda.CUtensorMapDataType(code) for size, code in {1: 0, 2: 1, 4: 2}.items()}  # Unsigned integers.
+_SWIZZLES = {width: cuda.CUtensorMapSwizzle(code) for width, code in {32: 1, 64: 2, 128: 3}.items()}
+
+
+class _Loaded(NamedTuple):
+    function: Any
+    binary: compiler.Binary
+
+
+_loaded: dict[Hashable, _Loaded] = {}
+
+
+class _Arguments:
+    """The parameter memory of one launch in progress: a 64-bit word each, and the tensor maps apart."""
+
+    __slots__ = ("address", "config", "maps", "pointers", "stream", "table", "words")
+
+    def __init__(self, values: Sequence[Any], config: Any, addresses: Sequence[int]) -> None:
+        self.config = config
+        self.stream = 0
+        self.words = (ctypes.c_uint64 * len(values))()
+        self.table = (ctypes.c_void_p * len(values))()
+        self.address = ctypes.addressof(self.table)
+        self.pointers: list[tuple[int, int]] = []
+        self.maps: list[tuple[Any, int]] = []
+        first_word = ctypes.addressof(self.words)
+        for index, value in enumerate(values):
+            self.table[index] = first_word + 8 * index
+            if isinstance(value, int):
+                self.words[index] = value
+            elif isinstance(value, (Long, Hinted)):
+                self.words[index] = value.value
+            elif isinstance(value, Pointer):
+                self.pointers.append((index, value.view.slot))
+            elif isinstance(value, TensorMap):
+                self.maps.append((_encode(value, addresses[value.view.slot]), value.view.slot))
+                self.table[index] = self.maps[-1][0].getPtr()
+            else:
+                self.words[index] = int.from_bytes(struct.pack("<f", value), "little")
+
+
+class DriverLaunch:
+    __slots__ = ("_context", "_function", "_geometry", "_idle", "_index", "_name", "_values")
+
+    def __init__(self, call: KernelCall, target: Device, device: torch.device, dependent: bool) -> None:
+        self._name = call.name
+        self._index = device.index
+        self._context = int(driver.primary_context(device.index))
+        self._values = [value for _, value in leaves(call.arguments.values()) if not is_constant(value)]
+        self._values += [Long(0)] * releases.HIDDEN_POINTERS
+        key = compiler.variant(call, target), device.index
+        if key not in _loaded:
+            _loaded[key] = _load(call, target, device, self._values)
+        self._function, binary = _loaded[key]
+        self._geometry = (
+            call.grid,
+            binary.threads,
+            max(binary.shared_memory, call.shared_memory),
+            call.cluster if call.cluster > 1 else None,
+            dependent and target.capability >= 90,  # Older code has no instruction to wait with.
+        )
+        self._idle: list[_Arguments] = []  # A thread takes one for a launch, so none is ever shared.
+
+    def run(self, tensors: Sequence[torch.Tensor], addresses: Sequence[int]) -> None:
+        if int(cuda.cuCtxGetCurrent()[1]) != self._context:  # Another device is selected, or the thread is new.
+            with driver.on_device(self._index):
+                return self.run(tensors, addresses)
+        try:
+            arguments = self._idle.pop()
+        except IndexError:
+            arguments = _Arguments(self._values, driver.launch_config(*self._geometry), addresses)
+        words = arguments.words
+        for index, slot in arguments.pointers:
+            words[index] = addresses[slot]
+        for tensor_map, slot in arguments.maps:
+            if (result := cuda.cuTensorMapReplaceAddress(tensor_map, addresses[slot]))[0]:
+                driver.check(result, f"addressing an operand of {self._name}")
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        if stream != arguments.stream:
+            arguments.config.hStream = arguments.stream = stream
+        result = cuda.cuLaunchKernelEx(arguments.config, self._function, arguments.address, 0)
+        self._idle.append(arguments)
+        if result[0]:
+            driver.check(result, f"launching {self._name}")
+
+
+def _load(call: KernelCall, target: Device, device: torch.device, values: Sequence[Any]) -> _Loaded:
+    binary = compiler.compile_call(call, target)
+    card = describe_device(device)
+    image = binary.code if target.arch == card.arch else binary.ptx.encode() + b"\0"
+    function = driver.load_function(device.index, image, binary.name, card.shared_memory)
+    expected, actual = [_size(value) for value in values], driver.parameter_sizes(device.index, function)
+    if expected != actual:
+        raise KernelError(f"{call.name} was compiled with parameters of {actual} bytes, not {expected}")
+    return _Loaded(function, binary)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, TensorMap):
+        return _MAP_BYTES
+    return 4 if compiler.parameter(value).type in ("i32", "fp32") else 8
+
+
+def _encode(tensor_map: TensorMap, address: int) -> Any:
+    view, (box_rows, box_columns) = tensor_map.view, tensor_map.box
+    (rows, columns), size = view.shape, view.dtype.itemsize
+    pitch = view.strides[0] * size if rows > 1 else align(columns * size, ALIGNMENT)
+    result = cuda.cuTensorMapEncodeTiled(
+        _MAP_TYPES[size],
+        2,
+        address,
+        [cuda.cuuint64_t(columns), cuda.cuuint64_t(rows)],
+        [cuda.cuuint64_t(pitch)],
+        [cuda.cuuint32_t(box_columns), cuda.cuuint32_t(box_rows)],
+        [cuda.cuuint32_t(1)] * 2,
+        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        _SWIZZLES[box_columns * size],
+        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return driver.check(result, f"describing a {rows}x{columns} matrix to the copy engine")

@@ -1,0 +1,88 @@
+"""A kernel launch as plain data: it can be compiled with no GPU, explained, and run on any pointers.
+
+An argument is one of the classes below, an `int` (32-bit), a `float`, None, or a named tuple of arguments.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from anygemm.core.views import View
+
+
+@dataclass(slots=True)
+class Pointer:
+    view: View
+    hinted: bool = True  # Compile for its alignment. Off where that would only multiply the kernels.
+
+
+@dataclass(slots=True)
+class Long:
+    """A 64-bit integer."""
+
+    value: int
+
+
+@dataclass(slots=True)
+class Hinted:
+    """A size or stride that is compiled for being 1 or a multiple of 16, which lets loads be vectors."""
+
+    value: int
+    wide: bool = True
+
+
+@dataclass(slots=True)
+class TensorMap:
+    """A TMA descriptor of a matrix with aligned rows. The kernel sees a pointer to it."""
+
+    view: View
+    box: tuple[int, int]  # Rows and columns of one copy; the row's bytes are the swizzle width.
+
+
+class KernelCall(NamedTuple):
+    kernel: str  # "module:function". Importing it is left to compilation, as it imports Triton.
+    arguments: Mapping[str, Any]
+    constants: Mapping[str, Hashable]
+    grid: int
+    warps: int = 4
+    stages: int = 1
+    registers: int | None = None
+    cluster: int = 1
+    shared_memory: int = 0  # The total for a kernel that lays out its own, behind `COMPILER_SHARED_MEMORY`.
+    summary: str = ""  # For `explain`.
+
+    @property
+    def name(self) -> str:
+        return self.kernel.partition(":")[2]
+
+
+COMPILER_SHARED_MEMORY = 256  # Bytes that such a kernel leaves to Triton.
+
+
+def is_constant(argument: Any) -> bool:
+    """Whether the argument is compiled in, and so is no parameter of the machine code."""
+    return argument is None or (isinstance(argument, Hinted) and argument.value == 1)
+
+
+def leaves(arguments: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Every argument with its position in the nesting, in the order of the kernel's parameters."""
+    for index, argument in enumerate(arguments):
+        if isinstance(argument, tuple):
+            yield from leaves(argument, (*path, index))
+        else:
+            yield (*path, index), argument
+
+
+def map_leaves(function: Any, argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return type(argument)(*(map_leaves(function, item) for item in argument))
+    return function(argument)
+
+
+def hinted_strides(view: View) -> list[Hinted]:
+    """An axis of length 1 has an arbitrary stride, which must not cost a kernel of its own."""
+    last = view.ndim - 1
+    return [
+        Hinted(stride if size > 1 else int(axis == last))
+        for axis, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True))
+    ]

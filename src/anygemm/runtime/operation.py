@@ -1,0 +1,129 @@
+"""The way of every call: look up a prepared plan by the tensors' metadata, or make one, and run it."""
+
+import contextlib
+import functools
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from anygemm.core import settings
+from anygemm.core.errors import KernelError, SlowPathError, bad_argument
+from anygemm.core.views import ALIGNMENT, View
+from anygemm.runtime.backends import choose_backend, planning_device
+from anygemm.runtime.plan import Plan
+from anygemm.runtime.program import Program, allocate_results
+
+MAX_PROGRAMS = 8192  # Over all operations; the oldest goes first.
+
+logger = logging.getLogger("anygemm")
+_programs: OrderedDict[Hashable, Program] = OrderedDict()
+_recording: ContextVar[list[Plan] | None] = ContextVar("anygemm_recording", default=None)
+_triton_failure: str | None = None  # Set once an untested Triton release has failed us.
+
+Planner = Callable[..., Sequence[View]]
+
+
+class Operation:
+    """A public function's checks and choices, cached.
+
+    `planner(plan, *views, *options)` gets a `View`, or None, for each of `tensor_names`. It checks them, adds steps
+    to the plan, and returns the views of the buffers that the call should return.
+    """
+
+    def __init__(self, name: str, tensor_names: Sequence[str], planner: Planner, optional: Sequence[str] = ()) -> None:
+        self.name = name
+        self.tensor_names = tensor_names
+        self.planner = planner
+        self.optional = optional
+
+    def __call__(self, tensors: Sequence[Any], *options: Hashable) -> Sequence[torch.Tensor]:
+        key: list[Any] = [self, settings.fingerprint(), options]
+        pointers = []
+        try:
+            for tensor in tensors:
+                if tensor is None:
+                    pointers.append(0)
+                    key.append(None)
+                else:
+                    pointer = tensor.data_ptr()
+                    pointers.append(pointer)
+                    key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, pointer % ALIGNMENT
+            program = _programs.get(tuple(key))
+        except (AttributeError, TypeError, RuntimeError):
+            self._plan(tensors, options)  # Its checks name the argument at fault.
+            raise
+        recording = _recording.get()
+        if recording is not None:
+            recording.append(self._plan(tensors, options))
+            return allocate_results(recording[-1], self._device_of(tensors))
+        if program is None:
+            program = _programs[tuple(key)] = self._prepare(tensors, options)
+            if len(_programs) > MAX_PROGRAMS:
+                _programs.popitem(last=False)
+        return program.run(tensors, pointers)
+
+    def _plan(self, tensors: Sequence[Any], options: Sequence[Hashable]) -> Plan:
+        current = settings.current()
+        device = planning_device(self.name, self._device_of(tensors), current)
+        backend, reason = choose_backend(self.name, device, current)
+        plan = Plan(self.name, device, current, backend, reason, len(tensors))
+        if _triton_failure and backend != "reference":
+            plan.backend, plan.reason = "portable", _triton_failure
+            plan.miss_tuned_path(_triton_failure, "Install a Triton release that anygemm supports, or update anygemm")
+        views = [None if tensor is None else View.of(slot, tensor) for slot, tensor in enumerate(tensors)]
+        plan.results = tuple(self.planner(plan, *views, *options))
+        return plan
+
+    def _prepare(self, tensors: Sequence[Any], options: Sequence[Hashable]) -> Program:
+        global _triton_failure
+        plan = self._plan(tensors, options)
+        for slow_path in plan.slow_paths:
+            if plan.settings.strict:
+                raise SlowPathError(f"{self.name}: {slow_path} Strict mode makes this an error.")
+            warn_once(f"{self.name}: {slow_path}")
+        through_driver = plan.device.kind == "nvidia" and not _triton_failure
+        try:
+            return Program(plan, self._device_of(tensors), through_driver)
+        except KernelError as error:
+            from anygemm.primitives import releases
+
+            if not through_driver or releases.IS_TESTED:
+                raise
+            cause = str(error).partition("\n")[0]
+            _triton_failure = f"Triton {releases.VERSION} is untested and failed ({cause}), so Triton's launcher runs"
+            _triton_failure += " the portable kernels"
+        return self._prepare(tensors, options)
+
+    def _device_of(self, tensors: Sequence[Any]) -> torch.device:
+        """Check that the tensors are dense tensors on one device."""
+        for name, tensor in zip(self.tensor_names, tensors, strict=True):
+            if tensor is None and name in self.optional:
+                continue
+            if not isinstance(tensor, torch.Tensor):
+                raise bad_argument(self.name, name, "be a tensor", type(tensor).__name__)
+            if tensor.layout != torch.strided or tensor.is_nested:
+                raise bad_argument(self.name, name, "be a dense tensor", "a sparse or nested one")
+            if tensor.device != tensors[0].device:
+                raise bad_argument(self.name, name, f"be on {tensors[0].device} like the other tensors", tensor.device)
+        device: torch.device = tensors[0].device
+        return device
+
+
+@functools.lru_cache(maxsize=1024)
+def warn_once(message: str) -> None:
+    logger.warning(message)
+
+
+@contextlib.contextmanager
+def record_plans() -> Iterator[list[Plan]]:
+    """Inside the block, operations are checked and planned but not run: their results are uninitialised."""
+    plans: list[Plan] = []
+    token = _recording.set(plans)
+    try:
+        yield plans
+    finally:
+        _recording.reset(token)

@@ -1,0 +1,73 @@
+"""A plan: the buffers and steps of one call, decided from metadata alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from anygemm.core.device import Device
+from anygemm.core.settings import Settings
+from anygemm.core.views import View, row_major
+from anygemm.runtime.kernels import KernelCall
+
+
+class TorchCall(NamedTuple):
+    """A step in PyTorch. Each `View` among the arguments arrives as a tensor."""
+
+    function: Callable[..., object]
+    arguments: tuple[Any, ...]
+    summary: str
+
+
+class Plan:
+    """What an operation's planner fills in. Buffers take the slots after the call's own tensors."""
+
+    def __init__(
+        self, operation: str, device: Device, settings: Settings, backend: str, reason: str, inputs: int
+    ) -> None:
+        self.operation = operation
+        self.device = device
+        self.settings = settings
+        self.backend = backend
+        self.reason = reason
+        self.inputs = inputs
+        self.buffers: list[View] = []
+        self.steps: list[KernelCall | TorchCall] = []
+        self.results: tuple[View, ...] = ()
+        self.slow_paths: list[str] = []
+
+    @property
+    def sms(self) -> int:
+        """The SMs that this call may use."""
+        return min(self.settings.num_sms or self.device.sms, self.device.sms)
+
+    def grid(self, tiles: int) -> int:
+        """Blocks for a kernel that loops over its tiles: one a tile, unless the SM budget is lowered."""
+        return min(tiles, self.sms if self.sms < self.device.sms else 1 << 20)
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> View:
+        """An uninitialised tensor that each call gets anew, so that no two streams share it."""
+        view = View(self.inputs + len(self.buffers), tuple(shape), tuple(strides or row_major(shape)), dtype)
+        self.buffers.append(view)
+        return view
+
+    def launch(self, call: KernelCall) -> None:
+        self.steps.append(call)
+
+    def compute(self, summary: str, function: Callable[..., object], *arguments: Any) -> None:
+        self.steps.append(TorchCall(function, arguments, summary))
+
+    def copy(self, summary: str, destination: View, source: View) -> None:
+        self.compute(summary, torch.Tensor.copy_, destination, source)
+
+    def flatten(self, name: str, view: View, keep: int = 1) -> View:
+        """Merge all but the last `keep` axes of an input, through a copy where its strides demand one."""
+        flat = view.flattened(keep)
+        if flat is None:
+            copy = self.allocate(view.shape, view.dtype)
+            self.copy(f"copy {name} to merge its leading axes", copy, view)
+            return self.flatten(name, copy, keep)
+        return flat
+
+    def miss_tuned_path(self, reason: str, remedy: str) -> None:
+        self.slow_paths.append(f"{reason}. {remedy}.")

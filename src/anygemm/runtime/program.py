@@ -1,0 +1,54 @@
+"""A plan with its kernels compiled and loaded, ready to run on any tensors of the same metadata."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from anygemm.core.views import View
+from anygemm.runtime.kernels import KernelCall
+from anygemm.runtime.plan import Plan, TorchCall
+
+Step = Callable[[Sequence[torch.Tensor], Sequence[int]], None]  # Takes each slot's tensor and its address.
+
+
+class Program:
+    __slots__ = ("_buffers", "_device", "_results", "_steps")
+
+    def __init__(self, plan: Plan, device: torch.device, through_driver: bool) -> None:
+        self._device = device
+        self._buffers = [(view.shape, view.strides, view.dtype) for view in plan.buffers]
+        self._results = [view.slot for view in plan.results]
+        self._steps = [_prepare(step, plan, device, through_driver) for step in plan.steps]
+
+    def run(self, tensors: Sequence[torch.Tensor], pointers: list[int]) -> Sequence[torch.Tensor]:
+        if self._buffers:
+            tensors = list(tensors)
+            for shape, strides, dtype in self._buffers:
+                buffer = torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+                tensors.append(buffer)
+                pointers.append(buffer.data_ptr())
+        for step in self._steps:
+            step(tensors, pointers)
+        return [tensors[slot] for slot in self._results] if self._results else ()
+
+
+def allocate_results(plan: Plan, device: torch.device) -> list[torch.Tensor]:
+    return [torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device) for view in plan.results]
+
+
+def _prepare(step: KernelCall | TorchCall, plan: Plan, device: torch.device, through_driver: bool) -> Step:
+    if isinstance(step, TorchCall):
+        function, arguments, _ = step
+
+        def compute(tensors: Sequence[torch.Tensor], pointers: Sequence[int]) -> None:
+            function(*(item.bind(tensors) if isinstance(item, View) else item for item in arguments))
+
+        return compute
+    # Imported here, as `import anygemm` must load neither the driver nor Triton.
+    if through_driver:
+        from anygemm.runtime.driver_launch import DriverLaunch
+
+        return DriverLaunch(step, plan.device, device, plan.settings.pdl).run
+    from anygemm.runtime.triton_launch import TritonLaunch
+
+    return TritonLaunch(step, device).run
