@@ -1,0 +1,44 @@
+"""One suite for every back end: the `device` fixture runs a test on each that this machine can run."""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+torch.set_num_threads(1)  # The workers of pytest-xdist already fill the cores.
+
+import anygemm  # noqa: E402
+from anygemm.runtime.backends import describe_device  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "anygemm",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("anygemm")
+
+CAPABILITY = describe_device(torch.device("cuda", 0)).capability if HAS_GPU else 0
+BACKENDS = {"reference": {"backend": "reference"}, "portable": {"backend": "portable"}}
+if CAPABILITY == 90:
+    BACKENDS["hopper"] = {"backend": "hopper"}
+if CAPABILITY > 80:
+    BACKENDS["sm80"] = {"backend": "portable", "arch": 80}
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request):
+    with anygemm.override(**BACKENDS[request.param]):
+        yield torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
