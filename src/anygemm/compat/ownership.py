@@ -1,0 +1,131 @@
+"""Who answers `import deep_gemm`.
+
+The shim loads this file on its own, so it imports the standard library only: to step aside must not depend on
+anygemm or torch being importable.
+"""
+
+import importlib
+import importlib.util
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+NAME = "deep_gemm"
+ENGINES = ("vllm", "aphrodite")  # Each imports `deep_gemm` first, and its bundled copy only on an ImportError.
+
+_COMPAT = "anygemm.compat"
+_SHIM_FOLDER = Path(__file__).parent / "shim"
+
+
+def describe_owner() -> str:
+    """Say in one line who answers `import deep_gemm` in this environment, without importing any candidate."""
+    first, other = next(_candidates(sys.path), None), _other_distribution()
+    if first is None:
+        return f"nobody: anygemm's shim is not on the path (install anygemm with pip, or add {_SHIM_FOLDER})"
+    if _replace_requested():
+        if _is_shim(first):
+            return "anygemm, as ANYGEMM_REPLACE=1 asks"
+        remedy = f"uninstall it, or put {_SHIM_FOLDER} on PYTHONPATH"
+        return f"another distribution, at {first.origin}, which is found before ANYGEMM_REPLACE=1 is read ({remedy})"
+    if other is not None:
+        return f"another distribution, at {other.origin}"
+    if engines := _engines_with_a_bundled_copy():
+        return f"anygemm, except inside {' and '.join(engines)}, where a bundled copy that imports comes first"
+    return "anygemm"
+
+
+def hand_over() -> ModuleType:
+    """Put the rightful `deep_gemm` into `sys.modules` in place of the shim, or raise ImportError for an engine."""
+    if not _replace_requested():
+        # The shim is last in its own site folder only: system packages and editable installs may follow it.
+        other = _other_distribution()
+        if other is not None and other.loader is not None:
+            module = sys.modules[NAME] = importlib.util.module_from_spec(other)
+            other.loader.exec_module(module)
+            return sys.modules[NAME]
+        for engine in ENGINES:
+            if sys.modules.get(engine) is not None and _bundled_copy_imports(engine):
+                message = f"anygemm leaves {NAME} to the copy that {engine} bundles; ANYGEMM_REPLACE=1 overrides this"
+                raise ModuleNotFoundError(message, name=NAME)
+        if _engines_with_a_bundled_copy() and not any(hasattr(finder, "watches_engines") for finder in sys.meta_path):
+            sys.meta_path.insert(0, _EngineWatcher())
+    compat = importlib.import_module(_COMPAT)
+    sys.modules.update(_aliases())
+    return compat
+
+
+class _EngineWatcher:
+    """Takes our aliases back when an engine is imported after them, so that its own import decides anew."""
+
+    watches_engines = True  # Each run of the shim has its own copy of this class, so `isinstance` cannot tell.
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> None:
+        if name in ENGINES:
+            for alias, module in _aliases().items():
+                if sys.modules.get(alias) is module:
+                    del sys.modules[alias]
+
+
+def _aliases() -> dict[str, ModuleType]:
+    ours = {name: module for name, module in sys.modules.copy().items() if f"{name}.".startswith(f"{_COMPAT}.")}
+    return {NAME + name.removeprefix(_COMPAT): module for name, module in ours.items()}
+
+
+def _replace_requested() -> bool:
+    return os.environ.get("ANYGEMM_REPLACE", "").strip().lower() in ("1", "true")
+
+
+def _candidates(path: Sequence[str]) -> Iterator[ModuleSpec]:
+    """What each finder offers, in order. A folder with no `__init__.py` is only the remains of a package."""
+    for finder in sys.meta_path:
+        if hasattr(finder, "find_spec"):
+            spec = finder.find_spec(NAME, path if finder is PathFinder else None)
+            if spec is not None and spec.origin is not None:
+                yield spec
+
+
+def _other_distribution() -> ModuleSpec | None:
+    path = [folder for folder in sys.path if not _is_shim_folder(Path(str(folder)))]
+    return next((spec for spec in _candidates(path) if not _is_shim(spec)), None)
+
+
+def _is_shim(spec: ModuleSpec) -> bool:
+    return _is_shim_folder(Path(str(spec.origin)).parent.parent)
+
+
+def _is_shim_folder(folder: Path) -> bool:
+    """By name, so that the shims of two installations do not hand over to each other."""
+    return folder.parts[-3:] == ("anygemm", "compat", "shim")
+
+
+def _engines_with_a_bundled_copy() -> list[str]:
+    return [engine for engine in ENGINES if any((path / "third_party" / NAME).is_dir() for path in _folders(engine))]
+
+
+def _folders(package: str) -> list[Path]:
+    try:
+        spec = importlib.util.find_spec(package)
+    except ValueError:  # Something put a module with no spec into `sys.modules`.
+        return []
+    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
+
+
+def _bundled_copy_imports(engine: str) -> bool:
+    bundled = f"{engine}.third_party.{NAME}"
+    shim = sys.modules[NAME]
+    # If the copy looks for `deep_gemm` itself, it must find what it would without us.
+    sys.modules[NAME] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module(bundled)
+    except Exception as error:  # noqa: BLE001 - a broken native build raises anything.
+        is_absent = isinstance(error, ModuleNotFoundError) and f"{bundled}.".startswith(f"{error.name}.")
+        if not is_absent:
+            logging.getLogger("anygemm").warning("%s does not import (%r), so anygemm takes its place", bundled, error)
+        return False
+    finally:
+        sys.modules[NAME] = shim
+    return True

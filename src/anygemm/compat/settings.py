@@ -1,0 +1,109 @@
+"""DeepGEMM's process-wide settings. Those that anygemm has too are the ones of `anygemm.configure`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from anygemm.core.device import TARGETS
+from anygemm.core.errors import bad_argument
+from anygemm.core.settings import check_count, check_flag, configure, current
+from anygemm.runtime.backends import describe_device
+
+# vLLM takes this for its quantisation block too, and its Hopper kernels need rows padded to it.
+_CONTIGUOUS_ALIGNMENT = 128
+
+
+@dataclass
+class _Remembered:
+    """What clients read back, and no kernel depends on."""
+
+    alignment: int = _CONTIGUOUS_ALIGNMENT
+    tc_util: int = 100
+
+
+_remembered = _Remembered()
+
+
+def set_num_sms(num_sms: int) -> None:
+    """Let kernels use at most this many SMs. 0 gives them the whole GPU again."""
+    configure(num_sms=check_count("set_num_sms", "num_sms", num_sms))
+
+
+def get_num_sms() -> int:
+    """The SMs that kernels may use on the current GPU. With no GPU, the limit that was set or else an H100's count."""
+    limit = current().num_sms
+    if not torch.cuda.is_available():
+        return limit or TARGETS["sm90"].sms  # Clients subtract the SMs that they reserve, so 1 would not do.
+    sms = describe_device(torch.device("cuda", torch.cuda.current_device())).sms
+    return min(limit or sms, sms)
+
+
+def set_pdl(enabled: bool) -> None:
+    """Let a kernel start while the one before it finishes (SM90 and later)."""
+    configure(pdl=check_flag("set_pdl", "enabled", enabled))
+
+
+def get_pdl() -> bool:
+    return current().pdl
+
+
+def use_deterministic_algorithms(enabled: bool) -> None:
+    """Make a row's bits independent of the other rows in its batch."""
+    configure(deterministic=check_flag("use_deterministic_algorithms", "enabled", enabled))
+
+
+def get_deterministic_algorithms() -> bool:
+    return current().deterministic
+
+
+def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
+    _remembered.alignment = _check_positive("set_mk_alignment_for_contiguous_layout", "alignment", alignment)
+
+
+def get_mk_alignment_for_contiguous_layout() -> int:
+    """The multiple of rows on which each group starts in a contiguous layout."""
+    return _remembered.alignment
+
+
+get_m_alignment_for_contiguous_layout = get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+
+
+def get_theoretical_mk_alignment_for_contiguous_layout(
+    expected_m: int | None = None, num_groups: int | None = None
+) -> int:
+    """The alignment to choose, which is 128 for every workload."""
+    return _CONTIGUOUS_ALIGNMENT
+
+
+def set_tc_util(percent: int) -> None:
+    """A hint that is only remembered: anygemm does not throttle tensor cores. 0 resets it to 100."""
+    if check_count("set_tc_util", "percent", percent) > 100:
+        raise bad_argument("set_tc_util", "percent", "be at most 100", percent)
+    _remembered.tc_util = int(percent) or 100
+
+
+def get_tc_util() -> int:
+    return _remembered.tc_util
+
+
+def set_ignore_compile_dims(ignore: bool) -> None:
+    """A hint with no effect: `compiled_dims` is always ignored."""
+    check_flag("set_ignore_compile_dims", "ignore", ignore)
+
+
+def set_block_size_multiple_of(multiple: int | Sequence[int]) -> None:
+    """A hint with no effect: it narrows DeepGEMM's choice of tiles. Takes one multiple, or one each for M and N."""
+    for each in multiple if isinstance(multiple, (tuple, list)) and len(multiple) == 2 else (multiple,):
+        _check_positive("set_block_size_multiple_of", "multiple, or each of a pair,", each)
+
+
+def shutdown() -> None:
+    """Has no effect: anygemm holds nothing that must be released before the process ends."""
+
+
+def _check_positive(operation: str, name: str, value: object) -> int:
+    count = check_count(operation, name, value)
+    if count == 0:
+        raise bad_argument(operation, name, "be 1 or more", count)
+    return count

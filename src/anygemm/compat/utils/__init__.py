@@ -1,0 +1,4 @@
+"""The names of `deep_gemm.utils`: those of its two modules."""
+
+from anygemm.compat.utils.layout import *
+from anygemm.compat.utils.math import *
