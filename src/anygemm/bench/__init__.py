@@ -1,0 +1,1 @@
+"""The benchmark: families of cases, timed beside whichever peers are installed."""

@@ -1,0 +1,97 @@
+"""What a benchmark case is, and the method that every graph-timed case shares."""
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar, NamedTuple
+
+import torch
+
+import anygemm
+from anygemm.bench.libraries import Library
+from anygemm.bench.report import Result, summarize
+from anygemm.bench.timing import Call, Replay, race
+
+_PEER_SLACK = 8  # A peer has only to show that it did the work; one in BF16 rounds its inputs too.
+
+
+class Work(NamedTuple):
+    operations: int
+    least_bytes: int
+
+
+class Case(abc.ABC):
+    """One row of a table. Subclasses are frozen dataclasses, as they travel to other processes."""
+
+    peers: ClassVar[tuple[str, ...]] = ()  # The kinds of peer that can run it.
+    warms_up: ClassVar[bool] = True
+
+    @property
+    @abc.abstractmethod
+    def label(self) -> str: ...
+
+    @property
+    def work(self) -> Work | None:
+        """What the hardware limit is reckoned from, where there is one."""
+        return None
+
+    @abc.abstractmethod
+    def call_once(self, library: Library, device: torch.device) -> None:
+        """Make the library compile what `measure` needs. The data may be anything."""
+
+    @abc.abstractmethod
+    def measure(self, libraries: Sequence[Library], device: torch.device) -> dict[Library, Result]: ...
+
+    def admits(self, library: Library) -> bool:
+        return library.is_ours or library.kind in self.peers
+
+
+class Trial(NamedTuple):
+    """One library's part in a race."""
+
+    calls: Sequence[Call]
+    check: Callable[[Call], float]  # Spoils the outputs, runs the given replay, and returns the worst error.
+
+
+def race_trials(
+    libraries: Sequence[Library], prepare: Callable[[Library], Trial], device: torch.device
+) -> dict[Library, Result]:
+    """Time the libraries in turn, then check the very graphs that were timed."""
+    results: dict[Library, Result] = {}
+    trials, replays = {}, {}
+    for library in libraries:
+        with failure_recorded(results, library), library.selected():
+            trial = trials[library] = prepare(library)
+            # Explaining comes first, as it replaces the outputs of a call that allocates its own.
+            results[library] = Result(plan=describe_plan(trial.calls[0]) if library.is_ours else None)
+            replays[library] = Replay(_under_settings(library, trial.calls, device), device)
+    for library, microseconds in race(replays).items():
+        problem = judge(library, trials[library].check(replays[library].run))
+        results[library] = dataclasses.replace(results[library], microseconds=microseconds, problem=problem)
+    return results
+
+
+@contextlib.contextmanager
+def failure_recorded(results: dict[Library, Result], library: Library) -> Iterator[None]:
+    """One library's refusal must not cost the others their times."""
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - a peer may raise anything.
+        results[library] = Result(problem=summarize(error))
+
+
+def judge(library: Library, worst_error: float) -> str | None:
+    if worst_error <= (1 if library.is_ours else _PEER_SLACK):
+        return None
+    return f"wrong result, with an element off by {worst_error:.3g} times its allowance"
+
+
+def describe_plan(call: Call) -> str:
+    explanation = anygemm.explain(call)
+    return f"{explanation.backend}: {'; '.join(explanation.steps)}"
+
+
+def _under_settings(library: Library, calls: Sequence[Call], device: torch.device) -> Sequence[Call]:
+    """A graph keeps the settings that it was captured under. A loop on the CPU has to set them each time."""
+    return calls if device.type == "cuda" else [library.selected()(call) for call in calls]

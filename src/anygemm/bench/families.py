@@ -1,0 +1,57 @@
+"""The families of cases. A new family is a `Case` subclass and an entry in `FAMILIES`."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+
+from anygemm.bench.case import Case
+from anygemm.bench.cold_sweep import ColdSweep
+from anygemm.bench.dense import Dense
+from anygemm.bench.host_time import HostTime
+from anygemm.bench.quantization import Quantization
+from anygemm.core.errors import AnygemmError, bad_argument
+
+_WEIGHTS = ((2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
+
+
+def _dense(*row_counts: int) -> list[Case]:
+    return [Dense(m, n, k) for m in row_counts for n, k in _WEIGHTS]
+
+
+FAMILIES: dict[str, list[Case]] = {
+    "dense-large": _dense(4096),
+    "dense-medium": _dense(128, 512),
+    "dense-decode": _dense(1, 32),
+    "quantize": [
+        *(Quantization(rows, columns, (1, 128)) for rows, columns in ((4096, 7168), (16384, 2048), (16384, 7168))),
+        *(Quantization(rows, columns, (128, 128)) for rows, columns in ((4096, 7168), (24576, 1536), (7168, 16384))),
+    ],
+    "host-time": [HostTime(32, 4096, 7168), HostTime(4096, 4096, 7168)],
+    "cold-sweep": [ColdSweep(16384, 4096, 7168)],
+}
+ONLY_WHEN_NAMED = ("cold-sweep",)  # It takes DeepGEMM minutes.
+
+
+def select_cases(names: Sequence[str], shapes: Sequence[str], device: torch.device) -> dict[str, list[Case]]:
+    """The named families and the user's shapes; with neither, the usual families."""
+    for name in names:
+        if name not in FAMILIES:
+            raise bad_argument("bench", "each family", f"be one of {', '.join(FAMILIES)}", repr(name))
+    own: list[Case] = list(dict.fromkeys(map(parse_shape, shapes)))
+    if not names and not own:
+        names = [name for name in FAMILIES if name not in ONLY_WHEN_NAMED]
+    if names and device.type != "cuda":
+        raise AnygemmError(
+            "bench: the families need a GPU, and torch finds none. "
+            "Time the CPU with --shape 64x512x1024, or show a saved report with --from FILE."
+        )
+    return {name: FAMILIES[name] for name in names} | ({"shapes": own} if own else {})
+
+
+def parse_shape(text: str) -> Dense:
+    match = re.fullmatch(r"(\d{1,10})x(\d{1,10})x(\d{1,10})", text.strip().lower())
+    sizes = [int(size) for size in match.groups()] if match else []
+    if not sizes or not all(0 < size < 2**31 for size in sizes):
+        raise bad_argument("bench", "--shape", "be MxNxK, each from 1 to 2^31 - 1, as in 128x4096x7168", repr(text))
+    return Dense(*sizes)
