@@ -1,0 +1,32 @@
+"""The `anygemm` command."""
+
+from typing import Annotated
+
+import typer
+
+import anygemm
+from anygemm.cli import bench, demo, doctor
+from anygemm.cli.terminal import without_traceback
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for _command in (demo.demo, doctor.doctor, bench.bench):
+    app.command()(without_traceback(_command))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"anygemm {anygemm.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Block-scaled FP8 GEMM for any shape, GPU and Python."""
+
+
+def main() -> None:
+    app(prog_name="anygemm")

@@ -1,0 +1,47 @@
+"""How the commands write: plain text, times, progress and errors."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from anygemm.core.errors import AnygemmError
+
+Arguments = ParamSpec("Arguments")
+
+# Messages hold brackets, as in shapes, that rich would take for markup.
+console = Console(markup=False, highlight=False, emoji=False)
+_errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def say(text: str = "", style: str | None = None) -> None:
+    """Lines stay whole, so that they can be searched and pasted."""
+    console.print(text, style=style, soft_wrap=True)
+
+
+def format_time(microseconds: float) -> str:
+    if microseconds >= 1e6:
+        return f"{microseconds / 1e6:.1f} s"
+    return f"{microseconds / 1e3:.1f} ms" if microseconds >= 1e4 else f"{microseconds:.1f} us"
+
+
+def progress_bar() -> Progress:
+    """It is drawn on request only: a drawing thread would disturb the timings."""
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=_errors, transient=True, auto_refresh=False, disable=not _errors.is_terminal)
+
+
+def without_traceback(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    @functools.wraps(command)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        try:
+            command(*args, **kwargs)
+        except (AnygemmError, torch.OutOfMemoryError) as error:
+            _errors.print(f"error: {error}", style="red", soft_wrap=True)
+            raise typer.Exit(1) from error
+
+    return guarded

@@ -1,0 +1,60 @@
+import subprocess
+import sys
+
+import pytest
+
+import anygemm
+
+
+def test_the_package_runs_as_a_module():
+    done = subprocess.run([sys.executable, "-m", "anygemm", "--version"], capture_output=True, text=True, check=True)
+    assert done.stdout == f"anygemm {anygemm.__version__}\n"
+
+
+def test_demo_prints_back_end_error_and_speed(run):
+    result = run("demo")
+    assert result.exit_code == 0
+    assert all(words in result.output for words in ("linear on CPU: reference", "error: ", "speed: "))
+
+
+def test_doctor_reports_and_passes(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path))
+    (tmp_path / "a.kernel").write_bytes(bytes(300_000))
+    result = run("doctor")
+    assert result.exit_code == 0
+    assert f"{tmp_path}: 1 kernels, 0.3 MB, writable" in result.output
+    assert result.output.count("reference (the tensors are on the CPU)") == 4
+
+
+def test_an_unusable_cache_is_reported_and_is_no_failure(run, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    result = run("doctor")
+    assert result.exit_code == 0
+    assert "not writable" in result.output
+
+
+@pytest.mark.parametrize(("command", "words"), [("demo", "the result is wrong"), ("doctor", "2 of the checks failed")])
+def test_a_wrong_product_fails(run, monkeypatch, command, words):
+    linear = anygemm.linear
+    monkeypatch.setattr(anygemm, "linear", lambda *args: linear(*args) * 1.05)
+    result = run(command)
+    assert result.exit_code == 1
+    assert words in result.output
+
+
+@pytest.mark.parametrize("command", ["demo", "doctor", "bench --shape 1x1x1"])
+@pytest.mark.parametrize(("backend", "words"), [("fast", "ANYGEMM_BACKEND"), ("hopper", "needs an SM90 GPU")])
+def test_an_unusable_setting_is_named(run, monkeypatch, command, backend, words):
+    monkeypatch.setenv("ANYGEMM_BACKEND", backend)
+    result = run(command)
+    assert result.exit_code == 1
+    assert words in result.output
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("command", ["demo", "doctor"])
+def test_on_the_gpu(run, command):
+    result = run(command)
+    assert result.exit_code == 0, result.output
+    assert "hopper (" in result.output or "portable (" in result.output
