@@ -14,8 +14,9 @@ from anygemm.core.formats import (
 )
 from anygemm.core.settings import check_flag
 from anygemm.core.views import View
-from anygemm.gemm import portable, reference
-from anygemm.gemm.hopper import dense
+from anygemm.gemm import reference
+from anygemm.gemm.hopper import dense as hopper
+from anygemm.gemm.portable import dense as portable
 from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, Problem
 from anygemm.quant.functions import check_float_input, plan_quantize
 from anygemm.quant.operands import flatten_operand
@@ -91,7 +92,7 @@ def plan_gemm(
             f"scale blocks of {problem.scale_depth} along K are too fine for tensor cores, so the product is in FP32",
             "Quantise in blocks of 32, 64 or 128 along K",
         )
-    {"hopper": dense, "portable": portable, "reference": reference}[plan.backend].plan_gemm(plan, problem, names)
+    {"hopper": hopper, "portable": portable, "reference": reference}[plan.backend].plan_gemm(plan, problem, names)
     if result is not out:
         plan.copy("copy the result into out, whose leading axes do not merge", out, result)
 

@@ -14,12 +14,6 @@ IS_TESTED = VERSION.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"], ["3",
 
 HIDDEN_POINTERS = 2  # Triton appends two scratch pointers to every kernel's parameters.
 MULTIPLE_OF_16 = ("tt.divisibility", 16)
-TENSOR_MAP = ("tt.nv_tma_desc", 1)  # Passes 128 bytes by value, and shows the kernel their address.
-
-
-def aggregate(cls: type) -> Any:
-    """Make a class usable inside kernels. It has a public name from 3.7 on."""
-    return triton.language.core._aggregate(cls)
 
 
 def compiler_identity() -> object:
@@ -34,6 +28,7 @@ def compile_kernel(
     constants: dict[Any, Any],
     attributes: dict[Any, Any],
     options: dict[str, Any],
+    tensor_maps: list[str],
     device: Device,
 ) -> tuple[dict[str, Any], str, bytes]:
     """Run Triton's stages one by one and return its metadata, the PTX if any, and the machine code.
@@ -60,5 +55,15 @@ def compile_kernel(
     metadata = {"target": target, **vars(parsed)}
     outputs = {}
     for name, stage in stages.items():
-        module = outputs[name] = stage(module, metadata)
+        module = stage(module, metadata)
+        if name == "ptx" and tensor_maps:
+            module = _declare_tensor_maps(module, tensor_maps)
+        outputs[name] = module
     return metadata, outputs.get("ptx", ""), module
+
+
+def _declare_tensor_maps(ptx: str, symbols: list[str]) -> str:
+    """Append 128-byte parameters, which the kernel names in inline PTX. Triton's own descriptors cannot go there."""
+    end = ptx.index(")", ptx.index(".entry"))
+    declarations = "".join(f",\n\t.param .align 64 .b8 {symbol}[128]" for symbol in symbols)
+    return f"{ptx[:end].rstrip()}{declarations}\n{ptx[end:]}"

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from anygemm.primitives.dependent_launch import follow_previous_kernel
 from anygemm.primitives.fp8 import decode_fp8, decode_ue8m0, encode_fp8
-from anygemm.quant.records import Matrices
+from anygemm.primitives.matrices import address
+from anygemm.runtime.kernels import Matrices
 
 
 @triton.jit
@@ -31,7 +32,7 @@ def quantize_blocks(
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         batch, top, left = _locate(tile, rows, columns, ROWS, COLUMNS)
         row, column, inside = _cover(top, left, rows, columns, ROWS, COLUMNS)
-        values = tl.load(_at(x, batch, row, column), inside, other=0.0).to(tl.float32)
+        values = tl.load(address(x, batch, row, column), inside, other=0.0).to(tl.float32)
         blocks = values.reshape(DOWN, BLOCK_ROWS, ACROSS, BLOCK_COLUMNS)
 
         # Magnitudes order like their bits, and as integers a NaN wins the maximum instead of vanishing.
@@ -42,7 +43,7 @@ def quantize_blocks(
             bits = tl.minimum(scale.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x7F800000)
             scale = ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
         scaled = blocks * tl.div_rn(1.0, scale)[:, None, :, None]
-        tl.store(_at(data, batch, row, column), encode_fp8(scaled.reshape(ROWS, COLUMNS), ARCH), inside)
+        tl.store(address(data, batch, row, column), encode_fp8(scaled.reshape(ROWS, COLUMNS), ARCH), inside)
 
         scale_rows = tl.cdiv(rows, BLOCK_ROWS)
         row, column, inside = _cover(top // BLOCK_ROWS, left // BLOCK_COLUMNS, scale_rows, scale_columns, DOWN, ACROSS)
@@ -51,7 +52,7 @@ def quantize_blocks(
             stored = tl.where(in_use, scale.to(tl.int32, bitcast=True) >> 23, 0).to(tl.uint8)
         else:
             stored = scale
-        tl.store(_at(scales, batch, row, column), stored, inside)
+        tl.store(address(scales, batch, row, column), stored, inside)
 
 
 @triton.jit
@@ -73,12 +74,12 @@ def dequantize_blocks(
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         batch, top, left = _locate(tile, rows, columns, ROWS, COLUMNS)
         row, column, inside = _cover(top, left, rows, columns, ROWS, COLUMNS)
-        values = decode_fp8(tl.load(_at(data, batch, row, column), inside), ARCH)
+        values = decode_fp8(tl.load(address(data, batch, row, column), inside), ARCH)
         if (1 << COLUMN_SHIFT) >= COLUMNS:
-            scale = tl.load(_at(scales, batch >> batch_shift, row >> row_shift, left >> COLUMN_SHIFT), row < rows)
+            scale = tl.load(address(scales, batch >> batch_shift, row >> row_shift, left >> COLUMN_SHIFT), row < rows)
         else:
-            scale = tl.load(_at(scales, batch >> batch_shift, row >> row_shift, column >> COLUMN_SHIFT), inside)
-        tl.store(_at(out, batch, row, column), values * scale, inside)
+            scale = tl.load(address(scales, batch >> batch_shift, row >> row_shift, column >> COLUMN_SHIFT), inside)
+        tl.store(address(out, batch, row, column), values * scale, inside)
 
 
 @triton.jit
@@ -97,8 +98,8 @@ def widen_ue8m0(
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         batch, top, left = _locate(tile, rows, columns, ROWS, COLUMNS)
         row, column, inside = _cover(top, left, rows, columns, ROWS, COLUMNS)
-        exponents = tl.load(_at(codes, batch, row, column // PACKING) + column % PACKING, inside)
-        tl.store(_at(out, batch, row, column), decode_ue8m0(exponents), inside)
+        exponents = tl.load(address(codes, batch, row, column // PACKING) + column % PACKING, inside)
+        tl.store(address(out, batch, row, column), decode_ue8m0(exponents), inside)
 
 
 @triton.jit
@@ -119,7 +120,7 @@ def copy_matrix(
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         batch, top, left = _locate(tile, height, columns, ROWS, COLUMNS)
         row, column, inside = _cover(top, left, height, columns, ROWS, COLUMNS)
-        tl.store(_at(out, batch, row, column), tl.load(_at(source, batch, row, column), inside), inside)
+        tl.store(address(out, batch, row, column), tl.load(address(source, batch, row, column), inside), inside)
 
 
 @triton.jit
@@ -136,9 +137,3 @@ def _cover(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
     return row, column, (row < rows) & (column < columns)
-
-
-@triton.jit
-def _at(matrices: Matrices, batch: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    start = matrices.pointer + batch.to(tl.int64) * matrices.batch_stride
-    return start + row.to(tl.int64) * matrices.row_stride + column.to(tl.int64) * matrices.column_stride

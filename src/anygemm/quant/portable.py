@@ -8,9 +8,8 @@ import torch
 from anygemm.core.formats import PACKED_UE8M0, Operand
 from anygemm.core.integers import ceil_div, log2
 from anygemm.core.views import View
-from anygemm.quant.records import Matrices
 from anygemm.quant.scheme import Scheme
-from anygemm.runtime.kernels import Hinted, KernelCall
+from anygemm.runtime.kernels import Hinted, KernelCall, Matrices
 from anygemm.runtime.plan import Plan
 
 

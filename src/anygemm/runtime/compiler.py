@@ -60,8 +60,8 @@ def parameter(argument: Any) -> Parameter:
             return Parameter("i64")
         case Pointer(view, hinted):
             return Parameter(_POINTER_TYPES[view.dtype], releases.MULTIPLE_OF_16 if hinted and view.aligned else None)
-        case TensorMap():
-            return Parameter("*u8", releases.TENSOR_MAP)
+        case TensorMap(symbol):
+            return Parameter("constexpr", constant=symbol)
         case Hinted(1):
             return Parameter("constexpr", constant=1)
         case Hinted(value, wide):
@@ -98,13 +98,14 @@ def _compile(call: KernelCall, device: Device) -> Binary:
     parameters = {path: parameter(argument) for path, argument in leaves(call.arguments.values())}
     constants: dict[Any, Any] = {path: p.constant for path, p in parameters.items() if p.type == "constexpr"}
     attributes = {path: [p.attribute] for path, p in parameters.items() if p.attribute}
+    symbols = [item.symbol for _, item in leaves(call.arguments.values()) if isinstance(item, TensorMap)]
     options = {"num_warps": call.warps, "num_stages": call.stages, "maxnreg": call.registers}
     try:
         function = pkgutil.resolve_name(call.kernel)
         if list(signature) != function.arg_names:
             raise TypeError(f"it takes {function.arg_names}, not {list(signature)}")
         metadata, ptx, code = releases.compile_kernel(
-            function, signature, constants | dict(call.constants), attributes, options, device
+            function, signature, constants | dict(call.constants), attributes, options, symbols, device
         )
     except Exception as error:
         raise KernelError(f"{call.name} did not compile for {device.name}\n{error}") from error

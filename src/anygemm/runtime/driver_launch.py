@@ -18,7 +18,12 @@ from anygemm.runtime.backends import describe_device
 from anygemm.runtime.kernels import Hinted, KernelCall, Long, Pointer, TensorMap, is_constant, leaves
 
 _MAP_BYTES = 128
-_MAP_TYPES = {size: cuda.CUtensorMapDataType(code) for size, code in {1: 0, 2: 1, 4: 2}.items()}  # Unsigned integers.
+_MAP_TYPES = {
+    torch.float8_e4m3fn: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+    torch.float16: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+    torch.bfloat16: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+    torch.float32: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+}
 _SWIZZLES = {width: cuda.CUtensorMapSwizzle(code) for width, code in {32: 1, 64: 2, 128: 3}.items()}
 
 
@@ -66,8 +71,10 @@ class DriverLaunch:
         self._name = call.name
         self._index = device.index
         self._context = int(driver.primary_context(device.index))
-        self._values = [value for _, value in leaves(call.arguments.values()) if not is_constant(value)]
+        arguments = [value for _, value in leaves(call.arguments.values())]
+        self._values = [value for value in arguments if not is_constant(value)]
         self._values += [Long(0)] * releases.HIDDEN_POINTERS
+        self._values += [value for value in arguments if isinstance(value, TensorMap)]
         key = compiler.variant(call, target), device.index
         if key not in _loaded:
             _loaded[key] = _load(call, target, device, self._values)
@@ -126,7 +133,7 @@ def _encode(tensor_map: TensorMap, address: int) -> Any:
     (rows, columns), size = view.shape, view.dtype.itemsize
     pitch = view.strides[0] * size if rows > 1 else align(columns * size, ALIGNMENT)
     result = cuda.cuTensorMapEncodeTiled(
-        _MAP_TYPES[size],
+        _MAP_TYPES[view.dtype],
         2,
         address,
         [cuda.cuuint64_t(columns), cuda.cuuint64_t(rows)],

@@ -1,6 +1,7 @@
 """A kernel launch as plain data: it can be compiled with no GPU, explained, and run on any pointers.
 
-An argument is one of the classes below, an `int` (32-bit), a `float`, None, or a named tuple of arguments.
+An argument is one of the classes below, an `int` (32-bit), a `float`, None, or a named tuple of those.
+Tuples must not nest: Triton 3.6 loses the constants of an inner one at the first loop.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
@@ -33,10 +34,38 @@ class Hinted:
 
 @dataclass(slots=True)
 class TensorMap:
-    """A TMA descriptor of a matrix with aligned rows. The kernel sees a pointer to it."""
+    """A TMA descriptor of a matrix with aligned rows. The kernel sees its `symbol` as a constant."""
 
+    symbol: str
     view: View
     box: tuple[int, int]  # Rows and columns of one copy; the row's bytes are the swizzle width.
+
+
+class Matrices(NamedTuple):
+    """A batch of matrices. On the host its fields are kernel arguments, and in a kernel their values."""
+
+    pointer: Any
+    batch_stride: Any
+    row_stride: Any
+    column_stride: Any
+
+    @classmethod
+    def vectorised(cls, view: View) -> "Matrices":
+        """For bulk data: the kernel is compiled for its alignment."""
+        return cls(Pointer(_addressable(view)), *_hinted_strides(_as_batch(view)))
+
+    @classmethod
+    def scattered(cls, view: View) -> "Matrices":
+        """For scales: one kernel serves every layout."""
+        return cls(Pointer(_addressable(view), hinted=False), *map(Long, _as_batch(view).strides))
+
+    @classmethod
+    def optional(cls, view: View | None, transposed: bool = False) -> "Matrices | None":
+        """`vectorised`, for a view that may be absent or that the kernel sees transposed."""
+        if view is None:
+            return None
+        found = cls.vectorised(view)
+        return found._replace(row_stride=found.column_stride, column_stride=found.row_stride) if transposed else found
 
 
 class KernelCall(NamedTuple):
@@ -60,8 +89,8 @@ COMPILER_SHARED_MEMORY = 256  # Bytes that such a kernel leaves to Triton.
 
 
 def is_constant(argument: Any) -> bool:
-    """Whether the argument is compiled in, and so is no parameter of the machine code."""
-    return argument is None or (isinstance(argument, Hinted) and argument.value == 1)
+    """Whether Triton compiles the argument in, and so makes no parameter of it."""
+    return argument is None or isinstance(argument, TensorMap) or (isinstance(argument, Hinted) and argument.value == 1)
 
 
 def leaves(arguments: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
@@ -79,10 +108,20 @@ def map_leaves(function: Any, argument: Any) -> Any:
     return function(argument)
 
 
-def hinted_strides(view: View) -> list[Hinted]:
+def _hinted_strides(view: View) -> list[Hinted]:
     """An axis of length 1 has an arbitrary stride, which must not cost a kernel of its own."""
     last = view.ndim - 1
     return [
         Hinted(stride if size > 1 else int(axis == last))
         for axis, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True))
     ]
+
+
+def _addressable(view: View) -> View:
+    """Kernels take 8-bit floats as bytes, which every GPU can load."""
+    return view.as_bytes() if view.dtype.itemsize == 1 else view
+
+
+def _as_batch(view: View) -> View:
+    missing = 3 - view.ndim
+    return view._replace(shape=(1,) * missing + view.shape, strides=(0,) * missing + view.strides)

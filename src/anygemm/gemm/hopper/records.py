@@ -1,0 +1,127 @@
+"""What the host and the Hopper kernel agree on: the tile, the shared-memory map and the arguments.
+
+The kernel multiplies a `left` operand, whose rows are the accumulator's rows, by a `right` one, whose rows are its
+columns. On the host the fields of the named tuples are kernel arguments, and in the kernel their values.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from anygemm.core.integers import align, lowest_bit
+from anygemm.gemm.problem import K_BLOCK
+from anygemm.runtime.kernels import COMPILER_SHARED_MEMORY
+
+MAX_STAGES = 16
+MAX_SPLITS = 8
+
+# Byte offsets in shared memory. The regions after the scales are placed by `Memory`.
+FULL_BARRIERS = COMPILER_SHARED_MEMORY
+EMPTY_BARRIERS = FULL_BARRIERS + 8 * MAX_STAGES
+SPLIT_BARRIERS = EMPTY_BARRIERS + 8 * MAX_STAGES
+SCALES = SPLIT_BARRIERS + 8 * MAX_SPLITS
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The compile-time shape of a block's work."""
+
+    rows: int  # 64 for each consumer warpgroup.
+    width: int  # Columns of one MMA, a multiple of 16.
+    passes: int = 1  # MMAs side by side, which take turns in one set of scratch registers.
+    swapped: bool = False  # The weights are the left operand, which suits few tokens.
+    scale_depth: int = K_BLOCK  # How far along K a pair of scales holds.
+    scale_span: int = 1  # Columns that share a scale: 1, or a power of two from 16 that divides `width`.
+
+    @property
+    def columns(self) -> int:
+        return self.width * self.passes
+
+    @property
+    def warps(self) -> int:
+        return self.rows // 16
+
+    @property
+    def groups(self) -> int:
+        """Pairs of scales in a stage."""
+        return K_BLOCK // self.scale_depth
+
+    @property
+    def column_scales(self) -> int:
+        return self.columns // self.scale_span
+
+    @property
+    def operand_bytes(self) -> int:
+        """Of one stage: the left tile, then the right."""
+        return (self.rows + self.columns) * K_BLOCK
+
+    @property
+    def group_scale_bytes(self) -> int:
+        """Of one group in a stage: the row scales, then the column scales."""
+        return align(4 * (self.rows + self.column_scales), 16)
+
+    @property
+    def scale_bytes(self) -> int:
+        return self.groups * self.group_scale_bytes
+
+    @property
+    def can_split(self) -> bool:
+        """Whether the kernel holds the code to split K. Larger tiles would spend the gain on the exchange."""
+        return self.columns <= 128
+
+    def strip(self, itemsize: int) -> int:
+        """Columns of one TMA store."""
+        return min(lowest_bit(self.width), 128 // itemsize)
+
+
+class Memory(NamedTuple):
+    """The number of stages, and byte offsets in shared memory."""
+
+    stages: Any
+    operands: Any
+    staging: Any
+    exchange: Any
+
+
+class Side(NamedTuple):
+    """One operand. The scale of element (i, k) is at (i >> row_shift) * row_stride + (k >> k_shift) * k_stride."""
+
+    map: Any
+    scales: Any
+    row_stride: Any
+    k_stride: Any
+    row_shift: Any
+    k_shift: Any
+    read_once: Any
+
+
+class Work(NamedTuple):
+    """How the blocks of a cluster share a tile. At most one of `splits` and `sharers` is above 1."""
+
+    k: Any
+    splits: Any  # Blocks that each sum a run of K blocks for one tile.
+    blocks_per_split: Any
+    longer_splits: Any  # The first splits take one K block more.
+    sharers: Any  # 2 when blocks with tiles one above the other each load half of their common right tile.
+    stage_bytes: Any  # What TMA delivers to a stage, which is less than it holds for a short operand.
+
+
+class DenseSchedule(NamedTuple):
+    rows: Any
+    columns: Any
+    down: Any  # Clusters' tiles along each side.
+    across: Any
+    band: Any
+
+
+class Output(NamedTuple):
+    """Strides are in the accumulator's orientation. Unused fields are None."""
+
+    map: Any  # For staged stores.
+    pointer: Any  # For direct stores.
+    row_stride: Any
+    column_stride: Any
+    addend: Any
+    addend_row_stride: Any
+    addend_column_stride: Any
+    bias: Any
+    bias_stride: Any

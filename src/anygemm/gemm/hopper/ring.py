@@ -1,0 +1,62 @@
+"""The ring of stages between the loading warps and the multiplying ones, and the run of work that all share.
+
+A stage's full barrier passes when its operands and scales have landed, and its empty barrier when every warp that
+reads it, in both blocks of a sharing pair, is done.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from anygemm.gemm.hopper import records
+from anygemm.gemm.hopper.records import Memory, Work
+from anygemm.primitives import sm90
+
+
+@gluon.jit
+def init_barriers(work: Work, TILE: gl.constexpr) -> None:
+    """One thread a barrier. The start of the warp roles orders this before any use within the block."""
+    thread = sm90.read("%tid.x")
+    LOADERS: gl.constexpr = 1 + 32 + min(TILE.column_scales, 32)  # The TMA warp, and each lane that copies scales.
+    arrivals = gl.where(thread < records.MAX_STAGES, LOADERS, TILE.warps * work.sharers)
+    arrivals = gl.where(thread < 2 * records.MAX_STAGES, arrivals, 1)
+    sm90.init_barrier(full_barrier(thread), arrivals, thread < 2 * records.MAX_STAGES + records.MAX_SPLITS)
+
+
+@gluon.jit
+def full_barrier(stage: gl.tensor) -> gl.tensor:
+    return sm90.shared_base() + records.FULL_BARRIERS + 8 * stage
+
+
+@gluon.jit
+def empty_barrier(stage: gl.tensor) -> gl.tensor:
+    return sm90.shared_base() + records.EMPTY_BARRIERS + 8 * stage
+
+
+@gluon.jit
+def scales(stage: gl.tensor, GROUP: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
+    return sm90.shared_base() + records.SCALES + GROUP * TILE.group_scale_bytes + stage * TILE.scale_bytes
+
+
+@gluon.jit
+def advance(stage: gl.tensor, phase: gl.tensor, memory: Memory) -> tuple[gl.tensor, gl.tensor]:
+    wraps = stage + 1 == memory.stages
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def is_clustered(work: Work) -> gl.tensor:
+    return work.splits * work.sharers > 1
+
+
+@gluon.jit
+def tile_run() -> tuple[gl.tensor, gl.tensor]:
+    """This cluster's first tile, and the step to its next."""
+    return sm90.read("%clusterid.x"), sm90.read("%nclusterid.x")
+
+
+@gluon.jit
+def k_run(work: Work) -> tuple[gl.tensor, gl.tensor]:
+    """This block's first K block, and the end of its run."""
+    split = gl.where(work.splits > 1, sm90.cluster_rank(), 0)
+    first = split * work.blocks_per_split + gl.minimum(split, work.longer_splits)
+    return first, first + work.blocks_per_split + (split < work.longer_splits).to(gl.int32)

@@ -1,0 +1,212 @@
+"""Hopper's barriers, copy engine and clusters for Gluon kernels, one PTX instruction or idiom a function.
+
+Gluon's own forms differ between releases, lack clusters in 3.6, and put a block-wide barrier around each use.
+Here a shared-memory address is a plain 32-bit integer. A scalar that derives from `lane()` differs between
+threads: it may feed these functions, but never a branch or one of Gluon's own memory operations.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+_ONE_LANE = gl.constexpr(".reg .pred chosen; elect.sync _|chosen, 0xffffffff; @chosen")
+
+
+@gluon.jit
+def execute(TEXT: gl.constexpr, CONSTRAINTS: gl.constexpr, operands: gl.tuple) -> None:
+    """Run PTX for its effect. Its operands are $1 and on."""
+    gl.inline_asm_elementwise(f"{{ {TEXT} }}", f"=r{CONSTRAINTS}", operands, gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def read(REGISTER: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(f"mov.u32 $0, {REGISTER};", "=r", [], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def pinned(value: gl.tensor) -> gl.tensor:
+    """The same integer. What derives from it cannot be hoisted out of a loop, where it would occupy registers."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def shared_base() -> gl.tensor:
+    """The start of the block's shared memory, a multiple of 1024."""
+    return read("global_smem")
+
+
+@gluon.jit
+def lane() -> gl.tensor:
+    return read("%laneid")
+
+
+@gluon.jit
+def warp() -> gl.tensor:
+    """The shuffle proves to ptxas that the value is uniform, which keeps what follows in uniform registers."""
+    TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r", [read("%tid.x") >> 5], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def cluster_rank() -> gl.tensor:
+    return read("%cluster_ctarank")
+
+
+@gluon.jit
+def in_block(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
+    """The same shared-memory address in another block of the cluster."""
+    TEXT: gl.constexpr = "mapa.shared::cluster.u32 $0, $1, $2;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [address, rank], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def cluster_arrive() -> None:
+    execute("barrier.cluster.arrive.relaxed.aligned;", "", ())
+
+
+@gluon.jit
+def cluster_wait() -> None:
+    execute("barrier.cluster.wait.aligned;", "", ())
+
+
+@gluon.jit
+def follow_previous_kernel() -> None:
+    """Call before touching global memory. It does nothing in a launch that is not dependent."""
+    execute("griddepcontrol.wait; griddepcontrol.launch_dependents;", "", ())
+
+
+@gluon.jit
+def init_barrier(barrier: gl.tensor, arrivals: gl.tensor, enabled: gl.tensor) -> None:
+    TEXT: gl.constexpr = """.reg .pred on; setp.ne.b32 on, $3, 0; @on mbarrier.init.shared::cta.b64 [$1], $2;
+        fence.mbarrier_init.release.cluster;"""
+    execute(TEXT, ",r,r,r", (barrier, arrivals, enabled.to(gl.int32)))
+
+
+@gluon.jit
+def has_passed(barrier: gl.tensor, phase: gl.tensor) -> gl.tensor:
+    """1 if `wait` would return at once, else 0."""
+    TEXT: gl.constexpr = """{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [$1], $2;
+        selp.b32 $0, 1, 0, done; }"""
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [barrier, phase], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def wait(barrier: gl.tensor, phase: gl.tensor, passed: gl.tensor = 0, REMOTE: gl.constexpr = False) -> None:
+    """Wait for the end of the barrier's phase of this parity, unless it is known to have `passed`.
+
+    REMOTE says that another block's threads wrote the data that the barrier guards.
+    """
+    SCOPE: gl.constexpr = "cluster" if REMOTE else "cta"
+    TEXT: gl.constexpr = f""".reg .pred done; setp.ne.b32 done, $3, 0; @done bra finished;
+        again: mbarrier.try_wait.parity.acquire.{SCOPE}.shared::cta.b64 done, [$1], $2; @!done bra again; finished:"""
+    execute(TEXT, ",r,r,r", (barrier, phase, passed))
+
+
+@gluon.jit
+def arrive(barrier: gl.tensor, enabled: gl.tensor) -> None:
+    """Each enabled thread arrives once. The barrier may be in any block of the cluster."""
+    TEXT: gl.constexpr = ".reg .pred on; setp.ne.b32 on, $2, 0; @on mbarrier.arrive.shared::cluster.b64 _, [$1];"
+    execute(TEXT, ",r,r", (barrier, enabled.to(gl.int32)))
+
+
+@gluon.jit
+def arrive_expecting(barrier: gl.tensor, size: gl.tensor) -> None:
+    """The warp arrives once, and makes the phase wait for `size` bytes as well."""
+    TEXT: gl.constexpr = f"{_ONE_LANE} mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;"
+    execute(TEXT, ",r,r", (barrier, size))
+
+
+@gluon.jit
+def copy_word(destination: gl.tensor, source: gl.tensor, enabled: gl.tensor) -> None:
+    """Each enabled thread starts a copy of 4 bytes from global to shared memory."""
+    TEXT: gl.constexpr = ".reg .pred on; setp.ne.b32 on, $3, 0; @on cp.async.ca.shared.global [$1], [$2], 4;"
+    execute(TEXT, ",r,l,r", (destination, source, enabled.to(gl.int32)))
+
+
+@gluon.jit
+def arrive_after_words(barrier: gl.tensor, enabled: gl.tensor) -> None:
+    """Each enabled thread arrives once its calls of `copy_word` have landed."""
+    TEXT: gl.constexpr = """.reg .pred on; setp.ne.b32 on, $2, 0;
+        @on cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];"""
+    execute(TEXT, ",r,r", (barrier, enabled.to(gl.int32)))
+
+
+@gluon.jit
+def wait_for_words() -> None:
+    execute("cp.async.wait_all;", "", ())
+
+
+@gluon.jit
+def load_float(address: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.shared.f32 $0, [$1];", "=f,r", [address], gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def load_float_pairs(addresses: gl.tensor) -> gl.tensor:
+    """For a tensor in which each thread holds pairs of neighbouring addresses."""
+    TEXT: gl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$2];"
+    return gl.inline_asm_elementwise(TEXT, "=f,=f,r,r", [addresses], gl.float32, is_pure=False, pack=2)
+
+
+@gluon.jit
+def _map_address(MAP: gl.constexpr) -> gl.tensor:
+    TEXT: gl.constexpr = f"mov.b64 $0, {MAP}; cvta.param.u64 $0, $0;"
+    return gl.inline_asm_elementwise(TEXT, "=l", [], gl.int64, is_pure=True, pack=1)
+
+
+@gluon.jit
+def prefetch_map(MAP: gl.constexpr) -> None:
+    TEXT: gl.constexpr = f"{_ONE_LANE} prefetch.tensormap [$1];"
+    execute(TEXT, ",l", (_map_address(MAP),))
+
+
+@gluon.jit
+def cache_policy(read_once: gl.tensor) -> gl.tensor:
+    """An L2 policy that evicts data first if it is `read_once`, and normally otherwise."""
+    TEXT: gl.constexpr = """{ .reg .pred once; setp.ne.b32 once, $1, 0;
+        createpolicy.fractional.L2::evict_normal.b64 $0; @once createpolicy.fractional.L2::evict_first.b64 $0; }"""
+    return gl.inline_asm_elementwise(TEXT, "=l,r", [read_once], gl.int64, is_pure=True, pack=1)
+
+
+@gluon.jit
+def load_box(
+    destination: gl.tensor,
+    MAP: gl.constexpr,
+    row: gl.tensor,
+    column: gl.tensor,
+    barrier: gl.tensor,
+    policy: gl.tensor,
+    TO_PAIR: gl.constexpr = False,
+) -> None:
+    """The warp starts one TMA load, into this block or TO_PAIR: both blocks of a cluster of two."""
+    MULTICAST: gl.constexpr = ".multicast::cluster" if TO_PAIR else ""
+    BLOCKS: gl.constexpr = "both, " if TO_PAIR else ""
+    TEXT: gl.constexpr = f""".reg .b16 both; mov.b16 both, 3; {_ONE_LANE}
+        cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes{MULTICAST}.L2::cache_hint
+        [$1], [$2, {{$4, $3}}], [$5], {BLOCKS}$6;"""
+    execute(TEXT, ",r,l,r,r,r,l", (destination, _map_address(MAP), row, column, barrier, policy))
+
+
+@gluon.jit
+def publish_to_copy_engine() -> None:
+    """Order this warp's writes to shared memory before its next `store_box`."""
+    execute("fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;", "", ())
+
+
+@gluon.jit
+def store_box(MAP: gl.constexpr, row: gl.tensor, column: gl.tensor, source: gl.tensor, ADD: gl.constexpr) -> None:
+    """The warp starts one TMA store. What lies outside the matrix is dropped."""
+    COPY: gl.constexpr = "cp.async.bulk.tensor.2d.global.shared::cta"
+    REDUCE: gl.constexpr = "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add"
+    TEXT: gl.constexpr = f"{_ONE_LANE} {REDUCE if ADD else COPY}.bulk_group [$1, {{$3, $2}}], [$4];"
+    execute(TEXT, ",l,r,r,r", (_map_address(MAP), row, column, source))
+
+
+@gluon.jit
+def commit_stores() -> None:
+    execute("cp.async.bulk.commit_group;", "", ())
+
+
+@gluon.jit
+def wait_for_stores() -> None:
+    """Wait until this warp's committed stores have read their shared memory."""
+    execute("cp.async.bulk.wait_group.read 0; bar.warp.sync 0xffffffff;", "", ())

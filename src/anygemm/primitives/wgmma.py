@@ -1,0 +1,114 @@
+"""FP8 warpgroup MMA of any width, and moving its results.
+
+A Gluon tensor's sides are powers of two, so an accumulator is a tuple of chunks: tensors of 16 columns, of which
+each warp holds 16 rows and each thread 8 values.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+CHUNK = gl.constexpr(16)
+CHUNK_BYTES = gl.constexpr(16 * 16 * 4)  # One warp's share, in FP32.
+
+
+@gluon.constexpr_function
+def layout(rows: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[rows // 16, 1], instr_shape=[16, 16, 32])
+
+
+@gluon.constexpr_function
+def _constraints(outputs: str, output_count: int, floats: int, integers: int) -> str:
+    return ",".join([outputs] * output_count + ["f"] * floats + ["r"] * integers)
+
+
+@gluon.constexpr_function
+def _tied_constraints(count: int, integers: int) -> str:
+    return ",".join(["=f"] * count + [str(index) for index in range(count)] + ["r"] * integers)
+
+
+@gluon.constexpr_function
+def _multiply_text(width: int, depth: int) -> str:
+    count = width // 2
+    results = ", ".join([f"${index}" for index in range(count)])
+    text = "{ .reg .b64 left, right; .reg .b32 low; wgmma.fence.sync.aligned;\n"
+    for step in range(depth // 32):
+        # The high word: 1024 bytes from one group of 8 rows to the next, and the 128-byte swizzle.
+        text += f"add.s32 low, ${2 * count}, {2 * step}; mov.b64 left, {{low, 0x40000040}};\n"
+        text += f"add.s32 low, ${2 * count + 8}, {2 * step}; mov.b64 right, {{low, 0x40000040}};\n"
+        text += f"wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 {{{results}}}, left, right, "
+        text += f"{1 if step else 0}, 1, 1;\n"
+    return text + "wgmma.commit_group.sync.aligned; }"
+
+
+@gluon.jit
+def zeros(ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
+    return (gl.zeros((ROWS, CHUNK), gl.float32, layout(ROWS)),) * (WIDTH // CHUNK)
+
+
+@gluon.jit
+def descriptor(address: gl.tensor) -> gl.tensor:
+    """Names a tile of 128-byte swizzled rows. Adding n to it moves the address by 16 n bytes."""
+    return (address & 0x3FFFF) >> 4
+
+
+@gluon.jit
+def start(left: gl.tensor, right: gl.tensor, scratch: gl.tuple, DEPTH: gl.constexpr) -> gl.tuple:
+    """Each warpgroup starts a product of this depth. Only `finish` may touch the result.
+
+    The result overwrites `scratch`. Given fresh registers, ptxas overlaps two products and spills.
+    """
+    TEXT: gl.constexpr = _multiply_text(len(scratch) * CHUNK, DEPTH)
+    CONSTRAINTS: gl.constexpr = _tied_constraints(8 * len(scratch), 16)
+    operands = scratch + (left, right)
+    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, operands, (gl.float32,) * len(scratch), is_pure=False, pack=8)
+
+
+@gluon.jit
+def finish(pending: gl.tuple) -> gl.tuple:
+    CONSTRAINTS: gl.constexpr = _tied_constraints(8 * len(pending), 0)
+    TEXT: gl.constexpr = "wgmma.wait_group.sync.aligned 0;"
+    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, pending, (gl.float32,) * len(pending), is_pure=False, pack=8)
+
+
+@gluon.constexpr_function
+def _promote_text() -> str:
+    return " ".join([f"fma.rn.f32 ${i}, ${8 + i}, ${16 + i}, ${24 + i};" for i in range(8)])
+
+
+@gluon.jit
+def promote(total: gl.tensor, partial: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    """`total + partial * scale`. It is impure, or LLVM would sink it past the next MMA and spill."""
+    operands = (partial, scale, total)
+    return gl.inline_asm_elementwise(
+        _promote_text(), _constraints("=f", 8, 24, 0), operands, gl.float32, is_pure=False, pack=8
+    )
+
+
+@gluon.jit
+def store_halves(chunk: gl.tensor, address: gl.tensor) -> None:
+    """Write a 16-bit chunk to shared memory. Lane l gives the address of row l % 16, column l // 16 * 8."""
+    TEXT: gl.constexpr = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$8], {$4, $5, $6, $7};"
+    gl.inline_asm_elementwise(TEXT, _constraints("=r", 4, 0, 12), [chunk, address], gl.int16, is_pure=False, pack=8)
+
+
+@gluon.jit
+def store_floats(chunk: gl.tensor, addresses: gl.tensor) -> None:
+    """Write an FP32 chunk to shared memory. Even columns must be followed by their neighbours."""
+    TEXT: gl.constexpr = "st.shared.v2.f32 [$4], {$2, $3};"
+    gl.inline_asm_elementwise(TEXT, "=r,=r,f,f,r,r", [chunk, addresses], gl.int32, is_pure=False, pack=2)
+
+
+@gluon.jit
+def send(chunk: gl.tensor, address: gl.tensor, barrier: gl.tensor) -> None:
+    """Write a chunk into another block's shared memory, for `receive`. Lane l's address is offset by 16 l."""
+    STORE: gl.constexpr = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+    TEXT: gl.constexpr = f"{STORE} [$16], {{$8, $9, $10, $11}}, [$24]; {STORE} [$16+512], {{$12, $13, $14, $15}}, [$24];"
+    operands = (chunk, address, barrier)
+    gl.inline_asm_elementwise(TEXT, _constraints("=r", 8, 8, 16), operands, gl.int32, is_pure=False, pack=8)
+
+
+@gluon.jit
+def receive(address: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
+    TEXT: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$8]; ld.shared.v4.f32 {$4, $5, $6, $7}, [$8+512];"
+    addresses = gl.full((ROWS, CHUNK), address, gl.int32, layout(ROWS))
+    return gl.inline_asm_elementwise(TEXT, _constraints("=f", 8, 0, 8), [addresses], gl.float32, is_pure=False, pack=8)
