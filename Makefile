@@ -1,0 +1,63 @@
+# Every target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# Without a GPU, ask for the torch that CI tests with, so that a CPU build of it is taken wherever pip is offered one.
+HAS_GPU := $(shell { nvidia-smi -L | grep -q '^GPU' || test -e /dev/kfd; } 2>/dev/null && echo 1)
+TORCH ?= $(if $(HAS_GPU),torch>=2.11,torch==2.13.0)
+TRITON_RELEASES ?= 3.6 3.9
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+# Prints the site folder of $(PYTHON)'s torch, if that is new enough and can use this machine's GPU.
+FIND_TORCH := import pathlib, torch; \
+	usable = torch.__version__ >= (2, 11) and (torch.cuda.is_available() or not "$(HAS_GPU)"); \
+	print(pathlib.Path(torch.__file__).parents[1] if usable else "", end="")
+SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
+
+.PHONY: demo test lint compile-check clean
+.SECONDARY:
+
+demo: $(VENV)/.package
+	$(BIN)/python -m anygemm demo
+
+test: $(VENV)/.extra-test
+	$(BIN)/python -m pytest -n auto $(PYTEST_ARGS)
+
+lint: $(VENV)/.extra-test $(VENV)/.extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+compile-check: $(TRITON_RELEASES:%=compile-check-%)
+
+compile-check-%: $(VENV)/.extra-test $(VENV)/triton-%/.installed
+	PYTHONPATH=$(VENV)/triton-$* $(BIN)/python tests/compile_check.py
+
+clean:
+	rm -rf "$(VENV)" build dist .mypy_cache .pytest_cache .ruff_cache .import_linter_cache .hypothesis
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	@borrowed=$$($(PYTHON) -c '$(FIND_TORCH)' 2>/dev/null); \
+	if [ -n "$$borrowed" ]; then \
+		echo "Using the torch in $$borrowed"; \
+		echo "$$borrowed" > "$$($(BIN)/python -c '$(SITE_FOLDER)')/borrowed_torch.pth"; \
+	else \
+		echo "Installing $(TORCH), which can take a few minutes"; \
+		$(INSTALL) '$(TORCH)' || $(INSTALL) 'torch>=2.11'; \
+	fi
+	@touch $@
+
+$(VENV)/.package: $(VENV)/.torch pyproject.toml
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.extra-%: $(VENV)/.torch pyproject.toml
+	$(INSTALL) --editable '.[$*]'
+	@touch $@ $(VENV)/.package
+
+$(VENV)/triton-%/.installed: $(VENV)/.torch
+	$(INSTALL) --no-deps --upgrade --target $(@D) 'triton==$*.*'
+	@touch $@
