@@ -23,8 +23,8 @@ def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
     """The same [..., mn, n] scales in contiguous columns padded to 16 bytes: `sf` itself if it has those strides."""
     check_tensor("get_mn_major_tma_aligned_tensor", "sf", sf, SCALE_DTYPES, min_ndim=2)
     *groups, mn, n = sf.shape
-    *group_strides, column_stride, _ = row_major((*groups, n, align(mn, ALIGNMENT // sf.element_size())))
-    strides = (*group_strides, 1, column_stride)
+    column = align(mn, ALIGNMENT // sf.element_size())
+    strides = (*row_major((*groups, n * column))[:-1], 1, column) if groups else (1, column)
     return sf if sf.stride() == strides else sf.new_empty_strided(sf.shape, strides).copy_(sf)
 
 
