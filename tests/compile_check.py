@@ -1,0 +1,91 @@
+"""Compile every kernel for every architecture with no GPU: `python tests/compile_check.py`.
+
+Fails if one does not compile or fit its GPU's shared memory, or if a Hopper GEMM spills a register.
+"""
+
+import itertools
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+import triton
+from oracle import FP8
+from planning import empty, pair, plan, plan_linear
+
+import anygemm
+from anygemm.runtime import compiler
+from anygemm.runtime.kernels import KernelCall
+
+PORTABLE_TARGETS = ("sm80", "sm89", "sm90", "sm100", "sm120", "gfx942")
+WEIGHTS = [(576, 7168), (2112, 7168), (7168, 2048), (4096, 7168), (32768, 512)]
+VARIANTS = [
+    {"block": (1, 128), "dtype": torch.float32, "add": True},
+    {"block": (64, 64), "dtype": torch.float16, "bias": True},
+    {"block": (32, 32)},
+    {"block": (1, 32), "dtype": torch.float32, "bias": True},
+    {"bias": True, "add": True},
+]
+
+
+def hopper_plans():
+    for m, (n, k) in itertools.product(range(1, 8192, 15), WEIGHTS):
+        yield plan_linear(m, n, k)
+    for m, variant in itertools.product((1, 32, 64, 128, 512, 4096), VARIANTS):
+        yield plan_linear(m, 4096, 7168, **variant)
+    for m in (64, 4096):
+        yield plan_linear(m, 4095, 7168, bias=True, add=True)  # An output that TMA cannot address.
+
+
+def portable_plans(target):
+    options = {"target": target, "changes": {"backend": "portable"}}
+    for m in (1, 32, 64, 128, 4096):
+        yield plan_linear(m, 4096, 7168, target=target, backend="portable")
+    for variant in (VARIANTS[0], VARIANTS[2], {"block": (1, 8)}):
+        yield plan_linear(4096, 4096, 7168, target=target, backend="portable", **variant)
+    yield plan(anygemm.linear, empty(300, 100, dtype=torch.bfloat16), pair(300, 100, (128, 128)), **options)
+    yield plan(anygemm.quantize, empty(256, 256), (128, 128), scale_dtype=torch.float8_e8m0fnu, **options)
+    yield plan(anygemm.dequantize, (empty(8, 512, dtype=FP8), empty(8, 4, dtype=torch.int32)), **options)
+
+
+def spilled_bytes(code):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(code)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def fault(call, device):
+    try:
+        binary = compiler.compile_call(call, device)
+    except anygemm.KernelError as error:
+        return str(error)
+    if call.shared_memory > device.shared_memory:
+        return f"takes {call.shared_memory} bytes of shared memory"
+    if call.name.startswith("hopper") and (spilled := spilled_bytes(binary.code)):
+        return f"spills {spilled} bytes"
+    return None
+
+
+def main():
+    plans = itertools.chain(hopper_plans(), *map(portable_plans, PORTABLE_TARGETS))
+    calls = [(step, planned.device) for planned in plans for step in planned.steps if isinstance(step, KernelCall)]
+    kernels = list({compiler.variant(*call): call for call in calls}.values())
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["ANYGEMM_CACHE_DIR"] = cache
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+            faults = list(pool.map(fault, *zip(*kernels, strict=True)))
+    for (call, device), found in zip(kernels, faults, strict=True):
+        if found:
+            print(f"{device.name}: {call.name} ({call.summary}; {call.constants}): {found}")
+    print(f"Triton {triton.__version__}: {faults.count(None)} of {len(kernels)} kernels are sound")
+    return 1 if any(faults) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

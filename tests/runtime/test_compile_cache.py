@@ -1,0 +1,95 @@
+"""Compilation runs in child processes, as this one may have Triton's interpreter switched on."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import anygemm
+from anygemm.runtime import disk_cache
+
+SOURCE, TESTS = Path(anygemm.__file__).parent, Path(__file__).parents[1]
+COMPILE = """
+import hashlib, anygemm, planning
+from anygemm.runtime import compiler
+real, compiled = compiler._compile, []
+compiler._compile = lambda *args: compiled.append(1) or real(*args)
+plan = planning.plan(anygemm.quantize, planning.empty(4, 128))
+assert compiler.compile_call(plan.steps[0], plan.device).code.startswith(b"\\x7fELF")
+print("compiled" if compiled else "cached")
+"""
+
+
+def start(source=SOURCE, **variables):
+    unset = ("TRITON_INTERPRET", "ANYGEMM_CACHE_DIR", "DG_JIT_CACHE_DIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR")
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
+    environment["PYTHONPATH"] = os.pathsep.join([str(source.parent), str(TESTS), os.environ.get("PYTHONPATH", "")])
+    environment |= {name: str(value) for name, value in variables.items()}
+    return subprocess.Popen([sys.executable, "-c", COMPILE], env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def outcome(process):
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0
+    return output.strip()
+
+
+def test_racing_processes_leave_one_file_that_survives_a_move(tmp_path):
+    racers = [start(ANYGEMM_CACHE_DIR=tmp_path / "cache") for _ in range(4)]
+    assert "compiled" in [outcome(racer) for racer in racers]
+    assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".kernel"]
+
+    moved, cache = shutil.copytree(SOURCE, tmp_path / "prefix/anygemm"), (tmp_path / "cache").rename(tmp_path / "moved")
+    assert outcome(start(moved, ANYGEMM_CACHE_DIR=cache)) == "cached"
+    with (moved / "quant/kernels.py").open("a") as kernels:
+        kernels.write("# Edited.\n")
+    assert outcome(start(moved, ANYGEMM_CACHE_DIR=cache)) == "compiled"
+
+
+def test_compiling_needs_no_home_and_no_program_on_the_path(tmp_path):
+    (tmp_path / "file").touch()  # Not even root can make a folder inside a file.
+    assert outcome(start(HOME=tmp_path / "file", PATH=tmp_path)) == "compiled"
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"?", lambda b: b + b"\0"])
+def test_a_damaged_file_is_a_miss_and_is_replaced(cache, damage):
+    disk_cache.write("key", b"machine code")
+    (path,) = cache.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert disk_cache.read("key") is None
+    disk_cache.write("key", b"machine code")
+    assert disk_cache.read("key") == b"machine code"
+
+
+def test_a_file_under_another_name_is_a_miss(cache):
+    disk_cache.write("key", b"machine code")
+    (cache / "key.kernel").rename(cache / "other.kernel")
+    assert disk_cache.read("other") is None
+
+
+def test_a_full_disk_leaves_nothing_behind(cache, monkeypatch):
+    def fill(path, content):
+        path.touch()
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill)
+    disk_cache.write("key", b"machine code")
+    assert list(cache.iterdir()) == []
+
+
+def test_the_folder_is_read_from_the_environment_at_each_use(monkeypatch):
+    for name in ("ANYGEMM_CACHE_DIR", "DG_JIT_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    assert disk_cache.cache_dir() == Path.home() / ".cache/anygemm"
+    for name, expected in [("XDG_CACHE_HOME", "anygemm"), ("DG_JIT_CACHE_DIR", "anygemm"), ("ANYGEMM_CACHE_DIR", "")]:
+        monkeypatch.setenv(name, f"/{name}")
+        assert disk_cache.cache_dir() == Path("/", name, expected)
