@@ -81,5 +81,5 @@ def _cache(library: Library) -> tuple[Path, object] | None:
     if library.is_ours and library.backend != "reference":
         from anygemm.runtime import compiler  # It imports Triton.
 
-        return cache_dir(), (compiler._source_digest(), triton_version())
+        return cache_dir(), (compiler.source_digest(), triton_version())
     return None

@@ -25,3 +25,8 @@ def log2(power_of_two: int) -> int:
 def lowest_bit(x: int) -> int:
     """The largest power of two that divides `x`."""
     return x & -x
+
+
+def reciprocal(divisor: int) -> int:
+    """The r for which `x // divisor == (x * r) >> 62` holds for every x and divisor below 2^31."""
+    return ceil_div(1 << 62, divisor)

@@ -13,16 +13,19 @@ from anygemm.core.formats import (
     split_pair,
 )
 from anygemm.core.settings import check_flag
-from anygemm.core.views import View
+from anygemm.core.views import ALIGNMENT, View
 from anygemm.gemm import reference
 from anygemm.gemm.hopper import dense as hopper
 from anygemm.gemm.portable import dense as portable
 from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, Problem
 from anygemm.quant.functions import check_float_input, plan_quantize
-from anygemm.quant.operands import flatten_operand
+from anygemm.quant.operands import align_rows, flatten_operand
 from anygemm.quant.scheme import Scheme
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
+
+
+_PLANNERS = {"hopper": hopper.plan_gemm, "portable": portable.plan_gemm, "reference": reference.plan_gemm}
 
 
 def linear(
@@ -79,22 +82,35 @@ def plan_gemm(
     check_lengths(plan.operation, names[0], (out.numel // out.shape[-1], a.data.shape[-1]))
     check_lengths(plan.operation, names[1], b.data.shape)
     result = out if out.flattened(1) else plan.allocate(out.shape, out.dtype)
-    problem = Problem(
-        flatten_operand(plan, names[0], a),
-        flatten_operand(plan, names[1], b),
-        plan.flatten("out", result),
-        addend and plan.flatten("out", addend),
-        bias,
-    )
+    a, b = flatten_operand(plan, names[0], a), flatten_operand(plan, names[1], b)
+    shape = a.data.shape[0], b.data.shape[0], b.data.shape[1]
+    problem = Problem(shape, a, b, plan.flatten("out", result), addend and plan.flatten("out", addend), bias)
     if plan.backend != "reference" and problem.scale_depth < MMA_DEPTH:
         plan.backend, plan.reason = "portable", f"scale blocks of {problem.scale_depth} along K"
         plan.miss_tuned_path(
             f"scale blocks of {problem.scale_depth} along K are too fine for tensor cores, so the product is in FP32",
             "Quantise in blocks of 32, 64 or 128 along K",
         )
-    {"hopper": hopper, "portable": portable, "reference": reference}[plan.backend].plan_gemm(plan, problem, names)
+    if plan.backend != "reference":
+        problem = problem._replace(a=_loadable(plan, names[0], a), b=_loadable(plan, names[1], b))
+    _PLANNERS[plan.backend](plan, problem)
     if result is not out:
         plan.copy("copy the result into out, whose leading axes do not merge", out, result)
+
+
+def _loadable(plan: Plan, name: str, operand: Operand) -> Operand:
+    """Kernels load 16 bytes at a time along K. Copying what they cannot is far cheaper than loading it bytewise."""
+    data = operand.data
+    if data.strides[1] != 1 and data.shape[1] > 1:
+        fault, remedy = "is not contiguous along K", "Store it with unit stride along K"
+    elif plan.backend == "portable" and data.shape[1] % ALIGNMENT:  # TMA fills a row's end with zeros by itself.
+        fault, remedy = "has a K that is not a multiple of 16", "Pad K with zeros"
+    elif not data.has_aligned_rows:
+        fault, remedy = "has rows that are not 16-byte aligned", "Give it an address and a row stride that are"
+    else:
+        return operand
+    plan.miss_tuned_path(f"{name} {fault}, so each call copies it first", remedy)
+    return operand._replace(data=align_rows(plan, f"copy {name} into aligned rows", data))
 
 
 def _plan_linear(
@@ -115,7 +131,7 @@ def _plan_linear(
     n, k = weight_data.shape
     if x_scales is None:
         check_float_input(name, "x, unless it is a pair (data, scales),", x)
-        a = plan_quantize(plan, x, Scheme((1, min(max(weight.block[1], MMA_DEPTH), K_BLOCK))))
+        a = plan_quantize(plan, x, Scheme((1, min(max(weight.block[1], MMA_DEPTH), K_BLOCK)), aligned_rows=True))
     else:
         a = describe_operand(name, "x", x, x_scales)
     if x.shape[-1] != k:

@@ -12,15 +12,12 @@ MMA_DEPTH = 32  # The K of one FP8 tensor-core instruction.
 class Problem(NamedTuple):
     """`out = a @ b.T + addend + bias`, with no empty axis and FP32 scales."""
 
+    shape: tuple[int, int, int]  # M, N and K. The data of an operand may be padded with zeros along K.
     a: Operand  # [M, K]
     b: Operand  # [N, K]
     out: View  # [M, N]
     addend: View | None = None  # [M, N]; may be `out`.
     bias: View | None = None  # [N]
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.a.data.shape[0], self.b.data.shape[0], self.a.data.shape[1]
 
     @property
     def scale_depth(self) -> int:

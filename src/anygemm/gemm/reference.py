@@ -12,8 +12,8 @@ from anygemm.runtime.plan import Plan
 _TILE = 512  # Rows and columns at a time: bounds the temporaries and keeps them in cache.
 
 
-def plan_gemm(plan: Plan, problem: Problem, names: tuple[str, str]) -> None:
-    a, b, out, addend, bias = problem
+def plan_gemm(plan: Plan, problem: Problem) -> None:
+    _, a, b, out, addend, bias = problem
     views: tuple[View | None, ...] = (a.data, a.scales, b.data, b.scales, out, addend, bias)
     plan.compute("multiply in PyTorch, in FP64", multiply, *views, a.block, b.block, problem.scale_depth)
 
@@ -37,7 +37,7 @@ def multiply(
         right, right_scales = _widen(b[columns]), b_scales[b_scale_rows[columns]].double()
         for rows in (slice(first, first + _TILE) for first in range(0, m, _TILE)):
             left, left_scales = _widen(a[rows]), a_scales[a_scale_rows[rows]].double()
-            total = left.new_zeros(len(left), len(right))
+            total = left.new_zeros(len(left), len(right), dtype=torch.float64)
             for start in range(0, k, depth):
                 partial = left[:, start : start + depth].double() @ right[:, start : start + depth].double().T
                 partial *= left_scales[:, start // a_block[1], None]

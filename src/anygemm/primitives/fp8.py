@@ -11,10 +11,16 @@ SOFTWARE_PRODUCT_FACTOR = tl.constexpr(65536.0)
 
 
 @triton.jit
+def mma_pointer(codes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """What to load for `to_mma_operand`. A cast after the load would send the tile through registers."""
+    return codes.to(tl.pointer_type(tl.float8e4nv)) if ARCH >= 89 else codes
+
+
+@triton.jit
 def to_mma_operand(codes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """FP8 where the tensor cores take it. Elsewhere FP16, exact but low by 2^8, with the NaN code read as 480."""
-    if ARCH >= 89:
-        values = codes.to(tl.float8e4nv, bitcast=True)
+    if codes.dtype != tl.uint8:  # FP8, or widened already.
+        values = codes
     elif ARCH >= 80:
         # Sign-extend each byte to 16 bits, shift it into place and clear the second copy of the sign.
         values = tl.inline_asm_elementwise(

@@ -1,7 +1,8 @@
 """Everything that rests on Triton's unstable interfaces, and every difference between its releases."""
 
 import os
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
 import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir
@@ -13,7 +14,15 @@ VERSION: str = triton.__version__
 IS_TESTED = VERSION.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"], ["3", "9"])
 
 HIDDEN_POINTERS = 2  # Triton appends two scratch pointers to every kernel's parameters.
+SHARED_SYMBOL = "block_memory"
 MULTIPLE_OF_16 = ("tt.divisibility", 16)
+
+
+class Extension(NamedTuple):
+    """What a kernel that manages its own warps and shared memory needs declared beyond what Triton knows of."""
+
+    warps: int  # In all. Those past Triton's own must touch no tensor.
+    tensor_maps: list[str]  # Become 128-byte parameters of these names, after all others.
 
 
 def compiler_identity() -> object:
@@ -28,7 +37,7 @@ def compile_kernel(
     constants: dict[Any, Any],
     attributes: dict[Any, Any],
     options: dict[str, Any],
-    tensor_maps: list[str],
+    extension: Extension | None,
     device: Device,
 ) -> tuple[dict[str, Any], str, bytes]:
     """Run Triton's stages one by one and return its metadata, the PTX if any, and the machine code.
@@ -38,7 +47,7 @@ def compile_kernel(
     from triton.compiler.compiler import ASTSource, make_backend
 
     if function.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource as ASTSource  # noqa: F811
+        from triton.experimental.gluon._runtime import GluonASTSource as ASTSource
 
     source = ASTSource(function, signature, constants, attributes)
     target = GPUTarget("cuda" if device.kind == "nvidia" else "hip", device.arch, device.warp_size)
@@ -56,14 +65,18 @@ def compile_kernel(
     outputs = {}
     for name, stage in stages.items():
         module = stage(module, metadata)
-        if name == "ptx" and tensor_maps:
-            module = _declare_tensor_maps(module, tensor_maps)
+        if name == "ptx" and extension:
+            module = _extend(module, extension)
         outputs[name] = module
     return metadata, outputs.get("ptx", ""), module
 
 
-def _declare_tensor_maps(ptx: str, symbols: list[str]) -> str:
-    """Append 128-byte parameters, which the kernel names in inline PTX. Triton's own descriptors cannot go there."""
-    end = ptx.index(")", ptx.index(".entry"))
-    declarations = "".join(f",\n\t.param .align 64 .b8 {symbol}[128]" for symbol in symbols)
-    return f"{ptx[:end].rstrip()}{declarations}\n{ptx[end:]}"
+def _extend(ptx: str, extension: Extension) -> str:
+    """PTX is a stable interface, unlike Gluon's descriptors and warp roles."""
+    start = ptx.index(".visible .entry")
+    end = ptx.index(")", start)
+    maps = "".join(f",\n\t.param .align 64 .b8 {symbol}[128]" for symbol in extension.tensor_maps)
+    body, found = re.subn(r"\.reqntid \d+", f".reqntid {32 * extension.warps}", ptx[end:])
+    if found != 1:
+        raise ValueError("the PTX does not state its block size as expected")
+    return f"{ptx[:start]}.extern .shared .align 1024 .b8 {SHARED_SYMBOL}[];\n{ptx[start:end].rstrip()}{maps}\n{body}"

@@ -1,6 +1,6 @@
 """Hopper's barriers, copy engine and clusters for Gluon kernels, one PTX instruction or idiom a function.
 
-Gluon's own forms differ between releases, lack clusters in 3.6, and put a block-wide barrier around each use.
+Gluon's own forms differ between releases, lack clusters in 3.6, and make a warpgroup's warps wait for each other.
 Here a shared-memory address is a plain 32-bit integer. A scalar that derives from `lane()` differs between
 threads: it may feed these functions, but never a branch or one of Gluon's own memory operations.
 """
@@ -8,13 +8,22 @@ threads: it may feed these functions, but never a branch or one of Gluon's own m
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from anygemm.primitives import releases
+
+_SHARED_SYMBOL = gl.constexpr(releases.SHARED_SYMBOL)
 _ONE_LANE = gl.constexpr(".reg .pred chosen; elect.sync _|chosen, 0xffffffff; @chosen")
+
+
+@gluon.constexpr_function
+def _block(text: str) -> str:
+    """A scope of its own, on one line: newer releases of LLVM put debug directives between lines."""
+    return "{ " + " ".join(text.split()) + " }"
 
 
 @gluon.jit
 def execute(TEXT: gl.constexpr, CONSTRAINTS: gl.constexpr, operands: gl.tuple) -> None:
     """Run PTX for its effect. Its operands are $1 and on."""
-    gl.inline_asm_elementwise(f"{{ {TEXT} }}", f"=r{CONSTRAINTS}", operands, gl.int32, is_pure=False, pack=1)
+    gl.inline_asm_elementwise(_block(TEXT), f"=r{CONSTRAINTS}", operands, gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -29,9 +38,17 @@ def pinned(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def stamp(I: gl.constexpr, TILE: gl.constexpr, on=True):
+    if TILE.trace != 0:
+        TEXT: gl.constexpr = f""".reg .pred p; .reg .b32 c; .reg .b64 a, g; mov.u32 c, %ctaid.x; mad.wide.u32 a, c, 256, {TILE.trace + 16 * I};
+        setp.ne.b32 p, $1, 0; mov.u64 g, %clock64; @p st.global.u64 [a], g;"""
+        execute(TEXT, ",r", ((on & (lane() == 0)).to(gl.int32),))
+
+
+@gluon.jit
 def shared_base() -> gl.tensor:
     """The start of the block's shared memory, a multiple of 1024."""
-    return read("global_smem")
+    return pinned(read(_SHARED_SYMBOL))
 
 
 @gluon.jit
@@ -59,6 +76,19 @@ def in_block(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def sync_block() -> None:
+    execute("barrier.sync 0;", "", ())
+
+
+@gluon.jit
+def set_registers(COUNT: gl.constexpr, MORE: gl.constexpr) -> None:
+    """The warpgroup gives registers back to the block, or waits to take MORE."""
+    DIRECTION: gl.constexpr = "inc" if MORE else "dec"
+    TEXT: gl.constexpr = f"setmaxnreg.{DIRECTION}.sync.aligned.u32 {COUNT};"
+    execute(TEXT, "", ())
+
+
+@gluon.jit
 def cluster_arrive() -> None:
     execute("barrier.cluster.arrive.relaxed.aligned;", "", ())
 
@@ -75,10 +105,25 @@ def follow_previous_kernel() -> None:
 
 
 @gluon.jit
-def init_barrier(barrier: gl.tensor, arrivals: gl.tensor, enabled: gl.tensor) -> None:
-    TEXT: gl.constexpr = """.reg .pred on; setp.ne.b32 on, $3, 0; @on mbarrier.init.shared::cta.b64 [$1], $2;
-        fence.mbarrier_init.release.cluster;"""
-    execute(TEXT, ",r,r,r", (barrier, arrivals, enabled.to(gl.int32)))
+def init_barrier(barrier: gl.tensor, arrivals: gl.tensor) -> None:
+    """The warp initialises one barrier. Addresses that differ by lane would be served in a slow loop."""
+    TEXT: gl.constexpr = f"{_ONE_LANE} mbarrier.init.shared::cta.b64 [$1], $2;"
+    execute(TEXT, ",r,r", (barrier, arrivals))
+
+
+@gluon.jit
+def publish_barriers() -> None:
+    execute("fence.mbarrier_init.release.cluster;", "", ())
+
+
+@gluon.jit
+def sync_pair(barrier: gl.tensor) -> None:
+    execute("bar.sync $1, 256;", ",r", (barrier,))
+
+
+@gluon.jit
+def arrive_pair(barrier: gl.tensor) -> None:
+    execute("bar.arrive $1, 256;", ",r", (barrier,))
 
 
 @gluon.jit
@@ -160,14 +205,6 @@ def prefetch_map(MAP: gl.constexpr) -> None:
 
 
 @gluon.jit
-def cache_policy(read_once: gl.tensor) -> gl.tensor:
-    """An L2 policy that evicts data first if it is `read_once`, and normally otherwise."""
-    TEXT: gl.constexpr = """{ .reg .pred once; setp.ne.b32 once, $1, 0;
-        createpolicy.fractional.L2::evict_normal.b64 $0; @once createpolicy.fractional.L2::evict_first.b64 $0; }"""
-    return gl.inline_asm_elementwise(TEXT, "=l,r", [read_once], gl.int64, is_pure=True, pack=1)
-
-
-@gluon.jit
 def load_box(
     destination: gl.tensor,
     MAP: gl.constexpr,
@@ -179,10 +216,10 @@ def load_box(
 ) -> None:
     """The warp starts one TMA load, into this block or TO_PAIR: both blocks of a cluster of two."""
     MULTICAST: gl.constexpr = ".multicast::cluster" if TO_PAIR else ""
-    BLOCKS: gl.constexpr = "both, " if TO_PAIR else ""
+    BLOCKS: gl.constexpr = ", both" if TO_PAIR else ""
     TEXT: gl.constexpr = f""".reg .b16 both; mov.b16 both, 3; {_ONE_LANE}
         cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes{MULTICAST}.L2::cache_hint
-        [$1], [$2, {{$4, $3}}], [$5], {BLOCKS}$6;"""
+        [$1], [$2, {{$4, $3}}], [$5]{BLOCKS}, $6;"""
     execute(TEXT, ",r,l,r,r,r,l", (destination, _map_address(MAP), row, column, barrier, policy))
 
 

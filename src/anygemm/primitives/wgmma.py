@@ -64,9 +64,10 @@ def start(left: gl.tensor, right: gl.tensor, scratch: gl.tuple, DEPTH: gl.conste
 
 
 @gluon.jit
-def finish(pending: gl.tuple) -> gl.tuple:
+def finish(pending: gl.tuple, LATER: gl.constexpr) -> gl.tuple:
+    """Wait for a product. The LATER ones that were started after it run on."""
     CONSTRAINTS: gl.constexpr = _tied_constraints(8 * len(pending), 0)
-    TEXT: gl.constexpr = "wgmma.wait_group.sync.aligned 0;"
+    TEXT: gl.constexpr = f"wgmma.wait_group.sync.aligned {LATER};"
     return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, pending, (gl.float32,) * len(pending), is_pure=False, pack=8)
 
 

@@ -20,7 +20,7 @@ from anygemm.core.formats import (
 )
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.settings import check_flag
-from anygemm.core.views import View, row_major
+from anygemm.core.views import ALIGNMENT, View, row_major
 from anygemm.quant import portable, reference
 from anygemm.quant.operands import flatten_operand
 from anygemm.quant.scheme import Scheme
@@ -66,7 +66,9 @@ def plan_quantize(plan: Plan, x: View, scheme: Scheme) -> Operand:
     strides = row_major(counts)
     if block_rows == 1 and scheme.column_major:
         strides = (*row_major(counts[:-1]), align(max(math.prod(counts[:-1]), 1), 4))
-    data, scales = plan.allocate(x.shape, FP8), plan.allocate(counts, scheme.scale_dtype, strides)
+    pitch = align(x.shape[-1], ALIGNMENT if scheme.aligned_rows else 1)
+    data = plan.allocate(x.shape, FP8, row_major((*x.shape[:-1], pitch)))
+    scales = plan.allocate(counts, scheme.scale_dtype, strides)
     if x.numel:
         views = [plan.flatten("x", plan.flatten("x", view, keep), 2) for view in (x, data, scales)]
         check_lengths(plan.operation, "x", views[0].shape)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from anygemm.primitives.dependent_launch import follow_previous_kernel
-from anygemm.primitives.fp8 import decode_fp8, decode_ue8m0, encode_fp8
+from anygemm.primitives.fp8 import decode_fp8, decode_ue8m0, encode_fp8, to_mma_operand
 from anygemm.primitives.matrices import address
 from anygemm.runtime.kernels import Matrices
 
@@ -106,6 +106,7 @@ def widen_ue8m0(
 def copy_matrix(
     source: Matrices,
     out: Matrices,
+    source_columns: tl.tensor,
     tiles: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -120,7 +121,9 @@ def copy_matrix(
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         batch, top, left = _locate(tile, height, columns, ROWS, COLUMNS)
         row, column, inside = _cover(top, left, height, columns, ROWS, COLUMNS)
-        tl.store(address(out, batch, row, column), tl.load(address(source, batch, row, column), inside), inside)
+        codes = tl.load(address(source, batch, row, column), (row < height) & (column < source_columns), other=0)
+        WIDENS: tl.constexpr = out.pointer.dtype.element_ty == tl.float16
+        tl.store(address(out, batch, row, column), to_mma_operand(codes, ARCH) if WIDENS else codes, inside)
 
 
 @triton.jit

@@ -49,10 +49,11 @@ def widen_scales(plan: Plan, summary: str, scales: View, out: View) -> None:
     _launch(plan, "widen_ue8m0", summary, (1, *out.shape), (32, 16), arguments, constants)
 
 
-def copy_bytes(plan: Plan, summary: str, source: View, out: View) -> None:
-    arguments = {"source": Matrices.vectorised(source), "out": Matrices.vectorised(out)}
+def copy_matrix(plan: Plan, summary: str, source: View, out: View) -> None:
+    arguments: dict[str, Any] = {"source": Matrices.vectorised(source), "out": Matrices.vectorised(out)}
+    arguments["source_columns"] = Hinted(source.shape[1], wide=False)
     constants = {"WHOLE_VECTORS": source.strides[0] == 1 and source.shape[0] % 16 == 0}
-    _launch(plan, "copy_matrix", summary, (1, *out.shape), (128, 128), arguments, constants)
+    _launch(plan, "copy_matrix", summary, (1, *out.shape), (64, 128), arguments, constants)
 
 
 def _launch(

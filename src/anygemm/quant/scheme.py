@@ -14,6 +14,7 @@ class Scheme(NamedTuple):
     scale_dtype: torch.dtype = torch.float32  # FP32, UE8M0, or packed UE8M0, which is always row-major.
     power_of_two: bool = False  # Round scales up. Both UE8M0 types need it.
     column_major: bool = True  # For per-row scales.
+    aligned_rows: bool = False  # Leave gaps between rows of data, so that each starts on a multiple of 16.
     floor: float = 1e-30  # Keeps the reciprocal finite for a block of zeros.
 
     @property

@@ -16,7 +16,6 @@ from anygemm.core.errors import KernelError
 from anygemm.primitives import releases
 from anygemm.runtime import disk_cache
 from anygemm.runtime.kernels import (
-    COMPILER_SHARED_MEMORY,
     Hinted,
     KernelCall,
     Long,
@@ -76,11 +75,12 @@ def parameter(argument: Any) -> Parameter:
 def variant(call: KernelCall, device: Device) -> Hashable:
     """Equal for two calls exactly when they share machine code."""
     parameters = tuple(parameter(argument) for _, argument in leaves(call.arguments.values()))
-    return call.kernel, parameters, tuple(call.constants.items()), call.warps, call.stages, call.registers, device.arch
+    options = call.warps, call.extra_warps, call.stages, call.registers
+    return call.kernel, parameters, tuple(call.constants.items()), options, device.arch
 
 
 def compile_call(call: KernelCall, device: Device) -> Binary:
-    identity = repr((variant(call, device), _source_digest(), releases.compiler_identity()))
+    identity = repr((variant(call, device), source_digest(), releases.compiler_identity()))
     key = f"{call.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     with _compiling:
         if (stored := disk_cache.read(key)) is not None:
@@ -99,24 +99,25 @@ def _compile(call: KernelCall, device: Device) -> Binary:
     constants: dict[Any, Any] = {path: p.constant for path, p in parameters.items() if p.type == "constexpr"}
     attributes = {path: [p.attribute] for path, p in parameters.items() if p.attribute}
     symbols = [item.symbol for _, item in leaves(call.arguments.values()) if isinstance(item, TensorMap)]
-    options = {"num_warps": call.warps, "num_stages": call.stages, "maxnreg": call.registers}
+    extension = releases.Extension(call.warps + call.extra_warps, symbols) if call.shared_memory else None
+    options = {**call.options, "maxnreg": call.registers}
     try:
         function = pkgutil.resolve_name(call.kernel)
         if list(signature) != function.arg_names:
             raise TypeError(f"it takes {function.arg_names}, not {list(signature)}")
         metadata, ptx, code = releases.compile_kernel(
-            function, signature, constants | dict(call.constants), attributes, options, symbols, device
+            function, signature, constants | dict(call.constants), attributes, options, extension, device
         )
     except Exception as error:
         raise KernelError(f"{call.name} did not compile for {device.name}\n{error}") from error
-    limit = COMPILER_SHARED_MEMORY if call.shared_memory else device.shared_memory
+    limit = 0 if call.shared_memory else device.shared_memory
     if metadata["shared"] > limit:
         raise KernelError(f"{call.name} needs {metadata['shared']} bytes of shared memory and may use {limit}")
-    return Binary(metadata["name"], metadata["num_warps"] * device.warp_size, metadata["shared"], ptx, code)
+    return Binary(metadata["name"], (metadata["num_warps"] + call.extra_warps) * device.warp_size, metadata["shared"], ptx, code)
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
     """Hashes contents and no paths, so that a moved installation keeps its cache."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):

@@ -77,15 +77,18 @@ class KernelCall(NamedTuple):
     stages: int = 1
     registers: int | None = None
     cluster: int = 1
-    shared_memory: int = 0  # The total for a kernel that lays out its own, behind `COMPILER_SHARED_MEMORY`.
+    # For a kernel that lays out all of its shared memory, and may run warps that Triton does not know of:
+    shared_memory: int = 0
+    extra_warps: int = 0
     summary: str = ""  # For `explain`.
 
     @property
     def name(self) -> str:
         return self.kernel.partition(":")[2]
 
-
-COMPILER_SHARED_MEMORY = 256  # Bytes that such a kernel leaves to Triton.
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
 
 
 def is_constant(argument: Any) -> bool:

@@ -26,7 +26,7 @@ class TritonLaunch:
 
         call = self._call
         arguments = [map_leaves(bind, argument) for argument in call.arguments.values()]
-        options = {**call.constants, "num_warps": call.warps, "num_stages": call.stages}
+        options = {**call.constants, **call.options}
         with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
             try:
                 self._kernel(*arguments, **options)

@@ -5,23 +5,22 @@ from typing import Any
 import torch
 
 from anygemm.core.formats import Operand
-from anygemm.core.integers import ceil_div, log2
+from anygemm.core.integers import ceil_div, log2, reciprocal
 from anygemm.core.views import ALIGNMENT, View
-from anygemm.gemm.hopper.records import DenseSchedule, Output, Side, Work
+from anygemm.gemm.hopper.records import LOADER_WARPS, DenseSchedule, Output, Side, Work
 from anygemm.gemm.hopper.tiling import Demands, Tiling, choose_tiling, fit_tile, lay_out_memory
 from anygemm.gemm.problem import K_BLOCK, Problem
-from anygemm.quant.operands import align_rows
 from anygemm.runtime.kernels import KernelCall, Long, Matrices, Pointer, TensorMap
 from anygemm.runtime.plan import Plan
 
 _BAND_ROWS = 2048  # About the side of the square that one wave of the largest tiles covers.
-_REGISTERS = {64: 128, 128: 168}  # A thread's at launch, by tile rows. Consumers then take the loaders' spare ones.
+# L2 policies. The normal one that `createpolicy` makes stops requests from being merged, and halves L2 bandwidth.
+_EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
 
 
-def plan_gemm(plan: Plan, problem: Problem, names: tuple[str, str]) -> None:
-    a, b = (_addressable(plan, name, operand) for name, operand in zip(names, problem[:2], strict=True))
-    out, addend, bias = problem[2:]
-    (m, n, k), size = problem.shape, out.dtype.itemsize
+def plan_gemm(plan: Plan, problem: Problem) -> None:
+    (m, n, k), a, b, out, addend, bias = problem
+    size = out.dtype.itemsize
     can_stage = out.has_aligned_rows and n * size % ALIGNMENT == 0
     adds_in_place = can_stage and addend == out and out.dtype == torch.float32
     demands = Demands(
@@ -45,15 +44,15 @@ def plan_gemm(plan: Plan, problem: Problem, names: tuple[str, str]) -> None:
     left_box = min(tile.rows, rows)
     right_box = min(tile.columns, columns) if sharers == 1 else tile.columns // 2
     arguments = {
-        "left": _side("left_map", left, left_box, read_once=across == 1 and tile.swapped and tiling.hint),
-        "right": _side("right_map", right, right_box, read_once=down == 1 and not tile.swapped and tiling.hint),
+        "left": _side("left_map", left, left_box, read_once=across == 1 and tiling.hint),
+        "right": _side("right_map", right, right_box, read_once=down == 1 and tiling.hint),
         "output": Output(
             TensorMap("output_map", out, (16, tile.strip(size))) if staged else None,
             *_strided(out, tile.swapped),
             *_strided(None if epilogue == "add_staged" else addend, tile.swapped),
             *_strided(bias, False)[::2],
         ),
-        "schedule": DenseSchedule(rows, columns, down, across, min(down, tiling.band // (tile.rows * sharers))),
+        "schedule": _schedule(rows, columns, down, across, min(down, tiling.band // (tile.rows * sharers))),
         "work": Work(
             k, splits, *divmod(ceil_div(k, K_BLOCK), splits), sharers, (left_box + right_box * sharers) * K_BLOCK
         ),
@@ -67,7 +66,8 @@ def plan_gemm(plan: Plan, problem: Problem, names: tuple[str, str]) -> None:
         {"EPILOGUE": epilogue, "TILE": tile},
         grid=clusters * cluster,
         warps=tile.warps,
-        registers=_REGISTERS[tile.rows],
+        extra_warps=LOADER_WARPS,
+        registers=tile.registers,
         cluster=cluster,
         shared_memory=shared_memory,
         summary=f"{tiling}, {memory.stages} stages, {epilogue.replace('_', ' ')}",
@@ -75,16 +75,10 @@ def plan_gemm(plan: Plan, problem: Problem, names: tuple[str, str]) -> None:
     plan.launch(call)
 
 
-def _addressable(plan: Plan, name: str, operand: Operand) -> Operand:
-    data = operand.data
-    if data.has_aligned_rows:
-        return operand
-    fault = "is not contiguous along K" if data.strides[1] != 1 else "has rows that are not 16-byte aligned"
-    plan.miss_tuned_path(
-        f"{name} {fault}, so each call copies it first",
-        "Store it with unit stride along K, at an address and a row stride that are multiples of 16",
-    )
-    return operand._replace(data=align_rows(plan, name, data))
+def _schedule(rows: int, columns: int, down: int, across: int, band: int) -> DenseSchedule:
+    full_bands, last_band = divmod(down, band)
+    reciprocals = (Long(reciprocal(divisor)) for divisor in (band * across, band, last_band or 1))
+    return DenseSchedule(rows, columns, down * across, band, band * across, full_bands, last_band, *reciprocals)
 
 
 def _strided(view: View | None, transposed: bool) -> tuple[Any, Any, Any]:
@@ -101,5 +95,5 @@ def _side(symbol: str, operand: Operand, box_rows: int, read_once: bool) -> Side
         Long(scales.strides[1]),
         log2(block_rows),
         log2(block_depth),
-        int(read_once),
+        Long(_EVICT_FIRST if read_once else _EVICT_NORMAL),
     )

@@ -42,7 +42,7 @@ def store_staged(
     SIZE: gl.constexpr = DTYPE.primitive_bitwidth // 8
     STRIP: gl.constexpr = TILE.strip(SIZE)
     PITCH: gl.constexpr = STRIP * SIZE
-    staging = sm90.shared_base() + memory.staging + warp * (16 * TILE.width * SIZE)
+    staging = memory.staging + warp * (16 * TILE.width * SIZE)
     if SIZE == 2:
         offset = (sm90.lane() & 15) * PITCH + (sm90.lane() & 16)
     else:

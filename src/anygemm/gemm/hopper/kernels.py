@@ -6,6 +6,7 @@ from triton.experimental.gluon import language as gl
 from anygemm.gemm.hopper import epilogues, ring, schedulers
 from anygemm.gemm.hopper.consumer import consume
 from anygemm.gemm.hopper.producer import produce
+from anygemm.primitives import sm90
 from anygemm.gemm.hopper.records import DenseSchedule, Memory, Output, Side, Work
 
 
@@ -35,12 +36,10 @@ def _run_roles(
     EPILOGUE: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
-    ring.init_barriers(work, TILE)
-    gl.warp_specialize(
-        [
-            (consume, (output, schedule, work, memory, SCHEDULER, EPILOGUE, TILE)),
-            (produce, (left, right, schedule, work, memory, SCHEDULER, TILE)),
-        ],
-        worker_num_warps=[4],
-        worker_num_regs=[40],
-    )
+    sm90.stamp(0, TILE, sm90.read("%tid.x") == 0)
+    memory = ring.locate_memory(memory)
+    warp = sm90.warp()
+    if warp >= TILE.warps:
+        produce(left, right, schedule, work, memory, warp - TILE.warps, SCHEDULER, TILE)
+    else:
+        consume(output, schedule, work, memory, warp, SCHEDULER, EPILOGUE, TILE)

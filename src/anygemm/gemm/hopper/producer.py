@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anygemm.gemm import problem
-from anygemm.gemm.hopper import ring
+from anygemm.gemm.hopper import records, ring
 from anygemm.gemm.hopper.records import Memory, Side, Work
 from anygemm.primitives import sm90
 
@@ -16,19 +16,24 @@ K_BLOCK = gl.constexpr(problem.K_BLOCK)
 
 @gluon.jit
 def produce(
-    left: Side, right: Side, schedule: gl.tuple, work: Work, memory: Memory, SCHEDULER: gl.constexpr, TILE: gl.constexpr
+    left: Side, right: Side, schedule: gl.tuple, work: Work, memory: Memory, role: gl.tensor, SCHEDULER: gl.constexpr, TILE: gl.constexpr
 ) -> None:
-    role = sm90.warp() - TILE.warps
+    if role == 0:
+        sm90.prefetch_map(left.map)
+        sm90.prefetch_map(right.map)
+    sm90.sync_block()
+    sm90.set_registers(records.LOADER_REGISTERS, False)
     if ring.is_clustered(work):
         sm90.cluster_arrive()
     if work.sharers > 1:
         sm90.cluster_wait()  # The other block's barriers exist before a multicast signals them.
     if role == 0:
         _load_operands(left, right, schedule, work, memory, SCHEDULER, TILE)
-    elif role == 1:
-        _load_scales(left, schedule, work, memory, SCHEDULER, TILE, True)
-    elif role == 2:
-        _load_scales(right, schedule, work, memory, SCHEDULER, TILE, False)
+    else:
+        if (role & 2) == 0:
+            _load_scales(left, schedule, work, memory, SCHEDULER, TILE, True)
+        elif (role & 1) == 0:
+            _load_scales(right, schedule, work, memory, SCHEDULER, TILE, False)
     if work.splits > 1:
         sm90.cluster_wait()
 
@@ -37,9 +42,7 @@ def produce(
 def _load_operands(
     left: Side, right: Side, schedule: gl.tuple, work: Work, memory: Memory, SCHEDULER: gl.constexpr, TILE: gl.constexpr
 ) -> None:
-    sm90.prefetch_map(left.map)
-    sm90.prefetch_map(right.map)
-    left_policy, right_policy = sm90.cache_policy(left.read_once), sm90.cache_policy(right.read_once)
+    sm90.stamp(1, TILE)
     half = sm90.cluster_rank() * (TILE.columns // 2)
     first_tile, step = ring.tile_run()
     first_k, end_k = ring.k_run(work)
@@ -48,20 +51,22 @@ def _load_operands(
     for index in range(first_tile, SCHEDULER.count(schedule), step):
         place = SCHEDULER.locate(schedule, work, index, TILE)
         for k in range(first_k * K_BLOCK, end_k * K_BLOCK, K_BLOCK):
-            full = ring.full_barrier(stage)
-            left_tile = sm90.shared_base() + memory.operands + stage * TILE.operand_bytes
+            full = ring.full_barrier(memory, stage)
+            left_tile = memory.operands + stage * TILE.operand_bytes
             right_tile = left_tile + TILE.rows * K_BLOCK
-            sm90.wait(ring.empty_barrier(stage), phase)
+            sm90.wait(ring.empty_barrier(memory, stage), phase)
             sm90.arrive_expecting(full, work.stage_bytes)
-            sm90.load_box(left_tile, left.map, place.row, k, full, left_policy)
+            sm90.load_box(left_tile, left.map, place.row, k, full, left.policy)
             if work.sharers > 1:
-                sm90.load_box(right_tile + half * K_BLOCK, right.map, place.column + half, k, full, right_policy, True)
+                sm90.load_box(right_tile + half * K_BLOCK, right.map, place.column + half, k, full, right.policy, True)
             else:
-                sm90.load_box(right_tile, right.map, place.column, k, full, right_policy)
+                sm90.load_box(right_tile, right.map, place.column, k, full, right.policy)
+            sm90.stamp(2, TILE, (index == first_tile) & (k == first_k * K_BLOCK))
             stage, phase = ring.advance(stage, phase, memory)
+    sm90.stamp(3, TILE)
     if work.sharers > 1:  # Stay until the other block's last arrivals have reached our barriers.
         for _ in range(memory.stages):
-            sm90.wait(ring.empty_barrier(stage), phase)
+            sm90.wait(ring.empty_barrier(memory, stage), phase)
             stage, phase = ring.advance(stage, phase, memory)
 
 
@@ -93,13 +98,13 @@ def _load_scales(
             row = gl.minimum(first + (word + lane) * SPAN, end - 1)
             sources += (side.scales + (row >> side.row_shift).to(gl.int64) * side.row_stride,)
         for k in range(first_k * K_BLOCK, end_k * K_BLOCK, K_BLOCK):
-            sm90.wait(ring.empty_barrier(stage), phase)
+            sm90.wait(ring.empty_barrier(memory, stage), phase)
             for group in gl.static_range(GROUPS):
                 along = (gl.minimum(k + group * TILE.scale_depth, work.k - 1) >> side.k_shift).to(gl.int64)
-                slot = ring.scales(stage, group, TILE) + OFFSET + 4 * lane
+                slot = ring.scales(memory, stage, group, TILE) + OFFSET + 4 * lane
                 for word in gl.static_range(0, COUNT, 32):
                     enabled = gl.to_tensor(True) if word + 32 <= COUNT else lane < COUNT - word
                     sm90.copy_word(slot + 4 * word, sources[word // 32] + along * side.k_stride, enabled)
-            sm90.arrive_after_words(ring.full_barrier(stage), lane < COUNT)
+            sm90.arrive_after_words(ring.full_barrier(memory, stage), lane < COUNT)
             stage, phase = ring.advance(stage, phase, memory)
     sm90.wait_for_words()

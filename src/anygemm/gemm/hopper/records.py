@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from anygemm.core.integers import align, lowest_bit
 from anygemm.gemm.problem import K_BLOCK
-from anygemm.runtime.kernels import COMPILER_SHARED_MEMORY
 
 MAX_STAGES = 16
 MAX_SPLITS = 8
+LOADER_WARPS = 4
+LOADER_REGISTERS = 40
 
 # Byte offsets in shared memory. The regions after the scales are placed by `Memory`.
-FULL_BARRIERS = COMPILER_SHARED_MEMORY
+FULL_BARRIERS = 0
 EMPTY_BARRIERS = FULL_BARRIERS + 8 * MAX_STAGES
 SPLIT_BARRIERS = EMPTY_BARRIERS + 8 * MAX_STAGES
 SCALES = SPLIT_BARRIERS + 8 * MAX_SPLITS
@@ -31,6 +32,10 @@ class Tile:
     swapped: bool = False  # The weights are the left operand, which suits few tokens.
     scale_depth: int = K_BLOCK  # How far along K a pair of scales holds.
     scale_span: int = 1  # Columns that share a scale: 1, or a power of two from 16 that divides `width`.
+    banks: int = 1
+    unroll: int = 1
+    debug: int = 0
+    trace: int = 0
 
     @property
     def columns(self) -> int:
@@ -39,6 +44,16 @@ class Tile:
     @property
     def warps(self) -> int:
         return self.rows // 16
+
+    @property
+    def registers(self) -> int:
+        """Of each thread at launch. With one consumer warpgroup, two blocks fit an SM."""
+        return 128 if self.rows == 64 else 168
+
+    @property
+    def consumer_registers(self) -> int:
+        """Once the loaders have given up their spare ones."""
+        return self.registers + (self.registers - LOADER_REGISTERS) * LOADER_WARPS // self.warps
 
     @property
     def groups(self) -> int:
@@ -77,6 +92,7 @@ class Memory(NamedTuple):
     """The number of stages, and byte offsets in shared memory."""
 
     stages: Any
+    base: Any
     operands: Any
     staging: Any
     exchange: Any
@@ -91,7 +107,7 @@ class Side(NamedTuple):
     k_stride: Any
     row_shift: Any
     k_shift: Any
-    read_once: Any
+    policy: Any  # For L2.
 
 
 class Work(NamedTuple):
@@ -108,9 +124,14 @@ class Work(NamedTuple):
 class DenseSchedule(NamedTuple):
     rows: Any
     columns: Any
-    down: Any  # Clusters' tiles along each side.
-    across: Any
-    band: Any
+    tiles: Any  # A cluster's tiles count as one.
+    band: Any  # Tiles are walked down the columns of bands this high, so that those in flight share operands in L2.
+    band_tiles: Any
+    full_bands: Any
+    last_band: Any  # The height of what remains.
+    by_band_tiles: Any  # Reciprocals, from `core.integers.reciprocal`.
+    by_band: Any
+    by_last_band: Any
 
 
 class Output(NamedTuple):

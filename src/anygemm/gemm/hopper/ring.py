@@ -13,28 +13,40 @@ from anygemm.primitives import sm90
 
 
 @gluon.jit
-def init_barriers(work: Work, TILE: gl.constexpr) -> None:
-    """One thread a barrier. The start of the warp roles orders this before any use within the block."""
-    thread = sm90.read("%tid.x")
+def locate_memory(offsets: Memory) -> Memory:
+    base = sm90.shared_base()
+    return Memory(offsets.stages, base, base + offsets.operands, base + offsets.staging, base + offsets.exchange)
+
+
+@gluon.jit
+def init_barriers(work: Work, memory: Memory, warp: gl.tensor, TILE: gl.constexpr) -> None:
+    """The first four warps take a quarter each."""
     LOADERS: gl.constexpr = 1 + 32 + min(TILE.column_scales, 32)  # The TMA warp, and each lane that copies scales.
-    arrivals = gl.where(thread < records.MAX_STAGES, LOADERS, TILE.warps * work.sharers)
-    arrivals = gl.where(thread < 2 * records.MAX_STAGES, arrivals, 1)
-    sm90.init_barrier(full_barrier(thread), arrivals, thread < 2 * records.MAX_STAGES + records.MAX_SPLITS)
+    STAGES: gl.constexpr = records.MAX_STAGES
+    SPLITS: gl.constexpr = records.MAX_SPLITS
+    if warp < 4:
+        for stage in gl.static_range(0, STAGES, 4):
+            sm90.init_barrier(full_barrier(memory, stage + warp), LOADERS)
+            sm90.init_barrier(empty_barrier(memory, stage + warp), TILE.warps * work.sharers)
+        if TILE.can_split:
+            for slot in gl.static_range(0, SPLITS // 2, 4):
+                sm90.init_barrier(memory.base + records.SPLIT_BARRIERS + 8 * (slot + warp), 1)
+        sm90.publish_barriers()
 
 
 @gluon.jit
-def full_barrier(stage: gl.tensor) -> gl.tensor:
-    return sm90.shared_base() + records.FULL_BARRIERS + 8 * stage
+def full_barrier(memory: Memory, stage: gl.tensor) -> gl.tensor:
+    return memory.base + records.FULL_BARRIERS + 8 * stage
 
 
 @gluon.jit
-def empty_barrier(stage: gl.tensor) -> gl.tensor:
-    return sm90.shared_base() + records.EMPTY_BARRIERS + 8 * stage
+def empty_barrier(memory: Memory, stage: gl.tensor) -> gl.tensor:
+    return memory.base + records.EMPTY_BARRIERS + 8 * stage
 
 
 @gluon.jit
-def scales(stage: gl.tensor, GROUP: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
-    return sm90.shared_base() + records.SCALES + GROUP * TILE.group_scale_bytes + stage * TILE.scale_bytes
+def scales(memory: Memory, stage: gl.tensor, GROUP: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
+    return memory.base + records.SCALES + GROUP * TILE.group_scale_bytes + stage * TILE.scale_bytes
 
 
 @gluon.jit

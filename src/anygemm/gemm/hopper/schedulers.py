@@ -8,7 +8,6 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.hopper.records import DenseSchedule, Work
 from anygemm.primitives import sm90
-from anygemm.primitives.tile_order import banded
 
 
 class Place(NamedTuple):
@@ -28,14 +27,25 @@ class Scheduler:
 
 @gluon.jit
 def _count_dense(schedule: DenseSchedule) -> gl.tensor:
-    return schedule.down * schedule.across
+    return schedule.tiles
 
 
 @gluon.jit
 def _locate_dense(schedule: DenseSchedule, work: Work, index: gl.tensor, TILE: gl.constexpr) -> Place:
-    down, across = banded(index, schedule.down, schedule.across, schedule.band)
+    band = _divide(index, schedule.by_band_tiles)
+    within, is_full = index - band * schedule.band_tiles, band < schedule.full_bands
+    across = _divide(within, gl.where(is_full, schedule.by_band, schedule.by_last_band))
+    down = band * schedule.band + within - across * gl.where(is_full, schedule.band, schedule.last_band)
     down = down * work.sharers + (sm90.cluster_rank() & (work.sharers - 1))
     return Place(down * TILE.rows, across * TILE.columns, schedule.rows, schedule.columns)
+
+
+@gluon.jit
+def _divide(x: gl.tensor, reciprocal: gl.tensor) -> gl.tensor:
+    """A true division is some 30 instructions, which delay the first load."""
+    wide = x.to(gl.uint32).to(gl.uint64)
+    low = (wide * reciprocal.to(gl.uint32).to(gl.uint64)) >> 32
+    return ((wide * (reciprocal >> 32).to(gl.uint32).to(gl.uint64) + low) >> 30).to(gl.int32)
 
 
 DENSE = gl.constexpr(Scheduler(_count_dense, _locate_dense))

@@ -19,8 +19,8 @@ def combine(
     """Whether this warp owns its rows, and if so their whole sum. A block may call this once."""
     SHARE: gl.constexpr = len(chunks) * wgmma.CHUNK_BYTES
     rank, owner, slot = sm90.cluster_rank(), warp % splits, warp // splits
-    barrier = sm90.shared_base() + records.SPLIT_BARRIERS + 8 * slot
-    inbox = sm90.shared_base() + memory.exchange + slot * (splits - 1) * SHARE + 16 * sm90.lane()
+    barrier = memory.base + records.SPLIT_BARRIERS + 8 * slot
+    inbox = memory.exchange + slot * (splits - 1) * SHARE + 16 * sm90.lane()
     if rank == owner:
         sm90.arrive_expecting(barrier, (splits - 1) * SHARE)
         sm90.wait(barrier, 0, REMOTE=True)

@@ -27,12 +27,16 @@ class Tiling(NamedTuple):
     hint: bool = False
     stages: int = 16
     band: int = 2048
+    banks: int = 1
+    unroll: int = 1
+    debug: int = 0
+    trace: int = 0
 
 
 def fit_tile(tiling: Tiling, demands: Demands) -> Tile:
     span = min(lowest_bit(tiling.width), demands.weight_block)
     span = 1 if tiling.swapped or span < 16 else span
-    return Tile(tiling.rows, tiling.width, tiling.passes, tiling.swapped, demands.scale_depth, span)
+    return Tile(tiling.rows, tiling.width, tiling.passes, tiling.swapped, demands.scale_depth, span, tiling.banks, tiling.unroll, tiling.debug, tiling.trace)
 
 
 def lay_out_memory(tiling: Tiling, demands: Demands, device: Device) -> tuple[Memory, int]:
@@ -45,8 +49,19 @@ def lay_out_memory(tiling: Tiling, demands: Demands, device: Device) -> tuple[Me
         end = operands + stages * tile.operand_bytes
         if end + staging + exchange <= (device.shared_memory + 1024) // tiling.per_sm - 1024:
             break
-    return Memory(stages, operands, end, end + staging), end + staging + exchange
+    return Memory(stages, 0, operands, end, end + staging), end + staging + exchange
 
 
 def choose_tiling(m, n, k, demands, device, sms, deterministic):
-    return Tiling(64, 16, swapped=True) if m <= 16 else Tiling(128, 128)
+    if m <= 32:
+        t = Tiling(64, 16 if m <= 16 else 32, swapped=True)
+    elif m <= 128:
+        t = Tiling(64, 64, banks=2, unroll=2)
+    elif m <= 512 or demands.weight_block < 16 or not demands.staged_size:
+        t = Tiling(128, 64, banks=2, unroll=2)
+    else:
+        t = Tiling(128, 128, 2, debug=1)
+    r, c = (n, m) if t.swapped else (m, n)
+    tiles = ceil_div(r, t.rows) * ceil_div(c, t.width * t.passes)
+    s = 1 if deterministic or t.passes > 1 else max(1, min(8, ceil_div(k, 128) // 2, sms // tiles))
+    return t._replace(splits=s)

@@ -10,6 +10,7 @@ from anygemm.core.views import View
 from anygemm.gemm.portable.records import Side
 from anygemm.gemm.portable.tiling import MAX_SPLITS, Tiling, choose_tiling
 from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, Problem
+from anygemm.quant.operands import align_rows
 from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
@@ -26,16 +27,24 @@ class Mode:
     left_shares_scale: bool  # All rows of a tile.
     right_shares_scale: bool
     style: int
+    passes: int
+    clamp: bool
     stages: int | None
 
 
-def plan_gemm(plan: Plan, problem: Problem, names: tuple[str, str]) -> None:
-    a, b, out, addend, bias = problem
-    m, n, k = problem.shape
+def plan_gemm(plan: Plan, problem: Problem) -> None:
+    (m, n, k), a, b, out, addend, bias = problem
+    if problem.scale_depth >= MMA_DEPTH:
+        k = a.data.shape[1]  # With its padding, which lies in the last scale block and keeps the loads whole.
     depth = max(problem.scale_depth, MMA_DEPTH)
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
         tiling = choose_tiling(m, n, k, problem.scale_depth, plan.device, plan.sms, plan.settings.deterministic)
+    depth = min(depth, tiling.depth)
+    if tiling.widen & 1:
+        a = a._replace(data=align_rows(plan, "widen", a.data, torch.float16))
+    if tiling.widen & 2:
+        b = b._replace(data=align_rows(plan, "widen", b.data, torch.float16))
     split_depth = align(ceil_div(k, tiling.splits), K_BLOCK)
     splits = ceil_div(k, split_depth)
     final = {"out": out, "addend": addend, "bias": bias and bias._replace(shape=(m, n), strides=(0, *bias.strides))}
@@ -43,7 +52,7 @@ def plan_gemm(plan: Plan, problem: Problem, names: tuple[str, str]) -> None:
     targets = {"out": parts, "addend": None, "bias": None} if parts else final
 
     left, right = (b, a) if tiling.swapped else (a, b)
-    down, across = ceil_div(left.data.shape[0], tiling.rows), ceil_div(right.data.shape[0], tiling.columns)
+    down, across = ceil_div(left.data.shape[0], tiling.rows), ceil_div(right.data.shape[0], tiling.columns * tiling.passes)
     arguments = {
         "left": _side(left, hinted=tiling.swapped),
         "right": _side(right, hinted=not tiling.swapped),
@@ -57,6 +66,8 @@ def plan_gemm(plan: Plan, problem: Problem, names: tuple[str, str]) -> None:
         ragged_k=k % depth != 0,
         left_shares_scale=tiling.swapped and b.block[0] >= tiling.rows,
         right_shares_scale=not tiling.swapped and b.block[0] >= tiling.columns,
+        passes=tiling.passes,
+        clamp=tiling.clamp,
         style=tiling.style,
         stages=tiling.stages if tiling.style == 1 else None,
     )
