@@ -132,7 +132,7 @@ def test_ue8m0_scales_mix_with_any_others(device, depth, formats):
     assert_product(multiply(*given, device), a, b, (1, depth), (1, depth))
 
 
-@pytest.mark.parametrize(("a_scale", "b_scale", "expected"), [(1.5, 1.5, 288.0), (1.0, 0.3, 38.4), (0.0, 0.0, 0.0)])
+@pytest.mark.parametrize(("a_scale", "b_scale", "expected"), [(1.5, 1.5, 288.0), (1.0, 0.3, 38.4), (0.0, 0.0, 0.0), (2.0**-120, 2.0**120, 128.0)])
 def test_scales_apply_exactly_as_given(device, a_scale, b_scale, expected):
     ones = torch.ones(128, 128, device=device).to(FP8)
     a, b = (ones, torch.full((128, 1), a_scale, device=device)), (ones, torch.full((1, 1), b_scale, device=device))
@@ -206,6 +206,22 @@ def test_a_pair_gives_bf16_and_inputs_stay_unchanged(device):
     y = anygemm.linear(a, b, torch.nn.Parameter(torch.zeros(32, device=device)))
     assert (y.dtype, y.requires_grad) == (torch.bfloat16, False)
     assert all(map(same_bits, (*a, *b), copies))
+
+
+def test_autograd_learns_that_out_was_overwritten(device):
+    a, b = operands(4, 16, 128, device)
+    out = torch.ones(4, 16, device=device)
+    loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+    anygemm.linear(a, b, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_an_output_made_in_inference_mode(device):
+    a, b = operands(4, 16, 128, device)
+    with torch.inference_mode():
+        out = torch.empty(4, 16, device=device)
+    assert_product(anygemm.linear(a, b, out=out), a, b, TOKENS, WEIGHTS)
 
 
 @pytest.mark.parametrize("num_sms", [1, 3, 17])

@@ -6,6 +6,12 @@ import anygemm
 
 X, WEIGHT = random_pair((4, 256), (1, 128), "cpu"), random_pair((200, 256), (128, 128), "cpu")
 
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 BAD_CALLS = {
     "weight to be a pair .* got Tensor": {"weight": WEIGHT[0]},
     "x to be a pair .* got 3 items": {"x": (*X, None)},
@@ -29,6 +35,9 @@ BAD_CALLS = {
     "out to have dtype .* got torch.int32": {"out": torch.ones(4, 200, dtype=torch.int32)},
     "out to have dtype torch.float16, got torch.float32": {"out_dtype": torch.float16},
     "out to have its own memory": {"out": torch.ones(200).expand(4, 200)},
+    "x to have memory of its own": {"x": freed(torch.ones(4, 256))},
+    r"scales of x to split its shape \[4, 1024\]": {"x": (X[0].repeat(1, 4), torch.ones(4, 1, dtype=torch.int32))},
+    "out to need no gradient": {"out": torch.ones(4, 200, requires_grad=True)},
     "out to be given": {"out": None, "accumulate": True},
     "out_dtype.* got torch.float64": {"out": None, "out_dtype": torch.float64},
     r"accumulate to be True or False, got \[\]": {"accumulate": []},
@@ -38,6 +47,7 @@ BAD_CALLS = {
 @pytest.mark.parametrize("message", BAD_CALLS)
 def test_a_bad_argument_is_named_and_nothing_is_written(message):
     out = torch.full((4, 200), 7.0)
+    anygemm.linear(torch.ones(4, 256), WEIGHT, out=out.clone())  # A cached plan must not let a bad call through.
     with pytest.raises(anygemm.ArgumentError, match=f"^linear: expected (the )?.*{message}") as caught:
         anygemm.linear(**{"x": X, "weight": WEIGHT, "out": out, **BAD_CALLS[message]})
     assert isinstance(caught.value, ValueError)

@@ -143,6 +143,7 @@ def test_tensors_past_two_to_the_31_elements():
     ("arguments", "message"),
     [
         ({"block": (1, 96)}, r"block to be \(rows, columns\).* got \(1, 96\)"),
+        ({"block": (1, torch.tensor(128))}, "block to be"),
         ({"block": 128}, "block to be .* got 128"),
         ({"block": (256, 256)}, "up to 128"),
         ({"scale_dtype": torch.float16}, "scale_dtype.* got torch.float16"),

@@ -60,6 +60,13 @@ def test_scales_in_any_layout_stay_on_the_tuned_path_with_one_launch(layout):
     assert (planned.backend, planned.slow_paths, len(planned.steps)) == ("hopper", [], 1)
 
 
+def test_leading_axes_that_need_a_copy_are_a_slow_path():
+    x, out = empty(2, 3, 4, 128).transpose(0, 1), empty(2, 3, 4, 128).transpose(0, 1)
+    planned = plan(anygemm.linear, x, pair(128, 128, (128, 128)), out=out)
+    assert [warning.partition(" do not merge")[0][-3:] for warning in planned.slow_paths] == ["f x", "out"]
+    assert plan(anygemm.quantize, empty(3, 4, 128).transpose(0, 1)).slow_paths == []
+
+
 def test_explain_names_the_kernel_and_the_slow_path():
     data, scales = pair(100, 256, (128, 128))
     with settings.scoped(target=TARGETS["sm90"], backend=None, arch=None):

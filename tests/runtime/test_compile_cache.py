@@ -93,3 +93,12 @@ def test_the_folder_is_read_from_the_environment_at_each_use(monkeypatch):
     for name, expected in [("XDG_CACHE_HOME", "anygemm"), ("DG_JIT_CACHE_DIR", "anygemm"), ("ANYGEMM_CACHE_DIR", "")]:
         monkeypatch.setenv(name, f"/{name}")
         assert disk_cache.cache_dir() == Path("/", name, expected)
+
+
+def test_a_user_with_no_home_gets_no_folder_named_tilde(tmp_path, monkeypatch):
+    for name in ("ANYGEMM_CACHE_DIR", "DG_JIT_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os.path, "expanduser", str)
+    monkeypatch.chdir(tmp_path)
+    disk_cache.write("key", b"machine code")
+    assert (disk_cache.read("key"), list(tmp_path.iterdir())) == (None, [])

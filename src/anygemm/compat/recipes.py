@@ -1,13 +1,12 @@
 """DeepGEMM's recipes, which name the scale blocks of a GEMM's operands."""
 
-import operator
 from collections.abc import Sequence
-from typing import SupportsIndex
 
 import torch
 
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import BLOCKS, PACKED_UE8M0
+from anygemm.core.settings import is_number
 
 Recipe = Sequence[int]
 Block = tuple[int, int]  # Rows, and length along K.
@@ -37,9 +36,9 @@ def check_block(operation: str, name: str, block: object) -> Block:
 
 
 def check_granularity(operation: str, name: str, length: object) -> int:
-    if isinstance(length, bool) or not isinstance(length, SupportsIndex) or operator.index(length) not in BLOCKS:
+    if not is_number(length) or length not in BLOCKS:
         raise bad_argument(operation, name, "be a power of two up to 128", repr(length))
-    return operator.index(length)
+    return BLOCKS[BLOCKS.index(length)]
 
 
 def stored_block(block: Block, rows: int, scale_shape: Sequence[int], scale_dtype: torch.dtype) -> Block:

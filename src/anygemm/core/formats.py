@@ -91,4 +91,4 @@ def _infer_block(length: int, count: int, packing: int) -> int:
     for block in BLOCKS:
         if ceil_div(length, block * packing) == count:
             return block
-    return WHOLE_AXIS if count == 1 else 0
+    return WHOLE_AXIS if count == 1 and packing == 1 else 0

@@ -1,5 +1,6 @@
 """Settings, from weakest to strongest: the environment, `configure`, `override`."""
 
+import numbers
 import operator
 import os
 import threading
@@ -123,7 +124,12 @@ def _backend(operation: str, name: str, value: Any) -> Any:
 def _arch(operation: str, name: str, value: Any) -> Any:
     if value not in (None, 80, 86, 89):
         raise bad_argument(operation, name, "be 80, 86 or 89", repr(value))
-    return value
+    return value and int(value)
+
+
+def is_number(value: object) -> bool:
+    """A Python or NumPy number. A tensor is none: it could change under a plan that was cached for it."""
+    return isinstance(value, numbers.Real) or type(value).__module__ == "numpy" and isinstance(value, Hashable)
 
 
 def check_count(operation: str, name: str, value: Any) -> int:
@@ -133,7 +139,7 @@ def check_count(operation: str, name: str, value: Any) -> int:
 
 
 def check_flag(operation: str, name: str, value: Any) -> bool:
-    if not isinstance(value, int) or value not in (0, 1):
+    if not is_number(value) or value not in (0, 1):
         raise bad_argument(operation, name, "be True or False", repr(value))
     return bool(value)
 

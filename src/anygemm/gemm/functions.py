@@ -24,7 +24,6 @@ from anygemm.quant.scheme import Scheme
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
-
 _PLANNERS = {"hopper": hopper.plan_gemm, "portable": portable.plan_gemm, "reference": reference.plan_gemm}
 
 
@@ -52,8 +51,13 @@ def linear(
         `out`, or a new contiguous tensor. No gradient is recorded.
     """
     data, scales = (x, None) if isinstance(x, torch.Tensor) else split_pair("linear", "x", x)
+    if getattr(out, "requires_grad", False) and torch.is_grad_enabled():
+        raise bad_argument("linear", "out", "need no gradient, as none is recorded", "requires_grad=True")
     results = _linear((data, scales, *split_pair("linear", "weight", weight), bias, out), out_dtype, accumulate)
-    return results[0] if out is None else out
+    if out is None:
+        return results[0]
+    torch.autograd.graph.increment_version(out)  # Autograd may have saved what it held.
+    return out
 
 
 def check_output(operation: str, name: str, out: View, shape: tuple[int, ...]) -> None:
@@ -61,7 +65,7 @@ def check_output(operation: str, name: str, out: View, shape: tuple[int, ...]) -
     if out.shape != shape:
         raise bad_argument(operation, name, f"have shape {list(shape)}", list(out.shape))
     if out.overlaps_itself:
-        raise bad_argument(operation, name, "have its own memory for each element", f"strides {list(out.strides)}")
+        raise bad_argument(operation, name, "have its own memory for each element and no interleaved axes", f"strides {list(out.strides)}")
 
 
 def plan_gemm(
@@ -95,7 +99,8 @@ def plan_gemm(
         problem = problem._replace(a=_loadable(plan, names[0], a), b=_loadable(plan, names[1], b))
     _PLANNERS[plan.backend](plan, problem)
     if result is not out:
-        plan.copy("copy the result into out, whose leading axes do not merge", out, result)
+        plan.miss_tuned_path("the leading axes of out do not merge, so each call copies the result", "Make it contiguous")
+        plan.copy("copy the result into out", out, result)
 
 
 def _loadable(plan: Plan, name: str, operand: Operand) -> Operand:

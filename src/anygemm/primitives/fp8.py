@@ -19,7 +19,7 @@ def mma_pointer(codes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def to_mma_operand(codes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """FP8 where the tensor cores take it. Elsewhere FP16, exact but low by 2^8, with the NaN code read as 480."""
-    if codes.dtype != tl.uint8:  # FP8, or widened already.
+    if ARCH >= 89:
         values = codes
     elif ARCH >= 80:
         # Sign-extend each byte to 16 bits, shift it into place and clear the second copy of the sign.
@@ -38,6 +38,23 @@ def to_mma_operand(codes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     else:
         values = _to_small_half(codes)
     return values
+
+
+@triton.jit
+def split_pairs(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """For NVIDIA before SM89: `to_mma_operand` of the low and of the high code in each 16-bit integer."""
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .b32 low, high;
+        prmt.b32 low, $2, 0, 0xa280; shl.b32 low, low, 7; prmt.b32 high, $2, 0, 0xb391; shl.b32 high, high, 7;
+        and.b32 $0, low, 0xbf80bf80; and.b32 $1, high, 0xbf80bf80;
+        }""",
+        "=r,=r,r",
+        [pairs],
+        (tl.float16, tl.float16),
+        is_pure=True,
+        pack=2,
+    )
 
 
 @triton.jit

@@ -1,12 +1,13 @@
-"""Everything that rests on Triton's unstable interfaces, and every difference between its releases."""
+"""Everything that rests on Triton's unstable interfaces, and every difference between its releases.
+
+Those interfaces are imported at their use, so that a release without them can fall back to its own launcher.
+"""
 
 import os
 import re
 from typing import Any, NamedTuple
 
 import triton
-from triton._C.libtriton import get_cache_invalidating_env_vars, ir
-from triton.backends.compiler import GPUTarget
 
 from anygemm.core.device import Device
 
@@ -27,6 +28,8 @@ class Extension(NamedTuple):
 
 def compiler_identity() -> object:
     """What decides the machine code, besides our own source."""
+    from triton._C.libtriton import get_cache_invalidating_env_vars
+
     assemblers = [os.environ.get(name) for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")]
     return VERSION, assemblers, sorted(get_cache_invalidating_env_vars().items())
 
@@ -44,6 +47,8 @@ def compile_kernel(
 
     `triton.compile` would do this through Triton's cache, which raises when it is full, read-only or corrupt.
     """
+    from triton._C.libtriton import ir
+    from triton.backends.compiler import GPUTarget
     from triton.compiler.compiler import ASTSource, make_backend
 
     if function.is_gluon():

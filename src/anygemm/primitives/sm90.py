@@ -32,23 +32,10 @@ def read(REGISTER: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def pinned(value: gl.tensor) -> gl.tensor:
-    """The same integer. What derives from it cannot be hoisted out of a loop, where it would occupy registers."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def stamp(I: gl.constexpr, TILE: gl.constexpr, on=True):
-    if TILE.trace != 0:
-        TEXT: gl.constexpr = f""".reg .pred p; .reg .b32 c; .reg .b64 a, g; mov.u32 c, %ctaid.x; mad.wide.u32 a, c, 256, {TILE.trace + 16 * I};
-        setp.ne.b32 p, $1, 0; mov.u64 g, %clock64; @p st.global.u64 [a], g;"""
-        execute(TEXT, ",r", ((on & (lane() == 0)).to(gl.int32),))
-
-
-@gluon.jit
 def shared_base() -> gl.tensor:
-    """The start of the block's shared memory, a multiple of 1024."""
-    return pinned(read(_SHARED_SYMBOL))
+    """The start of the block's shared memory, a multiple of 1024. Impure, or each use would read it again."""
+    TEXT: gl.constexpr = f"mov.u32 $0, {_SHARED_SYMBOL};"
+    return gl.inline_asm_elementwise(TEXT, "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -117,33 +104,27 @@ def publish_barriers() -> None:
 
 
 @gluon.jit
-def sync_pair(barrier: gl.tensor) -> None:
-    execute("bar.sync $1, 256;", ",r", (barrier,))
+def wait_for_turn(warpgroup: gl.tensor) -> None:
+    """Warpgroup 0 or 1 waits until it is given the turn."""
+    execute("bar.sync $1, 256;", ",r", (1 + warpgroup,))
 
 
 @gluon.jit
-def arrive_pair(barrier: gl.tensor) -> None:
-    execute("bar.arrive $1, 256;", ",r", (barrier,))
+def give_turn(warpgroup: gl.tensor) -> None:
+    """The other warpgroup gives this one the turn, and goes on."""
+    execute("bar.arrive $1, 256;", ",r", (1 + warpgroup,))
 
 
 @gluon.jit
-def has_passed(barrier: gl.tensor, phase: gl.tensor) -> gl.tensor:
-    """1 if `wait` would return at once, else 0."""
-    TEXT: gl.constexpr = """{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [$1], $2;
-        selp.b32 $0, 1, 0, done; }"""
-    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [barrier, phase], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def wait(barrier: gl.tensor, phase: gl.tensor, passed: gl.tensor = 0, REMOTE: gl.constexpr = False) -> None:
-    """Wait for the end of the barrier's phase of this parity, unless it is known to have `passed`.
+def wait(barrier: gl.tensor, phase: gl.tensor, skip: gl.tensor = 0, REMOTE: gl.constexpr = False) -> None:
+    """Wait for the end of the barrier's phase of this parity, unless `skip` is set.
 
     REMOTE says that another block's threads wrote the data that the barrier guards.
     """
     SCOPE: gl.constexpr = "cluster" if REMOTE else "cta"
     TEXT: gl.constexpr = f""".reg .pred done; setp.ne.b32 done, $3, 0; @done bra finished;
         again: mbarrier.try_wait.parity.acquire.{SCOPE}.shared::cta.b64 done, [$1], $2; @!done bra again; finished:"""
-    execute(TEXT, ",r,r,r", (barrier, phase, passed))
+    execute(TEXT, ",r,r,r", (barrier, phase, gl.cast(skip, gl.int32)))
 
 
 @gluon.jit

@@ -19,7 +19,7 @@ from anygemm.core.formats import (
     split_pair,
 )
 from anygemm.core.integers import align, ceil_div
-from anygemm.core.settings import check_flag
+from anygemm.core.settings import check_flag, is_number
 from anygemm.core.views import ALIGNMENT, View, row_major
 from anygemm.quant import portable, reference
 from anygemm.quant.operands import flatten_operand
@@ -59,7 +59,7 @@ def dequantize(quantized: Pair, dtype: torch.dtype = torch.float32) -> torch.Ten
 def plan_quantize(plan: Plan, x: View, scheme: Scheme) -> Operand:
     """Add the quantisation of `x`, whose dtype and scheme have been checked, to a plan."""
     block_rows, block_columns = scheme.block
-    keep = 1 if block_rows == 1 else 2
+    keep = 1 if block_rows == 1 and x.flattened(1) else 2
     counts = [*x.shape[:-1], ceil_div(x.shape[-1], block_columns * scheme.packing)]
     if x.ndim > 1:
         counts[-2] = ceil_div(counts[-2], block_rows)
@@ -102,11 +102,11 @@ def _plan_quantize(
     plan: Plan, x: View, block: tuple[int, int], scale_dtype: torch.dtype, power_of_two: bool
 ) -> tuple[View, View]:
     check_float_input(plan.operation, "x", x)
-    if not (isinstance(block, tuple) and len(block) == 2 and all(type(n) is int and n in BLOCKS for n in block)):
+    if not (isinstance(block, tuple) and len(block) == 2 and all(is_number(n) and n in BLOCKS for n in block)):
         raise bad_argument(plan.operation, "block", "be (rows, columns), each a power of two up to 128", repr(block))
     check_dtype(plan.operation, "the scales (scale_dtype)", scale_dtype, (torch.float32, UE8M0))
     rounded = check_flag(plan.operation, "power_of_two", power_of_two) or scale_dtype == UE8M0
-    return plan_quantize(plan, x, Scheme(block, scale_dtype, rounded))[:2]
+    return plan_quantize(plan, x, Scheme((int(block[0]), int(block[1])), scale_dtype, rounded))[:2]
 
 
 def _plan_dequantize(plan: Plan, data: View, scales: View, dtype: torch.dtype) -> tuple[View]:

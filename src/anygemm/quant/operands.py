@@ -2,7 +2,7 @@
 
 import torch
 
-from anygemm.core.formats import FP8, WHOLE_AXIS, Operand
+from anygemm.core.formats import WHOLE_AXIS, Operand
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import ALIGNMENT, View
 from anygemm.quant import portable, reference
@@ -29,12 +29,9 @@ def flatten_operand(plan: Plan, name: str, operand: Operand, keep: int = 1) -> O
     return Operand(plan.flatten(name, data, keep), flat_scales, (merged_block, *((1,) * keep + block)[-keep:]))
 
 
-def align_rows(plan: Plan, summary: str, data: View, dtype: torch.dtype = FP8) -> View:
-    """Copy an FP8 matrix into contiguous rows, padded with zeros to a multiple of 16.
-
-    An FP16 copy holds what `primitives.fp8.to_mma_operand` makes of each value.
-    """
-    copy = plan.allocate((data.shape[0], align(data.shape[1], ALIGNMENT)), dtype)
+def align_rows(plan: Plan, summary: str, data: View) -> View:
+    """Copy an FP8 matrix into contiguous rows, padded with zeros to a multiple of 16."""
+    copy = plan.allocate((data.shape[0], align(data.shape[1], ALIGNMENT)), data.dtype)
     portable.copy_matrix(plan, summary, data, copy)
     return copy
 

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 import pkgutil
 import threading
 from collections.abc import Hashable
@@ -33,6 +34,15 @@ _POINTER_TYPES = {
     torch.float32: "*fp32",
 }
 _compiling = threading.Lock()  # Triton's front end is not known to be safe across threads.
+
+
+def _renew_lock() -> None:
+    global _compiling
+    _compiling = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)  # The thread that held it does not exist in the child.
 
 
 class Parameter(NamedTuple):
@@ -80,7 +90,10 @@ def variant(call: KernelCall, device: Device) -> Hashable:
 
 
 def compile_call(call: KernelCall, device: Device) -> Binary:
-    identity = repr((variant(call, device), source_digest(), releases.compiler_identity()))
+    try:
+        identity = repr((variant(call, device), source_digest(), releases.compiler_identity()))
+    except ImportError as error:
+        raise KernelError(f"Triton {releases.VERSION} cannot compile {call.name}\n{error}") from error
     key = f"{call.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     with _compiling:
         if (stored := disk_cache.read(key)) is not None:

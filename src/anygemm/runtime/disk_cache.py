@@ -16,7 +16,8 @@ def cache_dir() -> Path:
     if own := os.environ.get("ANYGEMM_CACHE_DIR"):
         return Path(os.path.expanduser(own))
     parent = os.environ.get("DG_JIT_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(parent), "anygemm")
+    parent = os.path.expanduser(parent)
+    return Path(os.devnull if parent.startswith("~") else parent, "anygemm")  # A user with no home has no cache.
 
 
 def read(key: str) -> bytes | None:

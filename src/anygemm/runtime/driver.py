@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from cuda.bindings import driver as cuda
 
 from anygemm.core.errors import KernelError
@@ -15,6 +16,8 @@ _EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry
 
 def check(result: Sequence[Any], action: str) -> Any:
     """The last value of a driver call's result, or an error that says what failed."""
+    if result[0] == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise torch.OutOfMemoryError(f"{action} ran out of GPU memory")
     if result[0]:
         raise KernelError(f"{action} failed with {result[0].name}")
     return result[-1]

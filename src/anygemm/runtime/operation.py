@@ -51,7 +51,7 @@ class Operation:
                 else:
                     pointer = tensor.data_ptr()
                     pointers.append(pointer)
-                    key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, pointer % ALIGNMENT
+                    key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, pointer % ALIGNMENT if pointer else None
             program = _programs.get(tuple(key))
         except (AttributeError, TypeError, RuntimeError):
             self._plan(tensors, options)  # Its checks name the argument at fault.
@@ -107,10 +107,20 @@ class Operation:
                 raise bad_argument(self.name, name, "be a tensor", type(tensor).__name__)
             if tensor.layout != torch.strided or tensor.is_nested:
                 raise bad_argument(self.name, name, "be a dense tensor", "a sparse or nested one")
+            if tensor.numel() and not tensor.is_meta and not _has_memory(tensor):
+                actual = f"a {type(tensor).__name__} that wraps another or whose storage was freed"
+                raise bad_argument(self.name, name, "have memory of its own", actual)
             if tensor.device != tensors[0].device:
                 raise bad_argument(self.name, name, f"be on {tensors[0].device} like the other tensors", tensor.device)
         device: torch.device = tensors[0].device
         return device
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.data_ptr() != 0 and tensor.untyped_storage().nbytes() > 0
+    except RuntimeError:
+        return False
 
 
 @functools.lru_cache(maxsize=1024)

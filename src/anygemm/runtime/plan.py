@@ -64,10 +64,12 @@ class Plan:
         """Merge all but the last `keep` axes of an input, through a copy where its strides demand one."""
         flat = view.flattened(keep)
         if flat is None:
+            self.miss_tuned_path(f"the leading axes of {name} do not merge, so each call copies it", "Make it contiguous")
             copy = self.allocate(view.shape, view.dtype)
             self.copy(f"copy {name} to merge its leading axes", copy, view)
             return self.flatten(name, copy, keep)
         return flat
 
     def miss_tuned_path(self, reason: str, remedy: str) -> None:
-        self.slow_paths.append(f"{reason}. {remedy}.")
+        if self.backend != "reference":
+            self.slow_paths.append(f"{reason}. {remedy}.")

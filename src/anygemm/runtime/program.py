@@ -41,7 +41,8 @@ def _prepare(step: KernelCall | TorchCall, plan: Plan, device: torch.device, thr
         function, arguments, _ = step
 
         def compute(tensors: Sequence[torch.Tensor], pointers: Sequence[int]) -> None:
-            function(*(item.bind(tensors) if isinstance(item, View) else item for item in arguments))
+            with torch.inference_mode():  # Like a kernel, it writes whatever tensor it is given.
+                function(*(item.bind(tensors) if isinstance(item, View) else item for item in arguments))
 
         return compute
     # Imported here, as `import anygemm` must load neither the driver nor Triton.

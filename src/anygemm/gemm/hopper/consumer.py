@@ -1,8 +1,8 @@
 """The main loop of the multiplying warpgroups.
 
-Tensor cores sum FP8 products with few bits, so each K block gets fresh registers, and is then scaled and added
-to FP32 totals. While one warpgroup does that, the other's MMA runs. Everything else that a warp has to do is placed
-under an MMA of its own, and that includes storing the previous tile.
+Tensor cores sum FP8 products with few bits, so each scale block's product goes to a bank of scratch registers, and is
+then scaled and added to FP32 totals. Another MMA runs meanwhile: the other warpgroup's, or one in a second bank.
+All else that a warp has to do is placed under an MMA of its own, and that includes storing the previous tile.
 """
 
 from typing import Any, NamedTuple
@@ -13,27 +13,26 @@ from triton.experimental.gluon import language as gl
 from anygemm.gemm import problem
 from anygemm.gemm.hopper import ring, split_k
 from anygemm.gemm.hopper.records import Memory, Work
-from anygemm.gemm.hopper.schedulers import Place
 from anygemm.primitives import sm90, wgmma
 
-ROW_UNITS = gl.constexpr(problem.K_BLOCK // 16)  # A tile's row, in the 16-byte units of a descriptor.
+ROW_BYTES = gl.constexpr(problem.K_BLOCK)
 
 
 class State(NamedTuple):
     """What the main loop carries."""
 
     totals: Any  # For each pass, its chunks.
-    banks: Any  # Sets of registers for the products of one scale block.
+    banks: Any
+    fragments: Any  # The stage's left tile, if the tiling keeps it in registers.
     stage: Any
     phase: Any
-    arrived: Any  # Whether that stage is known to be full.
 
 
 class Seat(NamedTuple):
     """A thread's place among the consumers."""
 
     warp: Any
-    releases: Any  # The first empty barrier that it arrives on, if it `is_releaser`.
+    releases: Any  # The first of the empty barriers that it arrives on, if it `is_releaser`.
     is_releaser: Any
 
 
@@ -50,128 +49,135 @@ def consume(
 ) -> None:
     """`EPILOGUE(output, chunks, place, memory, warp, PASS, TILE)` stores one pass's totals, each warp on its own."""
     PASSES: gl.constexpr = TILE.passes
+    BANKS: gl.constexpr = TILE.banks
     UNROLL: gl.constexpr = TILE.unroll
-    ring.init_barriers(work, memory, warp, TILE)
-    sm90.sync_block()
-    sm90.set_registers(TILE.consumer_registers, True)
-    if output.map is not None and warp == 0:
-        sm90.prefetch_map(output.map)
-    if ring.is_clustered(work):
-        sm90.cluster_arrive()
-        sm90.cluster_wait()  # The other blocks' barriers exist before we arrive on them.
-    sm90.follow_previous_kernel()
-    sm90.stamp(4, TILE, warp == 0)
+    seat = _take_seat(work, memory, warp, TILE)
     first_tile, step = ring.tile_run()
     first_k, end_k = ring.k_run(work)
-    releases = ring.empty_barrier(memory, 0)  # Lane i frees a stage in block i of a sharing pair.
-    if work.sharers > 1:
-        releases = sm90.in_block(releases, sm90.lane() & 1)
-    seat = Seat(warp, releases, sm90.lane() < work.sharers)
-    if TILE.debug & 1 and warp >= 4:
-        sm90.arrive_pair(1)
-
+    later_blocks = end_k - first_k - 1
     zeros = wgmma.zeros(TILE.rows, TILE.width)
-    start = gl.to_tensor(0)
-    state = State((zeros,) * PASSES, (zeros,) * gl.constexpr(TILE.banks), start, start, start)
+    totals, banks, stage, phase = (zeros,) * PASSES, (zeros,) * BANKS, gl.to_tensor(0), gl.to_tensor(0)
     last = gl.to_tensor(-1)
     for index in range(first_tile, SCHEDULER.count(schedule), step):
-        place = SCHEDULER.locate(schedule, work, gl.maximum(last, 0), TILE)
-        state = _multiply(state, memory, seat, output, place, last >= 0, end_k - first_k - 1, EPILOGUE, 1, TILE)
-        for left in range(end_k - first_k - 1 - UNROLL, -1, -UNROLL):
-            state = _multiply(state, memory, seat, output, place, False, left, None, UNROLL, TILE)
+        previous = SCHEDULER.locate(schedule, work, gl.maximum(last, 0), TILE)
+        sm90.wait(ring.full_barrier(memory, stage), phase)
+        state = State(totals, banks, _load_fragments(memory, stage, warp, TILE), stage, phase)
+        state = _multiply(state, later_blocks, memory, seat, 1, TILE, EPILOGUE, (last >= 0, output, previous))
+        for remaining in range(later_blocks - UNROLL, -1, -UNROLL):
+            state = _multiply(state, remaining, memory, seat, UNROLL, TILE, None, ())
         if UNROLL > 1:
-            for left in range((end_k - first_k - 1) % UNROLL - 1, -1, -1):
-                state = _multiply(state, memory, seat, output, place, False, left, None, 1, TILE)
-        last = index
+            for remaining in range(later_blocks % UNROLL - 1, -1, -1):
+                state = _multiply(state, remaining, memory, seat, 1, TILE, None, ())
+        totals, banks, stage, phase, last = state.totals, state.banks, state.stage, state.phase, index
+    if TILE.takes_turns and warp < 4:
+        sm90.wait_for_turn(0)  # The last turn that was given must be taken.
 
-    totals = state.totals
-    sm90.stamp(6, TILE, warp == 0)
     stores = last >= 0
     if TILE.can_split and work.splits > 1:
         stores, combined = split_k.combine(totals[0], work.splits, memory, warp, TILE)
         totals = (combined,)
-    sm90.stamp(7, TILE, warp == 0)
     if stores:
         place = SCHEDULER.locate(schedule, work, last, TILE)
         for part in gl.static_range(PASSES):
             EPILOGUE(output, totals[part], place, memory, warp, part, TILE)
-        sm90.wait_for_stores()
-    sm90.stamp(8, TILE, warp == 0)
+    sm90.wait_for_stores()
+
+
+@gluon.jit
+def _take_seat(work: Work, memory: Memory, warp: gl.tensor, TILE: gl.constexpr) -> Seat:
+    ring.init_barriers(work, memory, warp, TILE)
+    sm90.sync_block()
+    sm90.set_registers(TILE.consumer_registers, True)
+    if ring.is_clustered(work):
+        sm90.cluster_arrive()
+        sm90.cluster_wait()  # The other blocks' barriers exist before we arrive on them.
+    sm90.follow_previous_kernel()
+    if TILE.takes_turns and warp >= 4:
+        sm90.give_turn(0)
+    releases = ring.empty_barrier(memory, 0)
+    if work.sharers > 1:
+        releases = sm90.in_block(releases, sm90.lane() & 1)  # Lane i frees a stage in block i of the pair.
+    return Seat(warp, releases, sm90.lane() < work.sharers)
 
 
 @gluon.jit
 def _multiply(
     state: State,
+    remaining: gl.tensor,
     memory: Memory,
     seat: Seat,
-    output: gl.tuple,
-    previous: Place,
-    has_previous: gl.tensor,
-    left: gl.tensor,
-    EPILOGUE: gl.constexpr,
     BLOCKS: gl.constexpr,
     TILE: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    previous: gl.tuple,
 ) -> State:
-    """Take BLOCKS stages. With an EPILOGUE this is a tile's first block, which stores the previous tile."""
+    """Take BLOCKS stages, of which the first is full, and wait for the next if the tile has any `remaining`.
+
+    With an EPILOGUE this is a tile's first block. `previous` is then the tile before: if any, its output and place.
+    """
     GROUPS: gl.constexpr = TILE.groups
     PER_BLOCK: gl.constexpr = TILE.passes * GROUPS
     PRODUCTS: gl.constexpr = BLOCKS * PER_BLOCK
-    LAG: gl.constexpr = TILE.banks - 1  # Products that start before an earlier one is finished.
-    totals, banks, stage, phase, arrived = state
+    BANKS: gl.constexpr = TILE.banks
+    totals, banks, fragments, stage, phase = state
     stages, scales = (), ()
-    for turn in gl.static_range(PRODUCTS + LAG):
-        if turn < PRODUCTS:
-            if turn % PER_BLOCK == 0:
-                if TILE.debug & 12 == 0:
-                    sm90.wait(ring.full_barrier(memory, stage), phase, arrived)
-                elif EPILOGUE is not None:
-                    sm90.wait(ring.full_barrier(memory, stage), phase)
-                if EPILOGUE is not None:
-                    sm90.stamp(5, TILE, (seat.warp == 0) & ~has_previous)
-                stages += (stage,)
+    for new in gl.static_range(PRODUCTS + BANKS - 1):
+        if new < PRODUCTS:
+            stages += (stage,)
+            pending = _start(banks[new % BANKS], fragments, memory, stage, seat.warp, new % PER_BLOCK, TILE)
+            banks = _replace(banks, new % BANKS, pending)
+            if EPILOGUE is not None and new % GROUPS == 0:
+                if previous[0]:
+                    EPILOGUE(previous[1], totals[new // GROUPS], previous[2], memory, seat.warp, new // GROUPS, TILE)
+                totals = _replace(totals, new // GROUPS, wgmma.zeros(TILE.rows, TILE.width))
+            scales += (_read_scales(ring.scales(memory, stage, new % GROUPS, TILE), new % PER_BLOCK // GROUPS, TILE),)
+            if new % PER_BLOCK == PER_BLOCK - 1:
                 stage, phase = ring.advance(stage, phase, memory)
-            if TILE.debug & 1 and (EPILOGUE is not None or TILE.debug & 2 == 0):
-                sm90.sync_pair(1 + (seat.warp >> 2))
-            pending = _start(banks[turn % TILE.banks], memory, stages[-1], seat.warp, turn % PER_BLOCK, TILE)
-            if TILE.debug & 1 and (EPILOGUE is not None or TILE.debug & 2 == 0):
-                sm90.arrive_pair(2 - (seat.warp >> 2))
-            banks = _replace(banks, turn % TILE.banks, pending)
-            if EPILOGUE is not None and turn % GROUPS == 0:
-                if has_previous:
-                    EPILOGUE(output, totals[turn // GROUPS], previous, memory, seat.warp, turn // GROUPS, TILE)
-                totals = _replace(totals, turn // GROUPS, wgmma.zeros(TILE.rows, TILE.width))
-            scales += (_read_scales(ring.scales(memory, stages[-1], turn % GROUPS, TILE), turn % PER_BLOCK // GROUPS, TILE),)
-            if turn % PER_BLOCK == PER_BLOCK - 1:
-                if TILE.debug & 12 == 0:
-                    arrived = sm90.has_passed(ring.full_barrier(memory, stage), phase)
-                elif TILE.debug & 4:
-                    sm90.wait(ring.full_barrier(memory, stage), phase, (left == 0).to(gl.int32) if turn == PRODUCTS - 1 else 0)
-        if turn >= LAG:
-            partial = wgmma.finish(banks[(turn - LAG) % TILE.banks], min(LAG, PRODUCTS + LAG - 1 - turn))
-            banks = _replace(banks, (turn - LAG) % TILE.banks, partial)
-            if (turn - LAG) % PER_BLOCK == PER_BLOCK - 1:
-                sm90.arrive(seat.releases + 8 * stages[(turn - LAG) // PER_BLOCK], seat.is_releaser)
-                if TILE.debug & 8:
-                    sm90.wait(ring.full_barrier(memory, stage), phase, (left == 0).to(gl.int32) if turn == PRODUCTS - 1 else 0)
-            total = _promote(totals[(turn - LAG) % PER_BLOCK // GROUPS], partial, *scales[turn - LAG])
-            totals = _replace(totals, (turn - LAG) % PER_BLOCK // GROUPS, total)
-    return State(totals, banks, stage, phase, arrived)
+                sm90.wait(ring.full_barrier(memory, stage), phase, remaining == 0 if new == PRODUCTS - 1 else 0)
+        for old in gl.static_range(max(new - BANKS + 1, 0), new - BANKS + 2):  # The oldest in flight, if any is due.
+            partial = wgmma.finish(banks[old % BANKS], min(new, PRODUCTS - 1) - old)
+            banks = _replace(banks, old % BANKS, partial)
+            if old % PER_BLOCK == PER_BLOCK - 1:
+                sm90.arrive(seat.releases + 8 * stages[old], seat.is_releaser)
+                fragments = _load_fragments(memory, stage, seat.warp, TILE)
+            total = _promote(totals[old % PER_BLOCK // GROUPS], partial, *scales[old])
+            totals = _replace(totals, old % PER_BLOCK // GROUPS, total)
+    return State(totals, banks, fragments, stage, phase)
+
+
+@gluon.jit
+def _load_fragments(memory: Memory, stage: gl.tensor, warp: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+    """After a tile's last block this reads a stage that may not be full, and the result is dropped."""
+    if TILE.keeps_left_in_registers:
+        lane = sm90.lane()
+        offset = (16 * warp + (lane & 15)) * ROW_BYTES + ((lane & 16) ^ ((lane & 7) << 4))
+        fragments = wgmma.load_fragments(memory.operands + offset + stage * TILE.operand_bytes, TILE.rows)
+    else:
+        fragments = ()
+    return fragments
 
 
 @gluon.jit
 def _start(
-    bank: gl.tuple, memory: Memory, stage: gl.tensor, warp: gl.tensor, PRODUCT: gl.constexpr, TILE: gl.constexpr
+    bank: gl.tuple,
+    fragments: gl.tuple,
+    memory: Memory,
+    stage: gl.tensor,
+    warp: gl.tensor,
+    PRODUCT: gl.constexpr,
+    TILE: gl.constexpr,
 ) -> gl.tuple:
+    warpgroup = warp >> 2
     tiles = wgmma.descriptor(memory.operands) + stage * (TILE.operand_bytes // 16)
     tiles += PRODUCT % TILE.groups * (TILE.scale_depth // 16)
-    left = tiles + (warp >> 2) * (64 * ROW_UNITS)
-    right = tiles + (TILE.rows + PRODUCT // TILE.groups * TILE.width) * ROW_UNITS
-    return wgmma.start(left, right, bank, TILE.scale_depth)
-
-
-@gluon.jit
-def _replace(items: gl.tuple, INDEX: gl.constexpr, item: gl.tuple) -> gl.tuple:
-    return items[:INDEX] + (item,) + items[INDEX + 1 :]
+    left = fragments if TILE.keeps_left_in_registers else (tiles + warpgroup * (64 * ROW_BYTES // 16),)
+    right = tiles + (TILE.rows + PRODUCT // TILE.groups * TILE.width) * ROW_BYTES // 16
+    if TILE.takes_turns:
+        sm90.wait_for_turn(warpgroup)
+    pending = wgmma.start(left, right, bank, TILE.scale_depth)
+    if TILE.takes_turns:
+        sm90.give_turn(1 - warpgroup)
+    return pending
 
 
 @gluon.jit
@@ -180,7 +186,7 @@ def _read_scales(address: gl.tensor, PASS: gl.constexpr, TILE: gl.constexpr) -> 
     LAYOUT: gl.constexpr = wgmma.layout(TILE.rows)
     WIDTH: gl.constexpr = TILE.width
     row_scales = sm90.load_float(address + 4 * gl.arange(0, TILE.rows, gl.SliceLayout(1, LAYOUT)))[:, None]
-    address += 4 * (TILE.rows + PASS * TILE.width // TILE.scale_span)
+    address += 4 * (TILE.rows + PASS * WIDTH // TILE.scale_span)
     column_scales = ()
     if TILE.scale_span == 1:
         for first in gl.static_range(0, WIDTH, wgmma.CHUNK):
@@ -199,3 +205,8 @@ def _promote(totals: gl.tuple, partials: gl.tuple, row_scales: gl.tensor, column
     for chunk in gl.static_range(len(totals)):
         promoted += (wgmma.promote(totals[chunk], partials[chunk], row_scales * column_scales[chunk]),)
     return promoted
+
+
+@gluon.jit
+def _replace(items: gl.tuple, INDEX: gl.constexpr, item: gl.tuple) -> gl.tuple:
+    return items[:INDEX] + (item,) + items[INDEX + 1 :]

@@ -7,8 +7,8 @@ import torch
 from anygemm.core.formats import Operand
 from anygemm.core.integers import ceil_div, log2, reciprocal
 from anygemm.core.views import ALIGNMENT, View
-from anygemm.gemm.hopper.records import LOADER_WARPS, DenseSchedule, Output, Side, Work
-from anygemm.gemm.hopper.tiling import Demands, Tiling, choose_tiling, fit_tile, lay_out_memory
+from anygemm.gemm.hopper.records import LOADER_WARPS, DenseSchedule, Output, Side, Tile, Work
+from anygemm.gemm.hopper.tiling import Demands, Tiling, choose_tiling, lay_out_memory
 from anygemm.gemm.problem import K_BLOCK, Problem
 from anygemm.runtime.kernels import KernelCall, Long, Matrices, Pointer, TensorMap
 from anygemm.runtime.plan import Plan
@@ -19,60 +19,64 @@ _EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
 
 
 def plan_gemm(plan: Plan, problem: Problem) -> None:
-    (m, n, k), a, b, out, addend, bias = problem
+    (m, n, k), a, b, out = problem[:4]
     size = out.dtype.itemsize
-    can_stage = out.has_aligned_rows and n * size % ALIGNMENT == 0
-    adds_in_place = can_stage and addend == out and out.dtype == torch.float32
     demands = Demands(
         scale_depth=problem.scale_depth,
         weight_block=min(b.block[0], 128),
-        staged_size=size if can_stage else 0,
-        loads_addend=addend is not None and not adds_in_place,
+        staged_size=size if out.has_aligned_rows and n * size % ALIGNMENT == 0 else 0,
     )
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
         tiling = choose_tiling(m, n, k, demands, plan.device, plan.sms, plan.settings.deterministic)
-    tile, splits, sharers = fit_tile(tiling, demands), tiling.splits, tiling.sharers
-
+    tile, splits, sharers = tiling
     left, right = (b, a) if tile.swapped else (a, b)
-    rows, columns = left.data.shape[0], right.data.shape[0]
-    staged = can_stage and not tile.swapped
-    epilogue = "store_direct" if not staged else "add_staged" if adds_in_place else "store_staged"
-    memory, shared_memory = lay_out_memory(tiling, demands, plan.device)
-    down, across = ceil_div(rows, tile.rows * sharers), ceil_div(columns, tile.columns)
+    rows, columns = (n, m) if tile.swapped else (m, n)
+    down, across = tiling.extent(m, n)
+    staged = demands.staged_size > 0 and not tile.swapped
+    memory, shared_memory = lay_out_memory(tiling, demands, plan.device.shared_memory)
+    epilogue, output = _output(problem, tile, staged)
+
     # TMA fills rows past the end slowly, and the stale rows that a shorter box leaves are never stored.
     left_box = min(tile.rows, rows)
     right_box = min(tile.columns, columns) if sharers == 1 else tile.columns // 2
+    stage_bytes = (left_box + right_box * sharers) * K_BLOCK
     arguments = {
-        "left": _side("left_map", left, left_box, read_once=across == 1 and tiling.hint),
-        "right": _side("right_map", right, right_box, read_once=down == 1 and tiling.hint),
-        "output": Output(
-            TensorMap("output_map", out, (16, tile.strip(size))) if staged else None,
-            *_strided(out, tile.swapped),
-            *_strided(None if epilogue == "add_staged" else addend, tile.swapped),
-            *_strided(bias, False)[::2],
-        ),
-        "schedule": _schedule(rows, columns, down, across, min(down, tiling.band // (tile.rows * sharers))),
-        "work": Work(
-            k, splits, *divmod(ceil_div(k, K_BLOCK), splits), sharers, (left_box + right_box * sharers) * K_BLOCK
-        ),
+        "left": _side("left_map", left, left_box, read_once=across == 1),
+        "right": _side("right_map", right, right_box, read_once=down == 1),
+        "output": output,
+        "schedule": _schedule(rows, columns, down, across, min(down, _BAND_ROWS // (tile.rows * sharers))),
+        "work": Work(k, splits, *divmod(ceil_div(k, K_BLOCK), splits), sharers, stage_bytes),
         "memory": memory,
     }
     cluster = splits * sharers
-    clusters = down * across if splits > 1 else min(down * across, plan.sms * tiling.per_sm // cluster)
+    clusters = down * across if splits > 1 else min(down * across, plan.sms // cluster)  # A split has one tile.
     call = KernelCall(
         "anygemm.gemm.hopper.kernels:hopper_dense_gemm",
         arguments,
         {"EPILOGUE": epilogue, "TILE": tile},
         grid=clusters * cluster,
         warps=tile.warps,
-        extra_warps=LOADER_WARPS,
         registers=tile.registers,
         cluster=cluster,
         shared_memory=shared_memory,
-        summary=f"{tiling}, {memory.stages} stages, {epilogue.replace('_', ' ')}",
+        extra_warps=LOADER_WARPS,
+        summary=f"{tiling}, {memory.stages} stages, {'TMA' if staged else 'direct'} stores",
     )
     plan.launch(call)
+
+
+def _output(problem: Problem, tile: Tile, staged: bool) -> tuple[str, Output]:
+    """The name of the epilogue, and its arguments."""
+    out, addend, bias = problem.out, problem.addend, problem.bias
+    epilogue = "store_staged" if staged else "store_direct"
+    if staged and addend == out and out.dtype == torch.float32 and bias is None:
+        epilogue, addend = "add_staged", None
+    tensor_map = TensorMap("output_map", out, (16, tile.strip(out.dtype.itemsize))) if staged else None
+    bias_pointer, _, bias_stride = _strided(bias, False)
+    return epilogue, Output(
+        tensor_map, *_strided(out, tile.swapped), *_strided(addend, tile.swapped), bias_pointer, bias_stride
+    )
 
 
 def _schedule(rows: int, columns: int, down: int, across: int, band: int) -> DenseSchedule:

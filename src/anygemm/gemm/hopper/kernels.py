@@ -6,8 +6,8 @@ from triton.experimental.gluon import language as gl
 from anygemm.gemm.hopper import epilogues, ring, schedulers
 from anygemm.gemm.hopper.consumer import consume
 from anygemm.gemm.hopper.producer import produce
-from anygemm.primitives import sm90
 from anygemm.gemm.hopper.records import DenseSchedule, Memory, Output, Side, Work
+from anygemm.primitives import sm90
 
 
 @gluon.jit
@@ -21,6 +21,8 @@ def hopper_dense_gemm(
     EPILOGUE: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
+    if output.map is not None and sm90.warp() == TILE.warps + 3:  # The spare loader.
+        sm90.prefetch_map(output.map)
     _run_roles(left, right, output, schedule, work, memory, schedulers.DENSE, getattr(epilogues, EPILOGUE), TILE)
 
 
@@ -36,7 +38,6 @@ def _run_roles(
     EPILOGUE: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
-    sm90.stamp(0, TILE, sm90.read("%tid.x") == 0)
     memory = ring.locate_memory(memory)
     warp = sm90.warp()
     if warp >= TILE.warps:

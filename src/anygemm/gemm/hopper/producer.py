@@ -42,7 +42,6 @@ def produce(
 def _load_operands(
     left: Side, right: Side, schedule: gl.tuple, work: Work, memory: Memory, SCHEDULER: gl.constexpr, TILE: gl.constexpr
 ) -> None:
-    sm90.stamp(1, TILE)
     half = sm90.cluster_rank() * (TILE.columns // 2)
     first_tile, step = ring.tile_run()
     first_k, end_k = ring.k_run(work)
@@ -61,9 +60,7 @@ def _load_operands(
                 sm90.load_box(right_tile + half * K_BLOCK, right.map, place.column + half, k, full, right.policy, True)
             else:
                 sm90.load_box(right_tile, right.map, place.column, k, full, right.policy)
-            sm90.stamp(2, TILE, (index == first_tile) & (k == first_k * K_BLOCK))
             stage, phase = ring.advance(stage, phase, memory)
-    sm90.stamp(3, TILE)
     if work.sharers > 1:  # Stay until the other block's last arrivals have reached our barriers.
         for _ in range(memory.stages):
             sm90.wait(ring.empty_barrier(memory, stage), phase)

@@ -11,7 +11,6 @@ from anygemm.core.integers import align, lowest_bit
 from anygemm.gemm.problem import K_BLOCK
 
 MAX_STAGES = 16
-MAX_SPLITS = 8
 LOADER_WARPS = 4
 LOADER_REGISTERS = 40
 
@@ -19,7 +18,7 @@ LOADER_REGISTERS = 40
 FULL_BARRIERS = 0
 EMPTY_BARRIERS = FULL_BARRIERS + 8 * MAX_STAGES
 SPLIT_BARRIERS = EMPTY_BARRIERS + 8 * MAX_STAGES
-SCALES = SPLIT_BARRIERS + 8 * MAX_SPLITS
+SCALES = SPLIT_BARRIERS + 8 * 4
 
 
 @dataclass(frozen=True)
@@ -28,14 +27,13 @@ class Tile:
 
     rows: int  # 64 for each consumer warpgroup.
     width: int  # Columns of one MMA, a multiple of 16.
-    passes: int = 1  # MMAs side by side, which take turns in one set of scratch registers.
+    passes: int = 1  # MMAs side by side. They use one left tile, and in turn one bank of registers.
+    banks: int = 1  # With 2, a warpgroup starts an MMA before it scales the last one's result.
+    unroll: int = 1  # K blocks in a turn of the loop. MMAs overlap only within one.
     swapped: bool = False  # The weights are the left operand, which suits few tokens.
     scale_depth: int = K_BLOCK  # How far along K a pair of scales holds.
     scale_span: int = 1  # Columns that share a scale: 1, or a power of two from 16 that divides `width`.
-    banks: int = 1
-    unroll: int = 1
-    debug: int = 0
-    trace: int = 0
+    rs: bool = False
 
     @property
     def columns(self) -> int:
@@ -79,9 +77,19 @@ class Tile:
         return self.groups * self.group_scale_bytes
 
     @property
+    def takes_turns(self) -> bool:
+        """Two warpgroups with one bank each would fall into step, and leave the tensor cores idle together."""
+        return self.warps == 8 and self.banks == 1
+
+    @property
+    def keeps_left_in_registers(self) -> bool:
+        """Shared memory's bandwidth bounds the loop, and this reads the left tile once for all passes."""
+        return self.rs and self.passes > 1 and self.groups == 1
+
+    @property
     def can_split(self) -> bool:
         """Whether the kernel holds the code to split K. Larger tiles would spend the gain on the exchange."""
-        return self.columns <= 128
+        return self.passes == 1 and self.width <= 160
 
     def strip(self, itemsize: int) -> int:
         """Columns of one TMA store."""
@@ -89,7 +97,7 @@ class Tile:
 
 
 class Memory(NamedTuple):
-    """The number of stages, and byte offsets in shared memory."""
+    """The number of stages, and byte offsets in shared memory, which the kernel turns into addresses."""
 
     stages: Any
     base: Any

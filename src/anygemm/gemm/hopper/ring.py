@@ -23,14 +23,12 @@ def init_barriers(work: Work, memory: Memory, warp: gl.tensor, TILE: gl.constexp
     """The first four warps take a quarter each."""
     LOADERS: gl.constexpr = 1 + 32 + min(TILE.column_scales, 32)  # The TMA warp, and each lane that copies scales.
     STAGES: gl.constexpr = records.MAX_STAGES
-    SPLITS: gl.constexpr = records.MAX_SPLITS
     if warp < 4:
         for stage in gl.static_range(0, STAGES, 4):
             sm90.init_barrier(full_barrier(memory, stage + warp), LOADERS)
             sm90.init_barrier(empty_barrier(memory, stage + warp), TILE.warps * work.sharers)
         if TILE.can_split:
-            for slot in gl.static_range(0, SPLITS // 2, 4):
-                sm90.init_barrier(memory.base + records.SPLIT_BARRIERS + 8 * (slot + warp), 1)
+            sm90.init_barrier(split_barrier(memory, warp), 1)
         sm90.publish_barriers()
 
 
@@ -42,6 +40,12 @@ def full_barrier(memory: Memory, stage: gl.tensor) -> gl.tensor:
 @gluon.jit
 def empty_barrier(memory: Memory, stage: gl.tensor) -> gl.tensor:
     return memory.base + records.EMPTY_BARRIERS + 8 * stage
+
+
+@gluon.jit
+def split_barrier(memory: Memory, slot: gl.tensor) -> gl.tensor:
+    """One for each warp whose rows the block sums, which is at most half of them."""
+    return memory.base + records.SPLIT_BARRIERS + 8 * slot
 
 
 @gluon.jit

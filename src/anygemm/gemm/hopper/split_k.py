@@ -7,7 +7,7 @@ no change of layout, no global scratch memory, no atomic, and the order of the s
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.hopper import records
+from anygemm.gemm.hopper import ring
 from anygemm.gemm.hopper.records import Memory
 from anygemm.primitives import sm90, wgmma
 
@@ -19,7 +19,7 @@ def combine(
     """Whether this warp owns its rows, and if so their whole sum. A block may call this once."""
     SHARE: gl.constexpr = len(chunks) * wgmma.CHUNK_BYTES
     rank, owner, slot = sm90.cluster_rank(), warp % splits, warp // splits
-    barrier = memory.base + records.SPLIT_BARRIERS + 8 * slot
+    barrier = ring.split_barrier(memory, slot)
     inbox = memory.exchange + slot * (splits - 1) * SHARE + 16 * sm90.lane()
     if rank == owner:
         sm90.arrive_expecting(barrier, (splits - 1) * SHARE)

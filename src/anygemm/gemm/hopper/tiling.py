@@ -1,67 +1,138 @@
-"""Choose the Hopper kernel's tiling by a cost model: a pure function of the problem and the device."""
+"""Choose the Hopper kernel's tiling by a cost model: a pure function of the problem and the device.
 
+Times are in microseconds, fitted to an H200. Only their order matters, and that carries over to other SM90 cards.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from anygemm.core.device import Device
 from anygemm.core.integers import align, ceil_div, lowest_bit
 from anygemm.gemm.hopper.records import MAX_STAGES, SCALES, Memory, Tile
+from anygemm.gemm.problem import K_BLOCK
+
+# Each tile with its time for one K block. That follows the bytes that cross shared memory, not the tensor work.
+BLOCK_TIMES = {
+    Tile(64, 16, banks=2, unroll=2, swapped=True): 0.108,
+    Tile(64, 32, banks=2, unroll=2): 0.131,
+    Tile(64, 64, banks=2, unroll=2): 0.162,
+    Tile(128, 64, banks=2, unroll=4): 0.244,
+    Tile(128, 96, banks=2, unroll=4): 0.314,
+    Tile(128, 128): 0.359,
+    Tile(128, 160): 0.435,
+    Tile(128, 192): 0.514,
+    Tile(128, 128, passes=2): 0.671,
+}
+_BYTES_PER_MICROSECOND = 3.9e6
+_STORE_TIME = 0.46 / 16384  # For each element of the last tile, whose store nothing hides.
+_TILE_TIME = 0.63 / 16384  # For each element of every tile.
+_SPLIT_TIME = 0.36
+_EXCHANGE_TIME = 1.65 / 65536  # For each byte that a block receives.
+
+_SPLITS = (2, 3, 4, 6, 8)
+_MIN_STAGES = 3  # A consumer holds up to two stages while it waits for the next.
+_TENSOR_REGISTERS = 192  # Of a consumer's 232; addresses and the epilogue need the rest.
+_BYTES_IN_FLIGHT = 1 << 16  # Of weights, for each SM. Asking for more only scatters the reads over DRAM pages.
 
 
 class Demands(NamedTuple):
     """What limits the choice, besides the sizes."""
 
-    scale_depth: int = 128
-    weight_block: int = 128  # Rows of the weight that share a scale.
+    scale_depth: int = K_BLOCK
+    weight_block: int = 128  # Rows of the weight that share a scale, up to 128.
     staged_size: int = 2  # Bytes of an output element, or 0 where TMA cannot address the output.
-    loads_addend: bool = False
 
 
 class Tiling(NamedTuple):
-    rows: int
-    width: int
-    passes: int = 1
-    swapped: bool = False
+    tile: Tile
     splits: int = 1
     sharers: int = 1
-    per_sm: int = 1
-    hint: bool = False
-    stages: int = 16
-    band: int = 2048
-    banks: int = 1
-    unroll: int = 1
-    debug: int = 0
-    trace: int = 0
+
+    def __str__(self) -> str:
+        tile = self.tile
+        sides = f"{tile.columns}x{tile.rows} tiles, transposed" if tile.swapped else f"{tile.rows}x{tile.columns} tiles"
+        return sides + (f", K split {self.splits} ways" if self.splits > 1 else "") + ", in pairs" * (self.sharers > 1)
+
+    def extent(self, m: int, n: int) -> tuple[int, int]:
+        """Clusters' tiles down and across the accumulator."""
+        rows, columns = (n, m) if self.tile.swapped else (m, n)
+        return ceil_div(rows, self.tile.rows * self.sharers), ceil_div(columns, self.tile.columns)
 
 
-def fit_tile(tiling: Tiling, demands: Demands) -> Tile:
-    span = min(lowest_bit(tiling.width), demands.weight_block)
-    span = 1 if tiling.swapped or span < 16 else span
-    return Tile(tiling.rows, tiling.width, tiling.passes, tiling.swapped, demands.scale_depth, span, tiling.banks, tiling.unroll, tiling.debug, tiling.trace)
+def choose_tiling(m: int, n: int, k: int, demands: Demands, device: Device, sms: int, deterministic: bool) -> Tiling:
+    """The tile is chosen for the whole GPU, so that a change of the SM budget compiles nothing."""
+    return _choose(align(m, 16), n, k, demands, device, sms, deterministic)
 
 
-def lay_out_memory(tiling: Tiling, demands: Demands, device: Device) -> tuple[Memory, int]:
-    """As many stages as fit, and the bytes in all."""
-    tile = fit_tile(tiling, demands)
+@functools.lru_cache(maxsize=4096)
+def _choose(m: int, n: int, k: int, demands: Demands, device: Device, sms: int, deterministic: bool) -> Tiling:
+    def best(tiles: dict[Tile, float], sms: int) -> Tiling:
+        options = (option for tile in tiles for option in tilings(tile, m, n, k, demands, device, sms))
+        options = (option for option in options if option.splits == 1 or not deterministic)
+        return min(options, key=lambda option: _time(option, tiles[option.tile], m, n, k, sms))
+
+    tiles = {tile: time for tile, time in fitted_tiles(demands).items() if m <= tile.columns or not tile.swapped}
+    tiling = best(tiles, device.sms)
+    return tiling if sms == device.sms else best({tiling.tile: tiles[tiling.tile]}, sms)
+
+
+@functools.cache
+def fitted_tiles(demands: Demands) -> dict[Tile, float]:
+    """The tiles that suit these scales and fit the registers, with their times for a K block."""
+    fitted = {}
+    for plain, time in BLOCK_TIMES.items():
+        span = min(lowest_bit(plain.width), demands.weight_block)
+        span = 1 if plain.swapped or span < 16 else span
+        unroll = max(plain.unroll * demands.scale_depth // K_BLOCK, 1)
+        tile = dataclasses.replace(plain, unroll=unroll, scale_depth=demands.scale_depth, scale_span=span)
+        scale_registers = tile.width // 4 if span == 1 else 0
+        if tile.columns // 2 + tile.banks * (tile.width // 2 + scale_registers) <= _TENSOR_REGISTERS:
+            fitted[tile] = time
+    return fitted
+
+
+def tilings(tile: Tile, m: int, n: int, k: int, demands: Demands, device: Device, sms: int) -> Iterator[Tiling]:
+    """The ways in which this tile can be run."""
+    down, across = Tiling(tile).extent(m, n)
+    if tile.passes > 1 and down % 2 == 0 and sms % 2 == 0 and down * across > sms:
+        yield Tiling(tile, sharers=2)  # First, so that it wins the tie: it moves a third less through L2.
+    yield Tiling(tile)
+    for splits in _SPLITS if tile.can_split else ():
+        fits_at_once = down * across <= min(device.clusters[splits - 1], sms // splits)
+        if fits_at_once and 2 * splits * K_BLOCK <= k:
+            memory, _ = lay_out_memory(Tiling(tile, splits), demands, device.shared_memory)
+            if memory.stages >= _MIN_STAGES:
+                yield Tiling(tile, splits)
+
+
+@functools.lru_cache(maxsize=1024)
+def lay_out_memory(tiling: Tiling, demands: Demands, shared_memory: int) -> tuple[Memory, int]:
+    """As many stages as fit and help, and the bytes in all."""
+    tile = tiling.tile
     staging = 0 if tile.swapped else tile.rows * tile.width * demands.staged_size
-    exchange = ceil_div(tile.warps, tiling.splits) * (tiling.splits - 1) * 16 * tile.width * 4
-    for stages in range(min(MAX_STAGES, tiling.stages), 0, -1):
+    beyond = staging + _exchange_bytes(tiling)
+    stages = min(MAX_STAGES, max(_BYTES_IN_FLIGHT // (K_BLOCK * (tile.rows if tile.swapped else tile.columns)), 8))
+    while True:
         operands = align(SCALES + stages * tile.scale_bytes, 1024)
         end = operands + stages * tile.operand_bytes
-        if end + staging + exchange <= (device.shared_memory + 1024) // tiling.per_sm - 1024:
-            break
-    return Memory(stages, 0, operands, end, end + staging), end + staging + exchange
+        if end + beyond <= shared_memory:
+            return Memory(stages, 0, operands, end, end + staging), end + beyond
+        stages -= 1
 
 
-def choose_tiling(m, n, k, demands, device, sms, deterministic):
-    if m <= 32:
-        t = Tiling(64, 16 if m <= 16 else 32, swapped=True)
-    elif m <= 128:
-        t = Tiling(64, 64, banks=2, unroll=2)
-    elif m <= 512 or demands.weight_block < 16 or not demands.staged_size:
-        t = Tiling(128, 64, banks=2, unroll=2)
-    else:
-        t = Tiling(128, 128, 2, debug=1)
-    r, c = (n, m) if t.swapped else (m, n)
-    tiles = ceil_div(r, t.rows) * ceil_div(c, t.width * t.passes)
-    s = 1 if deterministic or t.passes > 1 else max(1, min(8, ceil_div(k, 128) // 2, sms // tiles))
-    return t._replace(splits=s)
+def _exchange_bytes(tiling: Tiling) -> int:
+    tile, splits = tiling.tile, tiling.splits
+    return ceil_div(tile.warps, splits) * (splits - 1) * 16 * tile.width * 4
+
+
+def _time(tiling: Tiling, block_time: float, m: int, n: int, k: int, sms: int) -> float:
+    tile, (down, across) = tiling.tile, tiling.extent(m, n)
+    area = tile.rows * tile.columns
+    waves = ceil_div(down * across * tiling.sharers * tiling.splits, sms)
+    computing = waves * (ceil_div(ceil_div(k, K_BLOCK), tiling.splits) * block_time + area * _TILE_TIME)
+    moving = ((m + n) * k + 2 * m * n) / _BYTES_PER_MICROSECOND
+    exchanging = _SPLIT_TIME + _exchange_bytes(tiling) * _EXCHANGE_TIME if tiling.splits > 1 else 0
+    overlapped: float = (computing**4 + moving**4) ** 0.25  # A maximum that is rounded where the two are close.
+    return overlapped + area * _STORE_TIME + exchanging

@@ -10,7 +10,7 @@ from anygemm.core.views import View
 from anygemm.gemm.portable.records import Side
 from anygemm.gemm.portable.tiling import MAX_SPLITS, Tiling, choose_tiling
 from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, Problem
-from anygemm.quant.operands import align_rows
+from anygemm.quant.portable import widen_pairs
 from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
@@ -26,25 +26,18 @@ class Mode:
     ragged_k: bool
     left_shares_scale: bool  # All rows of a tile.
     right_shares_scale: bool
-    style: int
-    passes: int
-    clamp: bool
-    stages: int | None
+    left_widened: bool
+    stages: int
 
 
 def plan_gemm(plan: Plan, problem: Problem) -> None:
     (m, n, k), a, b, out, addend, bias = problem
-    if problem.scale_depth >= MMA_DEPTH:
+    fine_scales, depth = problem.scale_depth < MMA_DEPTH, max(problem.scale_depth, MMA_DEPTH)
+    if not fine_scales:
         k = a.data.shape[1]  # With its padding, which lies in the last scale block and keeps the loads whole.
-    depth = max(problem.scale_depth, MMA_DEPTH)
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
-        tiling = choose_tiling(m, n, k, problem.scale_depth, plan.device, plan.sms, plan.settings.deterministic)
-    depth = min(depth, tiling.depth)
-    if tiling.widen & 1:
-        a = a._replace(data=align_rows(plan, "widen", a.data, torch.float16))
-    if tiling.widen & 2:
-        b = b._replace(data=align_rows(plan, "widen", b.data, torch.float16))
+        tiling = choose_tiling(m, n, k, problem.scale_depth, plan.device, plan.settings.deterministic)
     split_depth = align(ceil_div(k, tiling.splits), K_BLOCK)
     splits = ceil_div(k, split_depth)
     final = {"out": out, "addend": addend, "bias": bias and bias._replace(shape=(m, n), strides=(0, *bias.strides))}
@@ -52,7 +45,11 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     targets = {"out": parts, "addend": None, "bias": None} if parts else final
 
     left, right = (b, a) if tiling.swapped else (a, b)
-    down, across = ceil_div(left.data.shape[0], tiling.rows), ceil_div(right.data.shape[0], tiling.columns * tiling.passes)
+    if tiling.widened:
+        wide = plan.allocate(left.data.shape, torch.float16)
+        widen_pairs(plan, left.data, wide)
+        left = left._replace(data=wide)
+    down, across = ceil_div(left.data.shape[0], tiling.rows), ceil_div(right.data.shape[0], tiling.columns)
     arguments = {
         "left": _side(left, hinted=tiling.swapped),
         "right": _side(right, hinted=not tiling.swapped),
@@ -62,24 +59,20 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
         "band": min(down, _BAND_ROWS // tiling.rows),
     }
     mode = Mode(
-        fine_scales=problem.scale_depth < MMA_DEPTH,
+        fine_scales=fine_scales,
         ragged_k=k % depth != 0,
         left_shares_scale=tiling.swapped and b.block[0] >= tiling.rows,
         right_shares_scale=not tiling.swapped and b.block[0] >= tiling.columns,
-        passes=tiling.passes,
-        clamp=tiling.clamp,
-        style=tiling.style,
-        stages=tiling.stages if tiling.style == 1 else None,
+        left_widened=tiling.widened,
+        stages=tiling.stages,
     )
-    arch = plan.device.capability
     call = KernelCall(
         "anygemm.gemm.portable.kernels:portable_gemm",
         arguments,
-        {"ROWS": tiling.rows, "COLUMNS": tiling.columns, "DEPTH": depth, "MODE": mode, "ARCH": arch},
+        {"ROWS": tiling.rows, "COLUMNS": tiling.columns, "DEPTH": depth, "MODE": mode, "ARCH": plan.device.capability},
         grid=plan.grid(down * across * splits),
         warps=tiling.warps,
         stages=tiling.stages,
-        registers=tiling.registers,
         summary=str(tiling._replace(splits=splits)),
     )
     plan.launch(call)
@@ -107,5 +100,5 @@ def _side(operand: Operand, hinted: bool) -> Side:
     """Only the weight's row count is compiled for: a change of M must cost no kernel."""
     data, scales, (block_rows, block_depth) = operand
     rows = Hinted(data.shape[0], wide=False) if hinted else data.shape[0]
-    codes, _, *strides = Matrices.vectorised(data)
-    return Side(codes, *strides, Pointer(scales, hinted=False), *map(Long, scales.strides), rows, log2(block_rows), log2(block_depth))
+    codes, _, row_stride, _ = Matrices.vectorised(data)
+    return Side(codes, Hinted(data.shape[1]) if data.shape[0] == 1 else row_stride, Pointer(scales, hinted=False), *map(Long, scales.strides), rows, log2(block_rows), log2(block_depth))

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from anygemm.gemm.portable.records import Side
 from anygemm.primitives.dependent_launch import follow_previous_kernel
-from anygemm.primitives.fp8 import SOFTWARE_PRODUCT_FACTOR, decode_fp8, mma_pointer, to_mma_operand
+from anygemm.primitives.fp8 import SOFTWARE_PRODUCT_FACTOR, decode_fp8, mma_pointer, split_pairs, to_mma_operand
 from anygemm.primitives.matrices import address
 from anygemm.primitives.tile_order import banded
 from anygemm.runtime.kernels import Matrices
@@ -29,21 +29,20 @@ def portable_gemm(
 ) -> None:
     """Each run of `split_depth` along K goes to its own matrix of the batch `out`."""
     follow_previous_kernel(ARCH)
-    down, across = tl.cdiv(left.rows, ROWS), tl.cdiv(right.rows, COLUMNS * MODE.passes)
+    down, across = tl.cdiv(left.rows, ROWS), tl.cdiv(right.rows, COLUMNS)
     splits = (k - 1) // split_depth + 1
     for index in range(tl.program_id(0), down * across * splits, tl.num_programs(0)):
         split = index % splits
         tile_row, tile_column = banded(index // splits, down, across, band)
         first_k = split * split_depth
         end_k = first_k + tl.minimum(split_depth, k - first_k)
-        top, first = tile_row * ROWS, tile_column * COLUMNS * MODE.passes
+        top, first = tile_row * ROWS, tile_column * COLUMNS
         if MODE.fine_scales:
             total = _multiply_dequantised(left, right, top, first, first_k, end_k, ROWS, COLUMNS, DEPTH, ARCH)
         else:
             total = _multiply(left, right, top, first, first_k, end_k, ROWS, COLUMNS, DEPTH, MODE, ARCH)
-        for part in tl.static_range(len(total)):
-            rows, columns = top + tl.arange(0, ROWS)[:, None], first + part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-            _store(total[part], out, addend, bias, split, rows, columns, (rows < left.rows) & (columns < right.rows))
+        rows, columns = top + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
+        _store(total, out, addend, bias, split, rows, columns, (rows < left.rows) & (columns < right.rows))
 
 
 @triton.jit
@@ -85,55 +84,36 @@ def _multiply(
     ARCH: tl.constexpr,
 ) -> tl.tensor:
     """Tensor cores sum one scale block at a time, which is then scaled and added in FP32."""
-    along = tl.arange(0, DEPTH)
-    PASSES: tl.constexpr = MODE.passes
-    rows = top + tl.arange(0, ROWS)[:, None]
-    left_tile = _codes_at(mma_pointer(left.data, ARCH), left, tl.minimum(rows, left.rows - 1) if MODE.clamp else rows, along[None, :])
-    left_scales = _first_scales(left, top, ROWS, MODE.left_shares_scale)
-    totals = (tl.zeros((ROWS, COLUMNS), tl.float32),) * PASSES
-    for k in tl.range(first_k, end_k, DEPTH, num_stages=MODE.stages):
-        k = tl.multiple_of(k, DEPTH)
-        if MODE.ragged_k:
-            left_codes = tl.load(left_tile + tl.cast(k, tl.int64) * left.k_stride, along[None, :] < end_k - k, other=0.0)
-        elif MODE.clamp:
-            left_codes = tl.load(left_tile + tl.cast(k, tl.int64) * left.k_stride)
-        else:
-            left_codes = tl.load(left_tile + tl.cast(k, tl.int64) * left.k_stride, rows < left.rows, other=0.0)
+    # Rows past the end repeat the last one, which is cheaper than masking them, and are never stored.
+    rows = tl.minimum(top + tl.arange(0, ROWS), left.rows - 1)[:, None]
+    columns = tl.minimum(first + tl.arange(0, COLUMNS), right.rows - 1)[None, :]
+    left_rows = mma_pointer(left.data, ARCH) + rows.to(tl.int64) * left.row_stride
+    right_rows = mma_pointer(right.data, ARCH) + columns.to(tl.int64) * right.row_stride
+    left_scales = _scales_at(left, top if MODE.left_shares_scale else rows, 0)
+    right_scales = _scales_at(right, first if MODE.right_shares_scale else columns, 0)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for k in tl.range(first_k, end_k, DEPTH, num_stages=MODE.stages):  # Naming the stages prefetches the scales too.
+        start = tl.multiple_of(k, DEPTH)
         left_scale = tl.load(left_scales + tl.cast(k >> left.k_shift, tl.int64) * left.scale_k_stride)
-        updated = ()
-        for part in tl.static_range(PASSES):
-            columns = first + part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-            right_tile = _codes_at(mma_pointer(right.data, ARCH), right, tl.minimum(columns, right.rows - 1) if MODE.clamp else columns, along[:, None])
-            right_scales = _first_scales(right, tl.minimum(first + part * COLUMNS, right.rows - 1), COLUMNS, MODE.right_shares_scale)
-            if MODE.ragged_k:
-                right_codes = tl.load(right_tile + tl.cast(k, tl.int64) * right.k_stride, along[:, None] < end_k - k, other=0.0)
-            elif MODE.clamp:
-                right_codes = tl.load(right_tile + tl.cast(k, tl.int64) * right.k_stride)
-            else:
-                right_codes = tl.load(right_tile + tl.cast(k, tl.int64) * right.k_stride, columns < right.rows, other=0.0)
-            right_scale = tl.load(right_scales + tl.cast(k >> right.k_shift, tl.int64) * right.scale_k_stride)
+        right_scale = tl.load(right_scales + tl.cast(k >> right.k_shift, tl.int64) * right.scale_k_stride)
+        if MODE.left_widened:
+            along, end = start // 2 + tl.arange(0, DEPTH // 2), end_k // 2
+            pairs = _load(right_rows.to(tl.pointer_type(tl.uint16)), along[:, None], end, MODE)
+            even, odd = split_pairs(pairs)
+            partial = tl.dot(_load(left_rows, along[None, :], end, MODE), even)
+            partial = tl.dot(_load(left_rows + left.row_stride // 2, along[None, :], end, MODE), odd, partial)
+        else:
+            along = start + tl.arange(0, DEPTH)
+            left_codes = _load(left_rows, along[None, :], end_k, MODE)
+            right_codes = _load(right_rows, along[:, None], end_k, MODE)
             partial = tl.dot(to_mma_operand(left_codes, ARCH), to_mma_operand(right_codes, ARCH))
-            if ARCH < 89:
-                right_scale *= SOFTWARE_PRODUCT_FACTOR
-            if MODE.right_shares_scale:
-                scale = (left_scale * right_scale)[:, None]
-            elif MODE.left_shares_scale:
-                scale = (left_scale * right_scale)[None, :]
-            else:
-                scale = left_scale[:, None] * right_scale[None, :]
-            if PASSES > 1:
-                updated += (tl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [partial, scale, totals[part]], tl.float32, is_pure=False, pack=1),) if MODE.style == 3 else (totals[part] + partial * scale,)
-            else:
-                updated += (totals[part] + partial * scale,)
-        totals = updated
-    return totals
+        total += partial * (left_scale * right_scale)
+    return total if ARCH >= 89 else total * SOFTWARE_PRODUCT_FACTOR
 
 
 @triton.jit
-def _first_scales(side: Side, first: tl.tensor, COUNT: tl.constexpr, SHARED: tl.constexpr) -> tl.tensor:
-    """The addresses of a tile's scales at K = 0: one if its rows share it. Rows past the end take the last."""
-    rows = first if SHARED else tl.minimum(first + tl.arange(0, COUNT), side.rows - 1)
-    return _scales_at(side, rows, 0)
+def _load(rows: tl.tensor, along: tl.tensor, end: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
+    return tl.load(rows + along, along < end, other=0.0) if MODE.ragged_k else tl.load(rows + along)
 
 
 @triton.jit
@@ -156,19 +136,14 @@ def _multiply_dequantised(
         left_values = _dequantise(left, top + tl.arange(0, ROWS)[:, None], along[None, :], end_k, ARCH)
         right_values = _dequantise(right, first + tl.arange(0, COLUMNS)[None, :], along[:, None], end_k, ARCH)
         total = tl.dot(left_values, right_values, total, input_precision="ieee")
-    return (total,)
+    return total
 
 
 @triton.jit
 def _dequantise(side: Side, rows: tl.tensor, along: tl.tensor, end_k: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     inside = (rows < side.rows) & (along < end_k)
     scales = tl.load(_scales_at(side, rows, along), inside, other=0.0)
-    return decode_fp8(tl.load(_codes_at(side.data, side, rows, along), inside, other=0), ARCH) * scales
-
-
-@triton.jit
-def _codes_at(data: tl.tensor, side: Side, rows: tl.tensor, along: tl.tensor) -> tl.tensor:
-    return data + rows.to(tl.int64) * side.row_stride + along.to(tl.int64) * side.k_stride
+    return decode_fp8(tl.load(side.data + rows.to(tl.int64) * side.row_stride + along, inside, other=0), ARCH) * scales
 
 
 @triton.jit

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 
 class Side(NamedTuple):
-    """One operand. Element (i, k) takes the scale at (i >> row_shift, k >> k_shift)."""
+    """One operand, contiguous along K. Element (i, k) takes the scale at (i >> row_shift, k >> k_shift)."""
 
     data: Any
     row_stride: Any
-    k_stride: Any
     scales: Any
     scale_row_stride: Any
     scale_k_stride: Any

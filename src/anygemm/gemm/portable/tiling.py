@@ -1,26 +1,60 @@
+"""Choose the portable kernel's tiling: a pure function of the problem and the device."""
+
 from typing import NamedTuple
 
+from anygemm.core.device import Device
+from anygemm.core.integers import ceil_div, next_power_of_two
+from anygemm.gemm.problem import MMA_DEPTH
+
 MAX_SPLITS = 16
+_BLOCKS_PER_SM = 2  # What their registers allow.
+_WIDEN_FROM = 1024  # Rows of the other operand, which is how often each widened value is used.
 
 
 class Tiling(NamedTuple):
     rows: int
     columns: int
     warps: int = 4
-    stages: int = 3
-    swapped: bool = False
+    stages: int = 4
+    swapped: bool = False  # The weights are the accumulator's rows.
     splits: int = 1
-    style: int = 0
-    registers: int | None = None
-    passes: int = 1
-    widen: int = 0
-    depth: int = 128
-    clamp: bool = True
+    widened: bool = False  # A first kernel decodes the operand of the rows to FP16.
+
+    def __str__(self) -> str:
+        sides = f"{self.columns}x{self.rows} tiles, transposed" if self.swapped else f"{self.rows}x{self.columns} tiles"
+        return f"{sides}, {self.stages} stages" + (f", K split {self.splits} ways" if self.splits > 1 else "")
+
+    def tiles(self, m: int, n: int) -> int:
+        rows, columns = (n, m) if self.swapped else (m, n)
+        return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
 
 
-def choose_tiling(m, n, k, scale_depth, device, sms, deterministic):
-    if scale_depth < 32:
+def choose_tiling(m: int, n: int, k: int, scale_depth: int, device: Device, deterministic: bool) -> Tiling:
+    """The SM budget plays no part, so that changing it compiles nothing."""
+    if scale_depth < MMA_DEPTH:
         return Tiling(32, 32, stages=1)
-    if m <= 32 and not deterministic:
-        return Tiling(64, 32, swapped=True, style=1, splits=max(1, min(8, k // 512)))
-    return Tiling(64, 128, style=1) if device.capability >= 89 else Tiling(128, 64, style=1, widen=int(m > 200))
+    tiling = _tile(m, n, device, deterministic)
+    stage_bytes = (tiling.rows * (2 if tiling.widened else 1) + tiling.columns) * scale_depth
+    stages = min(tiling.stages, (device.shared_memory - 4096) // stage_bytes)  # The rest holds scales.
+    if device.kind == "amd":
+        stages = min(stages, 2)
+    return tiling._replace(stages=stages, splits=1 if deterministic else _splits(tiling.tiles(m, n), k, device))
+
+
+def _tile(m: int, n: int, device: Device, deterministic: bool) -> Tiling:
+    has_fp8 = device.capability >= 89
+    general = Tiling(64, 128) if has_fp8 else Tiling(128, 64, stages=3)
+    if deterministic:  # Another tile may sum a K block in another order.
+        return general
+    if m <= 64:
+        rows = 64 if has_fp8 or n < 32 * device.sms - 256 else 128  # A taller tile decodes the tokens less often.
+        return Tiling(rows, max(next_power_of_two(m), 16), swapped=True)
+    if not has_fp8 and device.kind == "nvidia" and max(m, n) >= _WIDEN_FROM and m >= _WIDEN_FROM // 4:
+        return Tiling(64, 128, stages=3, swapped=n < m, widened=True)
+    return general
+
+
+def _splits(tiles: int, k: int, device: Device) -> int:
+    """Fill the GPU, but with runs long enough to pay for the kernel that sums them."""
+    shortest_run = 512 if 4 * tiles < device.sms else 1024
+    return max(min(_BLOCKS_PER_SM * device.sms // tiles, k // shortest_run, MAX_SPLITS), 1)

@@ -1,0 +1,114 @@
+"""The choice of tiles is plain arithmetic, checked for GPUs that are not at hand. A GPU runs every choice."""
+
+import itertools
+
+import hypothesis
+import pytest
+import torch
+from hypothesis import strategies as st
+from oracle import Guarded, assert_product, random_pair
+from planning import plan_linear
+
+import anygemm
+from anygemm.core import settings
+from anygemm.core.device import TARGETS
+from anygemm.core.integers import ceil_div, reciprocal
+from anygemm.gemm.hopper import tiling as hopper
+from anygemm.gemm.portable import tiling as portable
+from anygemm.runtime import compiler
+from anygemm.runtime.backends import describe_device
+
+SHAPES = st.tuples(st.integers(1, 9000), st.integers(1, 40000), st.integers(1, 1200).map(lambda x: 16 * x))
+WEIGHTS = [(576, 7168), (4096, 7168), (7168, 2048), (32768, 512), (129280, 7168)]
+ROW_COUNTS = [*range(1, 600, 7), *range(600, 16385, 211)]
+
+
+def kernels(plan):
+    return {compiler.variant(step, plan.device) for step in plan.steps}
+
+
+def hopper_tiles(call):
+    """The kernel's scheduler, restated: the first row and column of each block's tile."""
+    schedule, work, tile = call.arguments["schedule"], call.arguments["work"], call.constants["TILE"]
+    for index, rank in itertools.product(range(schedule.tiles), range(work.sharers)):
+        band = index * schedule.by_band_tiles.value >> 62
+        within = index - band * schedule.band_tiles
+        is_full = band < schedule.full_bands
+        across = within * (schedule.by_band if is_full else schedule.by_last_band).value >> 62
+        down = band * schedule.band + within - across * (schedule.band if is_full else schedule.last_band)
+        yield (down * work.sharers + rank) * tile.rows, across * tile.columns
+
+
+@hypothesis.settings(max_examples=200)
+@hypothesis.given(shape=SHAPES, num_sms=st.sampled_from([0, 1, 7, 64, 120]), block=st.sampled_from([1, 32, 128]))
+def test_hopper_tiles_cover_every_output_and_k_block_once(shape, num_sms, block):
+    (call,) = plan_linear(*shape, block=(block, max(block, 32)), num_sms=num_sms).steps
+    tile, work = call.constants["TILE"], call.arguments["work"]
+    rows, columns = shape[1::-1] if tile.swapped else shape[:2]
+    expected = itertools.product(range(0, rows, tile.rows), range(0, columns, tile.columns))
+    assert sorted(hopper_tiles(call)) == list(expected)
+    assert work.splits * work.blocks_per_split + work.longer_splits == ceil_div(shape[2], 128)
+    assert work.blocks_per_split >= 1
+    assert call.grid <= (num_sms or 132)
+    assert call.grid % call.cluster == 0
+    assert call.arguments["memory"].stages >= 3
+    assert call.shared_memory <= TARGETS["sm90"].shared_memory
+
+
+@hypothesis.given(x=st.integers(0, 2**31 - 1), divisor=st.integers(1, 2**31 - 1))
+def test_reciprocals_divide_exactly(x, divisor):
+    for dividend in (x, x // divisor * divisor, max(x // divisor * divisor - 1, 0)):
+        assert dividend * reciprocal(divisor) >> 62 == dividend // divisor
+
+
+@pytest.mark.parametrize("target", ["sm90", "sm80", "sm120"])
+@hypothesis.given(shape=SHAPES, num_sms=st.integers(1, 100))
+def test_the_sm_budget_caps_the_grid_and_needs_no_other_kernel(target, shape, num_sms):
+    capped = plan_linear(*shape, target=target, num_sms=num_sms)
+    assert max(step.grid for step in capped.steps) <= num_sms
+    assert kernels(capped) == kernels(plan_linear(*shape, target=target))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("weight", WEIGHTS)
+def test_a_weight_needs_few_kernels_and_little_scratch(target, weight):
+    plans = [plan_linear(m, *weight, target=target) for m in ROW_COUNTS]
+    assert len(set().union(*map(kernels, plans))) <= 10
+    assert max(sum(view.numel * view.dtype.itemsize for view in plan.buffers) for plan in plans) < 64e6
+
+
+def run_tiling(tiling, shape, block, dtype=torch.bfloat16, **changes):
+    m, n, k = shape
+    a, b = random_pair((m, k), (1, block[1]), "cuda", 1), random_pair((n, k), block, "cuda", 2)
+    out = Guarded((m, n), dtype, "cuda")
+    with settings.scoped(tiling=tiling, **changes):
+        anygemm.linear(a, b, out=out.tensor)
+    out.check()
+    assert_product(out.tensor, a, b, (1, block[1]), block)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("block", "tile"),
+    [
+        (block, tile)
+        for block in [(128, 128), (1, 128), (32, 32)]
+        for tile in hopper.fitted_tiles(hopper.Demands(block[1], block[0]))
+    ],
+)
+def test_every_hopper_tiling(block, tile):
+    card = describe_device(torch.device("cuda", 0))
+    if card.arch != 90:
+        pytest.skip("needs an SM90 GPU")
+    demands = hopper.Demands(block[1], block[0])
+    few_tiles, many_waves = (13 if tile.swapped else 150, 328, 2448), (13 if tile.swapped else 500, 9000, 656)
+    for shape, sms in itertools.product((few_tiles, many_waves), (card.sms, 6)):
+        for tiling in hopper.tilings(tile, *shape, demands, card, sms):
+            run_tiling(tiling, shape, block, backend="hopper", num_sms=sms)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", [(128, 128), (1, 32)])
+@pytest.mark.parametrize("swapped", [False, True])
+def test_widened(block, swapped):
+    run_tiling(portable.Tiling(64, 128, 4, 3, swapped, 1, True), (150, 328, 656), block, backend="portable", arch=80)
