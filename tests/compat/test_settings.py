@@ -68,6 +68,7 @@ def test_hints_change_no_setting():
         (compat.set_pdl, "yes"),
         (compat.use_deterministic_algorithms, None),
         (compat.set_mk_alignment_for_contiguous_layout, 0),
+        (compat.set_mk_alignment_for_contiguous_layout, 2**15 + 1),
         (compat.set_tc_util, 101),
         (compat.set_ignore_compile_dims, "nk"),
         (compat.set_block_size_multiple_of, (8, 0)),

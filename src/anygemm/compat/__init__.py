@@ -15,6 +15,17 @@ from anygemm.compat.gemm import (
     fp8_gemm_tn,
     fp8_gemm_tt,
 )
+from anygemm.compat.grouped import (
+    fp8_m_grouped_gemm_nt_masked,
+    m_grouped_fp4_gemm_nt_contiguous,
+    m_grouped_fp4_gemm_nt_masked,
+    m_grouped_fp8_fp4_gemm_nn_contiguous,
+    m_grouped_fp8_fp4_gemm_nt_contiguous,
+    m_grouped_fp8_fp4_gemm_nt_masked,
+    m_grouped_fp8_gemm_nn_contiguous,
+    m_grouped_fp8_gemm_nt_contiguous,
+    m_grouped_fp8_gemm_nt_masked,
+)
 from anygemm.compat.settings import (
     get_deterministic_algorithms,
     get_num_sms,

@@ -6,16 +6,14 @@ from typing import Literal
 
 import torch
 
-from anygemm.compat.recipes import Block, Recipe, operand_blocks, stored_block
+from anygemm.compat.arguments import TENSOR_NAMES, describe_matrices, hashable_recipes, refuse_given
+from anygemm.compat.recipes import Recipe, operand_blocks
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FP8, Operand, Pair, check_dtype, describe_operand, split_pair
+from anygemm.core.formats import Pair, check_dtype, split_pair
 from anygemm.core.views import View
 from anygemm.gemm.functions import check_output, plan_gemm
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
-
-_TENSOR_NAMES = ("the data of a", "the scales of a", "the data of b", "the scales of b", "d", "c")
-_FP4_DTYPES = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
 
 # What c has in common with d. A plan cannot see this, as it knows no addresses.
 Sharing = Literal["nothing", "storage", "address"]
@@ -24,7 +22,7 @@ Sharing = Literal["nothing", "storage", "address"]
 def _define(order: str) -> Callable[..., None]:
     """`order` has a letter for a and one for b. "nt" is K last in both."""
     name = f"fp8_gemm_{order}"
-    operation = Operation(name, _TENSOR_NAMES, functools.partial(_plan, order), optional=("c",))
+    operation = Operation(name, (*TENSOR_NAMES, "c"), functools.partial(_plan, order), optional=("c",))
 
     def gemm(
         a: Pair,
@@ -55,14 +53,11 @@ def _define(order: str) -> Callable[..., None]:
             epilogue: Must be None.
         """
         if alpha is not None or epilogue is not None:
-            argument, value = ("epilogue", epilogue) if alpha is None else ("alpha", alpha)
-            raise bad_argument(name, argument, "be None, as anygemm does not support it", repr(value))
+            refuse_given(name, alpha=alpha, epilogue=epilogue)
         operation(
             (*split_pair(name, "a", a), *split_pair(name, "b", b), d, c),
             "nothing" if c is None else _sharing(c, d),
-            tuple(recipe) if type(recipe) is list else recipe,
-            tuple(recipe_a) if type(recipe_a) is list else recipe_a,
-            tuple(recipe_b) if type(recipe_b) is list else recipe_b,
+            *hashable_recipes(recipe, recipe_a, recipe_b),
         )
 
     gemm.__name__ = gemm.__qualname__ = name
@@ -91,8 +86,8 @@ def _plan(
     *recipes: Recipe | None,
 ) -> tuple[()]:
     a_block, b_block = operand_blocks(plan.operation, *recipes)
-    a_name, a = _describe(plan.operation, "a", a_data, a_scales, a_block, k_first=order[0] == "t")
-    b_name, b = _describe(plan.operation, "b", b_data, b_scales, b_block, k_first=order[1] == "n")
+    a_name, a = describe_matrices(plan.operation, "a", a_data, a_scales, a_block, k_first=order[0] == "t")
+    b_name, b = describe_matrices(plan.operation, "b", b_data, b_scales, b_block, k_first=order[1] == "n")
     (m, k), n = a.data.shape, b.data.shape[0]
     if b.data.shape[1] != k:
         expected = f"have K = {k} like a of shape {list(a_data.shape)}"
@@ -100,21 +95,6 @@ def _plan(
     check_output(plan.operation, "d", d, (m, n))
     plan_gemm(plan, (a_name, b_name), a, b, d, None if c is None else _addend(plan, c, d, sharing))
     return ()
-
-
-def _describe(
-    operation: str, name: str, data: View, scales: View, block: Block | None, k_first: bool
-) -> tuple[str, Operand]:
-    """The operand with K last, and what messages call it in that form."""
-    if data.dtype in _FP4_DTYPES:
-        raise bad_argument(operation, f"the data of {name}", f"be {FP8}, as anygemm does not support FP4", data.dtype)
-    if data.ndim != 2:
-        raise bad_argument(operation, f"the data of {name}", "have 2 dimensions", f"shape {list(data.shape)}")
-    if k_first:
-        name, data, scales = f"{name}.T", data.transposed(), scales.transposed() if scales.ndim == 2 else scales
-    if block is not None:
-        block = stored_block(block, data.shape[0], scales.shape, scales.dtype)
-    return name, describe_operand(operation, name, data, scales, block)
 
 
 def _addend(plan: Plan, c: View, d: View, sharing: Sharing) -> View:

@@ -8,6 +8,7 @@ import torch
 from anygemm.core.device import TARGETS
 from anygemm.core.errors import bad_argument
 from anygemm.core.settings import check_count, check_flag, configure, current
+from anygemm.gemm.grouped import check_alignment
 from anygemm.runtime.backends import describe_device
 
 # vLLM takes this for its quantisation block too, and its Hopper kernels need rows padded to it.
@@ -16,7 +17,7 @@ _CONTIGUOUS_ALIGNMENT = 128
 
 @dataclass
 class _Remembered:
-    """What clients read back, and no kernel depends on."""
+    """What DeepGEMM has as settings and anygemm does not."""
 
     alignment: int = _CONTIGUOUS_ALIGNMENT
     tc_util: int = 100
@@ -58,7 +59,7 @@ def get_deterministic_algorithms() -> bool:
 
 
 def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
-    _remembered.alignment = _check_positive("set_mk_alignment_for_contiguous_layout", "alignment", alignment)
+    _remembered.alignment = check_alignment("set_mk_alignment_for_contiguous_layout", alignment)
 
 
 def get_mk_alignment_for_contiguous_layout() -> int:
