@@ -1,12 +1,12 @@
 """Plans for GPUs that are not at hand, made on tensors that hold no memory."""
 
 import torch
-from oracle import FP8
 
 import anygemm
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
 from anygemm.runtime.operation import record_plans
+from oracle import FP8
 
 
 def empty(*shape, dtype=torch.float32):
@@ -19,9 +19,24 @@ def pair(rows, k, block):
 
 def plan(function, *args, target="sm90", changes=None, **kwargs):
     device = TARGETS.get(target, target)
-    with settings.scoped(**{"target": device, "backend": None, "arch": None, **(changes or {})}), record_plans() as plans:
+    with (
+        settings.scoped(**{"target": device, "backend": None, "arch": None, **(changes or {})}),
+        record_plans() as plans,
+    ):
         function(*args, **kwargs)
     return plans[0]
+
+
+def plan_grouped(kind, experts, rows, n, k, block=(128, 128), target="sm90", alignment=128, **changes):
+    """For experts of `rows` rows each."""
+    x, weight = pair(experts * rows, k, (1, block[1])), [part.expand(experts, -1, -1) for part in pair(n, k, block)]
+    x = [part.unflatten(0, (experts, rows)) if kind == "counts" else part for part in x]
+    weight = [part.contiguous() for part in weight]
+    options = {
+        kind: empty(experts * rows if kind == "row_experts" else experts, dtype=torch.int32),
+        "alignment": alignment,
+    }
+    return plan(anygemm.grouped_linear, x, weight, **options, target=target, changes=changes)
 
 
 def plan_linear(m, n, k, block=(128, 128), target="sm90", dtype=torch.bfloat16, bias=False, add=False, **changes):

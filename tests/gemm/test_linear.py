@@ -2,9 +2,9 @@ import hypothesis
 import pytest
 import torch
 from hypothesis import strategies as st
-from oracle import FP8, Guarded, assert_product, pack_scales, random_pair, restride, same_bits
 
 import anygemm
+from oracle import FP8, Guarded, assert_product, pack_scales, random_pair, restride, same_bits
 
 TOKENS, WEIGHTS = (1, 128), (128, 128)
 LAYOUTS = ["rows", "columns", "padded rows", "padded columns", "odd rows", "shifted", "stepped"]
@@ -132,7 +132,10 @@ def test_ue8m0_scales_mix_with_any_others(device, depth, formats):
     assert_product(multiply(*given, device), a, b, (1, depth), (1, depth))
 
 
-@pytest.mark.parametrize(("a_scale", "b_scale", "expected"), [(1.5, 1.5, 288.0), (1.0, 0.3, 38.4), (0.0, 0.0, 0.0), (2.0**-120, 2.0**120, 128.0)])
+@pytest.mark.parametrize(
+    ("a_scale", "b_scale", "expected"),
+    [(1.5, 1.5, 288.0), (1.0, 0.3, 38.4), (0.0, 0.0, 0.0), (2.0**-120, 2.0**120, 128.0)],
+)
 def test_scales_apply_exactly_as_given(device, a_scale, b_scale, expected):
     ones = torch.ones(128, 128, device=device).to(FP8)
     a, b = (ones, torch.full((128, 1), a_scale, device=device)), (ones, torch.full((1, 1), b_scale, device=device))

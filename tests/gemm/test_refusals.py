@@ -1,8 +1,8 @@
 import pytest
 import torch
-from oracle import FP8, random_pair
 
 import anygemm
+from oracle import FP8, random_pair
 
 X, WEIGHT = random_pair((4, 256), (1, 128), "cpu"), random_pair((200, 256), (128, 128), "cpu")
 

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from oracle import FP8, assert_product, random_pair, same_bits
 
 import anygemm
+from oracle import FP8, assert_product, random_pair, same_bits
 
 pytestmark = pytest.mark.gpu
 

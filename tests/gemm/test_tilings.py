@@ -6,17 +6,19 @@ import hypothesis
 import pytest
 import torch
 from hypothesis import strategies as st
-from oracle import Guarded, assert_product, random_pair
-from planning import plan_linear
 
 import anygemm
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
 from anygemm.core.integers import ceil_div, reciprocal
 from anygemm.gemm.hopper import tiling as hopper
+from anygemm.gemm.hopper.grouped_tiling import candidate_tiles
 from anygemm.gemm.portable import tiling as portable
 from anygemm.runtime import compiler
 from anygemm.runtime.backends import describe_device
+from groups import KINDS, assert_grouped_product, grouped_operands
+from oracle import Guarded, assert_product, random_pair
+from planning import plan_linear
 
 SHAPES = st.tuples(st.integers(1, 9000), st.integers(1, 40000), st.integers(1, 1200).map(lambda x: 16 * x))
 WEIGHTS = [(576, 7168), (4096, 7168), (7168, 2048), (32768, 512), (129280, 7168)]
@@ -105,6 +107,20 @@ def test_every_hopper_tiling(block, tile):
     for shape, sms in itertools.product((few_tiles, many_waves), (card.sms, 6)):
         for tiling in hopper.tilings(tile, *shape, demands, card, sms):
             run_tiling(tiling, shape, block, backend="hopper", num_sms=sms)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tile", "kind"), list(zip(candidate_tiles(hopper.Demands()), itertools.cycle(KINDS))))
+def test_every_grouped_hopper_tile(tile, kind):
+    if describe_device(torch.device("cuda", 0)).arch != 90:
+        pytest.skip("needs an SM90 GPU")
+    for k, sms in itertools.product((128, 1168), (0, 3)):
+        case = grouped_operands(kind, [300, 0, 1, 64, 65, 128, 2500, 17], 584, k, "cuda", spare=200)
+        out = Guarded(case.out_shape, torch.bfloat16, "cuda")
+        with settings.scoped(tiling=hopper.Tiling(tile), backend="hopper", num_sms=sms):
+            anygemm.grouped_linear(case.x, case.weight, **case.options, out=out.tensor)
+        out.check()
+        assert_grouped_product(out.tensor, case)
 
 
 @pytest.mark.gpu

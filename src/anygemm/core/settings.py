@@ -129,7 +129,7 @@ def _arch(operation: str, name: str, value: Any) -> Any:
 
 def is_number(value: object) -> bool:
     """A Python or NumPy number. A tensor is none: it could change under a plan that was cached for it."""
-    return isinstance(value, numbers.Real) or type(value).__module__ == "numpy" and isinstance(value, Hashable)
+    return isinstance(value, numbers.Real) or (type(value).__module__ == "numpy" and isinstance(value, Hashable))
 
 
 def check_count(operation: str, name: str, value: Any) -> int:

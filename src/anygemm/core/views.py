@@ -1,5 +1,6 @@
 """Tensor metadata without the tensor, which is all that a plan may depend on."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,13 +11,14 @@ ALIGNMENT = 16  # Bytes: what vector loads and TMA ask of an address.
 
 
 class View(NamedTuple):
-    """A strided view that starts at the first element of the tensor in a call's `slot`."""
+    """A strided view that starts `offset` bytes after the first element of the tensor in a call's `slot`."""
 
     slot: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
     aligned: bool = True
+    offset: int = 0
 
     @classmethod
     def of(cls, slot: int, tensor: torch.Tensor) -> "View":
@@ -32,10 +34,13 @@ class View(NamedTuple):
 
     @property
     def has_aligned_rows(self) -> bool:
-        """Whether the rows of this matrix are contiguous, apart, and each start on an aligned address."""
-        (rows, columns), (row_stride, column_stride) = self.shape, self.strides
-        spaced = row_stride >= columns and row_stride * self.dtype.itemsize % ALIGNMENT == 0
-        return self.aligned and (columns == 1 or column_stride == 1) and (rows == 1 or spaced)
+        """Whether the rows of these matrices are contiguous, apart, and each start on an aligned address."""
+        (*outer, columns), (*outer_strides, column_stride) = self.shape, self.strides
+        spaced = all(
+            size == 1 or (stride >= columns and stride * self.dtype.itemsize % ALIGNMENT == 0)
+            for size, stride in zip(outer, outer_strides, strict=True)
+        )
+        return self.aligned and (columns == 1 or column_stride == 1) and spaced
 
     @property
     def overlaps_itself(self) -> bool:
@@ -47,6 +52,12 @@ class View(NamedTuple):
             reach += (size - 1) * stride
         return False
 
+    def rows(self, first: int, count: int) -> "View":
+        """A run along the first axis."""
+        skipped = first * self.strides[0] * self.dtype.itemsize
+        aligned = self.aligned and skipped % ALIGNMENT == 0
+        return self._replace(shape=(count, *self.shape[1:]), aligned=aligned, offset=self.offset + skipped)
+
     def transposed(self) -> "View":
         (*outer, rows, columns), (*outer_strides, row_stride, column_stride) = self.shape, self.strides
         return self._replace(shape=(*outer, columns, rows), strides=(*outer_strides, column_stride, row_stride))
@@ -56,7 +67,7 @@ class View(NamedTuple):
         missing = max(keep - self.ndim, 0)
         shape, strides = (1,) * missing + self.shape, (0,) * missing + self.strides
         axes = [axis for axis in zip(shape[:-keep], strides[:-keep], strict=True) if axis[0] != 1]
-        for (_, outer_stride), (size, stride) in zip(axes, axes[1:], strict=False):
+        for (_, outer_stride), (size, stride) in itertools.pairwise(axes):
             if outer_stride != size * stride and self.numel:
                 return None
         merged_stride = axes[-1][1] if axes else 0
@@ -71,11 +82,10 @@ class View(NamedTuple):
     def bind(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         """The real tensor that this view describes in one call."""
         base = tensors[self.slot].detach()
+        start = (int(base.storage_offset()) * base.element_size() + self.offset) // self.dtype.itemsize
         if base.dtype != self.dtype:
-            offset = base.storage_offset() * base.element_size() // self.dtype.itemsize
-            empty = base.new_empty(0, dtype=self.dtype)
-            return empty.set_(base.untyped_storage(), offset, self.shape, self.strides)  # type: ignore[call-overload,no-any-return]
-        return base.as_strided(self.shape, self.strides)
+            return base.new_empty(0, dtype=self.dtype).set_(base.untyped_storage(), start, self.shape, self.strides)
+        return base.as_strided(self.shape, self.strides, start)
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:

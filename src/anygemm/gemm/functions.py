@@ -51,8 +51,8 @@ def linear(
         `out`, or a new contiguous tensor. No gradient is recorded.
     """
     data, scales = (x, None) if isinstance(x, torch.Tensor) else split_pair("linear", "x", x)
-    if getattr(out, "requires_grad", False) and torch.is_grad_enabled():
-        raise bad_argument("linear", "out", "need no gradient, as none is recorded", "requires_grad=True")
+    if out is not None:
+        check_writable("linear", out)
     results = _linear((data, scales, *split_pair("linear", "weight", weight), bias, out), out_dtype, accumulate)
     if out is None:
         return results[0]
@@ -60,12 +60,22 @@ def linear(
     return out
 
 
+def check_writable(operation: str, out: object) -> None:
+    if getattr(out, "requires_grad", False) and torch.is_grad_enabled():
+        raise bad_argument(operation, "out", "need no gradient, as none is recorded", "requires_grad=True")
+
+
 def check_output(operation: str, name: str, out: View, shape: tuple[int, ...]) -> None:
     check_dtype(operation, name, out.dtype, FLOAT_DTYPES)
     if out.shape != shape:
         raise bad_argument(operation, name, f"have shape {list(shape)}", list(out.shape))
     if out.overlaps_itself:
-        raise bad_argument(operation, name, "have its own memory for each element and no interleaved axes", f"strides {list(out.strides)}")
+        raise bad_argument(
+            operation,
+            name,
+            "have its own memory for each element and no interleaved axes",
+            f"strides {list(out.strides)}",
+        )
 
 
 def plan_gemm(
@@ -88,27 +98,35 @@ def plan_gemm(
     result = out if out.flattened(1) else plan.allocate(out.shape, out.dtype)
     a, b = flatten_operand(plan, names[0], a), flatten_operand(plan, names[1], b)
     shape = a.data.shape[0], b.data.shape[0], b.data.shape[1]
+    a, b = prepare_operands(plan, names, a, b)
     problem = Problem(shape, a, b, plan.flatten("out", result), addend and plan.flatten("out", addend), bias)
-    if plan.backend != "reference" and problem.scale_depth < MMA_DEPTH:
-        plan.backend, plan.reason = "portable", f"scale blocks of {problem.scale_depth} along K"
-        plan.miss_tuned_path(
-            f"scale blocks of {problem.scale_depth} along K are too fine for tensor cores, so the product is in FP32",
-            "Quantise in blocks of 32, 64 or 128 along K",
-        )
-    if plan.backend != "reference":
-        problem = problem._replace(a=_loadable(plan, names[0], a), b=_loadable(plan, names[1], b))
     _PLANNERS[plan.backend](plan, problem)
     if result is not out:
-        plan.miss_tuned_path("the leading axes of out do not merge, so each call copies the result", "Make it contiguous")
+        plan.miss_tuned_path(
+            "the leading axes of out do not merge, so each call copies the result", "Make it contiguous"
+        )
         plan.copy("copy the result into out", out, result)
+
+
+def prepare_operands(plan: Plan, names: tuple[str, str], a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    """Settle the back end by the scale blocks, and give it operands that it can load."""
+    if plan.backend == "reference":
+        return a, b
+    if (depth := min(a.block[-1], b.block[-1])) < MMA_DEPTH:
+        plan.backend, plan.reason = "portable", f"scale blocks of {depth} along K"
+        plan.miss_tuned_path(
+            f"scale blocks of {depth} along K are too fine for tensor cores, so the product is in FP32",
+            "Quantise in blocks of 32, 64 or 128 along K",
+        )
+    return _loadable(plan, names[0], a), _loadable(plan, names[1], b)
 
 
 def _loadable(plan: Plan, name: str, operand: Operand) -> Operand:
     """Kernels load 16 bytes at a time along K. Copying what they cannot is far cheaper than loading it bytewise."""
     data = operand.data
-    if data.strides[1] != 1 and data.shape[1] > 1:
+    if data.strides[-1] != 1 and data.shape[-1] > 1:
         fault, remedy = "is not contiguous along K", "Store it with unit stride along K"
-    elif plan.backend == "portable" and data.shape[1] % ALIGNMENT:  # TMA fills a row's end with zeros by itself.
+    elif plan.backend == "portable" and data.shape[-1] % ALIGNMENT:  # TMA fills a row's end with zeros by itself.
         fault, remedy = "has a K that is not a multiple of 16", "Pad K with zeros"
     elif not data.has_aligned_rows:
         fault, remedy = "has rows that are not 16-byte aligned", "Give it an address and a row stride that are"

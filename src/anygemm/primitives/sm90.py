@@ -63,6 +63,11 @@ def in_block(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def sync_warp() -> None:
+    execute("bar.warp.sync 0xffffffff;", "", ())
+
+
+@gluon.jit
 def sync_block() -> None:
     execute("barrier.sync 0;", "", ())
 
@@ -149,15 +154,23 @@ def copy_word(destination: gl.tensor, source: gl.tensor, enabled: gl.tensor) -> 
 
 
 @gluon.jit
-def arrive_after_words(barrier: gl.tensor, enabled: gl.tensor) -> None:
-    """Each enabled thread arrives once its calls of `copy_word` have landed."""
+def copy_vector(destination: gl.tensor, base: gl.tensor, row: gl.tensor, stride: gl.tensor, zero: gl.tensor) -> None:
+    """Each thread starts a copy to shared memory of the 16 bytes at `base + row * stride`, or of zeros."""
+    TEXT: gl.constexpr = """.reg .b64 source; .reg .pred zero; setp.ne.b32 zero, $5, 0; mad.wide.u32 source, $3, $4, $2;
+        cp.async.cg.shared.global [$1], [source], 16, zero;"""
+    execute(TEXT, ",r,l,r,r,r", (destination, base, row, stride, zero.to(gl.int32)))
+
+
+@gluon.jit
+def arrive_after_copies(barrier: gl.tensor, enabled: gl.tensor) -> None:
+    """Each enabled thread arrives once its calls of `copy_word` and `copy_vector` have landed."""
     TEXT: gl.constexpr = """.reg .pred on; setp.ne.b32 on, $2, 0;
         @on cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];"""
     execute(TEXT, ",r,r", (barrier, enabled.to(gl.int32)))
 
 
 @gluon.jit
-def wait_for_words() -> None:
+def wait_for_copies() -> None:
     execute("cp.async.wait_all;", "", ())
 
 
@@ -171,6 +184,26 @@ def load_float_pairs(addresses: gl.tensor) -> gl.tensor:
     """For a tensor in which each thread holds pairs of neighbouring addresses."""
     TEXT: gl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$2];"
     return gl.inline_asm_elementwise(TEXT, "=f,=f,r,r", [addresses], gl.float32, is_pure=False, pack=2)
+
+
+@gluon.jit
+def load_integer(address: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [address], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def store_integer(address: gl.tensor, value: gl.tensor) -> None:
+    execute("st.shared.b32 [$1], $2;", ",r,r", (address, value))
+
+
+@gluon.jit
+def prefetch(pointer: gl.tensor) -> None:
+    execute("prefetch.global.L1 [$1];", ",l", (pointer,))
+
+
+@gluon.constexpr_function
+def _coordinates(first: int, count: int) -> str:
+    return "{" + ", ".join([f"${first + index}" for index in range(count)]) + "}"
 
 
 @gluon.jit
@@ -189,19 +222,28 @@ def prefetch_map(MAP: gl.constexpr) -> None:
 def load_box(
     destination: gl.tensor,
     MAP: gl.constexpr,
-    row: gl.tensor,
-    column: gl.tensor,
+    corner: gl.tuple,
     barrier: gl.tensor,
     policy: gl.tensor,
     TO_PAIR: gl.constexpr = False,
 ) -> None:
-    """The warp starts one TMA load, into this block or TO_PAIR: both blocks of a cluster of two."""
+    """The warp starts one TMA load, into this block or TO_PAIR: both blocks of a cluster of two.
+
+    `corner` is the column and the row, and for a batch also the matrix.
+    """
     MULTICAST: gl.constexpr = ".multicast::cluster" if TO_PAIR else ""
     BLOCKS: gl.constexpr = ", both" if TO_PAIR else ""
     TEXT: gl.constexpr = f""".reg .b16 both; mov.b16 both, 3; {_ONE_LANE}
-        cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes{MULTICAST}.L2::cache_hint
-        [$1], [$2, {{$4, $3}}], [$5]{BLOCKS}, $6;"""
-    execute(TEXT, ",r,l,r,r,r,l", (destination, _map_address(MAP), row, column, barrier, policy))
+        cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes{MULTICAST}.L2::cache_hint
+        [$1], [$2, {_coordinates(5, len(corner))}], [$3]{BLOCKS}, $4;"""
+    CONSTRAINTS: gl.constexpr = ",r,l,r,l,r,r,r" if len(corner) == 3 else ",r,l,r,l,r,r"
+    execute(TEXT, CONSTRAINTS, (destination, _map_address(MAP), barrier, policy) + corner)
+
+
+@gluon.jit
+def publish_to_tensor_cores() -> None:
+    """Order the writes to shared memory that this thread has seen before its next MMA."""
+    execute("fence.proxy.async.shared::cta;", "", ())
 
 
 @gluon.jit
@@ -211,12 +253,13 @@ def publish_to_copy_engine() -> None:
 
 
 @gluon.jit
-def store_box(MAP: gl.constexpr, row: gl.tensor, column: gl.tensor, source: gl.tensor, ADD: gl.constexpr) -> None:
+def store_box(MAP: gl.constexpr, corner: gl.tuple, source: gl.tensor, ADD: gl.constexpr) -> None:
     """The warp starts one TMA store. What lies outside the matrix is dropped."""
-    COPY: gl.constexpr = "cp.async.bulk.tensor.2d.global.shared::cta"
-    REDUCE: gl.constexpr = "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add"
-    TEXT: gl.constexpr = f"{_ONE_LANE} {REDUCE if ADD else COPY}.bulk_group [$1, {{$3, $2}}], [$4];"
-    execute(TEXT, ",l,r,r,r", (_map_address(MAP), row, column, source))
+    COPY: gl.constexpr = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta"
+    REDUCE: gl.constexpr = f"cp.reduce.async.bulk.tensor.{len(corner)}d.global.shared::cta.add"
+    TEXT: gl.constexpr = f"{_ONE_LANE} {REDUCE if ADD else COPY}.bulk_group [$1, {_coordinates(3, len(corner))}], [$2];"
+    CONSTRAINTS: gl.constexpr = ",l,r,r,r,r" if len(corner) == 3 else ",l,r,r,r"
+    execute(TEXT, CONSTRAINTS, (_map_address(MAP), source) + corner)
 
 
 @gluon.jit

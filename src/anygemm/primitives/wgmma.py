@@ -4,6 +4,7 @@ A Gluon tensor's sides are powers of two, so an accumulator is a tuple of chunks
 each warp holds 16 rows and each thread 8 values.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -104,6 +105,20 @@ def promote(total: gl.tensor, partial: gl.tensor, scale: gl.tensor) -> gl.tensor
 
 
 @gluon.jit
+def largest_in_rows(chunks: gl.tuple, floor: gl.tensor) -> gl.tensor:
+    """Each row's largest magnitude, `floor` at least, or NaN if it holds one."""
+    largest = floor
+    for chunk in gl.static_range(len(chunks)):
+        largest = _larger(largest, gl.abs(chunks[chunk]))
+    return gl.reduce(largest, 1, _larger)
+
+
+@gluon.jit
+def _larger(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    return gl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@gluon.jit
 def store_halves(chunk: gl.tensor, address: gl.tensor) -> None:
     """Write a 16-bit chunk to shared memory. Lane l gives the address of row l % 16, column l // 16 * 8."""
     TEXT: gl.constexpr = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$8], {$4, $5, $6, $7};"
@@ -118,10 +133,19 @@ def store_floats(chunk: gl.tensor, addresses: gl.tensor) -> None:
 
 
 @gluon.jit
+def store_codes(chunk: gl.tensor, addresses: gl.tensor) -> None:
+    """`store_floats`, but rounded to FP8 on the way, saturating at 448."""
+    TEXT: gl.constexpr = "{ .reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, $3, $2; st.shared.b16 [$4], pair; }"
+    gl.inline_asm_elementwise(TEXT, "=r,=r,f,f,r,r", [chunk, addresses], gl.int32, is_pure=False, pack=2)
+
+
+@gluon.jit
 def send(chunk: gl.tensor, address: gl.tensor, barrier: gl.tensor) -> None:
     """Write a chunk into another block's shared memory, for `receive`. Lane l's address is offset by 16 l."""
     STORE: gl.constexpr = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-    TEXT: gl.constexpr = f"{STORE} [$16], {{$8, $9, $10, $11}}, [$24]; {STORE} [$16+512], {{$12, $13, $14, $15}}, [$24];"
+    TEXT: gl.constexpr = (
+        f"{STORE} [$16], {{$8, $9, $10, $11}}, [$24]; {STORE} [$16+512], {{$12, $13, $14, $15}}, [$24];"
+    )
     operands = (chunk, address, barrier)
     gl.inline_asm_elementwise(TEXT, _constraints("=r", 8, 8, 16), operands, gl.int32, is_pure=False, pack=8)
 

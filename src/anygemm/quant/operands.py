@@ -30,8 +30,8 @@ def flatten_operand(plan: Plan, name: str, operand: Operand, keep: int = 1) -> O
 
 
 def align_rows(plan: Plan, summary: str, data: View) -> View:
-    """Copy an FP8 matrix into contiguous rows, padded with zeros to a multiple of 16."""
-    copy = plan.allocate((data.shape[0], align(data.shape[1], ALIGNMENT)), data.dtype)
+    """Copy FP8 matrices into contiguous rows, padded with zeros to a multiple of 16."""
+    copy = plan.allocate((*data.shape[:-1], align(data.shape[-1], ALIGNMENT)), data.dtype)
     portable.copy_matrix(plan, summary, data, copy)
     return copy
 

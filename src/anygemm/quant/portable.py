@@ -51,9 +51,9 @@ def widen_scales(plan: Plan, summary: str, scales: View, out: View) -> None:
 
 def copy_matrix(plan: Plan, summary: str, source: View, out: View) -> None:
     arguments: dict[str, Any] = {"source": Matrices.vectorised(source), "out": Matrices.vectorised(out)}
-    arguments["source_columns"] = Hinted(source.shape[1], wide=False)
-    constants = {"WHOLE_VECTORS": source.strides[0] == 1 and source.shape[0] % 16 == 0}
-    _launch(plan, "copy_matrix", summary, (1, *out.shape), (64, 128), arguments, constants)
+    arguments["source_columns"] = Hinted(source.shape[-1], wide=False)
+    constants = {"WHOLE_VECTORS": source.strides[-2] == 1 and source.shape[-2] % 16 == 0}
+    _launch(plan, "copy_matrix", summary, (1, *out.shape)[-3:], (64, 128), arguments, constants)
 
 
 def widen_pairs(plan: Plan, source: View, out: View) -> None:

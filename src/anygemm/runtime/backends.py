@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ def describe_device(device: torch.device) -> Device:
     """Query a device. A CUDA device needs its index."""
     if device.type != "cuda":
         return Device(device.type, device.type.upper())
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         processor = card.gcnArchName.partition(":")[0]
         return Device("amd", card.name, processor, card.multi_processor_count, warp_size=card.warp_size)

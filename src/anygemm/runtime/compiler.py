@@ -29,6 +29,7 @@ from anygemm.runtime.kernels import (
 _POINTER_TYPES = {
     torch.uint8: "*u8",
     torch.int32: "*i32",
+    torch.int64: "*i64",
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
@@ -126,7 +127,9 @@ def _compile(call: KernelCall, device: Device) -> Binary:
     limit = 0 if call.shared_memory else device.shared_memory
     if metadata["shared"] > limit:
         raise KernelError(f"{call.name} needs {metadata['shared']} bytes of shared memory and may use {limit}")
-    return Binary(metadata["name"], (metadata["num_warps"] + call.extra_warps) * device.warp_size, metadata["shared"], ptx, code)
+    return Binary(
+        metadata["name"], (metadata["num_warps"] + call.extra_warps) * device.warp_size, metadata["shared"], ptx, code
+    )
 
 
 @functools.cache

@@ -46,8 +46,8 @@ class _Arguments:
         self.words = (ctypes.c_uint64 * len(values))()
         self.table = (ctypes.c_void_p * len(values))()
         self.address = ctypes.addressof(self.table)
-        self.pointers: list[tuple[int, int]] = []
-        self.maps: list[tuple[Any, int]] = []
+        self.pointers: list[tuple[int, int, int]] = []
+        self.maps: list[tuple[Any, int, int]] = []
         first_word = ctypes.addressof(self.words)
         for index, value in enumerate(values):
             self.table[index] = first_word + 8 * index
@@ -56,9 +56,10 @@ class _Arguments:
             elif isinstance(value, (Long, Hinted)):
                 self.words[index] = value.value
             elif isinstance(value, Pointer):
-                self.pointers.append((index, value.view.slot))
+                self.pointers.append((index, value.view.slot, value.view.offset))
             elif isinstance(value, TensorMap):
-                self.maps.append((_encode(value, addresses[value.view.slot]), value.view.slot))
+                slot, offset = value.view.slot, value.view.offset
+                self.maps.append((_encode(value, addresses[slot] + offset), slot, offset))
                 self.table[index] = self.maps[-1][0].getPtr()
             else:
                 self.words[index] = int.from_bytes(struct.pack("<f", value), "little")
@@ -91,16 +92,17 @@ class DriverLaunch:
     def run(self, tensors: Sequence[torch.Tensor], addresses: Sequence[int]) -> None:
         if int(cuda.cuCtxGetCurrent()[1]) != self._context:  # Another device is selected, or the thread is new.
             with driver.on_device(self._index):
-                return self.run(tensors, addresses)
+                self.run(tensors, addresses)
+            return
         try:
             arguments = self._idle.pop()
         except IndexError:
             arguments = _Arguments(self._values, driver.launch_config(*self._geometry), addresses)
         words = arguments.words
-        for index, slot in arguments.pointers:
-            words[index] = addresses[slot]
-        for tensor_map, slot in arguments.maps:
-            if (result := cuda.cuTensorMapReplaceAddress(tensor_map, addresses[slot]))[0]:
+        for index, slot, offset in arguments.pointers:
+            words[index] = addresses[slot] + offset
+        for tensor_map, slot, offset in arguments.maps:
+            if (result := cuda.cuTensorMapReplaceAddress(tensor_map, addresses[slot] + offset))[0]:
                 driver.check(result, f"addressing an operand of {self._name}")
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         if stream != arguments.stream:
@@ -130,19 +132,22 @@ def _size(value: Any) -> int:
 
 def _encode(tensor_map: TensorMap, address: int) -> Any:
     view, (box_rows, box_columns) = tensor_map.view, tensor_map.box
-    (rows, columns), size = view.shape, view.dtype.itemsize
-    pitch = view.strides[0] * size if rows > 1 else align(columns * size, ALIGNMENT)
+    lengths, size = view.shape[::-1], view.dtype.itemsize  # The driver lists the innermost axis first.
+    pitches = [
+        stride * size if length > 1 else align(lengths[0] * size, ALIGNMENT)
+        for length, stride in zip(lengths[1:], view.strides[-2::-1], strict=True)
+    ]
     result = cuda.cuTensorMapEncodeTiled(
         _MAP_TYPES[view.dtype],
-        2,
+        view.ndim,
         address,
-        [cuda.cuuint64_t(columns), cuda.cuuint64_t(rows)],
-        [cuda.cuuint64_t(pitch)],
-        [cuda.cuuint32_t(box_columns), cuda.cuuint32_t(box_rows)],
-        [cuda.cuuint32_t(1)] * 2,
+        [cuda.cuuint64_t(length) for length in lengths],
+        [cuda.cuuint64_t(pitch) for pitch in pitches],
+        [cuda.cuuint32_t(side) for side in (box_columns, box_rows, 1)[: view.ndim]],
+        [cuda.cuuint32_t(1)] * view.ndim,
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         _SWIZZLES[box_columns * size],
         cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return driver.check(result, f"describing a {rows}x{columns} matrix to the copy engine")
+    return driver.check(result, f"describing a tensor of shape {list(view.shape)} to the copy engine")

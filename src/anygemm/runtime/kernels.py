@@ -34,7 +34,7 @@ class Hinted:
 
 @dataclass(slots=True)
 class TensorMap:
-    """A TMA descriptor of a matrix with aligned rows. The kernel sees its `symbol` as a constant."""
+    """A TMA descriptor of one matrix or a batch, with aligned rows. The kernel sees its `symbol` as a constant."""
 
     symbol: str
     view: View

@@ -51,7 +51,13 @@ class Operation:
                 else:
                     pointer = tensor.data_ptr()
                     pointers.append(pointer)
-                    key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, pointer % ALIGNMENT if pointer else None
+                    key += (
+                        tensor.shape,
+                        tensor.stride(),
+                        tensor.dtype,
+                        tensor.device,
+                        pointer % ALIGNMENT if pointer else None,
+                    )
             program = _programs.get(tuple(key))
         except (AttributeError, TypeError, RuntimeError):
             self._plan(tensors, options)  # Its checks name the argument at fault.

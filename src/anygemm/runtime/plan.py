@@ -64,7 +64,9 @@ class Plan:
         """Merge all but the last `keep` axes of an input, through a copy where its strides demand one."""
         flat = view.flattened(keep)
         if flat is None:
-            self.miss_tuned_path(f"the leading axes of {name} do not merge, so each call copies it", "Make it contiguous")
+            self.miss_tuned_path(
+                f"the leading axes of {name} do not merge, so each call copies it", "Make it contiguous"
+            )
             copy = self.allocate(view.shape, view.dtype)
             self.copy(f"copy {name} to merge its leading axes", copy, view)
             return self.flatten(name, copy, keep)

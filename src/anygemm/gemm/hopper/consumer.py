@@ -47,40 +47,64 @@ def consume(
     EPILOGUE: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
-    """`EPILOGUE(output, chunks, place, memory, warp, PASS, TILE)` stores one pass's totals, each warp on its own."""
+    """`EPILOGUE(output, totals, place, memory, warp, PASS, TILE)` stores one pass; the later ones are still whole."""
     PASSES: gl.constexpr = TILE.passes
     BANKS: gl.constexpr = TILE.banks
     UNROLL: gl.constexpr = TILE.unroll
     seat = _take_seat(work, memory, warp, TILE)
-    first_tile, step = ring.tile_run()
     first_k, end_k = ring.k_run(work)
     later_blocks = end_k - first_k - 1
     zeros = wgmma.zeros(TILE.rows, TILE.width)
     totals, banks, stage, phase = (zeros,) * PASSES, (zeros,) * BANKS, gl.to_tensor(0), gl.to_tensor(0)
-    last = gl.to_tensor(-1)
-    for index in range(first_tile, SCHEDULER.count(schedule), step):
-        previous = SCHEDULER.locate(schedule, work, gl.maximum(last, 0), TILE)
+    turn = gl.to_tensor(0)
+    while SCHEDULER.has_tile(schedule, memory, turn):
+        previous = SCHEDULER.locate(schedule, work, memory, gl.maximum(turn - 1, 0), TILE)
+        if SCHEDULER.release is not None:
+            SCHEDULER.release(memory, turn - 1)
         sm90.wait(ring.full_barrier(memory, stage), phase)
         state = State(totals, banks, _load_fragments(memory, stage, warp, TILE), stage, phase)
-        state = _multiply(state, later_blocks, memory, seat, 1, TILE, EPILOGUE, (last >= 0, output, previous))
-        for remaining in range(later_blocks - UNROLL, -1, -UNROLL):
+        state = _multiply(state, later_blocks, memory, seat, 1, TILE, EPILOGUE, (turn > 0, output, previous))
+        blocks = later_blocks
+        if TILE.is_grouped:
+            place = SCHEDULER.locate(schedule, work, memory, turn, TILE)
+            blocks = gl.where(place.row + 64 * (warp >> 2) < place.row_end, later_blocks, 0)
+        for remaining in range(blocks - UNROLL, -1, -UNROLL):
             state = _multiply(state, remaining, memory, seat, UNROLL, TILE, None, ())
         if UNROLL > 1:
-            for remaining in range(later_blocks % UNROLL - 1, -1, -1):
+            for remaining in range(blocks % UNROLL - 1, -1, -1):
                 state = _multiply(state, remaining, memory, seat, 1, TILE, None, ())
-        totals, banks, stage, phase, last = state.totals, state.banks, state.stage, state.phase, index
+        totals, banks, stage, phase = state.totals, state.banks, state.stage, state.phase
+        if TILE.is_grouped:
+            stage, phase = _stand_by(stage, phase, later_blocks - blocks, memory, seat, TILE)
+        turn += 1
     if TILE.takes_turns and warp < 4:
         sm90.wait_for_turn(0)  # The last turn that was given must be taken.
 
-    stores = last >= 0
+    stores = turn > 0
     if TILE.can_split and work.splits > 1:
         stores, combined = split_k.combine(totals[0], work.splits, memory, warp, TILE)
         totals = (combined,)
     if stores:
-        place = SCHEDULER.locate(schedule, work, last, TILE)
+        last = SCHEDULER.locate(schedule, work, memory, turn - 1, TILE)
         for part in gl.static_range(PASSES):
-            EPILOGUE(output, totals[part], place, memory, warp, part, TILE)
+            EPILOGUE(output, totals, last, memory, warp, part, TILE)
     sm90.wait_for_stores()
+
+
+@gluon.jit
+def _stand_by(
+    stage: gl.tensor, phase: gl.tensor, blocks: gl.tensor, memory: Memory, seat: Seat, TILE: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """A warpgroup with no live row passes its stages and its turns on, and leaves the tensor cores to the other."""
+    for remaining in range(blocks - 1, -1, -1):
+        sm90.arrive(seat.releases + 8 * stage, seat.is_releaser)
+        if TILE.takes_turns:
+            for _ in gl.static_range(TILE.passes * TILE.groups):
+                sm90.wait_for_turn(seat.warp >> 2)
+                sm90.give_turn(1 - (seat.warp >> 2))
+        stage, phase = ring.advance(stage, phase, memory)
+        sm90.wait(ring.full_barrier(memory, stage), phase, remaining == 0)
+    return stage, phase
 
 
 @gluon.jit
@@ -128,7 +152,7 @@ def _multiply(
             banks = _replace(banks, new % BANKS, pending)
             if EPILOGUE is not None and new % GROUPS == 0:
                 if previous[0]:
-                    EPILOGUE(previous[1], totals[new // GROUPS], previous[2], memory, seat.warp, new // GROUPS, TILE)
+                    EPILOGUE(previous[1], totals, previous[2], memory, seat.warp, new // GROUPS, TILE)
                 totals = _replace(totals, new // GROUPS, wgmma.zeros(TILE.rows, TILE.width))
             scales += (_read_scales(ring.scales(memory, stage, new % GROUPS, TILE), new % PER_BLOCK // GROUPS, TILE),)
             if new % PER_BLOCK == PER_BLOCK - 1:
@@ -172,6 +196,8 @@ def _start(
     tiles += PRODUCT % TILE.groups * (TILE.scale_depth // 16)
     left = fragments if TILE.keeps_left_in_registers else (tiles + warpgroup * (64 * ROW_BYTES // 16),)
     right = tiles + (TILE.rows + PRODUCT // TILE.groups * TILE.width) * ROW_BYTES // 16
+    if TILE.fence and TILE.gathers and PRODUCT == 0 and not TILE.keeps_left_in_registers:
+        sm90.publish_to_tensor_cores()
     if TILE.takes_turns:
         sm90.wait_for_turn(warpgroup)
     pending = wgmma.start(left, right, bank, TILE.scale_depth)

@@ -3,15 +3,15 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.hopper.records import Memory, Output
-from anygemm.gemm.hopper.schedulers import Place
+from anygemm.gemm.hopper.records import GatedOutput, Memory, Output, Place
 from anygemm.primitives import sm90, wgmma
+from anygemm.primitives.gating import gated
 
 
 @gluon.jit
 def store_direct(
     output: Output,
-    chunks: gl.tuple,
+    totals: gl.tuple,
     place: Place,
     memory: Memory,
     warp: gl.tensor,
@@ -19,17 +19,20 @@ def store_direct(
     TILE: gl.constexpr,
 ) -> None:
     """From registers to any strides."""
+    chunks, pointer = _with_zero_tail(totals[PASS], place, warp, TILE), output.pointer
+    if output.expert_stride is not None:
+        pointer += place.expert.to(gl.int64) * output.expert_stride
     for chunk in gl.static_range(len(chunks)):
-        rows, columns = _coordinates(place, PASS * TILE.width + chunk * wgmma.CHUNK, TILE)
+        rows, columns = _coordinates(place.row, place.column + PASS * TILE.width + chunk * wgmma.CHUNK, TILE)
         values = _with_addends(chunks[chunk], output, place, rows, columns, TILE)
-        inside = (rows < place.row_end) & (columns < place.column_end)
-        gl.store(output.pointer + _offsets(rows, output.row_stride, columns, output.column_stride), values, inside)
+        inside = (rows < place.reach) & (columns < place.column_end)
+        gl.store(pointer + _offsets(rows, output.row_stride, columns, output.column_stride), values, inside)
 
 
 @gluon.jit
 def store_staged(
     output: Output,
-    chunks: gl.tuple,
+    totals: gl.tuple,
     place: Place,
     memory: Memory,
     warp: gl.tensor,
@@ -40,37 +43,52 @@ def store_staged(
     """Through swizzled strips of shared memory and TMA, so that the warp does not wait for global memory."""
     DTYPE: gl.constexpr = output.pointer.dtype.element_ty
     SIZE: gl.constexpr = DTYPE.primitive_bitwidth // 8
-    STRIP: gl.constexpr = TILE.strip(SIZE)
-    PITCH: gl.constexpr = STRIP * SIZE
-    staging = memory.staging + warp * (16 * TILE.width * SIZE)
-    if SIZE == 2:
-        offset = (sm90.lane() & 15) * PITCH + (sm90.lane() & 16)
-    else:
-        rows, columns = _coordinates(Place(0, 0, 0, 0), 0, TILE)
-        offset = (rows & 15) * PITCH + columns * SIZE
-    swizzled = offset ^ ((offset >> 3) & (PITCH - 16))
+    if not TILE.is_grouped or place.row + 16 * warp < place.reach:
+        chunks, first = _with_zero_tail(totals[PASS], place, warp, TILE), place.column + PASS * TILE.width
+        sm90.wait_for_stores()
+        for chunk in gl.static_range(len(chunks)):
+            rows, columns = _coordinates(place.row, first + chunk * wgmma.CHUNK, TILE)
+            values = _with_addends(chunks[chunk], output, place, rows, columns, TILE).to(DTYPE)
+            if SIZE == 2:
+                wgmma.store_halves(values, _staging_address(memory, warp, chunk, SIZE, TILE))
+            else:
+                wgmma.store_floats(values, _staging_address(memory, warp, chunk, SIZE, TILE))
+        matrix = () if output.expert_stride is None else (place.expert,)
+        _send_strips(output.map, first, (place.row + 16 * warp,) + matrix, memory, warp, SIZE, ADD, TILE)
 
-    sm90.wait_for_stores()
-    for chunk in gl.static_range(len(chunks)):
-        rows, columns = _coordinates(place, PASS * TILE.width + chunk * wgmma.CHUNK, TILE)
-        values = _with_addends(chunks[chunk], output, place, rows, columns, TILE).to(DTYPE)
-        strip, within = chunk * wgmma.CHUNK // STRIP, chunk * wgmma.CHUNK % STRIP
-        destination = staging + (swizzled ^ (within * SIZE)) + strip * 16 * PITCH
-        if SIZE == 2:
-            wgmma.store_halves(values, destination)
-        else:
-            wgmma.store_floats(values, destination)
-    sm90.publish_to_copy_engine()
-    for first in gl.static_range(0, len(chunks) * wgmma.CHUNK, STRIP):
-        column = place.column + PASS * TILE.width + first
-        sm90.store_box(output.map, place.row + 16 * warp, column, staging + first * 16 * SIZE, ADD)
-    sm90.commit_stores()
+
+@gluon.jit
+def store_gated(
+    output: GatedOutput,
+    totals: gl.tuple,
+    place: Place,
+    memory: Memory,
+    warp: gl.tensor,
+    PASS: gl.constexpr,
+    TILE: gl.constexpr,
+) -> None:
+    """Join the two passes by the activation, and store each row's 128 results in FP8 with one scale."""
+    FORM: gl.constexpr = TILE.gating
+    if PASS == 0 and place.row + 16 * warp < place.row_end:
+        gates, ups = totals
+        chunks = ()
+        for chunk in gl.static_range(len(gates)):
+            chunks += (gated(gates[chunk], ups[chunk], output.alpha, output.beta, output.clamp, FORM),)
+        scale = wgmma.largest_in_rows(chunks, output.floor) * (1 / 448)
+        factor = gl.fdiv(1.0, scale)[:, None]
+        sm90.wait_for_stores()
+        for chunk in gl.static_range(len(chunks)):
+            wgmma.store_codes(chunks[chunk] * factor, _staging_address(memory, warp, chunk, 1, TILE))
+        _send_strips(output.map, place.column, (place.row + 16 * warp,), memory, warp, 1, False, TILE)
+        rows = place.row + gl.arange(0, TILE.rows, gl.SliceLayout(1, wgmma.layout(TILE.rows)))
+        offsets = _offsets(rows, output.row_stride, place.column // TILE.width, output.column_stride)
+        gl.store(output.scales + offsets, scale, rows < place.row_end)
 
 
 @gluon.jit
 def add_staged(
     output: Output,
-    chunks: gl.tuple,
+    totals: gl.tuple,
     place: Place,
     memory: Memory,
     warp: gl.tensor,
@@ -78,14 +96,62 @@ def add_staged(
     TILE: gl.constexpr,
 ) -> None:
     """Add to an FP32 output in L2. Each element gets one addition, so the result is repeatable."""
-    store_staged(output, chunks, place, memory, warp, PASS, TILE, True)
+    store_staged(output, totals, place, memory, warp, PASS, TILE, True)
 
 
 @gluon.jit
-def _coordinates(place: Place, FIRST: gl.constexpr, TILE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def _staging_address(
+    memory: Memory, warp: gl.tensor, CHUNK: gl.constexpr, SIZE: gl.constexpr, TILE: gl.constexpr
+) -> gl.tensor:
+    """Where a chunk goes: each lane's address for `store_halves`, else each element's."""
+    STRIP: gl.constexpr = TILE.strip(SIZE)
+    PITCH: gl.constexpr = STRIP * SIZE
+    if SIZE == 2:
+        offset = (sm90.lane() & 15) * PITCH + (sm90.lane() & 16)
+    else:
+        rows, columns = _coordinates(0, 0, TILE)
+        offset = (rows & 15) * PITCH + columns * SIZE
+    swizzled = offset ^ ((offset >> 3) & (PITCH - 16))
+    strip, within = CHUNK * wgmma.CHUNK // STRIP, CHUNK * wgmma.CHUNK % STRIP
+    return memory.staging + warp * (16 * TILE.width * SIZE) + (swizzled ^ (within * SIZE)) + strip * 16 * PITCH
+
+
+@gluon.jit
+def _send_strips(
+    MAP: gl.constexpr,
+    column: gl.tensor,
+    row: gl.tuple,
+    memory: Memory,
+    warp: gl.tensor,
+    SIZE: gl.constexpr,
+    ADD: gl.constexpr,
+    TILE: gl.constexpr,
+) -> None:
+    STRIP: gl.constexpr = TILE.strip(SIZE)
+    WIDTH: gl.constexpr = TILE.width
+    sm90.publish_to_copy_engine()
+    for first in gl.static_range(0, WIDTH, STRIP):
+        sm90.store_box(MAP, (column + first,) + row, memory.staging + (warp * WIDTH + first) * (16 * SIZE), ADD)
+    sm90.commit_stores()
+
+
+@gluon.jit
+def _with_zero_tail(chunks: gl.tuple, place: Place, warp: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+    if TILE.is_grouped and place.row_end < place.row + 16 * warp + 16:
+        rows, _ = _coordinates(place.row, 0, TILE)
+        cleared = ()
+        for chunk in gl.static_range(len(chunks)):
+            cleared += (gl.where(rows < place.row_end, chunks[chunk], 0.0),)
+        chunks = cleared
+    return chunks
+
+
+@gluon.jit
+def _coordinates(row: gl.tensor, column: gl.tensor, TILE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Those of a chunk with this corner."""
     LAYOUT: gl.constexpr = wgmma.layout(TILE.rows)
-    rows = place.row + gl.arange(0, TILE.rows, gl.SliceLayout(1, LAYOUT))
-    columns = place.column + gl.arange(0, wgmma.CHUNK, gl.SliceLayout(0, LAYOUT)) + FIRST
+    rows = row + gl.arange(0, TILE.rows, gl.SliceLayout(1, LAYOUT))
+    columns = column + gl.arange(0, wgmma.CHUNK, gl.SliceLayout(0, LAYOUT))
     return rows[:, None], columns[None, :]
 
 

@@ -7,6 +7,7 @@ from anygemm.gemm.hopper import epilogues, ring, schedulers
 from anygemm.gemm.hopper.consumer import consume
 from anygemm.gemm.hopper.producer import produce
 from anygemm.gemm.hopper.records import DenseSchedule, Memory, Output, Side, Work
+from anygemm.gemm.layout import Layout
 from anygemm.primitives import sm90
 
 
@@ -21,9 +22,21 @@ def hopper_dense_gemm(
     EPILOGUE: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
-    if output.map is not None and sm90.warp() == TILE.warps + 3:  # The spare loader.
-        sm90.prefetch_map(output.map)
     _run_roles(left, right, output, schedule, work, memory, schedulers.DENSE, getattr(epilogues, EPILOGUE), TILE)
+
+
+@gluon.jit
+def hopper_grouped_gemm(
+    left: Side,
+    right: Side,
+    output: gl.tuple,
+    layout: Layout,
+    work: Work,
+    memory: Memory,
+    EPILOGUE: gl.constexpr,
+    TILE: gl.constexpr,
+) -> None:
+    _run_roles(left, right, output, layout, work, memory, schedulers.GROUPED, getattr(epilogues, EPILOGUE), TILE)
 
 
 @gluon.jit
@@ -40,6 +53,8 @@ def _run_roles(
 ) -> None:
     memory = ring.locate_memory(memory)
     warp = sm90.warp()
+    if output.map is not None and warp == TILE.warps + 3:  # The spare loader.
+        sm90.prefetch_map(output.map)
     if warp >= TILE.warps:
         produce(left, right, schedule, work, memory, warp - TILE.warps, SCHEDULER, TILE)
     else:

@@ -1,14 +1,15 @@
 """The loading warpgroup: one warp brings the operands by TMA, and one for each side copies its scales.
 
 Scales travel word by word, so they may have any strides and block size and are never laid out anew.
+The two warps with the least to do also gather the left operand, where its rows are scattered.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anygemm.gemm import problem
-from anygemm.gemm.hopper import records, ring
-from anygemm.gemm.hopper.records import Memory, Side, Work
+from anygemm.gemm.hopper import gather, records, ring
+from anygemm.gemm.hopper.records import Memory, Place, Side, Work
 from anygemm.primitives import sm90
 
 K_BLOCK = gl.constexpr(problem.K_BLOCK)
@@ -16,10 +17,18 @@ K_BLOCK = gl.constexpr(problem.K_BLOCK)
 
 @gluon.jit
 def produce(
-    left: Side, right: Side, schedule: gl.tuple, work: Work, memory: Memory, role: gl.tensor, SCHEDULER: gl.constexpr, TILE: gl.constexpr
+    left: Side,
+    right: Side,
+    schedule: gl.tuple,
+    work: Work,
+    memory: Memory,
+    role: gl.tensor,
+    SCHEDULER: gl.constexpr,
+    TILE: gl.constexpr,
 ) -> None:
     if role == 0:
-        sm90.prefetch_map(left.map)
+        if not TILE.gathers:
+            sm90.prefetch_map(left.map)
         sm90.prefetch_map(right.map)
     sm90.sync_block()
     sm90.set_registers(records.LOADER_REGISTERS, False)
@@ -31,36 +40,45 @@ def produce(
         _load_operands(left, right, schedule, work, memory, SCHEDULER, TILE)
     else:
         if (role & 2) == 0:
-            _load_scales(left, schedule, work, memory, SCHEDULER, TILE, True)
+            _load_scales(left, left, schedule, work, memory, SCHEDULER, TILE, True)
         elif (role & 1) == 0:
-            _load_scales(right, schedule, work, memory, SCHEDULER, TILE, False)
+            _load_scales(right, left, schedule, work, memory, SCHEDULER, TILE, False)
+        elif SCHEDULER.run is not None:
+            SCHEDULER.run(schedule, memory, TILE)
     if work.splits > 1:
         sm90.cluster_wait()
+
+
+@gluon.jit
+def _take_tile(
+    schedule: gl.tuple, work: Work, memory: Memory, turn: gl.tensor, SCHEDULER: gl.constexpr, TILE: gl.constexpr
+) -> Place:
+    place = SCHEDULER.locate(schedule, work, memory, turn, TILE)
+    if SCHEDULER.release is not None:
+        SCHEDULER.release(memory, turn)
+    return place
 
 
 @gluon.jit
 def _load_operands(
     left: Side, right: Side, schedule: gl.tuple, work: Work, memory: Memory, SCHEDULER: gl.constexpr, TILE: gl.constexpr
 ) -> None:
-    half = sm90.cluster_rank() * (TILE.columns // 2)
-    first_tile, step = ring.tile_run()
     first_k, end_k = ring.k_run(work)
-    stage, phase = gl.to_tensor(0), gl.to_tensor(1)
+    stage, phase, turn = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
     sm90.follow_previous_kernel()
-    for index in range(first_tile, SCHEDULER.count(schedule), step):
-        place = SCHEDULER.locate(schedule, work, index, TILE)
+    while SCHEDULER.has_tile(schedule, memory, turn):
+        place = _take_tile(schedule, work, memory, turn, SCHEDULER, TILE)
+        gathered = gather.find_rows(left, place, 1, TILE)
         for k in range(first_k * K_BLOCK, end_k * K_BLOCK, K_BLOCK):
-            full = ring.full_barrier(memory, stage)
-            left_tile = memory.operands + stage * TILE.operand_bytes
-            right_tile = left_tile + TILE.rows * K_BLOCK
             sm90.wait(ring.empty_barrier(memory, stage), phase)
-            sm90.arrive_expecting(full, work.stage_bytes)
-            sm90.load_box(left_tile, left.map, place.row, k, full, left.policy)
-            if work.sharers > 1:
-                sm90.load_box(right_tile + half * K_BLOCK, right.map, place.column + half, k, full, right.policy, True)
-            else:
-                sm90.load_box(right_tile, right.map, place.column, k, full, right.policy)
+            _load_stage(left, right, place, k, stage, work, memory, TILE)
+            if TILE.gathers:
+                gather.copy_rows(memory.operands + stage * TILE.operand_bytes, left, place, gathered, k, work.k, 1)
+                sm90.arrive_after_copies(ring.full_barrier(memory, stage), gl.to_tensor(True))
             stage, phase = ring.advance(stage, phase, memory)
+        turn += 1
+    if TILE.gathers:
+        sm90.wait_for_copies()
     if work.sharers > 1:  # Stay until the other block's last arrivals have reached our barriers.
         for _ in range(memory.stages):
             sm90.wait(ring.empty_barrier(memory, stage), phase)
@@ -68,8 +86,50 @@ def _load_operands(
 
 
 @gluon.jit
+def _load_stage(
+    left: Side,
+    right: Side,
+    place: Place,
+    k: gl.tensor,
+    stage: gl.tensor,
+    work: Work,
+    memory: Memory,
+    TILE: gl.constexpr,
+) -> None:
+    full = ring.full_barrier(memory, stage)
+    left_tile = memory.operands + stage * TILE.operand_bytes
+    right_tile = left_tile + TILE.rows * K_BLOCK
+    if TILE.gathers:
+        sm90.arrive_expecting(full, right.box_rows * (TILE.columns // TILE.result_columns * K_BLOCK))
+    elif TILE.is_grouped:
+        rows = (gl.maximum(place.row_end - place.row, 0) + left.box_rows - 1) & -left.box_rows
+        sm90.arrive_expecting(full, (rows + right.box_rows * (TILE.columns // TILE.result_columns)) * K_BLOCK)
+        for row in range(0, rows, left.box_rows):
+            _load_box(left_tile + row * K_BLOCK, left, place, place.row + row, k, full, False)
+    else:
+        sm90.arrive_expecting(full, (left.box_rows + right.box_rows * work.sharers) * K_BLOCK)
+        _load_box(left_tile, left, place, place.row, k, full, False)
+    if work.sharers > 1:
+        half = sm90.cluster_rank() * (TILE.columns // 2)
+        _load_box(right_tile + half * K_BLOCK, right, place, place.column + half, k, full, True)
+    else:
+        _load_box(right_tile, right, place, place.column, k, full, False)
+    if TILE.gating is not None:
+        _load_box(right_tile + TILE.width * K_BLOCK, right, place, place.column + place.column_end, k, full, False)
+
+
+@gluon.jit
+def _load_box(
+    tile: gl.tensor, side: Side, place: Place, row: gl.tensor, k: gl.tensor, full: gl.tensor, TO_PAIR: gl.constexpr
+) -> None:
+    corner = (k, row) if side.expert_stride is None else (k, row, place.expert)
+    sm90.load_box(tile, side.map, corner, full, side.policy, TO_PAIR)
+
+
+@gluon.jit
 def _load_scales(
     side: Side,
+    left: Side,
     schedule: gl.tuple,
     work: Work,
     memory: Memory,
@@ -79,29 +139,49 @@ def _load_scales(
 ) -> None:
     """Rows and depths past the end take the last scale: their data is zero, or their result is never stored."""
     COUNT: gl.constexpr = TILE.rows if LEFT else TILE.column_scales
-    SPAN: gl.constexpr = 1 if LEFT else TILE.scale_span
     OFFSET: gl.constexpr = 0 if LEFT else 4 * TILE.rows
     GROUPS: gl.constexpr = TILE.groups
+    GATHERS: gl.constexpr = TILE.gathers and not LEFT
     lane = sm90.lane()
-    first_tile, step = ring.tile_run()
     first_k, end_k = ring.k_run(work)
-    stage, phase = gl.to_tensor(0), gl.to_tensor(1)
+    stage, phase, turn = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
     sm90.follow_previous_kernel()
-    for index in range(first_tile, SCHEDULER.count(schedule), step):
-        place = SCHEDULER.locate(schedule, work, index, TILE)
-        first, end = (place.row, place.row_end) if LEFT else (place.column, place.column_end)
+    while SCHEDULER.has_tile(schedule, memory, turn):
+        place = _take_tile(schedule, work, memory, turn, SCHEDULER, TILE)
+        scales = side.scales
+        if side.expert_stride is not None:
+            scales += (place.expert >> side.expert_shift).to(gl.int64) * side.expert_stride
+        gathered = gather.find_rows(left, place, 0, TILE) if GATHERS else ()
         sources = ()
         for word in gl.static_range(0, COUNT, 32):
-            row = gl.minimum(first + (word + lane) * SPAN, end - 1)
-            sources += (side.scales + (row >> side.row_shift).to(gl.int64) * side.row_stride,)
+            row = _row_of_scale(side, place, word + lane, TILE, LEFT)
+            sources += (scales + (row >> side.row_shift).to(gl.int64) * side.row_stride,)
         for k in range(first_k * K_BLOCK, end_k * K_BLOCK, K_BLOCK):
             sm90.wait(ring.empty_barrier(memory, stage), phase)
+            if GATHERS:
+                gather.copy_rows(memory.operands + stage * TILE.operand_bytes, left, place, gathered, k, work.k, 0)
             for group in gl.static_range(GROUPS):
                 along = (gl.minimum(k + group * TILE.scale_depth, work.k - 1) >> side.k_shift).to(gl.int64)
                 slot = ring.scales(memory, stage, group, TILE) + OFFSET + 4 * lane
                 for word in gl.static_range(0, COUNT, 32):
                     enabled = gl.to_tensor(True) if word + 32 <= COUNT else lane < COUNT - word
                     sm90.copy_word(slot + 4 * word, sources[word // 32] + along * side.k_stride, enabled)
-            sm90.arrive_after_words(ring.full_barrier(memory, stage), lane < COUNT)
+            sm90.arrive_after_copies(ring.full_barrier(memory, stage), lane < (32 if GATHERS else COUNT))
             stage, phase = ring.advance(stage, phase, memory)
-    sm90.wait_for_words()
+        turn += 1
+    sm90.wait_for_copies()
+
+
+@gluon.jit
+def _row_of_scale(side: Side, place: Place, index: gl.tensor, TILE: gl.constexpr, LEFT: gl.constexpr) -> gl.tensor:
+    """The operand's row whose scale is the stage's `index`-th."""
+    if LEFT:
+        row = gl.minimum(place.row + index, place.row_end - 1)
+        if TILE.gathers:
+            row = gl.load(side.sources + row)
+    elif TILE.gating is not None:
+        column = index * TILE.scale_span
+        row = place.column + column % TILE.width + gl.where(column < TILE.width, 0, place.column_end)
+    else:
+        row = gl.minimum(place.column + index * TILE.scale_span, place.column_end - 1)
+    return row

@@ -8,17 +8,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anygemm.core.integers import align, lowest_bit
-from anygemm.gemm.problem import K_BLOCK
+from anygemm.gemm.problem import K_BLOCK, LayoutKind
 
 MAX_STAGES = 16
+QUEUE_SLOTS = 8
+SLOT_BYTES = 48  # Two barriers and a place.
 LOADER_WARPS = 4
 LOADER_REGISTERS = 40
+BAND_ROWS = 2048  # About the side of the square that one wave of the largest tiles covers.
 
 # Byte offsets in shared memory. The regions after the scales are placed by `Memory`.
 FULL_BARRIERS = 0
 EMPTY_BARRIERS = FULL_BARRIERS + 8 * MAX_STAGES
 SPLIT_BARRIERS = EMPTY_BARRIERS + 8 * MAX_STAGES
-SCALES = SPLIT_BARRIERS + 8 * 4
+QUEUE = SPLIT_BARRIERS + 8 * 4  # For grouped tiles only. The scales follow.
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,27 @@ class Tile:
     swapped: bool = False  # The weights are the left operand, which suits few tokens.
     scale_depth: int = K_BLOCK  # How far along K a pair of scales holds.
     scale_span: int = 1  # Columns that share a scale: 1, or a power of two from 16 that divides `width`.
+    layout: LayoutKind | None = None  # Of a grouped GEMM.
+    gathers: bool = False  # The left operand's rows are picked by `Side.sources`.
+    gating: str | None = None  # The activation's form. The two passes are then gates and their ups.
     rs: bool = False
+    fence: bool = True
 
     @property
     def columns(self) -> int:
         return self.width * self.passes
+
+    @property
+    def result_columns(self) -> int:
+        return self.width if self.gating else self.columns
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.layout is not None
+
+    @property
+    def scales_start(self) -> int:
+        return QUEUE + QUEUE_SLOTS * SLOT_BYTES * self.is_grouped
 
     @property
     def warps(self) -> int:
@@ -89,7 +108,7 @@ class Tile:
     @property
     def can_split(self) -> bool:
         """Whether the kernel holds the code to split K. Larger tiles would spend the gain on the exchange."""
-        return self.passes == 1 and self.width <= 160
+        return self.passes == 1 and self.width <= 160 and not self.is_grouped
 
     def strip(self, itemsize: int) -> int:
         """Columns of one TMA store."""
@@ -116,6 +135,14 @@ class Side(NamedTuple):
     row_shift: Any
     k_shift: Any
     policy: Any  # For L2.
+    box_rows: Any  # Of one TMA load. A grouped tile loads only as many boxes as its live rows need.
+    # With a matrix for each expert:
+    expert_stride: Any = None  # Of the scales.
+    expert_shift: Any = None
+    # In place of `map`, where live row i is row `sources[i]` of `data`:
+    sources: Any = None
+    data: Any = None
+    data_stride: Any = None
 
 
 class Work(NamedTuple):
@@ -126,7 +153,6 @@ class Work(NamedTuple):
     blocks_per_split: Any
     longer_splits: Any  # The first splits take one K block more.
     sharers: Any  # 2 when blocks with tiles one above the other each load half of their common right tile.
-    stage_bytes: Any  # What TMA delivers to a stage, which is less than it holds for a short operand.
 
 
 class DenseSchedule(NamedTuple):
@@ -142,6 +168,17 @@ class DenseSchedule(NamedTuple):
     by_last_band: Any
 
 
+class Place(NamedTuple):
+    """A tile's first row and column in the result, and the ends of the live ones."""
+
+    row: Any
+    column: Any
+    row_end: Any
+    column_end: Any
+    reach: Any  # The rows from `row_end` to here are written as zeros.
+    expert: Any
+
+
 class Output(NamedTuple):
     """Strides are in the accumulator's orientation. Unused fields are None."""
 
@@ -154,3 +191,15 @@ class Output(NamedTuple):
     addend_column_stride: Any
     bias: Any
     bias_stride: Any
+    expert_stride: Any  # With a matrix for each expert.
+
+
+class GatedOutput(NamedTuple):
+    map: Any
+    scales: Any
+    row_stride: Any
+    column_stride: Any
+    floor: Any  # Of a block's largest magnitude.
+    alpha: Any
+    beta: Any
+    clamp: Any

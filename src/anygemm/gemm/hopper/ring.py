@@ -7,7 +7,7 @@ reads it, in both blocks of a sharing pair, is done.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.hopper import records
+from anygemm.gemm.hopper import records, tile_queue
 from anygemm.gemm.hopper.records import Memory, Work
 from anygemm.primitives import sm90
 
@@ -21,14 +21,16 @@ def locate_memory(offsets: Memory) -> Memory:
 @gluon.jit
 def init_barriers(work: Work, memory: Memory, warp: gl.tensor, TILE: gl.constexpr) -> None:
     """The first four warps take a quarter each."""
-    LOADERS: gl.constexpr = 1 + 32 + min(TILE.column_scales, 32)  # The TMA warp, and each lane that copies scales.
+    COPYING_LANES: gl.constexpr = 96 if TILE.gathers else 32 + min(TILE.column_scales, 32)
     STAGES: gl.constexpr = records.MAX_STAGES
     if warp < 4:
         for stage in gl.static_range(0, STAGES, 4):
-            sm90.init_barrier(full_barrier(memory, stage + warp), LOADERS)
+            sm90.init_barrier(full_barrier(memory, stage + warp), 1 + COPYING_LANES)
             sm90.init_barrier(empty_barrier(memory, stage + warp), TILE.warps * work.sharers)
         if TILE.can_split:
             sm90.init_barrier(split_barrier(memory, warp), 1)
+        if TILE.is_grouped:
+            tile_queue.init_barriers(memory, warp, TILE)
         sm90.publish_barriers()
 
 
@@ -50,7 +52,7 @@ def split_barrier(memory: Memory, slot: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def scales(memory: Memory, stage: gl.tensor, GROUP: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
-    return memory.base + records.SCALES + GROUP * TILE.group_scale_bytes + stage * TILE.scale_bytes
+    return memory.base + TILE.scales_start + GROUP * TILE.group_scale_bytes + stage * TILE.scale_bytes
 
 
 @gluon.jit
@@ -62,12 +64,6 @@ def advance(stage: gl.tensor, phase: gl.tensor, memory: Memory) -> tuple[gl.tens
 @gluon.jit
 def is_clustered(work: Work) -> gl.tensor:
     return work.splits * work.sharers > 1
-
-
-@gluon.jit
-def tile_run() -> tuple[gl.tensor, gl.tensor]:
-    """This cluster's first tile, and the step to its next."""
-    return sm90.read("%clusterid.x"), sm90.read("%nclusterid.x")
 
 
 @gluon.jit

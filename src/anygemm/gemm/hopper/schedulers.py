@@ -1,43 +1,45 @@
-"""Schedulers say how many tiles there are and where each lies. Every warp role asks the same one."""
+"""Schedulers give a block its tiles, one for each turn from 0. Every warp role asks the same one."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.hopper.records import DenseSchedule, Work
+from anygemm.gemm.hopper import tile_queue
+from anygemm.gemm.hopper.records import DenseSchedule, Memory, Place, Work
 from anygemm.primitives import sm90
-
-
-class Place(NamedTuple):
-    """A tile's first row and column, and the ends of the live ones."""
-
-    row: Any
-    column: Any
-    row_end: Any
-    column_end: Any
 
 
 @dataclass(frozen=True, repr=False)
 class Scheduler:
-    count: Any  # (schedule) -> tiles, a cluster's tiles counting as one
-    locate: Any  # (schedule, work, index, TILE) -> Place
+    has_tile: Any  # (schedule, memory, turn) -> whether there is one; it may wait to know
+    locate: Any  # (schedule, work, memory, turn, TILE) -> Place
+    release: Any = None  # (memory, turn): the warp will not locate this turn again, which may be -1
+    run: Any = None  # (schedule, memory, TILE): the work of the spare loader
 
 
 @gluon.jit
-def _count_dense(schedule: DenseSchedule) -> gl.tensor:
-    return schedule.tiles
+def _has_dense_tile(schedule: DenseSchedule, memory: Memory, turn: gl.tensor) -> gl.tensor:
+    return _dense_index(turn) < schedule.tiles
 
 
 @gluon.jit
-def _locate_dense(schedule: DenseSchedule, work: Work, index: gl.tensor, TILE: gl.constexpr) -> Place:
+def _dense_index(turn: gl.tensor) -> gl.tensor:
+    return sm90.read("%clusterid.x") + turn * sm90.read("%nclusterid.x")
+
+
+@gluon.jit
+def _locate_dense(schedule: DenseSchedule, work: Work, memory: Memory, turn: gl.tensor, TILE: gl.constexpr) -> Place:
+    index = _dense_index(turn)
     band = _divide(index, schedule.by_band_tiles)
     within, is_full = index - band * schedule.band_tiles, band < schedule.full_bands
     across = _divide(within, gl.where(is_full, schedule.by_band, schedule.by_last_band))
     down = band * schedule.band + within - across * gl.where(is_full, schedule.band, schedule.last_band)
     down = down * work.sharers + (sm90.cluster_rank() & (work.sharers - 1))
-    return Place(down * TILE.rows, across * TILE.columns, schedule.rows, schedule.columns)
+    return Place(
+        down * TILE.rows, across * TILE.columns, schedule.rows, schedule.columns, schedule.rows, gl.to_tensor(0)
+    )
 
 
 @gluon.jit
@@ -48,4 +50,5 @@ def _divide(x: gl.tensor, reciprocal: gl.tensor) -> gl.tensor:
     return ((wide * (reciprocal >> 32).to(gl.uint32).to(gl.uint64) + low) >> 30).to(gl.int32)
 
 
-DENSE = gl.constexpr(Scheduler(_count_dense, _locate_dense))
+DENSE = gl.constexpr(Scheduler(_has_dense_tile, _locate_dense))
+GROUPED = gl.constexpr(Scheduler(tile_queue.has_tile, tile_queue.locate, tile_queue.release, tile_queue.fill))

@@ -27,7 +27,9 @@ def combine(
         for sender in range(splits - 1):
             summed = ()
             for chunk in gl.static_range(len(chunks)):
-                summed += (chunks[chunk] + wgmma.receive(inbox + sender * SHARE + chunk * wgmma.CHUNK_BYTES, TILE.rows),)
+                summed += (
+                    chunks[chunk] + wgmma.receive(inbox + sender * SHARE + chunk * wgmma.CHUNK_BYTES, TILE.rows),
+                )
             chunks = summed
     else:
         destination = sm90.in_block(inbox + (rank - (rank > owner).to(gl.int32)) * SHARE, owner)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from anygemm.core.device import Device
 from anygemm.core.integers import align, ceil_div, lowest_bit
-from anygemm.gemm.hopper.records import MAX_STAGES, SCALES, Memory, Tile
+from anygemm.gemm.hopper.records import MAX_STAGES, Memory, Tile
 from anygemm.gemm.problem import K_BLOCK
 
 # Each tile with its time for one K block. That follows the bytes that cross shared memory, not the tensor work.
@@ -25,9 +25,9 @@ BLOCK_TIMES = {
     Tile(128, 192): 0.514,
     Tile(128, 128, passes=2): 0.671,
 }
-_BYTES_PER_MICROSECOND = 3.9e6
+BYTES_PER_MICROSECOND = 3.9e6
 _STORE_TIME = 0.46 / 16384  # For each element of the last tile, whose store nothing hides.
-_TILE_TIME = 0.63 / 16384  # For each element of every tile.
+TILE_TIME = 0.63 / 16384  # For each element of every tile.
 _SPLIT_TIME = 0.36
 _EXCHANGE_TIME = 1.65 / 65536  # For each byte that a block receives.
 
@@ -115,7 +115,7 @@ def lay_out_memory(tiling: Tiling, demands: Demands, shared_memory: int) -> tupl
     beyond = staging + _exchange_bytes(tiling)
     stages = min(MAX_STAGES, max(_BYTES_IN_FLIGHT // (K_BLOCK * (tile.rows if tile.swapped else tile.columns)), 8))
     while True:
-        operands = align(SCALES + stages * tile.scale_bytes, 1024)
+        operands = align(tile.scales_start + stages * tile.scale_bytes, 1024)
         end = operands + stages * tile.operand_bytes
         if end + beyond <= shared_memory:
             return Memory(stages, 0, operands, end, end + staging), end + beyond
@@ -131,8 +131,8 @@ def _time(tiling: Tiling, block_time: float, m: int, n: int, k: int, sms: int) -
     tile, (down, across) = tiling.tile, tiling.extent(m, n)
     area = tile.rows * tile.columns
     waves = ceil_div(down * across * tiling.sharers * tiling.splits, sms)
-    computing = waves * (ceil_div(ceil_div(k, K_BLOCK), tiling.splits) * block_time + area * _TILE_TIME)
-    moving = ((m + n) * k + 2 * m * n) / _BYTES_PER_MICROSECOND
+    computing = waves * (ceil_div(ceil_div(k, K_BLOCK), tiling.splits) * block_time + area * TILE_TIME)
+    moving = ((m + n) * k + 2 * m * n) / BYTES_PER_MICROSECOND
     exchanging = _SPLIT_TIME + _exchange_bytes(tiling) * _EXCHANGE_TIME if tiling.splits > 1 else 0
     overlapped: float = (computing**4 + moving**4) ** 0.25  # A maximum that is rounded where the two are close.
     return overlapped + area * _STORE_TIME + exchanging

@@ -1,33 +1,18 @@
 """Turn a dense problem and its tiling into launches of the portable kernels."""
 
-from dataclasses import dataclass
-
 import torch
 
-from anygemm.core.formats import Operand
-from anygemm.core.integers import align, ceil_div, log2
+from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import View
-from anygemm.gemm.portable.records import Side
+from anygemm.gemm.portable.records import Mode, Side
 from anygemm.gemm.portable.tiling import MAX_SPLITS, Tiling, choose_tiling
 from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, Problem
 from anygemm.quant.portable import widen_pairs
-from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer
+from anygemm.runtime.kernels import Hinted, KernelCall, Matrices
 from anygemm.runtime.plan import Plan
 
 _BAND_ROWS = 1024
 _SUM_COLUMNS = 512
-
-
-@dataclass(frozen=True)
-class Mode:
-    """The kernel's compile-time switches."""
-
-    fine_scales: bool
-    ragged_k: bool
-    left_shares_scale: bool  # All rows of a tile.
-    right_shares_scale: bool
-    left_widened: bool
-    stages: int
 
 
 def plan_gemm(plan: Plan, problem: Problem) -> None:
@@ -51,21 +36,14 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
         left = left._replace(data=wide)
     down, across = ceil_div(left.data.shape[0], tiling.rows), ceil_div(right.data.shape[0], tiling.columns)
     arguments = {
-        "left": _side(left, hinted=tiling.swapped),
-        "right": _side(right, hinted=not tiling.swapped),
+        "left": Side.of(left, is_weight=tiling.swapped),
+        "right": Side.of(right, is_weight=not tiling.swapped),
         **_matrices(targets, tiling.swapped),
         "k": Hinted(k, wide=False),
         "split_depth": Hinted(split_depth, wide=False),
         "band": min(down, _BAND_ROWS // tiling.rows),
     }
-    mode = Mode(
-        fine_scales=fine_scales,
-        ragged_k=k % depth != 0,
-        left_shares_scale=tiling.swapped and b.block[0] >= tiling.rows,
-        right_shares_scale=not tiling.swapped and b.block[0] >= tiling.columns,
-        left_widened=tiling.widened,
-        stages=tiling.stages,
-    )
+    mode = Mode.of(tiling, k, problem.scale_depth, b.block[0])
     call = KernelCall(
         "anygemm.gemm.portable.kernels:portable_gemm",
         arguments,
@@ -94,11 +72,3 @@ def _sum_splits(plan: Plan, parts: View, final: dict[str, View | None]) -> None:
 
 def _matrices(views: dict[str, View | None], swapped: bool) -> dict[str, Matrices | None]:
     return {name: Matrices.optional(view, swapped) for name, view in views.items()}
-
-
-def _side(operand: Operand, hinted: bool) -> Side:
-    """Only the weight's row count is compiled for: a change of M must cost no kernel."""
-    data, scales, (block_rows, block_depth) = operand
-    rows = Hinted(data.shape[0], wide=False) if hinted else data.shape[0]
-    codes, _, row_stride, _ = Matrices.vectorised(data)
-    return Side(codes, Hinted(data.shape[1]) if data.shape[0] == 1 else row_stride, Pointer(scales, hinted=False), *map(Long, scales.strides), rows, log2(block_rows), log2(block_depth))

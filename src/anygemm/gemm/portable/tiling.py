@@ -1,5 +1,6 @@
 """Choose the portable kernel's tiling: a pure function of the problem and the device."""
 
+import math
 from typing import NamedTuple
 
 from anygemm.core.device import Device
@@ -9,6 +10,7 @@ from anygemm.gemm.problem import MMA_DEPTH
 MAX_SPLITS = 16
 _BLOCKS_PER_SM = 2  # What their registers allow.
 _WIDEN_FROM = 1024  # Rows of the other operand, which is how often each widened value is used.
+_WIDENED_BYTES = 60_000_000
 
 
 class Tiling(NamedTuple):
@@ -34,11 +36,26 @@ def choose_tiling(m: int, n: int, k: int, scale_depth: int, device: Device, dete
     if scale_depth < MMA_DEPTH:
         return Tiling(32, 32, stages=1)
     tiling = _tile(m, n, device, deterministic)
+    if not deterministic and _widens(m, n, k, device):
+        tiling = Tiling(64, 128, stages=3, swapped=n < m, widened=True)
+    splits = 1 if deterministic else _splits(tiling.tiles(m, n), k, device)
+    return _fit_stages(tiling, scale_depth, device)._replace(splits=splits)
+
+
+def choose_grouped_tiling(
+    rows: float, experts: int, n: int, scale_depth: int, device: Device, deterministic: bool
+) -> Tiling:
+    """For experts of `rows` rows on average."""
+    if scale_depth < MMA_DEPTH:
+        return Tiling(32, 32, stages=1)
+    busy_experts = math.ceil(experts * min(rows, 1))
+    return _fit_stages(_tile(math.ceil(1.3 * rows), n * busy_experts, device, deterministic), scale_depth, device)
+
+
+def _fit_stages(tiling: Tiling, scale_depth: int, device: Device) -> Tiling:
     stage_bytes = (tiling.rows * (2 if tiling.widened else 1) + tiling.columns) * scale_depth
     stages = min(tiling.stages, (device.shared_memory - 4096) // stage_bytes)  # The rest holds scales.
-    if device.kind == "amd":
-        stages = min(stages, 2)
-    return tiling._replace(stages=stages, splits=1 if deterministic else _splits(tiling.tiles(m, n), k, device))
+    return tiling._replace(stages=min(stages, 2) if device.kind == "amd" else stages)
 
 
 def _tile(m: int, n: int, device: Device, deterministic: bool) -> Tiling:
@@ -49,9 +66,12 @@ def _tile(m: int, n: int, device: Device, deterministic: bool) -> Tiling:
     if m <= 64:
         rows = 64 if has_fp8 or n < 32 * device.sms - 256 else 128  # A taller tile decodes the tokens less often.
         return Tiling(rows, max(next_power_of_two(m), 16), swapped=True)
-    if not has_fp8 and device.kind == "nvidia" and max(m, n) >= _WIDEN_FROM and m >= _WIDEN_FROM // 4:
-        return Tiling(64, 128, stages=3, swapped=n < m, widened=True)
     return general
+
+
+def _widens(m: int, n: int, k: int, device: Device) -> bool:
+    decodes = device.kind == "nvidia" and device.capability < 89
+    return decodes and max(m, n) >= _WIDEN_FROM and m >= _WIDEN_FROM // 4 and 2 * min(m, n) * k <= _WIDENED_BYTES
 
 
 def _splits(tiles: int, k: int, device: Device) -> int:

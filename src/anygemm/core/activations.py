@@ -1,0 +1,53 @@
+"""The functions that join an expert's gate and up projections."""
+
+import math
+from dataclasses import dataclass
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.settings import is_number
+
+
+@dataclass(frozen=True)
+class SwiGLU:
+    """`gate * sigmoid(alpha * gate) * (up + beta)`, after `gate = min(gate, clamp)` and `up = clip(up, ±clamp)`."""
+
+    clamp: float | None = None
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.clamp is not None and not (is_number(self.clamp) and self.clamp > 0):
+            raise bad_argument("SwiGLU", "clamp", "be None or a number above 0", repr(self.clamp))
+        _check_finite("SwiGLU", alpha=self.alpha, beta=self.beta)
+
+
+@dataclass(frozen=True)
+class SiTU:
+    """`alpha * tanh(gate / alpha) * sigmoid(gate) * beta * tanh(up / beta)`. With `beta=0`, `up` is used as it is."""
+
+    alpha: float = 4.0
+    beta: float = 25.0
+
+    def __post_init__(self) -> None:
+        _check_finite("SiTU", alpha=self.alpha, beta=self.beta)
+        if self.alpha == 0:
+            raise bad_argument("SiTU", "alpha", "differ from 0", self.alpha)
+
+
+Activation = SwiGLU | SiTU
+
+
+def kernel_form(activation: Activation) -> tuple[str, float, float, float]:
+    """What `primitives.gating.gated` takes: its compile-time FORM, then alpha, beta and the clamp."""
+    alpha, beta = float(activation.alpha), float(activation.beta)
+    if isinstance(activation, SiTU):
+        return "situ" if beta else "situ gate", alpha, beta, math.inf
+    if activation == SwiGLU():
+        return "silu", alpha, beta, math.inf
+    return "swiglu", alpha, beta, float(activation.clamp or math.inf)
+
+
+def _check_finite(operation: str, **values: float) -> None:
+    for name, value in values.items():
+        if not (is_number(value) and math.isfinite(value)):
+            raise bad_argument(operation, name, "be a finite number", repr(value))

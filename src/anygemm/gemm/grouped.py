@@ -1,0 +1,188 @@
+"""`grouped_linear`, and the checks and planning that every grouped FP8 GEMM goes through."""
+
+import math
+
+import torch
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import (
+    FLOAT_DTYPES,
+    Operand,
+    Pair,
+    check_dtype,
+    check_lengths,
+    describe_operand,
+    split_pair,
+)
+from anygemm.core.settings import is_number
+from anygemm.core.views import View
+from anygemm.gemm import reference
+from anygemm.gemm.functions import check_output, check_writable, prepare_operands
+from anygemm.gemm.hopper import grouped as hopper
+from anygemm.gemm.portable import grouped as portable
+from anygemm.gemm.problem import Gating, GroupedProblem, Groups, LayoutKind
+from anygemm.quant.operands import flatten_operand
+from anygemm.runtime.operation import Operation
+from anygemm.runtime.plan import Plan
+
+MAX_ALIGNMENT = 1 << 15  # A row count that is rounded up to it must fit 32 bits.
+
+_PLANNERS = {"hopper": hopper.plan_grouped, "portable": portable.plan_grouped, "reference": reference.plan_grouped}
+
+
+def grouped_linear(
+    x: Pair,
+    weight: Pair,
+    *,
+    row_experts: torch.Tensor | None = None,
+    ends: torch.Tensor | None = None,
+    counts: torch.Tensor | None = None,
+    alignment: int = 128,
+    expected_rows: float | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """Multiply each expert's rows of `x` by that expert's `weight[g].T`, in block-scaled FP8.
+
+    One of `row_experts`, `ends` and `counts`, an int32 vector on the device, says which rows are whose. The other
+    rows may hold anything. Their results are zero in the rest of a live block, and unspecified elsewhere.
+
+    Args:
+        x: A pair `(data, scales)` of shape [M, K], or [G, M, K] with `counts`.
+        weight: A pair of shape [G, N, K].
+        row_experts: [M], each row's expert or -1. A block of `alignment` rows has one expert, and its -1s come last.
+        ends: [G]. Expert g has the rows from `ends[g - 1]`, rounded up to `alignment`, to `ends[g]`.
+        counts: [G]. Expert g has the first `counts[g]` rows of `x[g]`.
+        alignment: The rows of a block, with `row_experts` or `ends`.
+        expected_rows: An expert's live rows on average. It only picks the tiles.
+        out: [M, N], or [G, M, N] with `counts`, in BF16, FP16 or FP32. It must not overlap the inputs.
+        out_dtype: The result's dtype. By default that of `out`, else BF16.
+
+    Returns:
+        `out`, or a new contiguous tensor. No gradient is recorded.
+    """
+    name = "grouped_linear"
+    check_writable(name, out)
+    tensors = (*split_pair(name, "x", x), *split_pair(name, "weight", weight), row_experts, ends, counts, out)
+    results = _grouped_linear(tensors, alignment, expected_rows, out_dtype)
+    if out is None:
+        return results[0]
+    torch.autograd.graph.increment_version(out)
+    return out
+
+
+def check_alignment(operation: str, alignment: int) -> int:
+    if not is_number(alignment) or alignment not in range(1, MAX_ALIGNMENT + 1):
+        raise bad_argument(operation, "alignment", f"be an integer from 1 to {MAX_ALIGNMENT}", repr(alignment))
+    return int(alignment)
+
+
+def describe_groups(
+    operation: str,
+    names: tuple[str, str, str],
+    a: View,
+    b: View,
+    kind: LayoutKind,
+    layout: View,
+    alignment: int,
+    expected_rows: float | None,
+) -> Groups:
+    """Check the data of both operands and the layout against each other. `names` are theirs, in that order."""
+    (a_name, b_name, layout_name), rank = names, 3 if kind == "counts" else 2
+    if b.ndim != 3:
+        raise bad_argument(operation, b_name, "have 3 dimensions, [experts, N, K]", f"shape {list(b.shape)}")
+    if a.ndim != rank:
+        raise bad_argument(operation, a_name, f"have {rank} dimensions", f"shape {list(a.shape)}")
+    (experts, _, k), rows, like_b = b.shape, a.shape[-2], f"like {b_name} of shape {list(b.shape)}"
+    if a.shape[-1] != k:
+        raise bad_argument(operation, a_name, f"have K = {k} {like_b}", f"shape {list(a.shape)}")
+    if rank == 3 and a.shape[0] != experts:
+        raise bad_argument(operation, a_name, f"have {experts} groups {like_b}", f"shape {list(a.shape)}")
+    check_dtype(operation, layout_name, layout.dtype, (torch.int32,))
+    length, each = (rows, f"row of {a_name}") if kind == "row_experts" else (experts, f"group of {b_name}")
+    if layout.shape != (length,):
+        raise bad_argument(operation, layout_name, f"have shape [{length}], one for each {each}", list(layout.shape))
+    if expected_rows is None:
+        expected_rows = rows if rank == 3 else rows / max(experts, 1)
+    elif not is_number(expected_rows) or not math.isfinite(expected_rows):
+        raise bad_argument(operation, "the expected rows", "be a finite number", repr(expected_rows))
+    hint = min(max(float(expected_rows), 0.0), rows)
+    return Groups(kind, layout, 1 if rank == 3 else check_alignment(operation, alignment), hint)
+
+
+def check_grouped_output(operation: str, names: tuple[str, str, str], a: View, b: View, out: View) -> None:
+    shape = (*a.shape[:-1], b.shape[1])
+    if out.shape != shape:
+        operands = f"{names[0]} of shape {list(a.shape)} and {names[1]} of shape {list(b.shape)}"
+        groups = f", with {b.shape[0]} groups like" if a.ndim == 3 else " for"
+        raise bad_argument(operation, names[2], f"have shape {list(shape)}{groups} {operands}", list(out.shape))
+    check_output(operation, names[2], out, shape)
+
+
+def fuses_gating(plan: Plan, a_block: int, b: Operand, groups: Groups) -> bool:
+    """Whether `plan_grouped` takes a `gating` here, and is faster with it than a separate activation would be."""
+    return plan.backend == "hopper" and hopper.fuses_gating(plan, a_block, b, groups)
+
+
+def plan_grouped(
+    plan: Plan,
+    names: tuple[str, str],
+    a: Operand,
+    b: Operand,
+    out: View,
+    groups: Groups,
+    sources: View | None = None,
+    gating: Gating | None = None,
+) -> None:
+    """Add a `GroupedProblem`, whose shapes have been checked, to a plan."""
+    if out.numel == 0 or b.data.shape[0] == 0:
+        return
+    if b.data.shape[2] == 0:
+        plan.compute("write the sum of no products", reference.store, out)
+        return
+    check_lengths(plan.operation, names[0], a.data.shape + out.shape)
+    check_lengths(plan.operation, names[1], b.data.shape)
+    shape = out.shape[-2], *b.data.shape[1:]
+    a, b = flatten_operand(plan, names[0], a, a.data.ndim - 1), flatten_operand(plan, names[1], b, 2)
+    a, b = prepare_operands(plan, names, a, b)
+    _PLANNERS[plan.backend](plan, GroupedProblem(shape, a, b, out, groups, sources, gating))
+
+
+def _plan_grouped_linear(
+    plan: Plan,
+    x_data: View,
+    x_scales: View,
+    weight_data: View,
+    weight_scales: View,
+    row_experts: View | None,
+    ends: View | None,
+    counts: View | None,
+    out: View | None,
+    alignment: int,
+    expected_rows: float | None,
+    out_dtype: torch.dtype | None,
+) -> tuple[View, ...]:
+    name = plan.operation
+    layouts: dict[LayoutKind, View | None] = {"row_experts": row_experts, "ends": ends, "counts": counts}
+    given = {kind: layout for kind, layout in layouts.items() if layout is not None}
+    if len(given) != 1:
+        raise bad_argument(name, "exactly one of row_experts, ends and counts", "be given", list(given) or "none")
+    ((kind, layout),) = given.items()
+    groups = describe_groups(name, ("x", "weight", kind), x_data, weight_data, kind, layout, alignment, expected_rows)
+    a, b = describe_operand(name, "x", x_data, x_scales), describe_operand(name, "weight", weight_data, weight_scales)
+    if out_dtype is not None:
+        check_dtype(name, "the result (out_dtype)", out_dtype, FLOAT_DTYPES)
+    result = out or plan.allocate((*x_data.shape[:-1], weight_data.shape[1]), out_dtype or torch.bfloat16)
+    check_grouped_output(name, ("x", "weight", "out"), x_data, weight_data, result)
+    check_dtype(name, "out", result.dtype, (out_dtype or result.dtype,))
+    plan_grouped(plan, ("x", "weight"), a, b, result, groups)
+    return (result,) if out is None else ()
+
+
+_OPTIONAL = ("row_experts", "ends", "counts", "out")
+_grouped_linear = Operation(
+    "grouped_linear",
+    ("the data of x", "the scales of x", "the data of weight", "the scales of weight", *_OPTIONAL),
+    _plan_grouped_linear,
+    optional=_OPTIONAL,
+)

@@ -1,0 +1,132 @@
+"""The grouped scheduler: a spare warp reads the layout, and queues this block's tiles for the other warps.
+
+Blocks take the live tiles in turn. Each counts them for itself, 32 segments at a time, so there is no launch before
+this one and no table in memory. A block's n-th tile is its `turn` n, and an expert of -1 ends the queue.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from anygemm.gemm.hopper import records
+from anygemm.gemm.hopper.records import Memory, Place, Work
+from anygemm.gemm.layout import Layout
+from anygemm.gemm.segments import entry, read_segment
+from anygemm.primitives import lanes, sm90
+from anygemm.primitives.tile_order import banded
+
+SLOTS = gl.constexpr(records.QUEUE_SLOTS)
+# Offsets in a slot.
+FULL = gl.constexpr(0)
+EMPTY = gl.constexpr(8)
+FIELDS = gl.constexpr(16)
+PREFETCHED_SEGMENTS = gl.constexpr(1024)
+
+
+@gluon.jit
+def init_barriers(memory: Memory, warp: gl.tensor, TILE: gl.constexpr) -> None:
+    """The first four warps take a quarter each."""
+    for first in gl.static_range(0, SLOTS, 4):
+        sm90.init_barrier(_slot(memory, first + warp) + FULL, 1)
+        sm90.init_barrier(_slot(memory, first + warp) + EMPTY, TILE.warps + records.LOADER_WARPS - 1)
+
+
+@gluon.jit
+def has_tile(layout: Layout, memory: Memory, turn: gl.tensor) -> gl.tensor:
+    sm90.wait(_slot(memory, turn) + FULL, _phase(turn))
+    return _field(memory, turn, 0) >= 0
+
+
+@gluon.jit
+def locate(layout: Layout, work: Work, memory: Memory, turn: gl.tensor, TILE: gl.constexpr) -> Place:
+    row, column, row_end = _field(memory, turn, 1), _field(memory, turn, 2), _field(memory, turn, 3)
+    return Place(row, column, row_end, layout.columns, _field(memory, turn, 4), _field(memory, turn, 0))
+
+
+@gluon.jit
+def release(memory: Memory, turn: gl.tensor) -> None:
+    sm90.sync_warp()
+    sm90.arrive(_slot(memory, turn) + EMPTY, (sm90.lane() == 0) & (turn >= 0))
+
+
+@gluon.jit
+def fill(layout: Layout, memory: Memory, TILE: gl.constexpr) -> None:
+    KIND: gl.constexpr = TILE.layout
+    index, turn = gl.program_id(0), gl.to_tensor(0)
+    sm90.follow_previous_kernel()
+    _prefetch(layout, KIND)
+    for start in range(0, layout.segments, 32):
+        experts, firsts, ends, reaches = read_segment(layout, start + sm90.lane(), KIND)
+        if KIND == "row_experts":
+            reaches = _join_blocks(layout, experts, firsts, reaches)
+        counts = (reaches - firsts + TILE.rows - 1) // TILE.rows * layout.across
+        tiles = lanes.total(counts)
+        while index < tiles:
+            tile_ends = lanes.running_total(counts)
+            owner = lanes.lowest(lanes.where_true(tile_ends > index))
+            first, reach = lanes.take(firsts, owner), lanes.take(reaches, owner)
+            within = index - lanes.take(tile_ends - counts, owner)
+            height = (reach - first + TILE.rows - 1) // TILE.rows
+            down, across = banded(within, height, layout.across, records.BAND_ROWS // TILE.rows)
+            row = first + down * TILE.rows
+            reach = gl.minimum(reach, row + TILE.rows)
+            if KIND == "row_experts":
+                row_end = _live_end(layout, row, reach, TILE.rows)
+            else:
+                row_end = gl.minimum(lanes.take(ends, owner), reach)
+            _push(memory, turn, (lanes.take(experts, owner), row, across * TILE.result_columns, row_end, reach))
+            index, turn = index + gl.num_programs(0), turn + 1
+        index -= tiles
+    _push(memory, turn, (-1,))
+
+
+@gluon.jit
+def _prefetch(layout: Layout, KIND: gl.constexpr) -> None:
+    """The walk would otherwise wait for memory at each of its steps."""
+    for start in range(32, gl.minimum(layout.segments, PREFETCHED_SEGMENTS), 32):
+        index = gl.minimum(start + sm90.lane(), layout.segments - 1)
+        if KIND == "row_experts":
+            index *= layout.alignment
+        sm90.prefetch(layout.entries + index.to(gl.int64) * layout.stride)
+
+
+@gluon.jit
+def _join_blocks(layout: Layout, experts: gl.tensor, firsts: gl.tensor, reaches: gl.tensor) -> gl.tensor:
+    """Give a run of one expert's full blocks to its first lane, so that tiles span blocks and share weights in L2."""
+    lane = sm90.lane()
+    follows_full_block = entry(layout, gl.maximum(firsts - 1, 0)) >= 0
+    continues = (lane > 0) & (reaches > firsts) & follows_full_block & (lanes.take(experts, lane - 1) == experts)
+    last = lanes.lowest(lanes.where_true(~continues) & (-2 << lane)) - 1
+    return gl.where(continues, firsts, lanes.take(reaches, last))
+
+
+@gluon.jit
+def _live_end(layout: Layout, row: gl.tensor, reach: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
+    end = row
+    for offset in gl.static_range(0, ROWS, 32):
+        candidate = gl.minimum(row + offset + sm90.lane(), reach - 1)
+        end = gl.where(entry(layout, candidate) >= 0, candidate + 1, end)
+    return lanes.largest(end)
+
+
+@gluon.jit
+def _push(memory: Memory, turn: gl.tensor, fields: gl.tuple) -> None:
+    sm90.wait(_slot(memory, turn) + EMPTY, _phase(turn) ^ 1)
+    for field in gl.static_range(len(fields)):
+        sm90.store_integer(_slot(memory, turn) + FIELDS + 4 * field, fields[field])
+    sm90.sync_warp()
+    sm90.arrive(_slot(memory, turn) + FULL, sm90.lane() == 0)
+
+
+@gluon.jit
+def _field(memory: Memory, turn: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    return sm90.load_integer(_slot(memory, turn) + FIELDS + 4 * INDEX)
+
+
+@gluon.jit
+def _slot(memory: Memory, turn: gl.tensor) -> gl.tensor:
+    return memory.base + records.QUEUE + (turn & (SLOTS - 1)) * records.SLOT_BYTES
+
+
+@gluon.jit
+def _phase(turn: gl.tensor) -> gl.tensor:
+    return ((turn & SLOTS) != 0).to(gl.int32)

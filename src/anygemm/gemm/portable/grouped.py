@@ -1,0 +1,49 @@
+"""Turn a grouped problem into a launch of the portable kernel."""
+
+from anygemm.gemm.layout import Layout
+from anygemm.gemm.portable.records import Mode, Side
+from anygemm.gemm.portable.tiling import Tiling, choose_grouped_tiling
+from anygemm.gemm.problem import MMA_DEPTH, GroupedProblem
+from anygemm.runtime.kernels import Hinted, KernelCall, Matrices
+from anygemm.runtime.plan import Plan
+
+_BLOCKS_PER_SM = 12  # More than fit at once, so that the GPU's own scheduler evens out the work.
+
+
+def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
+    (_, n, k), a, b, out, groups, sources, _ = problem
+    experts, scale_depth = b.data.shape[0], problem.scale_depth
+    if scale_depth >= MMA_DEPTH:
+        k = b.data.shape[2]  # With its padding, which lies in the last scale block and keeps the loads whole.
+    tiling = plan.settings.tiling
+    if not isinstance(tiling, Tiling):
+        deterministic = plan.settings.deterministic
+        tiling = choose_grouped_tiling(groups.expected_rows, experts, n, scale_depth, plan.device, deterministic)
+    tokens, width = (tiling.columns, tiling.rows) if tiling.swapped else (tiling.rows, tiling.columns)
+    layout = Layout.of(problem, width)
+    arguments = {
+        "tokens": Side.of(a, is_weight=False, sources=sources),
+        "weights": Side.of(b, is_weight=True),
+        "out": Matrices.vectorised(out),
+        "layout": layout,
+        "k": Hinted(k, wide=False),
+    }
+    constants = {
+        "KIND": groups.kind,
+        "SWAPPED": tiling.swapped,
+        "TOKENS": tokens,
+        "WIDTH": width,
+        "DEPTH": max(scale_depth, MMA_DEPTH),
+        "MODE": Mode.of(tiling, k, scale_depth, b.block[1]),
+        "ARCH": plan.device.capability,
+    }
+    call = KernelCall(
+        "anygemm.gemm.portable.kernels:portable_grouped_gemm",
+        arguments,
+        constants,
+        grid=plan.grid(min(problem.most_tiles_down(tokens) * layout.across, _BLOCKS_PER_SM * plan.device.sms)),
+        warps=tiling.warps,
+        stages=tiling.stages,
+        summary=str(tiling),
+    )
+    plan.launch(call)

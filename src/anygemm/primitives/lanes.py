@@ -1,0 +1,49 @@
+"""Exchanges between the lanes of a warp, on scalars that differ by lane as `sm90.lane()` does."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from anygemm.primitives import sm90
+
+
+@gluon.jit
+def take(value: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    """Another lane's value. Lane numbers wrap around."""
+    return _exchange("shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", "=r,r,r", (value, lane))
+
+
+@gluon.jit
+def where_true(condition: gl.tensor) -> gl.tensor:
+    """A mask with a bit for each lane."""
+    TEXT: gl.constexpr = "{ .reg .pred on; setp.ne.b32 on, $1, 0; vote.sync.ballot.b32 $0, on, 0xffffffff; }"
+    return _exchange(TEXT, "=r,r", (condition.to(gl.int32),))
+
+
+@gluon.jit
+def lowest(mask: gl.tensor) -> gl.tensor:
+    """The first lane in a mask, or 32 if it has none."""
+    return _exchange("{ brev.b32 $0, $1; clz.b32 $0, $0; }", "=r,r", (mask,))
+
+
+@gluon.jit
+def total(value: gl.tensor) -> gl.tensor:
+    return _exchange("redux.sync.add.s32 $0, $1, 0xffffffff;", "=r,r", (value,))
+
+
+@gluon.jit
+def largest(value: gl.tensor) -> gl.tensor:
+    return _exchange("redux.sync.max.s32 $0, $1, 0xffffffff;", "=r,r", (value,))
+
+
+@gluon.jit
+def running_total(value: gl.tensor) -> gl.tensor:
+    """The sum over this lane and those before it."""
+    for step in gl.static_range(5):
+        earlier = sm90.lane() - (1 << step)
+        value += gl.where(earlier >= 0, take(value, earlier), 0)
+    return value
+
+
+@gluon.jit
+def _exchange(TEXT: gl.constexpr, CONSTRAINTS: gl.constexpr, operands: gl.tuple) -> gl.tensor:
+    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, operands, gl.int32, is_pure=False, pack=1)
