@@ -4,6 +4,10 @@ from anygemm.core.activations import SiTU, SwiGLU
 from anygemm.core.errors import AnygemmError, ArgumentError, KernelError, SlowPathError
 from anygemm.core.formats import Quantized
 from anygemm.core.settings import configure, override
+from anygemm.experts.activation import activate
+from anygemm.experts.layer import moe
+from anygemm.experts.permutation import Permuted, permute, unpermute
+from anygemm.experts.workspace import moe_workspace_size
 from anygemm.gemm.functions import linear
 from anygemm.gemm.grouped import grouped_linear
 from anygemm.quant.functions import dequantize, quantize
@@ -16,15 +20,21 @@ __all__ = [
     "ArgumentError",
     "Explanation",
     "KernelError",
+    "Permuted",
     "Quantized",
     "SiTU",
     "SlowPathError",
     "SwiGLU",
+    "activate",
     "configure",
     "dequantize",
     "explain",
     "grouped_linear",
     "linear",
+    "moe",
+    "moe_workspace_size",
     "override",
+    "permute",
     "quantize",
+    "unpermute",
 ]

@@ -58,25 +58,35 @@ def dequantize(quantized: Pair, dtype: torch.dtype = torch.float32) -> torch.Ten
 
 def plan_quantize(plan: Plan, x: View, scheme: Scheme) -> Operand:
     """Add the quantisation of `x`, whose dtype and scheme have been checked, to a plan."""
+    result = allocate_quantized(plan, x.shape, scheme)
+    if x.numel:
+        quantize_into(plan, x, result, scheme)
+    return result
+
+
+def allocate_quantized(plan: Plan, shape: tuple[int, ...], scheme: Scheme) -> Operand:
     block_rows, block_columns = scheme.block
-    keep = 1 if block_rows == 1 and x.flattened(1) else 2
-    counts = [*x.shape[:-1], ceil_div(x.shape[-1], block_columns * scheme.packing)]
-    if x.ndim > 1:
+    counts = [*shape[:-1], ceil_div(shape[-1], block_columns * scheme.packing)]
+    if len(shape) > 1:
         counts[-2] = ceil_div(counts[-2], block_rows)
     strides = row_major(counts)
     if block_rows == 1 and scheme.column_major:
         strides = (*row_major(counts[:-1]), align(max(math.prod(counts[:-1]), 1), 4))
-    pitch = align(x.shape[-1], ALIGNMENT if scheme.aligned_rows else 1)
-    data = plan.allocate(x.shape, FP8, row_major((*x.shape[:-1], pitch)))
+    pitch = align(shape[-1], ALIGNMENT if scheme.aligned_rows else 1)
+    data = plan.allocate(shape, FP8, row_major((*shape[:-1], pitch)))
     scales = plan.allocate(counts, scheme.scale_dtype, strides)
-    if x.numel:
-        views = [plan.flatten("x", plan.flatten("x", view, keep), 2) for view in (x, data, scales)]
-        check_lengths(plan.operation, "x", views[0].shape)
-        if plan.backend == "reference":
-            plan.compute("quantise in PyTorch", reference.quantize, *views, scheme)
-        else:
-            portable.quantize(plan, views[0], views[1], views[2], scheme)
-    return Operand(data, scales, ((1,) * x.ndim + scheme.block)[-x.ndim :])
+    return Operand(data, scales, ((1,) * len(shape) + scheme.block)[-len(shape) :])
+
+
+def quantize_into(plan: Plan, x: View, out: Operand, scheme: Scheme) -> None:
+    """`x` is not empty, and the leading axes of `out` merge."""
+    keep = 1 if scheme.block[0] == 1 and x.flattened(1) else 2
+    views = [plan.flatten("x", plan.flatten("x", view, keep), 2) for view in (x, out.data, out.scales)]
+    check_lengths(plan.operation, "x", views[0].shape)
+    if plan.backend == "reference":
+        plan.compute("quantise in PyTorch", reference.quantize, *views, scheme)
+    else:
+        portable.quantize(plan, views[0], views[1], views[2], scheme)
 
 
 def plan_dequantize(plan: Plan, name: str, operand: Operand, dtype: torch.dtype) -> View:

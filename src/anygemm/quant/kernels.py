@@ -33,17 +33,8 @@ def quantize_blocks(
         batch, top, left = _locate(tile, rows, columns, ROWS, COLUMNS)
         row, column, inside = _cover(top, left, rows, columns, ROWS, COLUMNS)
         values = tl.load(address(x, batch, row, column), inside, other=0.0).to(tl.float32)
-        blocks = values.reshape(DOWN, BLOCK_ROWS, ACROSS, BLOCK_COLUMNS)
-
-        # Magnitudes order like their bits, and as integers a NaN wins the maximum instead of vanishing.
-        largest = tl.max(tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=3), axis=1)
-        largest = largest.to(tl.float32, bitcast=True)
-        scale = tl.div_rn(tl.where(largest < floor, floor, largest), 448.0)
-        if POWER_OF_TWO:
-            bits = tl.minimum(scale.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x7F800000)
-            scale = ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
-        scaled = blocks * tl.div_rn(1.0, scale)[:, None, :, None]
-        tl.store(address(data, batch, row, column), encode_fp8(scaled.reshape(ROWS, COLUMNS), ARCH), inside)
+        codes, scale = quantize_tile(values, floor, BLOCK_ROWS, BLOCK_COLUMNS, POWER_OF_TWO, ARCH)
+        tl.store(address(data, batch, row, column), codes, inside)
 
         scale_rows = tl.cdiv(rows, BLOCK_ROWS)
         row, column, inside = _cover(top // BLOCK_ROWS, left // BLOCK_COLUMNS, scale_rows, scale_columns, DOWN, ACROSS)
@@ -53,6 +44,30 @@ def quantize_blocks(
         else:
             stored = scale
         tl.store(address(scales, batch, row, column), stored, inside)
+
+
+@triton.jit
+def quantize_tile(
+    values: tl.tensor,
+    floor: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The codes and the scales of an FP32 matrix of whole blocks."""
+    ROWS: tl.constexpr = values.shape[0]
+    COLUMNS: tl.constexpr = values.shape[1]
+    blocks = values.reshape(ROWS // BLOCK_ROWS, BLOCK_ROWS, COLUMNS // BLOCK_COLUMNS, BLOCK_COLUMNS)
+    # Magnitudes order like their bits, and as integers a NaN wins the maximum instead of vanishing.
+    largest = tl.max(tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=3), axis=1)
+    largest = largest.to(tl.float32, bitcast=True)
+    scale = tl.div_rn(tl.where(largest < floor, floor, largest), 448.0)
+    if POWER_OF_TWO:
+        bits = tl.minimum(scale.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x7F800000)
+        scale = ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    scaled = blocks * tl.div_rn(1.0, scale)[:, None, :, None]
+    return encode_fp8(scaled.reshape(ROWS, COLUMNS), ARCH), scale
 
 
 @triton.jit

@@ -33,6 +33,7 @@ _POINTER_TYPES = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
+    torch.float64: "*fp64",
 }
 _compiling = threading.Lock()  # Triton's front end is not known to be safe across threads.
 

@@ -1,0 +1,158 @@
+"""`activate`: its checks and plan."""
+
+import torch
+
+from anygemm.core.activations import Activation, SwiGLU
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import BLOCKS, FP8, Pair, Quantized, check_dtype, check_lengths, split_pair
+from anygemm.core.integers import align, ceil_div
+from anygemm.core.settings import check_flag, is_number
+from anygemm.core.views import View
+from anygemm.experts import portable, reference
+from anygemm.gemm.functions import check_writable
+from anygemm.gemm.grouped import check_alignment
+from anygemm.gemm.problem import Groups, LayoutKind
+from anygemm.quant.functions import allocate_quantized, check_float_input
+from anygemm.quant.scheme import Scheme
+from anygemm.runtime.operation import Operation
+from anygemm.runtime.plan import Plan
+
+SILU = SwiGLU()
+
+
+def activate(
+    gate_up: torch.Tensor,
+    *,
+    row_experts: torch.Tensor | None = None,
+    ends: torch.Tensor | None = None,
+    counts: torch.Tensor | None = None,
+    alignment: int = 128,
+    activation: Activation = SILU,
+    block: int = 128,
+    power_of_two: bool = False,
+    out: Pair | None = None,
+) -> Quantized:
+    """Compute `silu(gate) * up`, or another activation, in FP32 and quantise each row to FP8.
+
+    At most one of `row_experts`, `ends` and `counts` says which rows are live, as for `grouped_linear`. The other
+    rows are neither read nor written. With none of them, all rows are live.
+
+    Args:
+        gate_up: [M, 2I] in BF16, FP16 or FP32, gates first. [G, M, 2I] with `counts`, and [..., 2I] with no layout.
+        row_experts: [M], each row's expert or -1.
+        ends: [G], the end of each expert's rows.
+        counts: [G], the live rows of each matrix.
+        alignment: The rows of a block, with `row_experts` or `ends`.
+        activation: A `SwiGLU` or a `SiTU`.
+        block: Columns that share a scale, a power of two up to 128.
+        power_of_two: Round the scales up to powers of two.
+        out: A pair of FP8 data [..., I] and FP32 scales. It must not overlap the inputs.
+
+    Returns:
+        `out`, or contiguous data with column-major scales.
+    """
+    if out is None:
+        tensors = gate_up, row_experts, ends, counts, None, None
+        return Quantized(*_activate(tensors, alignment, activation, block, power_of_two, False))
+    data, scales = split_pair("activate", "out", out)
+    check_writable("activate", data)
+    check_writable("activate", scales)
+    _activate((gate_up, row_experts, ends, counts, data, scales), alignment, activation, block, power_of_two, True)
+    torch.autograd.graph.increment_version((data, scales))
+    return Quantized(data, scales)
+
+
+def check_activation(operation: str, activation: object) -> None:
+    if not isinstance(activation, Activation):
+        raise bad_argument(operation, "activation", "be a SwiGLU or a SiTU", repr(activation))
+
+
+def plan_activate(
+    plan: Plan, gate_up: View, data: View, scales: View, groups: Groups | None, activation: Activation, scheme: Scheme
+) -> None:
+    """The views are matrices or batches, and not empty. Columns of `data` past the result's get zeros."""
+    gate_up, data, scales = (plan.flatten("gate_up", view, 2) for view in (gate_up, data, scales))
+    if plan.backend == "reference":
+        views = gate_up, data, scales, groups and groups.layout
+        plan.compute("activate and quantise in PyTorch", reference.activate, *views, groups, activation, scheme)
+    else:
+        portable.activate(plan, gate_up, data, scales, groups, activation, scheme)
+
+
+def _describe_groups(name: str, gate_up: View, layouts: dict[LayoutKind, View | None], alignment: int) -> Groups | None:
+    given = {kind: layout for kind, layout in layouts.items() if layout is not None}
+    if not given:
+        return None
+    if len(given) > 1:
+        raise bad_argument(name, "at most one of row_experts, ends and counts", "be given", list(given))
+    ((kind, layout),) = given.items()
+    rank, shape = 3 if kind == "counts" else 2, list(gate_up.shape)
+    if gate_up.ndim != rank:
+        raise bad_argument(name, "gate_up", f"have {rank} dimensions with {kind}", f"shape {shape}")
+    check_dtype(name, kind, layout.dtype, (torch.int32,))
+    if layout.ndim != 1:
+        raise bad_argument(name, kind, "have 1 dimension", f"shape {list(layout.shape)}")
+    if kind != "ends" and layout.shape[0] != shape[0]:
+        raise bad_argument(name, kind, f"have shape [{shape[0]}] for gate_up of shape {shape}", list(layout.shape))
+    check_lengths(name, kind, layout.shape)
+    return Groups(kind, layout, 1 if rank == 3 else check_alignment(name, alignment), 0.0)
+
+
+def _checked_part(operation: str, name: str, part: View | None, shape: tuple[int, ...], dtype: torch.dtype) -> View:
+    if part is None:
+        raise bad_argument(operation, name, "be a tensor", None)
+    check_dtype(operation, name, part.dtype, (dtype,))
+    if part.shape != shape:
+        raise bad_argument(operation, name, f"have shape {list(shape)}", list(part.shape))
+    if part.overlaps_itself or not part.flattened(2):
+        expected = "have its own memory for each element, and batch axes that merge"
+        raise bad_argument(operation, name, expected, f"strides {list(part.strides)}")
+    return part
+
+
+def _plan_activate(
+    plan: Plan,
+    gate_up: View,
+    row_experts: View | None,
+    ends: View | None,
+    counts: View | None,
+    data: View | None,
+    scales: View | None,
+    alignment: int,
+    activation: Activation,
+    block: int,
+    power_of_two: bool,
+    has_out: bool,
+) -> tuple[View, ...]:
+    name = plan.operation
+    check_float_input(name, "gate_up", gate_up)
+    if gate_up.shape[-1] % 2:
+        raise bad_argument(name, "gate_up", "have as many ups as gates in each row", f"shape {list(gate_up.shape)}")
+    check_activation(name, activation)
+    if not is_number(block) or block not in BLOCKS:
+        raise bad_argument(name, "block", "be a power of two up to 128", repr(block))
+    scheme = Scheme((1, int(block)), power_of_two=check_flag(name, "power_of_two", power_of_two))
+    groups = _describe_groups(name, gate_up, {"row_experts": row_experts, "ends": ends, "counts": counts}, alignment)
+
+    leading, columns = gate_up.shape[:-1], gate_up.shape[-1] // 2
+    blocks = ceil_div(columns, scheme.block[1])
+    if has_out:
+        data = _checked_part(name, "the data of out", data, (*leading, columns), FP8)
+        scales = _checked_part(name, "the scales of out", scales, (*leading, blocks), torch.float32)
+    elif counts is not None:
+        pitch = align(max(leading[1], 1), 4)
+        data = plan.allocate((*leading, columns), FP8)
+        scales = plan.allocate((*leading, blocks), torch.float32, (pitch * blocks, 1, pitch))
+    else:
+        data, scales, _ = allocate_quantized(plan, (*leading, columns), scheme)
+    if data.numel and (groups is None or groups.layout.numel):
+        views = [gate_up, data, scales]
+        if groups is None and all(view.flattened(1) for view in views):
+            views = [plan.flatten("gate_up", view) for view in views]
+        check_lengths(name, "gate_up", views[0].shape)
+        plan_activate(plan, views[0], views[1], views[2], groups, activation, scheme)
+    return () if has_out else (data, scales)
+
+
+_OPTIONAL = ("row_experts", "ends", "counts", "the data of out", "the scales of out")
+_activate = Operation("activate", ("gate_up", *_OPTIONAL), _plan_activate, optional=_OPTIONAL)

@@ -1,0 +1,167 @@
+"""Plain Triton kernels that pass once over the rows around the experts' GEMMs."""
+
+import triton
+import triton.language as tl
+
+from anygemm.experts.records import Labels
+from anygemm.gemm.layout import Layout
+from anygemm.gemm.segments import entry, read_segment
+from anygemm.primitives.dependent_launch import follow_previous_kernel
+from anygemm.primitives.gating import gated
+from anygemm.primitives.matrices import address
+from anygemm.quant.kernels import quantize_tile
+from anygemm.runtime.kernels import Matrices
+
+
+@triton.jit
+def spread_tokens(
+    x: Matrices,
+    x_scales: Matrices,
+    data: Matrices,
+    scales: Matrices,
+    labels: Labels,
+    slot_rows: tl.tensor,
+    top_k: tl.tensor,
+    token_shift: tl.tensor,
+    floor: tl.tensor,
+    label_tiles: tl.tensor,
+    tiles: tl.tensor,
+    columns: tl.tensor,
+    scale_columns: tl.tensor,
+    BLOCK: tl.constexpr,
+    SLOTS: tl.constexpr,
+    LABELS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Copy each token to its rows, quantised first unless it has scales. The first tiles label the rows instead."""
+    follow_previous_kernel(ARCH)
+    across = tl.cdiv(columns, COLUMNS)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        if tile < label_tiles:
+            _label_rows(labels, tile * LABELS + tl.arange(0, LABELS))
+        else:
+            token, part = (tile - label_tiles) // across, (tile - label_tiles) % across
+            column = part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+            block = part * (COLUMNS // BLOCK) + tl.arange(0, COLUMNS // BLOCK)[None, :]
+            own_rows, slot = slot_rows + token * top_k, tl.arange(0, SLOTS)[:, None]
+            rows = tl.load(own_rows + slot, slot < top_k, other=-1)
+            values = tl.load(address(x, 0, token, column), column < columns, other=0)
+            if x_scales is None:
+                codes, scale = quantize_tile(values.to(tl.float32), floor, 1, BLOCK, False, ARCH)
+            else:
+                codes = values
+                scale = tl.load(address(x_scales, 0, token >> token_shift, block), block < scale_columns)
+            for following in range(SLOTS, top_k + SLOTS, SLOTS):
+                tl.store(address(data, 0, rows, column), codes, (rows >= 0) & (column < columns))
+                tl.store(address(scales, 0, rows, block), scale, (rows >= 0) & (block < scale_columns))
+                rows = tl.load(own_rows + following + slot, following + slot < top_k, other=-1)
+
+
+@triton.jit
+def activate_rows(
+    gate_up: Matrices,
+    data: Matrices,
+    scales: Matrices,
+    layout: Layout,
+    columns: tl.tensor,
+    padded_columns: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    clamp: tl.tensor,
+    floor: tl.tensor,
+    KIND: tl.constexpr,
+    FORM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Blocks take the live tiles in turn, so dead rows cost no block. With no KIND, every matrix is wholly live."""
+    follow_previous_kernel(ARCH)
+    index = tl.program_id(0)
+    for start in range(0, 1 if KIND is None else layout.segments, SEGMENTS):
+        if KIND is None:
+            each = tl.cdiv(layout.rows, ROWS) * layout.across
+            tiles = layout.segments * each
+        else:
+            _, firsts, ends, reaches = read_segment(layout, start + tl.arange(0, SEGMENTS), KIND)
+            tile_ends = tl.cumsum(tl.cdiv(tl.minimum(ends, reaches) - firsts, ROWS) * layout.across, 0)
+            tiles = tl.max(tile_ends)
+        while index < tiles:
+            if KIND is None:
+                batch, within, first, end = index // each, index % each, 0, layout.rows
+            else:
+                is_before = tile_ends <= index
+                batch, first, end, _ = read_segment(layout, start + tl.sum(is_before.to(tl.int32)), KIND)
+                within = index - tl.max(tl.where(is_before, tile_ends, 0))
+            row = first + within // layout.across * ROWS + tl.arange(0, ROWS)[:, None]
+            is_live = row < end
+            if KIND == "row_experts":
+                is_live &= entry(layout, tl.minimum(row, end - 1)) >= 0
+            part = within % layout.across
+            column = part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+            gates, inside = address(gate_up, batch, row, column), is_live & (column < columns)
+            gate = tl.load(gates, inside, other=0.0)
+            up = tl.load(gates + tl.cast(columns, tl.int64) * gate_up.column_stride, inside, other=0.0)
+            values = gated(gate.to(tl.float32), up.to(tl.float32), alpha, beta, clamp, FORM)
+            codes, scale = quantize_tile(values, floor, 1, BLOCK, POWER_OF_TWO, ARCH)
+            # A gate of zero gives zero in every form, which fills the padding.
+            tl.store(address(data, batch, row, column), codes, is_live & (column < padded_columns))
+            block = part * (COLUMNS // BLOCK) + tl.arange(0, COLUMNS // BLOCK)[None, :]
+            tl.store(address(scales, batch, row, block), scale, is_live & (block * BLOCK < columns))
+            index += tl.num_programs(0)
+        index -= tiles
+
+
+@triton.jit
+def sum_slots(
+    y: Matrices,
+    slot_rows: Matrices,
+    weights: Matrices,
+    out: Matrices,
+    scale: tl.tensor,
+    rows: tl.tensor,
+    top_k: tl.tensor,
+    tiles: tl.tensor,
+    columns: tl.tensor,
+    SLOTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """A tile is a run of one token's columns. The loads of SLOTS rows all start before the first is added."""
+    follow_previous_kernel(ARCH)
+    across = tl.cdiv(columns, COLUMNS)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        token, column = tile // across, tile % across * COLUMNS + tl.arange(0, COLUMNS)
+        total = tl.zeros((COLUMNS,), tl.float32)
+        for first in range(0, top_k, SLOTS):
+            found, terms = (), ()
+            for slot in tl.static_range(SLOTS):
+                found += (tl.load(address(slot_rows, 0, token, first + slot), first + slot < top_k, other=-1),)
+            for slot in tl.static_range(SLOTS):
+                is_live = (found[slot] >= 0) & (found[slot] < rows)
+                terms += (
+                    tl.load(address(y, 0, found[slot], column), is_live & (column < columns), other=0.0),
+                    tl.load(address(weights, 0, token, first + slot), is_live, other=0.0),
+                )
+            for slot in tl.static_range(SLOTS):
+                total += terms[2 * slot].to(tl.float32) * terms[2 * slot + 1].to(tl.float32)
+        tl.store(address(out, 0, token, column), total * scale, column < columns)
+
+
+@triton.jit
+def _label_rows(labels: Labels, row: tl.tensor) -> None:
+    """A binary search counts the experts that end at or before each row. The next one owns it, or it is padding."""
+    expert, previous_end = tl.zeros_like(row), tl.zeros_like(row)
+    step = tl.cast(labels.first_step, tl.int32)
+    while step > 0:
+        exists = expert + step <= labels.experts
+        end = tl.load(labels.ends + expert + step - 1, exists, other=0)
+        is_past = exists & (end <= row)
+        expert, previous_end = tl.where(is_past, expert + step, expert), tl.where(is_past, end, previous_end)
+        step = step // 2
+    is_live = (expert < labels.experts) & (row // labels.alignment * labels.alignment >= previous_end)
+    tl.store(labels.row_experts + row, tl.where(is_live, expert, -1), row < labels.rows)

@@ -1,0 +1,208 @@
+"""`permute` and `unpermute`: their checks and plans."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import (
+    FLOAT_DTYPES,
+    FP8,
+    Operand,
+    Pair,
+    Quantized,
+    check_dtype,
+    check_lengths,
+    describe_operand,
+    split_pair,
+)
+from anygemm.core.integers import align, ceil_div
+from anygemm.core.settings import is_number
+from anygemm.core.views import View
+from anygemm.experts import portable, reference
+from anygemm.experts.records import Routes
+from anygemm.experts.routing import MAX_EXPERTS, describe_choices, most_rows, plan_routes, run_counts_shape
+from anygemm.gemm.functions import check_output, check_writable
+from anygemm.gemm.grouped import check_alignment
+from anygemm.gemm.problem import GATED_BLOCK, Groups
+from anygemm.quant.functions import check_float_input, plan_quantize
+from anygemm.quant.operands import flatten_operand
+from anygemm.quant.scheme import Scheme
+from anygemm.runtime.operation import Operation
+from anygemm.runtime.plan import Plan
+
+ROW_SCHEME = Scheme((1, GATED_BLOCK))
+
+
+class Permuted(NamedTuple):
+    """Tokens sorted by expert, with both of the layouts that describe them to `grouped_linear` and `activate`."""
+
+    x: Quantized  # [M, H]. Dead rows are uninitialised.
+    ends: torch.Tensor  # [experts]
+    row_experts: torch.Tensor  # [M], with -1 for a dead row.
+    slot_rows: torch.Tensor  # Shaped like `topk_ids`: each slot's row, or -1.
+
+
+def permute(
+    x: torch.Tensor | Pair,
+    topk_ids: torch.Tensor,
+    num_experts: int,
+    *,
+    expert_map: torch.Tensor | None = None,
+    alignment: int = 128,
+) -> Permuted:
+    """Copy each token to one row for each of its experts, sorted by expert and then in the order of `topk_ids`.
+
+    Args:
+        x: [..., H]. A pair `(data, scales)`, or a float tensor, which is quantised per row in blocks of 128.
+        topk_ids: [..., top-k], int32 or int64. A slot whose id leads to no local expert gets no row.
+        num_experts: The local experts, from 1 to 4096.
+        expert_map: Each id's local expert or -1, int32 or int64. Without it, ids are local.
+        alignment: Each expert's first row is a multiple of it.
+
+    Returns:
+        Enough rows for any routing, with FP32 column-major scales, and their int32 layouts.
+    """
+    values, scales = (x, None) if isinstance(x, torch.Tensor) else split_pair("permute", "x", x)
+    data, row_scales, *layouts = _permute((values, scales, topk_ids, expert_map), num_experts, alignment)
+    return Permuted(Quantized(data, row_scales), *layouts)
+
+
+def unpermute(
+    y: torch.Tensor,
+    slot_rows: torch.Tensor,
+    topk_weights: torch.Tensor,
+    *,
+    scale: float = 1.0,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Compute `scale * sum(topk_weights[t, k] * y[slot_rows[t, k]])` in FP32, in the order of k, and round once.
+
+    Args:
+        y: [M, H] in BF16, FP16 or FP32.
+        slot_rows: [..., top-k], int32. A slot whose row is not in `y` is skipped, whatever its weight.
+        topk_weights: [..., top-k], in a float type.
+        scale: A factor on the whole result.
+        out: [..., H] in BF16, FP16 or FP32, with any strides. It must not overlap the inputs.
+
+    Returns:
+        `out`, or a new contiguous tensor of y's dtype.
+    """
+    check_writable("unpermute", out)
+    results = _unpermute((y, slot_rows, topk_weights, out), scale)
+    if out is None:
+        return results[0]
+    torch.autograd.graph.increment_version(out)
+    return out
+
+
+def describe_tokens(operation: str, x: View, scales: View | None) -> Operand | None:
+    """Check tokens of either form, and describe them if they are a pair."""
+    if scales is not None:
+        return describe_operand(operation, "x", x, scales)
+    check_float_input(operation, "x, unless it is a pair (data, scales),", x)
+    return None
+
+
+def check_routing_weights(operation: str, weights: View, slots_name: str, slots: View) -> None:
+    check_dtype(operation, "topk_weights", weights.dtype, (*FLOAT_DTYPES, torch.float64))
+    if weights.shape != slots.shape:
+        expected = f"have shape {list(slots.shape)} like {slots_name}"
+        raise bad_argument(operation, "topk_weights", expected, list(weights.shape))
+
+
+@contextlib.contextmanager
+def as_matrix(plan: Plan, out: View) -> Iterator[View]:
+    """`out` with its leading axes merged. Where they do not merge, a buffer that is copied into it afterwards."""
+    result = out if out.flattened(1) else plan.allocate(out.shape, out.dtype)
+    yield plan.flatten("out", result)
+    if result is not out:
+        reason = "the leading axes of out do not merge, so each call copies the result"
+        plan.miss_tuned_path(reason, "Make it contiguous")
+        plan.copy("copy the result into out", out, result)
+
+
+def plan_sum_slots(plan: Plan, y: View, slot_rows: View, weights: View, out: View, scale: float = 1.0) -> None:
+    """The views are matrices, and not empty."""
+    if plan.backend == "reference":
+        plan.compute(
+            "weight and add each token's rows in PyTorch", reference.sum_slots, y, slot_rows, weights, out, scale
+        )
+    else:
+        portable.sum_slots(plan, y, slot_rows, weights, out, scale)
+
+
+def _plan_permute(
+    plan: Plan, x: View, x_scales: View | None, ids: View, expert_map: View | None, experts: int, alignment: int
+) -> tuple[View, ...]:
+    name = plan.operation
+    pair = describe_tokens(name, x, x_scales)
+    if not is_number(experts) or experts not in range(1, MAX_EXPERTS + 1):
+        raise bad_argument(name, "num_experts", f"be an integer from 1 to {MAX_EXPERTS}", repr(experts))
+    choices, alignment = describe_choices(plan, x, ids, expert_map, int(experts)), check_alignment(name, alignment)
+    rows, columns = most_rows(ids.numel, choices.experts, alignment), x.shape[-1]
+    check_lengths(name, "the permuted x", (rows, columns))
+    block = (pair or ROW_SCHEME).block[-1]
+    data = plan.allocate((rows, columns), FP8)
+    scales = plan.allocate((rows, ceil_div(columns, block)), torch.float32, (1, align(max(rows, 1), 4)))
+    ends, row_experts, slot_rows = (
+        plan.allocate(shape, torch.int32) for shape in ([choices.experts], [rows], ids.shape)
+    )
+    if ids.numel == 0:
+        plan.compute("write the ends of no rows", torch.Tensor.zero_, ends)
+    else:
+        counts_shape = run_counts_shape(ids.numel, choices.experts)
+        run_counts = plan.allocate(counts_shape, torch.int32) if counts_shape else None
+        routes = Routes(alignment, ends, plan.flatten("slot_rows", slot_rows), run_counts)
+        plan_routes(plan, choices, routes)
+        tokens = flatten_operand(plan, "x", pair) if pair and columns else plan.flatten("x", x)
+        _plan_spread(plan, tokens, routes, Operand(data, scales, (1, block)), row_experts)
+    return data, scales, ends, row_experts, slot_rows
+
+
+def _plan_spread(plan: Plan, x: View | Operand, routes: Routes, out: Operand, row_experts: View) -> None:
+    if plan.backend != "reference":
+        portable.spread(plan, x, routes, out, row_experts, ROW_SCHEME)
+        return
+    groups = Groups("ends", routes.ends, routes.alignment, 0.0)
+    plan.compute("label the rows in PyTorch", reference.label_rows, routes.ends, row_experts, groups)
+    if out.data.numel:
+        data, scales, block = x if isinstance(x, Operand) else plan_quantize(plan, x, ROW_SCHEME)
+        views = data, scales, routes.slot_rows, out.data, out.scales
+        plan.compute("copy each token to its rows in PyTorch", reference.spread, *views, block[0])
+
+
+def _plan_unpermute(
+    plan: Plan, y: View, slot_rows: View, weights: View, out: View | None, scale: float
+) -> tuple[View, ...]:
+    name = plan.operation
+    check_dtype(name, "y", y.dtype, FLOAT_DTYPES)
+    if y.ndim != 2:
+        raise bad_argument(name, "y", "have 2 dimensions", f"shape {list(y.shape)}")
+    check_lengths(name, "y", y.shape)
+    check_dtype(name, "slot_rows", slot_rows.dtype, (torch.int32,))
+    if slot_rows.ndim == 0:
+        raise bad_argument(name, "slot_rows", "have at least 1 dimension", "a scalar")
+    check_lengths(name, "slot_rows", (math.prod(slot_rows.shape[:-1]), slot_rows.shape[-1]))
+    check_routing_weights(name, weights, "slot_rows", slot_rows)
+    if not (is_number(scale) and abs(scale) <= torch.finfo(torch.float32).max):
+        raise bad_argument(name, "scale", "be a number that is finite in FP32", repr(scale))
+    shape = (*slot_rows.shape[:-1], y.shape[1])
+    result = out or plan.allocate(shape, y.dtype)
+    check_output(name, "out", result, shape)
+    if y.numel and slot_rows.numel:
+        slot_rows, weights = plan.flatten("slot_rows", slot_rows), plan.flatten("topk_weights", weights)
+        with as_matrix(plan, result) as matrix:
+            plan_sum_slots(plan, y, slot_rows, weights, matrix, float(scale))
+    elif result.numel:
+        plan.compute("write the sum of no rows", torch.Tensor.zero_, result)
+    return (result,) if out is None else ()
+
+
+_permute = Operation(
+    "permute", ("x", "the scales of x", "topk_ids", "expert_map"), _plan_permute, ("the scales of x", "expert_map")
+)
+_unpermute = Operation("unpermute", ("y", "slot_rows", "topk_weights", "out"), _plan_unpermute, optional=("out",))

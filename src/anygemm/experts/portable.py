@@ -1,0 +1,143 @@
+"""Tiles and arguments for the kernels of `experts.kernels`. They are bound by memory, so Hopper uses them too."""
+
+from anygemm.core.activations import Activation, kernel_form
+from anygemm.core.formats import MAX_LENGTH, Operand
+from anygemm.core.integers import align, ceil_div, log2, lowest_bit, next_power_of_two
+from anygemm.core.views import View
+from anygemm.experts.records import Labels, Routes
+from anygemm.gemm.layout import Layout
+from anygemm.gemm.problem import Groups
+from anygemm.quant.scheme import Scheme
+from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer
+from anygemm.runtime.plan import Plan
+
+SLOTS = 8  # Of one token, whose rows are in flight together.
+
+SPREAD_COLUMNS = 1024
+SPREAD_WARPS = 2
+SPREAD_LABELS = 256
+
+ACTIVATE_TILE = 4096  # Results.
+ACTIVATE_COLUMNS = (256, 1024)  # The narrowest and the widest tile. A wide one wastes least on an expert of few rows.
+ACTIVATE_WARPS = 4
+ACTIVATE_SEGMENTS = 256  # That a block looks at together.
+ACTIVATE_BLOCKS_PER_SM = 8
+
+SUM_COLUMNS = 1024
+SUM_WARPS = 4
+
+
+def spread(plan: Plan, x: View | Operand, routes: Routes, out: Operand, row_experts: View, scheme: Scheme) -> None:
+    """`scheme` is for an `x` that is not quantised yet."""
+    values, x_scales, (token_block, block) = x if isinstance(x, Operand) else (x, None, scheme.block)
+    (tokens, columns), (rows,), (experts,) = values.shape, row_experts.shape, routes.ends.shape
+    label_tiles = ceil_div(rows, SPREAD_LABELS)
+    tiles = label_tiles + tokens * ceil_div(columns, SPREAD_COLUMNS)
+    ends, first_step = Pointer(routes.ends, hinted=False), next_power_of_two(experts + 1) // 2
+    arguments = {
+        "x": Matrices.vectorised(values),
+        "x_scales": x_scales and Matrices.scattered(x_scales),
+        "data": Matrices.vectorised(out.data),
+        "scales": Matrices.scattered(out.scales),
+        "labels": Labels(Pointer(row_experts), rows, ends, experts, routes.alignment, first_step),
+        "slot_rows": Pointer(routes.slot_rows, hinted=False),
+        "top_k": routes.slot_rows.shape[1],
+        "token_shift": log2(token_block),
+        "floor": scheme.floor,
+        "label_tiles": label_tiles,
+        "tiles": tiles,
+        "columns": Hinted(columns, wide=False),
+        "scale_columns": out.scales.shape[1],
+    }
+    constants = {
+        "BLOCK": min(block, SPREAD_COLUMNS),
+        "SLOTS": SLOTS,
+        "LABELS": SPREAD_LABELS,
+        "COLUMNS": SPREAD_COLUMNS,
+        "ARCH": plan.device.capability,
+    }
+    call = KernelCall(
+        "anygemm.experts.kernels:spread_tokens",
+        arguments,
+        constants,
+        grid=plan.grid(tiles),
+        warps=SPREAD_WARPS,
+        summary=f"copy each token to its rows, {SPREAD_COLUMNS} columns at a time",
+    )
+    plan.launch(call)
+
+
+def activate(
+    plan: Plan, gate_up: View, data: View, scales: View, groups: Groups | None, activation: Activation, scheme: Scheme
+) -> None:
+    """The views are batches of matrices."""
+    (batches, rows, _), columns = data.shape, gate_up.shape[2] // 2
+    narrowest, widest = ACTIVATE_COLUMNS
+    tile_columns = min(lowest_bit(align(columns, narrowest)), widest)
+    tile_rows, across = ACTIVATE_TILE // tile_columns, ceil_div(columns, tile_columns)
+    tiles = batches * ceil_div(rows, tile_rows) * across
+    if groups is None:
+        layout = Layout(None, None, None, batches, None, rows, None, across)
+    else:
+        kind, entries, alignment, _ = groups
+        segments = ceil_div(rows, alignment) if kind == "row_experts" else entries.shape[0]
+        pointer, stride = Pointer(entries, hinted=False), Long(entries.strides[0])
+        layout = Layout(pointer, stride, alignment, segments, MAX_LENGTH, rows, None, across)
+        tiles = min(tiles, ACTIVATE_BLOCKS_PER_SM * plan.device.sms)
+    form, alpha, beta, clamp = kernel_form(activation)
+    arguments = {
+        "gate_up": Matrices.vectorised(gate_up),
+        "data": Matrices.vectorised(data),
+        "scales": Matrices.scattered(scales),
+        "layout": layout,
+        "columns": Hinted(columns, wide=False),
+        "padded_columns": Hinted(data.shape[2], wide=False),
+        "alpha": alpha,
+        "beta": beta,
+        "clamp": clamp,
+        "floor": scheme.floor,
+    }
+    constants = {
+        "KIND": groups and groups.kind,
+        "FORM": form,
+        "BLOCK": scheme.block[1],
+        "POWER_OF_TWO": scheme.power_of_two,
+        "SEGMENTS": ACTIVATE_SEGMENTS,
+        "ROWS": tile_rows,
+        "COLUMNS": tile_columns,
+        "ARCH": plan.device.capability,
+    }
+    call = KernelCall(
+        "anygemm.experts.kernels:activate_rows",
+        arguments,
+        constants,
+        grid=plan.grid(tiles),
+        warps=ACTIVATE_WARPS,
+        summary=f"{form} and quantise in {tile_rows}x{tile_columns} tiles",
+    )
+    plan.launch(call)
+
+
+def sum_slots(plan: Plan, y: View, slot_rows: View, weights: View, out: View, scale: float) -> None:
+    tokens, columns = out.shape
+    tiles = tokens * ceil_div(columns, SUM_COLUMNS)
+    arguments = {
+        "y": Matrices.vectorised(y),
+        "slot_rows": Matrices.scattered(slot_rows),
+        "weights": Matrices.scattered(weights),
+        "out": Matrices.vectorised(out),
+        "scale": scale,
+        "rows": y.shape[0],
+        "top_k": slot_rows.shape[1],
+        "tiles": tiles,
+        "columns": Hinted(columns, wide=False),
+    }
+    call = KernelCall(
+        "anygemm.experts.kernels:sum_slots",
+        arguments,
+        {"SLOTS": SLOTS, "COLUMNS": SUM_COLUMNS, "ARCH": plan.device.capability},
+        grid=plan.grid(tiles),
+        warps=SUM_WARPS,
+        summary=f"weight and add each token's rows, {SUM_COLUMNS} columns at a time",
+    )
+    plan.launch(call)

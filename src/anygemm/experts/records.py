@@ -1,0 +1,69 @@
+"""The records that the steps of a layer pass on. A slot is one of a token's top-k choices of expert."""
+
+from typing import Any, NamedTuple
+
+from anygemm.core.views import View
+from anygemm.runtime.kernels import Long, Pointer
+
+
+class Choices(NamedTuple):
+    """What the router chose. The tensors may hold anything: a slot that leads to no local expert is dead."""
+
+    ids: View  # [T, top-k]
+    expert_map: View | None  # Each id's local expert.
+    experts: int  # Local ones.
+
+    @property
+    def id_limit(self) -> int:
+        return self.experts if self.expert_map is None else self.expert_map.shape[0]
+
+
+class Routes(NamedTuple):
+    """The live slots as rows, sorted by expert and then by slot. All views are contiguous int32."""
+
+    alignment: int  # Of each expert's first row.
+    ends: View  # [experts]
+    slot_rows: View  # [T, top-k], with -1 for a dead slot.
+    run_counts: View | None  # Scratch memory, of the shape that `routing.run_counts_shape` gives.
+    sources: View | None = None  # Each live row's token. Dead rows are not written.
+    first_token: int = 0  # Where `sources` starts to count.
+
+
+class Slots(NamedTuple):
+    """`Choices` for a kernel. On the host its fields are kernel arguments, and in a kernel their values."""
+
+    ids: Any
+    token_stride: Any
+    slot_stride: Any
+    top_k: Any
+    total: Any
+    expert_map: Any
+    map_stride: Any
+    id_limit: Any
+    experts: Any
+
+    @classmethod
+    def of(cls, choices: Choices) -> "Slots":
+        ids, expert_map, experts = choices
+        return cls(
+            Pointer(ids, hinted=False),
+            Long(ids.strides[0]),
+            Long(ids.strides[1]),
+            ids.shape[1],
+            ids.numel,
+            expert_map and Pointer(expert_map, hinted=False),
+            Long(expert_map.strides[0] if expert_map else 0),
+            choices.id_limit,
+            experts,
+        )
+
+
+class Labels(NamedTuple):
+    """What a kernel needs to turn `ends` into each row's expert."""
+
+    row_experts: Any
+    rows: Any
+    ends: Any
+    experts: Any
+    alignment: Any
+    first_step: Any  # Of a binary search in `ends`.

@@ -1,0 +1,106 @@
+"""A stable counting sort of slots by expert. Each block takes a run of slots, and no block waits for another."""
+
+import triton
+import triton.language as tl
+
+from anygemm.experts.records import Slots
+from anygemm.primitives.dependent_launch import follow_previous_kernel
+
+
+@triton.jit
+def count_slots(
+    slots: Slots,
+    run_counts: tl.tensor,
+    run_length: tl.tensor,
+    runs: tl.tensor,
+    BINS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    follow_previous_kernel(ARCH)
+    for run in range(tl.program_id(0), runs, tl.num_programs(0)):
+        first = run * run_length
+        end = first + tl.minimum(run_length, slots.total - first)
+        tl.store(run_counts + run * BINS + tl.arange(0, BINS), _count(slots, first, end, BINS, WINDOW))
+
+
+@triton.jit
+def place_slots(
+    slots: Slots,
+    run_counts: tl.tensor,
+    run_length: tl.tensor,
+    runs: tl.tensor,
+    ends: tl.tensor,
+    slot_rows: tl.tensor,
+    sources: tl.tensor,
+    first_token: tl.tensor,
+    alignment: tl.tensor,
+    STEP: tl.constexpr,
+    RUNS: tl.constexpr,
+    BINS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Without `run_counts` from `count_slots`, each block counts all slots itself."""
+    follow_previous_kernel(ARCH)
+    bins, lane = tl.arange(0, BINS), tl.arange(0, STEP)
+    for run in range(tl.program_id(0), runs, tl.num_programs(0)):
+        first = run * run_length
+        end = first + tl.minimum(run_length, slots.total - first)
+        experts = _local_experts(slots, first + lane, end)
+        if run_counts is None:
+            before = _count(slots, 0, first, BINS, WINDOW)
+            totals = before + _count(slots, first, slots.total, BINS, WINDOW)
+        else:
+            before, totals = _sum_runs(run_counts, run, runs, RUNS, BINS)
+        padded = (totals + alignment - 1) // alignment * alignment
+        starts = tl.cumsum(padded, 0) - padded
+        tl.store(ends + bins, starts + totals, (bins < slots.experts) & (run == 0))
+
+        cursors = starts + before
+        for start in range(first, end, STEP):
+            slot = start + lane
+            following = _local_experts(slots, slot + STEP, end)  # In flight while these are ranked.
+            is_live, expert = experts >= 0, tl.maximum(experts, 0)
+            is_ahead = (experts[:, None] == experts[None, :]) & (lane[:, None] < lane[None, :])
+            rows = tl.gather(cursors, expert, 0) + tl.sum(is_ahead.to(tl.int32), 0)
+            tl.store(slot_rows + slot, tl.where(is_live, rows, -1), slot < end)
+            if sources is not None:
+                tl.store(sources + rows, first_token + slot // slots.top_k, is_live)
+            if start + STEP < end:
+                cursors += tl.histogram(expert, BINS, is_live)
+            experts = following
+
+
+@triton.jit
+def _local_experts(slots: Slots, slot: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """-1 for a slot that is dead or past the end. Ids are tested before they narrow to 32 bits."""
+    token, choice = (slot // slots.top_k).to(tl.int64), (slot % slots.top_k).to(tl.int64)
+    found = tl.load(slots.ids + token * slots.token_stride + choice * slots.slot_stride, slot < end, other=-1)
+    if slots.expert_map is not None:
+        is_mapped = (found >= 0) & (found < slots.id_limit)
+        found = tl.load(slots.expert_map + found.to(tl.int64) * slots.map_stride, is_mapped, other=-1)
+    return tl.where((found >= 0) & (found < slots.experts), found, -1).to(tl.int32)
+
+
+@triton.jit
+def _count(slots: Slots, first: tl.tensor, end: tl.tensor, BINS: tl.constexpr, WINDOW: tl.constexpr) -> tl.tensor:
+    counts = tl.zeros((BINS,), tl.int32)
+    for start in range(first, end, WINDOW):
+        experts = _local_experts(slots, start + tl.arange(0, WINDOW), end)
+        counts += tl.histogram(tl.maximum(experts, 0), BINS, experts >= 0)
+    return counts
+
+
+@triton.jit
+def _sum_runs(
+    run_counts: tl.tensor, run: tl.tensor, runs: tl.tensor, RUNS: tl.constexpr, BINS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each expert's slots in the runs before this one, and in all."""
+    before, totals = tl.zeros((BINS,), tl.int32), tl.zeros((BINS,), tl.int32)
+    for start in range(0, runs, RUNS):
+        other = start + tl.arange(0, RUNS)[:, None]
+        counts = tl.load(run_counts + other * BINS + tl.arange(0, BINS)[None, :], other < runs, other=0)
+        before += tl.sum(tl.where(other < run, counts, 0), 0)
+        totals += tl.sum(counts, 0)
+    return before, totals

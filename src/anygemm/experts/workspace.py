@@ -1,0 +1,114 @@
+"""The scratch memory of `moe`: its size, the chunks of tokens that fit it, and the buffers cut from it."""
+
+import bisect
+from typing import NamedTuple
+
+import torch
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import FP8, Operand, check_dtype
+from anygemm.core.integers import align, ceil_div
+from anygemm.core.settings import check_count
+from anygemm.core.views import ALIGNMENT, View, row_major
+from anygemm.experts.records import Routes
+from anygemm.experts.routing import check_expert_count, most_rows, run_counts_shape
+from anygemm.gemm.problem import GATED_BLOCK
+from anygemm.runtime.plan import Plan
+
+MAX_BYTES = 1 << 31
+ROW_ALIGNMENT = 16  # Of each expert's first row.
+
+_BUFFER_ALIGNMENT = 256
+
+
+class Sizes(NamedTuple):
+    top_k: int
+    experts: int
+    hidden: int
+    intermediate: int
+
+
+class Buffers(NamedTuple):
+    """What one chunk of tokens passes through."""
+
+    x: Operand
+    routes: Routes
+    gate_up: View
+    activated: Operand
+    y: View  # In the memory of `gate_up`, which has been read by the time that this is written.
+    size: int  # In bytes.
+
+
+def moe_workspace_size(tokens: int, top_k: int, local_experts: int, hidden: int, intermediate: int) -> int:
+    """The bytes of `workspace` with which `moe` runs at full speed on up to `tokens` tokens.
+
+    They serve any dtype, back end and routing. They are at most 2 GiB, unless a single token needs more.
+    """
+    name = "moe_workspace_size"
+    given = {"top_k": top_k, "local_experts": local_experts, "hidden": hidden, "intermediate": intermediate}
+    sizes = Sizes(*(check_count(name, argument, value) for argument, value in given.items()))
+    check_expert_count(name, sizes.experts)
+    return _bounded_size(check_count(name, "tokens", tokens), sizes)
+
+
+def check_workspace(operation: str, workspace: View) -> None:
+    check_dtype(operation, "workspace", workspace.dtype, (torch.uint8,))
+    flat = workspace._replace(shape=(*workspace.shape, 1), strides=(*workspace.strides, 1)).flattened(1)
+    if workspace.numel > 1 and not (flat and flat.strides[0] == 1):
+        raise bad_argument(operation, "workspace", "be contiguous", f"strides {list(workspace.strides)}")
+    if not workspace.aligned:
+        raise bad_argument(operation, "workspace", f"start on a multiple of {ALIGNMENT} bytes", "an unaligned address")
+
+
+def plan_chunks(plan: Plan, tokens: int, sizes: Sizes, workspace: View | None) -> tuple[View, int]:
+    """The memory to carve, and the tokens of a chunk: chunks are as few as fit it, and even."""
+    budget = _bounded_size(tokens, sizes)
+    if workspace is not None:
+        budget = min(budget, workspace.numel)
+    most = bisect.bisect_right(range(1, tokens + 1), budget, key=lambda count: _size(count, sizes))
+    if most == 0:
+        expected = f"have at least {_size(1, sizes)} bytes, and {_bounded_size(tokens, sizes)} for full speed"
+        raise bad_argument(plan.operation, "workspace", expected, f"{budget} bytes")
+    chunk = ceil_div(tokens, ceil_div(tokens, most))
+    return workspace or plan.allocate((_size(chunk, sizes),), torch.uint8), chunk
+
+
+def carve(slot: int, tokens: int, sizes: Sizes) -> Buffers:
+    """Cut the buffers from the aligned tensor in a call's `slot`. Fewer tokens never need more bytes."""
+    top_k, experts, hidden, intermediate = sizes
+    rows, used = most_rows(tokens * top_k, experts, ROW_ALIGNMENT), 0
+
+    def take(shape: tuple[int, ...], dtype: torch.dtype, pitch: int = 1) -> View:
+        nonlocal used
+        strides = row_major((1, *shape[:-1], align(shape[-1], pitch)))
+        view = View(slot, shape, strides[1:], dtype, offset=used)
+        used += align(strides[0] * dtype.itemsize, _BUFFER_ALIGNMENT)
+        return view
+
+    def take_pair(height: int, width: int) -> Operand:
+        scales = take((ceil_div(width, GATED_BLOCK), height), torch.float32, 4).transposed()
+        return Operand(take((height, width), FP8, ALIGNMENT), scales, (1, GATED_BLOCK))
+
+    counts_shape = run_counts_shape(tokens * top_k, experts)
+    routes = Routes(
+        ROW_ALIGNMENT,
+        ends=take((experts,), torch.int32),
+        slot_rows=take((tokens, top_k), torch.int32),
+        run_counts=take(counts_shape, torch.int32) if counts_shape else None,
+        sources=take((rows,), torch.int32),
+    )
+    x, activated = take_pair(tokens, hidden), take_pair(rows, intermediate)
+    shared = take((rows, max(2 * intermediate, hidden)), torch.bfloat16, ALIGNMENT)
+    gate_up, y = (
+        shared._replace(shape=(rows, width), strides=(align(width, ALIGNMENT), 1))
+        for width in (2 * intermediate, hidden)
+    )
+    return Buffers(x, routes, gate_up, activated, y, used)
+
+
+def _size(tokens: int, sizes: Sizes) -> int:
+    return carve(0, tokens, sizes).size
+
+
+def _bounded_size(tokens: int, sizes: Sizes) -> int:
+    return max(min(_size(tokens, sizes), MAX_BYTES), _size(1, sizes)) if tokens and all(sizes) else 0
