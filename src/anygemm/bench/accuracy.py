@@ -22,6 +22,27 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
 
 
+def worst_of(errors: Iterable[torch.Tensor]) -> float:
+    """The largest element. NaN counts as infinite."""
+    worst = torch.stack([error.max() for error in errors]).max().item()
+    return math.inf if math.isnan(worst) else worst
+
+
+def sample(count: int, at_most: int) -> list[int]:
+    """Positions spread evenly from the first to the last."""
+    return sorted({index * (count - 1) // (at_most - 1) for index in range(at_most)}) if count else []
+
+
+def take_rows(tensors: Iterable[torch.Tensor], rows: torch.Tensor) -> list[torch.Tensor]:
+    """Rows are counted through all the leading axes."""
+    return [as_integers(tensor).flatten(0, -2)[rows].view(tensor.dtype) for tensor in tensors]
+
+
+def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return torch.nn.functional.silu(gate) * up
+
+
 class ExpectedProduct:
     """`a @ b.T` of two quantised pairs in FP32, and how far each element of a result may be from it."""
 
@@ -32,6 +53,37 @@ class ExpectedProduct:
         self.allowed.clamp_(min=torch.finfo(torch.float32).tiny)
 
     def worst_error(self, outputs: Iterable[torch.Tensor]) -> float:
-        """As a multiple of the element's allowance: up to 1 is right, and NaN counts as infinite."""
-        worst = torch.stack([(out - self.exact).abs_().div_(self.allowed).max() for out in outputs]).max().item()
-        return math.inf if math.isnan(worst) else worst
+        """As a multiple of the element's allowance: up to 1 is right."""
+        return worst_of((out - self.exact).abs_().div_(self.allowed) for out in outputs)
+
+
+class ExpectedLayer:
+    """A MoE layer with plain SwiGLU in FP32, for a few tokens. `experts` holds local ids, or -1.
+
+    The activation is left unquantised: any change in a gate's last bits moves some of its FP8 roundings, so the
+    allowance is set by the noise of that rounding, which is about 2.7% of each term.
+    """
+
+    def __init__(
+        self,
+        x: torch.Tensor,
+        w13: Sequence[torch.Tensor],
+        w2: Sequence[torch.Tensor],
+        experts: torch.Tensor,
+        weights: torch.Tensor,
+    ) -> None:
+        with anygemm.override(backend="reference"):
+            tokens = dequantized(anygemm.quantize(x))
+        self.exact, squares = torch.zeros_like(tokens), torch.zeros_like(tokens)
+        for expert in sorted(set(experts.flatten().tolist()) - {-1}):
+            share = (weights * (experts == expert)).sum(1, keepdim=True)
+            hidden = swiglu(tokens @ dequantized([part[expert] for part in w13]).T) * share
+            down = dequantized([part[expert] for part in w2])
+            self.exact += hidden @ down.T
+            squares += hidden.square_() @ down.square_().T
+        self.spread = squares.sqrt_().clamp_(min=1e-30)
+
+    def worst_error(self, outputs: Iterable[torch.Tensor]) -> float:
+        """Each element is held to 20% of its terms' spread, and each token to 5% in the root mean square."""
+        errors = [(out - self.exact).abs_().div_(self.spread) for out in outputs]
+        return worst_of(part for error in errors for part in (error / 0.2, error.square().mean(1).sqrt() / 0.05))

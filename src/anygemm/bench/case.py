@@ -3,17 +3,22 @@
 import abc
 import contextlib
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
 import torch
 
 import anygemm
+from anygemm.bench.accuracy import as_integers
 from anygemm.bench.libraries import Library
 from anygemm.bench.report import Result, summarize
-from anygemm.bench.timing import Call, Replay, race
+from anygemm.bench.timing import Call, Replay, is_captured, race
+from anygemm.core.integers import ceil_div
 
 _PEER_SLACK = 8  # A peer has only to show that it did the work; one in BF16 rounds its inputs too.
+_OUTPUT_BYTES = 1 << 30  # Each call has its own output, up to this total.
 
 
 class Work(NamedTuple):
@@ -52,6 +57,51 @@ class Trial(NamedTuple):
 
     calls: Sequence[Call]
     check: Callable[[Call], float]  # Spoils the outputs, runs the given replay, and returns the worst error.
+
+
+def output_rotation(first: torch.Tensor, calls: int) -> list[torch.Tensor]:
+    """Outputs for the calls of a graph to take in turn."""
+    count = min(calls, ceil_div(_OUTPUT_BYTES, first.nbytes))
+    return [first, *(torch.empty_like(first) for _ in range(count - 1))]
+
+
+def writing_trial(
+    bind: Callable[[Sequence[torch.Tensor], torch.Tensor], Call],
+    sets: Sequence[Sequence[torch.Tensor]],
+    outputs: Sequence[torch.Tensor],
+    worst_error: Callable[[Sequence[torch.Tensor]], float],
+) -> Trial:
+    """For calls that write into an output that they are given."""
+    written = outputs[: len(sets)]
+
+    def check(replay: Call) -> float:
+        for out in written:
+            out.fill_(math.nan)
+        replay()
+        return worst_error(written)
+
+    return Trial([bind(inputs, written[index % len(written)]) for index, inputs in enumerate(sets)], check)
+
+
+def allocating_trial(
+    function: Callable[..., Sequence[torch.Tensor]],
+    sets: Sequence[Sequence[torch.Tensor]],
+    error: Callable[[Sequence[torch.Tensor]], float],
+) -> Trial:
+    """For calls that return new tensors."""
+    results: dict[int, Sequence[torch.Tensor]] = {}  # After the capture, the tensors that the graph writes.
+
+    def call(index: int) -> None:
+        results[index] = function(*sets[index])
+
+    def check(replay: Call) -> float:
+        for tensors in results.values():
+            for tensor in tensors:
+                as_integers(tensor).fill_(-1)
+        replay()
+        return max(map(error, results.values()))
+
+    return Trial([functools.partial(call, index) for index in range(len(sets))], check)
 
 
 def race_trials(
@@ -93,5 +143,5 @@ def describe_plan(call: Call) -> str:
 
 
 def _under_settings(library: Library, calls: Sequence[Call], device: torch.device) -> Sequence[Call]:
-    """A graph keeps the settings that it was captured under. A loop on the CPU has to set them each time."""
-    return calls if device.type == "cuda" else [library.selected()(call) for call in calls]
+    """A graph keeps the settings that it was captured under. A loop has to set them each time."""
+    return calls if is_captured(device) else [library.selected()(call) for call in calls]

@@ -1,7 +1,6 @@
 """The dense FP8 GEMM as a benchmark case."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,14 +8,12 @@ import torch
 
 import anygemm
 from anygemm.bench.accuracy import ExpectedProduct, dequantized
-from anygemm.bench.case import Case, Trial, Work, race_trials
+from anygemm.bench.case import Case, Trial, Work, output_rotation, race_trials, writing_trial
 from anygemm.bench.libraries import PEERS, Library
 from anygemm.bench.report import Result
 from anygemm.bench.timing import Call, rotation
 from anygemm.core.integers import align, ceil_div
 from anygemm.runtime.operation import record_plans
-
-_OUTPUT_BYTES = 1 << 30  # Each call has its own output, up to this total.
 
 
 @dataclass(frozen=True)
@@ -55,20 +52,14 @@ class Dense(Case):
     def measure(self, libraries: Sequence[Library], device: torch.device) -> dict[Library, Result]:
         operands = self.operands(device)
         sets = rotation(operands)
-        outputs = [self.output(device) for _ in range(min(len(sets), ceil_div(_OUTPUT_BYTES, 2 * self.m * self.n)))]
+        outputs = output_rotation(self.output(device), len(sets))
         expected = functools.cache(lambda: ExpectedProduct(operands[:2], operands[2:]))  # Not before the timing.
 
         def prepare(library: Library) -> Trial:
             own_sets = rotation(_CONVERSIONS[library.kind](*operands)) if library.kind in _CONVERSIONS else sets
-            written = outputs[: len(own_sets)]
-
-            def check(replay: Call) -> float:
-                for out in written:
-                    out.fill_(math.nan)
-                replay()
-                return expected().worst_error(written)
-
-            return Trial([bind(library, inputs, written[i % len(written)]) for i, inputs in enumerate(own_sets)], check)
+            return writing_trial(
+                functools.partial(bind, library), own_sets, outputs, lambda written: expected().worst_error(written)
+            )
 
         return race_trials(libraries, prepare, device)
 

@@ -8,11 +8,38 @@ import torch
 from anygemm.bench.case import Case
 from anygemm.bench.cold_sweep import ColdSweep
 from anygemm.bench.dense import Dense
+from anygemm.bench.grouped import Grouped
 from anygemm.bench.host_time import HostTime
+from anygemm.bench.moe import Moe
+from anygemm.bench.moe_steps import Activate, Permute, Unpermute
 from anygemm.bench.quantization import Quantization
 from anygemm.core.errors import AnygemmError, bad_argument
 
 _WEIGHTS = ((2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
+_CONTIGUOUS = (
+    (4, 8192, 6144, 7168),
+    (8, 4096, 4096, 2048),
+    (32, 256, 4096, 7168),
+    (128, 64, 1536, 2048),
+    (128, 256, 2048, 768),
+)
+_MASKED = (
+    (32, 192, 6144, 7168),
+    (6, 1024, 4096, 4096),
+    (32, 20, 4096, 7168),
+    (32, 20, 7168, 2048),
+    (6, 20, 4096, 4096),
+    (64, 4, 1536, 2048),
+)
+_LAYERS = (
+    (8, 128, 128, 8, 2048, 768),
+    (128, 128, 128, 8, 2048, 768),
+    (4096, 128, 128, 8, 2048, 768),
+    (32, 256, 256, 8, 7168, 256),
+    (4096, 256, 256, 8, 7168, 256),
+    (256, 256, 32, 8, 7168, 2048),
+    (8192, 256, 32, 8, 7168, 2048),
+)
 
 
 def _dense(*row_counts: int) -> list[Case]:
@@ -23,6 +50,15 @@ FAMILIES: dict[str, list[Case]] = {
     "dense-large": _dense(4096),
     "dense-medium": _dense(128, 512),
     "dense-decode": _dense(1, 32),
+    "contiguous": [Grouped("row_experts", *shape) for shape in _CONTIGUOUS],
+    "psum": [Grouped("ends", *shape) for shape in _CONTIGUOUS],
+    "masked": [Grouped("counts", *shape) for shape in _MASKED],
+    "moe": [Moe(*shape) for shape in _LAYERS],
+    "moe-steps": [
+        Permute(4096, 256, 8, 7168),
+        *(Activate(4096, 256, 8, 2048, kind) for kind in ("row_experts", "ends", "counts")),
+        Unpermute(4096, 256, 8, 7168),
+    ],
     "quantize": [
         *(Quantization(rows, columns, (1, 128)) for rows, columns in ((4096, 7168), (16384, 2048), (16384, 7168))),
         *(Quantization(rows, columns, (128, 128)) for rows, columns in ((4096, 7168), (24576, 1536), (7168, 16384))),

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 
 import anygemm
-from anygemm.bench.accuracy import as_integers, same_bits
-from anygemm.bench.case import Case, Trial, Work, race_trials
+from anygemm.bench.accuracy import same_bits
+from anygemm.bench.case import Case, Trial, Work, allocating_trial, race_trials
 from anygemm.bench.libraries import Library
 from anygemm.bench.report import Result
-from anygemm.bench.timing import Call, rotation
+from anygemm.bench.timing import rotation
 from anygemm.core.integers import ceil_div
 
 
@@ -42,18 +42,7 @@ class Quantization(Case):
             expected = anygemm.quantize(x, self.block)
 
         def prepare(library: Library) -> Trial:
-            outputs: dict[int, anygemm.Quantized] = {}  # After the capture, the tensors that the graph writes.
-
-            def call(index: int) -> None:
-                outputs[index] = anygemm.quantize(sets[index][0], self.block)
-
-            def check(replay: Call) -> float:
-                for pair in outputs.values():
-                    for tensor in pair:
-                        as_integers(tensor).fill_(-1)
-                replay()
-                return 0 if all(same_bits(pair, expected) for pair in outputs.values()) else math.inf
-
-            return Trial([functools.partial(call, index) for index in range(len(sets))], check)
+            quantize = functools.partial(anygemm.quantize, block=self.block)
+            return allocating_trial(quantize, sets, lambda pair: 0 if same_bits(pair, expected) else math.inf)
 
         return race_trials(libraries, prepare, device)

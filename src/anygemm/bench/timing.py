@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import torch
 
+from anygemm.core import settings
 from anygemm.core.integers import ceil_div
 
 ROUNDS = 9
@@ -37,6 +38,11 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def is_captured(device: torch.device) -> bool:
+    """The reference back end reads group sizes on the host, which no graph can hold."""
+    return device.type == "cuda" and settings.current().backend != "reference"
+
+
 def rotation(tensors: Sequence[torch.Tensor]) -> list[Sequence[torch.Tensor]]:
     """The inputs of each call in a graph: copies with the same strides, enough for every call to find L2 cold."""
     if not tensors[0].is_cuda:
@@ -47,11 +53,12 @@ def rotation(tensors: Sequence[torch.Tensor]) -> list[Sequence[torch.Tensor]]:
 
 
 class Replay:
-    """Calls that run as one: a CUDA graph on the current GPU, a loop on the CPU."""
+    """Calls that run as one: a CUDA graph on the current GPU, or else a loop."""
 
     def __init__(self, calls: Sequence[Call], device: torch.device) -> None:
         self.calls = calls  # They own the tensors that the graph points to.
-        self.graph = _capture(calls, _capture_stream(device)) if device.type == "cuda" else None
+        self.device = device
+        self.graph = _capture(calls, _capture_stream(device)) if is_captured(device) else None
         self.run()
 
     def run(self) -> None:
@@ -63,13 +70,15 @@ class Replay:
 
     def microseconds_a_call(self) -> float:
         if self.graph is None:
+            synchronize(self.device)
             began = time.perf_counter()
             self.run()
+            synchronize(self.device)
             return (time.perf_counter() - began) * 1e6 / len(self.calls)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda.synchronize()
         time.sleep(REST_SECONDS)
-        torch.cuda._sleep(_HEAD_START_CYCLES)  # type: ignore[no-untyped-call]  # Hides the host's launch of the graph.
+        torch.cuda._sleep(_HEAD_START_CYCLES)  # Hides the host's launch of the graph.
         start.record()
         self.run()
         end.record()
@@ -103,7 +112,7 @@ def collector_paused() -> Iterator[None]:
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """One for all graphs, as cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 def _capture(calls: Sequence[Call], stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:

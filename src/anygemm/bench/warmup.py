@@ -23,7 +23,7 @@ from anygemm.runtime.backends import describe_device
 from anygemm.runtime.disk_cache import cache_dir
 
 _MAX_WORKERS = 16
-_WORKER_BYTES = 3 << 30  # GPU memory for a context and one case's operands.
+_WORKER_BYTES = 4 << 30  # GPU memory for a context and one case's operands.
 
 
 class Job(NamedTuple):

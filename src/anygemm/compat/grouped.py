@@ -134,7 +134,7 @@ def _coarse(hint: float | None) -> float | None:
     if hint is None or not is_number(hint) or not math.isfinite(hint):
         return hint  # The plan's checks judge it.
     fraction, exponent = math.frexp(hint)
-    return round(fraction * 2**_HINT_BITS) * 2.0 ** (exponent - _HINT_BITS)
+    return round(math.ldexp(fraction, _HINT_BITS)) * 2.0 ** (exponent - _HINT_BITS)
 
 
 def _plan(

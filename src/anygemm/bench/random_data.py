@@ -1,0 +1,64 @@
+"""Random inputs for experts. Their weights take gigabytes, so they are drawn in FP8 rather than quantised."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from anygemm.compat import get_mn_major_tma_aligned_tensor
+from anygemm.core.formats import FP8, FP8_MAX, Quantized
+from anygemm.core.integers import ceil_div
+
+# Quantised normal values reach the maximum at about four deviations. Uniform bytes would draw another power.
+_DEVIATION = FP8_MAX / 4
+_CHUNK_ELEMENTS = 1 << 26  # Bounds the BF16 temporary.
+
+
+def random_activations(shape: Sequence[int], generator: torch.Generator) -> Quantized:
+    """Values of about 1 in blocks of 1x128, with column-major aligned scales."""
+    scales = _random_scales((*shape[:-1], ceil_div(shape[-1], 128)), 1, generator)
+    return Quantized(_random_fp8(shape, generator), get_mn_major_tma_aligned_tensor(scales))
+
+
+def random_weights(experts: int, n: int, k: int, generator: torch.Generator) -> Quantized:
+    """In blocks of 128x128. Products with values of about 1 are about 1, where activations are not linear."""
+    scales = _random_scales((experts, ceil_div(n, 128), ceil_div(k, 128)), k**-0.5, generator)
+    return Quantized(_random_fp8((experts, n, k), generator), scales)
+
+
+def random_bf16(shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.bfloat16, device=generator.device)
+
+
+def random_topk_weights(tokens: int, top_k: int, generator: torch.Generator) -> torch.Tensor:
+    weights = torch.rand(tokens, top_k, generator=generator, device=generator.device) + 0.5
+    return weights / weights.sum(1, keepdim=True)
+
+
+@functools.lru_cache(maxsize=8)
+def uniform_routing(tokens: int, experts: int, top_k: int) -> torch.Tensor:
+    """Distinct int32 experts for each token. They are drawn on the CPU, so that every device gets the same."""
+    scores = torch.rand(tokens, experts, generator=torch.Generator().manual_seed(0))
+    return scores.topk(top_k).indices.int()
+
+
+def routed_counts(tokens: int, experts: int, top_k: int) -> list[int]:
+    """Each expert's rows under `uniform_routing`."""
+    return uniform_routing(tokens, experts, top_k).flatten().bincount(minlength=experts).tolist()
+
+
+def varied_counts(experts: int, mean: int) -> list[int]:
+    """Each within 30% of the mean."""
+    factors = 0.7 + 0.6 * torch.rand(experts, generator=torch.Generator().manual_seed(0))
+    return (factors * mean).round().int().tolist()
+
+
+def _random_fp8(shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
+    data = torch.empty(shape, dtype=FP8, device=generator.device)
+    for chunk in data.view(-1).split(_CHUNK_ELEMENTS):
+        chunk.copy_(random_bf16(chunk.shape, generator).mul_(_DEVIATION).clamp_(-FP8_MAX, FP8_MAX))
+    return data
+
+
+def _random_scales(shape: Sequence[int], magnitude: float, generator: torch.Generator) -> torch.Tensor:
+    return (torch.rand(shape, generator=generator, device=generator.device) + 0.5) * (magnitude / _DEVIATION)
