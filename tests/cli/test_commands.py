@@ -14,7 +14,9 @@ def test_the_package_runs_as_a_module():
 def test_demo_prints_back_end_error_and_speed(run):
     result = run("demo")
     assert result.exit_code == 0
-    assert all(words in result.output for words in ("linear on CPU: reference", "error: ", "speed: "))
+    product, layer = result.output.split("A MoE layer")
+    assert all(words in product for words in ("linear on CPU: reference", "error: ", "speed: "))
+    assert all(words in layer for words in ("moe on CPU: reference", "error: ", "speed: "))
 
 
 def test_doctor_reports_and_passes(run, monkeypatch, tmp_path):
@@ -23,7 +25,7 @@ def test_doctor_reports_and_passes(run, monkeypatch, tmp_path):
     result = run("doctor")
     assert result.exit_code == 0
     assert f"{tmp_path}: 1 kernels, 0.3 MB, writable" in result.output
-    assert result.output.count("reference (the tensors are on the CPU)") == 4
+    assert result.output.count("reference (the tensors are on the CPU)") == 6
 
 
 def test_an_unusable_cache_is_reported_and_is_no_failure(run, monkeypatch, tmp_path):
@@ -34,10 +36,19 @@ def test_an_unusable_cache_is_reported_and_is_no_failure(run, monkeypatch, tmp_p
     assert "not writable" in result.output
 
 
-@pytest.mark.parametrize(("command", "words"), [("demo", "the result is wrong"), ("doctor", "2 of the checks failed")])
-def test_a_wrong_product_fails(run, monkeypatch, command, words):
-    linear = anygemm.linear
-    monkeypatch.setattr(anygemm, "linear", lambda *args: linear(*args) * 1.05)
+@pytest.mark.parametrize(
+    ("command", "operation", "words"),
+    [
+        ("demo", "linear", "the result is wrong"),
+        ("demo", "moe", "the result is wrong"),
+        ("doctor", "linear", "2 of the checks failed"),
+        ("doctor", "grouped_linear", "FAILED  grouped_linear"),
+        ("doctor", "moe", "FAILED  moe"),
+    ],
+)
+def test_a_wrong_result_fails(run, monkeypatch, command, operation, words):
+    right = getattr(anygemm, operation)
+    monkeypatch.setattr(anygemm, operation, lambda *args, **options: right(*args, **options) * 1.05)
     result = run(command)
     assert result.exit_code == 1
     assert words in result.output

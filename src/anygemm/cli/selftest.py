@@ -1,15 +1,21 @@
 """A quick test of each operation on one device, against plain PyTorch on the CPU."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 import anygemm
 from anygemm.bench.accuracy import ExpectedProduct, same_bits
+from anygemm.bench.grouped import Grouped
+from anygemm.bench.moe import Moe
 
 _ROWS, _COLUMNS, _DEPTH = 520, 328, 640  # Partial tiles both ways, and several scale blocks.
 _FEW_ROWS = 3
+_GROUPED = Grouped("ends", 3, 130, _COLUMNS, _DEPTH)
+_LAYER = Moe(40, 6, 4, 2, 384, 256)
+_CPU = torch.device("cpu")
 
 
 class Check(NamedTuple):
@@ -25,9 +31,7 @@ def checks(device: torch.device) -> list[Check]:
     with anygemm.override(backend="reference"):
         many, few, b = anygemm.quantize(x), anygemm.quantize(x[:_FEW_ROWS]), anygemm.quantize(weight, (128, 128))
     values = many.data.float() * many.scales.repeat_interleave(128, dim=1)
-
-    def moved(pair: anygemm.Quantized) -> tuple[torch.Tensor, ...]:
-        return tuple(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device).copy_(t) for t in pair)
+    moved = functools.partial(_moved, device=device)
 
     def product(a: anygemm.Quantized) -> Check:
         expected = ExpectedProduct(a, b)
@@ -39,4 +43,24 @@ def checks(device: torch.device) -> list[Check]:
         Check("dequantize", anygemm.dequantize, (moved(many),), lambda y: torch.equal(y.cpu(), values)),
         product(few),
         product(many),
+        _grouped(device),
+        _layer(device),
     ]
+
+
+def _grouped(device: torch.device) -> Check:
+    operands = _GROUPED.operands(_CPU)
+    *pairs, ends = _moved(operands, device)
+    operation, expected = functools.partial(anygemm.grouped_linear, ends=ends), _GROUPED.expected(operands)
+    return Check("grouped_linear", operation, (pairs[:2], pairs[2:]), lambda y: expected.worst_error([y.cpu()]) <= 1)
+
+
+def _layer(device: torch.device) -> Check:
+    operands = _LAYER.operands(_CPU)
+    return Check(
+        "moe", _LAYER.bind(_moved(operands, device)), (), lambda y: _LAYER.worst_error(operands, [y.cpu()]) <= 1
+    )
+
+
+def _moved(tensors: Sequence[torch.Tensor], device: torch.device) -> tuple[torch.Tensor, ...]:
+    return tuple(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device).copy_(t) for t in tensors)
