@@ -95,7 +95,7 @@ def activate_rows(
                 batch, within, first, end = index // each, index % each, 0, layout.rows
             else:
                 is_before = tile_ends <= index
-                batch, first, end, _ = read_segment(layout, start + tl.sum(is_before.to(tl.int32)), KIND)
+                batch, first, end, _reach = read_segment(layout, start + tl.sum(is_before.to(tl.int32)), KIND)
                 within = index - tl.max(tl.where(is_before, tile_ends, 0))
             row = first + within // layout.across * ROWS + tl.arange(0, ROWS)[:, None]
             is_live = row < end
@@ -125,31 +125,35 @@ def sum_slots(
     scale: tl.tensor,
     rows: tl.tensor,
     top_k: tl.tensor,
+    span: tl.tensor,
     tiles: tl.tensor,
     columns: tl.tensor,
     SLOTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """A tile is a run of one token's columns. The loads of SLOTS rows all start before the first is added."""
+    """A tile is a run of one token's columns. A block takes `span` tiles in a row, and finds their slots in cache."""
     follow_previous_kernel(ARCH)
     across = tl.cdiv(columns, COLUMNS)
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        token, column = tile // across, tile % across * COLUMNS + tl.arange(0, COLUMNS)
-        total = tl.zeros((COLUMNS,), tl.float32)
-        for first in range(0, top_k, SLOTS):
-            found, terms = (), ()
-            for slot in tl.static_range(SLOTS):
-                found += (tl.load(address(slot_rows, 0, token, first + slot), first + slot < top_k, other=-1),)
-            for slot in tl.static_range(SLOTS):
-                is_live = (found[slot] >= 0) & (found[slot] < rows)
-                terms += (
-                    tl.load(address(y, 0, found[slot], column), is_live & (column < columns), other=0.0),
-                    tl.load(address(weights, 0, token, first + slot), is_live, other=0.0),
-                )
-            for slot in tl.static_range(SLOTS):
-                total += terms[2 * slot].to(tl.float32) * terms[2 * slot + 1].to(tl.float32)
-        tl.store(address(out, 0, token, column), total * scale, column < columns)
+    for start in range(tl.program_id(0) * span, tiles, tl.num_programs(0) * span):
+        for tile in range(start, tl.minimum(start + span, tiles)):
+            token, column = tile // across, tile % across * COLUMNS + tl.arange(0, COLUMNS)
+            total = tl.zeros((COLUMNS,), tl.float32)
+            for first in range(0, top_k, SLOTS):
+                own_rows, own_weights = address(slot_rows, 0, token, first), address(weights, 0, token, first)
+                found, terms = (), ()
+                for slot in tl.static_range(SLOTS):
+                    found += (tl.load(own_rows + slot * slot_rows.column_stride, slot < top_k - first, other=-1),)
+                for slot in tl.static_range(SLOTS):  # All of these loads start before the first is added.
+                    row = found[slot].to(tl.uint32, bitcast=True)
+                    is_live = row < tl.cast(rows, tl.uint32)
+                    terms += (
+                        tl.load(address(y, 0, row, column), is_live & (column < columns), other=0.0),
+                        tl.load(own_weights + slot * weights.column_stride, is_live, other=0.0),
+                    )
+                for slot in tl.static_range(SLOTS):
+                    total += terms[2 * slot].to(tl.float32) * terms[2 * slot + 1].to(tl.float32)
+            tl.store(address(out, 0, token, column), total * scale, column < columns)
 
 
 @triton.jit

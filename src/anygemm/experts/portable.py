@@ -21,10 +21,13 @@ ACTIVATE_TILE = 4096  # Results.
 ACTIVATE_COLUMNS = (256, 1024)  # The narrowest and the widest tile. A wide one wastes least on an expert of few rows.
 ACTIVATE_WARPS = 4
 ACTIVATE_SEGMENTS = 256  # That a block looks at together.
-ACTIVATE_BLOCKS_PER_SM = 8
+ACTIVATE_REGISTERS = 64
+ACTIVATE_BLOCKS_PER_SM = 8  # As many as those registers let run at once.
 
 SUM_COLUMNS = 1024
-SUM_WARPS = 4
+SUM_WARPS = 2
+SUM_REGISTERS = 96
+SUM_BLOCKS_PER_SM = 60  # With more tiles than this, each block takes several.
 
 
 def spread(plan: Plan, x: View | Operand, routes: Routes, out: Operand, row_experts: View, scheme: Scheme) -> None:
@@ -113,6 +116,7 @@ def activate(
         constants,
         grid=plan.grid(tiles),
         warps=ACTIVATE_WARPS,
+        registers=_registers(plan, gate_up, ACTIVATE_REGISTERS),
         summary=f"{form} and quantise in {tile_rows}x{tile_columns} tiles",
     )
     plan.launch(call)
@@ -121,14 +125,16 @@ def activate(
 def sum_slots(plan: Plan, y: View, slot_rows: View, weights: View, out: View, scale: float) -> None:
     tokens, columns = out.shape
     tiles = tokens * ceil_div(columns, SUM_COLUMNS)
+    span = ceil_div(tiles, SUM_BLOCKS_PER_SM * plan.device.sms)
     arguments = {
         "y": Matrices.vectorised(y),
-        "slot_rows": Matrices.scattered(slot_rows),
-        "weights": Matrices.scattered(weights),
+        "slot_rows": _by_slot(slot_rows),
+        "weights": _by_slot(weights),
         "out": Matrices.vectorised(out),
         "scale": scale,
         "rows": y.shape[0],
         "top_k": slot_rows.shape[1],
+        "span": span,
         "tiles": tiles,
         "columns": Hinted(columns, wide=False),
     }
@@ -136,8 +142,21 @@ def sum_slots(plan: Plan, y: View, slot_rows: View, weights: View, out: View, sc
         "anygemm.experts.kernels:sum_slots",
         arguments,
         {"SLOTS": SLOTS, "COLUMNS": SUM_COLUMNS, "ARCH": plan.device.capability},
-        grid=plan.grid(tiles),
+        grid=plan.grid(ceil_div(tiles, span)),
         warps=SUM_WARPS,
+        registers=_registers(plan, y, SUM_REGISTERS),
         summary=f"weight and add each token's rows, {SUM_COLUMNS} columns at a time",
     )
     plan.launch(call)
+
+
+def _by_slot(view: View) -> Matrices:
+    """Compiled only for whether a token's slots are neighbours, which saves the arithmetic for each address."""
+    is_dense = view.strides[1] == 1 or view.shape[1] == 1
+    return Matrices.scattered(view)._replace(column_stride=Hinted(1) if is_dense else Long(view.strides[1]))
+
+
+def _registers(plan: Plan, source: View, count: int) -> int | None:
+    """Left to itself, ptxas saves registers by waiting for each load before the next. `count` suits 16-bit vectors."""
+    is_vectorised = source.has_aligned_rows and source.shape[-1] % 16 == 0
+    return count if is_vectorised and source.dtype.itemsize == 2 and plan.device.kind == "nvidia" else None

@@ -62,7 +62,9 @@ def place_slots(
             slot = start + lane
             following = _local_experts(slots, slot + STEP, end)  # In flight while these are ranked.
             is_live, expert = experts >= 0, tl.maximum(experts, 0)
-            is_ahead = (experts[:, None] == experts[None, :]) & (lane[:, None] < lane[None, :])
+            # One unsigned comparison finds the slots that have the same expert and an earlier lane.
+            distances = (experts * STEP + lane)[:, None] - (experts * STEP)[None, :]
+            is_ahead = distances.to(tl.uint32, bitcast=True) < lane.to(tl.uint32)[None, :]
             rows = tl.gather(cursors, expert, 0) + tl.sum(is_ahead.to(tl.int32), 0)
             tl.store(slot_rows + slot, tl.where(is_live, rows, -1), slot < end)
             if sources is not None:

@@ -1,0 +1,129 @@
+"""Random MoE layers whose gates are near 1, and the FP64 result that each element is held to."""
+
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from anygemm import SiTU, SwiGLU
+from oracle import FP8, exact_values, random_pair
+
+# Each of these parameters changes the result markedly for gates and ups near 1.
+ACTIVATIONS = {
+    "silu": SwiGLU(),
+    "clamp": SwiGLU(clamp=0.7),
+    "alpha and beta": SwiGLU(clamp=1.5, alpha=1.7, beta=1.0),
+    "situ": SiTU(alpha=0.8, beta=1.2),
+    "situ with a plain up": SiTU(alpha=0.8, beta=0.0),
+}
+
+
+class Layer(NamedTuple):
+    """The arguments of `moe`."""
+
+    x: torch.Tensor | tuple
+    w13: tuple
+    w2: tuple
+    topk_ids: torch.Tensor
+    topk_weights: torch.Tensor
+    expert_map: torch.Tensor | None = None
+
+
+def random_layer(device, tokens=9, top_k=2, experts=4, hidden=160, intermediate=128, block=(128, 128), seed=0):
+    generator = torch.Generator(device).manual_seed(seed)
+    magnitudes = 0.5 + torch.rand(tokens, 1, generator=generator, device=device)
+    x = (torch.randn(tokens, hidden, generator=generator, device=device) * magnitudes).bfloat16()
+    ids = torch.randint(max(experts, 1), (tokens, top_k), generator=generator, device=device)
+    weights = 0.25 + torch.rand(tokens, top_k, generator=generator, device=device)
+    w13, w2 = (
+        _unit_gain(random_pair((experts, n, k), block, device, seed + offset))
+        for offset, (n, k) in enumerate([(2 * intermediate, hidden), (hidden, intermediate)], 1)
+    )
+    return Layer(x, w13, w2, ids, weights)
+
+
+def showing_the_activation(layer):
+    """The layer with a `w2` that copies columns, so that no sum hides the error of one."""
+    data, scales = layer.w2
+    _, hidden, intermediate = data.shape
+    one_hot = torch.eye(intermediate, device=data.device)[torch.arange(hidden) % intermediate]
+    return layer._replace(w2=(one_hot.expand(data.shape).contiguous().to(FP8), scales))
+
+
+def exact_activation(gate, up, activation):
+    alpha, beta = activation.alpha, activation.beta
+    if isinstance(activation, SiTU):
+        return (
+            alpha * torch.tanh(gate / alpha) / (1 + torch.exp(-gate)) * (beta * torch.tanh(up / beta) if beta else up)
+        )
+    limit = activation.clamp or torch.inf
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return gate / (1 + torch.exp(-alpha * gate)) * (up + beta)
+
+
+def block_maxima(values, block=128):
+    """The largest magnitude in each element's block."""
+    largest = pad(values.abs(), (0, -values.shape[-1] % block)).unflatten(-1, (-1, block)).amax(-1)
+    return largest.repeat_interleave(block, -1)[..., : values.shape[-1]]
+
+
+def local_experts(ids, expert_map, experts):
+    """As nested lists, with -1 for a dead slot."""
+    table = dict(enumerate(range(experts) if expert_map is None else expert_map.tolist()))
+    return [[table[i] if table.get(i) in range(experts) else -1 for i in row] for row in ids.tolist()]
+
+
+def assert_within(out, exact, allowed):
+    assert out.shape == exact.shape
+    wrong = ~((out.double() - exact).abs() <= allowed)
+    if wrong.any():
+        first = tuple(wrong.nonzero()[0].tolist())
+        raise AssertionError(
+            f"{wrong.sum()} of {wrong.numel()} elements are wrong; {first} is {out[first]}, not {exact[first]}"
+        )
+
+
+def assert_layer(out, layer, activation=ACTIVATIONS["silu"], block=(128, 128), x_block=(1, 128)):
+    """Only x is quantised here. Each rounding after it widens the bound by what it can do to that element."""
+    x = _rounded_to_fp8(layer.x) if isinstance(layer.x, torch.Tensor) else exact_values(layer.x, x_block)
+    chosen = local_experts(layer.topk_ids, layer.expert_map, len(layer.w13[0]))
+    chosen = torch.tensor(chosen, device=x.device).view(layer.topk_ids.shape)
+    exact, allowed = torch.zeros_like(x), torch.zeros_like(x)
+    for expert in chosen[chosen >= 0].unique().tolist():
+        tokens, slots = (chosen == expert).nonzero().T
+        w13, w2 = (exact_values([part[expert] for part in pair], block) for pair in (layer.w13, layer.w2))
+        y, error = _expert(x[tokens], w13, w2, activation)
+        weights = layer.topk_weights[tokens, slots, None].double()
+        exact.index_add_(0, tokens, weights * y)
+        allowed.index_add_(0, tokens, weights.abs() * error)
+    assert_within(out, exact, allowed + exact.abs() / 128)
+
+
+def _expert(x, w13, w2, activation):
+    products = x @ w13.T
+    slack = products.abs() / 128 + 0.005 * _root_sum_square(x, w13)
+    (gate, up), (gate_slack, up_slack) = products.chunk(2, -1), slack.chunk(2, -1)
+    h = exact_activation(gate, up, activation)
+    corners = [exact_activation(gate + i * gate_slack, up + j * up_slack, activation) for i in (-1, 1) for j in (-1, 1)]
+    drift = (torch.stack(corners) - h).abs().amax(0) + block_maxima(h) / 448 / 1024
+    # FP8 rounds by a sixteenth at most, with a deviation of 2.7%: a long sum stays within six deviations.
+    spread = _root_sum_square(h, w2)
+    rounding = torch.minimum((h.abs() + drift) @ w2.abs().T / 16, 6 * 0.027 * spread)
+    y = h @ w2.T
+    return y, rounding + _root_sum_square(drift, w2) + y.abs() / 128 + 0.005 * spread
+
+
+def _root_sum_square(a, b):
+    return (a.square() @ b.square().T).sqrt()
+
+
+def _rounded_to_fp8(x):
+    largest = block_maxima(x.float()).clamp(min=1e-30)
+    scales = largest / torch.full_like(largest, 448)
+    return (x.float() * scales.reciprocal()).clamp(-448, 448).to(FP8).double() * scales.double()
+
+
+def _unit_gain(pair):
+    """`random_pair`'s values are near 1, so this keeps a product as large as its input."""
+    data, scales = pair
+    return data, scales / max(data.shape[-1], 1) ** 0.5
