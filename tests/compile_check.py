@@ -14,12 +14,12 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import triton
-from oracle import FP8
-from planning import empty, pair, plan, plan_linear
 
 import anygemm
 from anygemm.runtime import compiler
 from anygemm.runtime.kernels import KernelCall
+from oracle import FP8
+from planning import empty, pair, plan, plan_linear
 
 PORTABLE_TARGETS = ("sm80", "sm89", "sm90", "sm100", "sm120", "gfx942")
 WEIGHTS = [(576, 7168), (2112, 7168), (7168, 2048), (4096, 7168), (32768, 512)]
@@ -52,6 +52,19 @@ def portable_plans(target):
     yield plan(anygemm.dequantize, (empty(8, 512, dtype=FP8), empty(8, 4, dtype=torch.int32)), **options)
 
 
+def expert_plans(target):
+    options = {"target": target, "changes": {"backend": "portable"}}
+    ids, layout = empty(4096, 8, dtype=torch.int64), empty(256, dtype=torch.int32)
+    rows, weights = empty(4096, 4096, dtype=torch.bfloat16), (empty(32, 512, 256, dtype=FP8), empty(32, 4, 2))
+    down = empty(32, 256, 256, dtype=FP8), empty(32, 2, 2)
+    yield plan(anygemm.moe, rows[:8, :256], weights, down, ids[:8], empty(8, 8), layout, **options)
+    yield plan(anygemm.permute, rows, ids, 256, **options)
+    yield plan(anygemm.permute, pair(4096, 4096, (1, 128)), ids, 256, **options)
+    yield plan(anygemm.activate, rows, activation=anygemm.SiTU(), **options)
+    yield plan(anygemm.activate, rows[:256], row_experts=layout, activation=anygemm.SwiGLU(clamp=7), **options)
+    yield plan(anygemm.activate, rows.view(256, 16, 4096), counts=layout, power_of_two=True, **options)
+
+
 def spilled_bytes(code):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(code)
@@ -73,7 +86,9 @@ def fault(call, device):
 
 
 def main():
-    plans = itertools.chain(hopper_plans(), *map(portable_plans, PORTABLE_TARGETS))
+    plans = itertools.chain(
+        hopper_plans(), *map(portable_plans, PORTABLE_TARGETS), *map(expert_plans, PORTABLE_TARGETS)
+    )
     calls = [(step, planned.device) for planned in plans for step in planned.steps if isinstance(step, KernelCall)]
     kernels = list({compiler.variant(*call): call for call in calls}.values())
     with tempfile.TemporaryDirectory() as cache:

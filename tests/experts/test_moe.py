@@ -94,6 +94,11 @@ def test_all_slots_on_one_expert_with_a_large_top_k(device):
     run(layer._replace(topk_ids=torch.full_like(layer.topk_ids, 3)))
 
 
+def test_routing_in_two_launches(device, monkeypatch):
+    monkeypatch.setattr("anygemm.experts.routing.ONE_LAUNCH_SLOTS", 128)
+    run(random_layer(device, tokens=3, top_k=43))
+
+
 def test_more_than_a_thousand_experts(device):
     layer = random_layer(device, tokens=3, experts=1100, hidden=32, intermediate=16)
     run(layer._replace(topk_ids=torch.tensor([[1099, 0], [1024, 1099], [1100, 513]], device=device)))

@@ -145,7 +145,7 @@ def sum_slots(
                 for slot in tl.static_range(SLOTS):
                     found += (tl.load(own_rows + slot * slot_rows.column_stride, slot < top_k - first, other=-1),)
                 for slot in tl.static_range(SLOTS):  # All of these loads start before the first is added.
-                    row = found[slot].to(tl.uint32, bitcast=True)
+                    row = tl.cast(found[slot], tl.uint32)  # A negative row becomes too large.
                     is_live = row < tl.cast(rows, tl.uint32)
                     terms += (
                         tl.load(address(y, 0, row, column), is_live & (column < columns), other=0.0),

@@ -21,8 +21,8 @@ ACTIVATE_TILE = 4096  # Results.
 ACTIVATE_COLUMNS = (256, 1024)  # The narrowest and the widest tile. A wide one wastes least on an expert of few rows.
 ACTIVATE_WARPS = 4
 ACTIVATE_SEGMENTS = 256  # That a block looks at together.
-ACTIVATE_REGISTERS = 64
-ACTIVATE_BLOCKS_PER_SM = 8  # As many as those registers let run at once.
+ACTIVATE_REGISTERS = 72
+ACTIVATE_BLOCKS_PER_SM = 7  # As many as those registers let run at once.
 
 SUM_COLUMNS = 1024
 SUM_WARPS = 2
@@ -116,7 +116,7 @@ def activate(
         constants,
         grid=plan.grid(tiles),
         warps=ACTIVATE_WARPS,
-        registers=_registers(plan, gate_up, ACTIVATE_REGISTERS),
+        registers=_registers(plan, gate_up, columns, ACTIVATE_REGISTERS),
         summary=f"{form} and quantise in {tile_rows}x{tile_columns} tiles",
     )
     plan.launch(call)
@@ -144,7 +144,7 @@ def sum_slots(plan: Plan, y: View, slot_rows: View, weights: View, out: View, sc
         {"SLOTS": SLOTS, "COLUMNS": SUM_COLUMNS, "ARCH": plan.device.capability},
         grid=plan.grid(ceil_div(tiles, span)),
         warps=SUM_WARPS,
-        registers=_registers(plan, y, SUM_REGISTERS),
+        registers=_registers(plan, y, columns, SUM_REGISTERS),
         summary=f"weight and add each token's rows, {SUM_COLUMNS} columns at a time",
     )
     plan.launch(call)
@@ -156,7 +156,7 @@ def _by_slot(view: View) -> Matrices:
     return Matrices.scattered(view)._replace(column_stride=Hinted(1) if is_dense else Long(view.strides[1]))
 
 
-def _registers(plan: Plan, source: View, count: int) -> int | None:
+def _registers(plan: Plan, source: View, columns: int, count: int) -> int | None:
     """Left to itself, ptxas saves registers by waiting for each load before the next. `count` suits 16-bit vectors."""
-    is_vectorised = source.has_aligned_rows and source.shape[-1] % 16 == 0
+    is_vectorised = source.has_aligned_rows and columns % 16 == 0
     return count if is_vectorised and source.dtype.itemsize == 2 and plan.device.kind == "nvidia" else None
