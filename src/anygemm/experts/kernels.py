@@ -148,7 +148,7 @@ def sum_slots(
                     row = tl.cast(found[slot], tl.uint32)  # A negative row becomes too large.
                     is_live = row < tl.cast(rows, tl.uint32)
                     terms += (
-                        tl.load(address(y, 0, row, column), is_live & (column < columns), other=0.0),
+                        tl.load(address(y, 0, row, column), column < tl.where(is_live, columns, 0), other=0.0),
                         tl.load(own_weights + slot * weights.column_stride, is_live, other=0.0),
                     )
                 for slot in tl.static_range(SLOTS):
