@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 import torch
-from oracle import FP8, exact_values, pack_scales, random_pair, restride, same_bits
 
 import anygemm
+from oracle import FP8, exact_values, pack_scales, random_pair, restride, same_bits
 
 UE8M0 = torch.float8_e8m0fnu
 

@@ -2,13 +2,13 @@ import logging
 
 import pytest
 import torch
-from oracle import random_pair, restride
-from planning import empty, pair, plan, plan_linear
 
 import anygemm
 from anygemm.core import settings
 from anygemm.core.device import TARGETS, Device
 from anygemm.runtime import backends, operation
+from oracle import random_pair, restride
+from planning import empty, pair, plan, plan_linear
 
 FINE = random_pair((4, 64), (1, 8), "cpu")
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from oracle import assert_product, random_pair
 
 import anygemm
 from anygemm.runtime import operation
+from oracle import assert_product, random_pair
 
 
 @pytest.fixture
