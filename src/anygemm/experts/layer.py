@@ -11,7 +11,7 @@ from anygemm.experts.permutation import ROW_SCHEME, as_matrix, check_routing_wei
 from anygemm.experts.records import Choices
 from anygemm.experts.routing import describe_choices, plan_routes
 from anygemm.experts.workspace import Buffers, Sizes, carve, check_workspace, plan_chunks
-from anygemm.gemm.functions import check_output, check_writable, prepare_operands
+from anygemm.gemm.functions import check_output, check_writable, loadable, settle_backend
 from anygemm.gemm.grouped import fuses_gating, plan_grouped
 from anygemm.gemm.problem import GATED_BLOCK, Gating, Groups
 from anygemm.quant.functions import quantize_into
@@ -79,14 +79,11 @@ def _prepared(plan: Plan, name: str, operand: Operand, keep: int, other_block: i
     `other_block` is the scale block along K of what it is multiplied by.
     """
     operand = flatten_operand(plan, name, operand, keep)
-    shape, block = operand.data.shape, min(operand.block[-1], other_block)
-    loadable = Operand(View(0, (ALIGNMENT,), (1,), operand.data.dtype), operand.scales, (block,))
-    if (
-        shape[-1] % ALIGNMENT and block < ALIGNMENT
-    ):  # Padding would reach past the last scale, so only the GEMM may pad.
-        prepare_operands(plan, (name, name), loadable, loadable)
-        return operand
-    operand, _ = prepare_operands(plan, (name, name), operand, loadable)
+    shape, scale_depth = operand.data.shape, min(operand.block[-1], other_block)
+    settle_backend(plan, scale_depth)
+    if shape[-1] % ALIGNMENT and scale_depth < ALIGNMENT:
+        return operand  # Padding would reach past the last scale, so only the GEMM may pad.
+    operand = loadable(plan, name, operand)
     # Only the portable kernel reads a row's padding, and then needs zeros in that of both operands.
     return operand if plan.backend == "portable" else operand._replace(data=operand.data._replace(shape=shape))
 

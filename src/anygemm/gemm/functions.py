@@ -108,22 +108,26 @@ def plan_gemm(
         plan.copy("copy the result into out", out, result)
 
 
-def prepare_operands(plan: Plan, names: tuple[str, str], a: Operand, b: Operand) -> tuple[Operand, Operand]:
-    """Settle the back end by the scale blocks, and give it operands that it can load."""
-    if plan.backend == "reference":
-        return a, b
-    if (depth := min(a.block[-1], b.block[-1])) < MMA_DEPTH:
-        plan.backend, plan.reason = "portable", f"scale blocks of {depth} along K"
+def settle_backend(plan: Plan, scale_depth: int) -> None:
+    """`scale_depth` is the finer of the two operands' scale blocks along K."""
+    if plan.backend != "reference" and scale_depth < MMA_DEPTH:
+        plan.backend, plan.reason = "portable", f"scale blocks of {scale_depth} along K"
         plan.miss_tuned_path(
-            f"scale blocks of {depth} along K are too fine for tensor cores, so the product is in FP32",
+            f"scale blocks of {scale_depth} along K are too fine for tensor cores, so the product is in FP32",
             "Quantise in blocks of 32, 64 or 128 along K",
         )
-    return _loadable(plan, names[0], a), _loadable(plan, names[1], b)
 
 
-def _loadable(plan: Plan, name: str, operand: Operand) -> Operand:
+def prepare_operands(plan: Plan, names: tuple[str, str], a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    settle_backend(plan, min(a.block[-1], b.block[-1]))
+    return loadable(plan, names[0], a), loadable(plan, names[1], b)
+
+
+def loadable(plan: Plan, name: str, operand: Operand) -> Operand:
     """Kernels load 16 bytes at a time along K. Copying what they cannot is far cheaper than loading it bytewise."""
     data = operand.data
+    if plan.backend == "reference":
+        return operand
     if data.strides[-1] != 1 and data.shape[-1] > 1:
         fault, remedy = "is not contiguous along K", "Store it with unit stride along K"
     elif plan.backend == "portable" and data.shape[-1] % ALIGNMENT:  # TMA fills a row's end with zeros by itself.

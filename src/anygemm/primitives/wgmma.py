@@ -28,19 +28,15 @@ def _tied_constraints(count: int, integers: int) -> str:
 
 
 @gluon.constexpr_function
-def _multiply_text(width: int, depth: int, fragments: bool) -> str:
-    """Operands, 8 numbers each: the results, their tied inputs, the right descriptor, then the left operand."""
+def _multiply_text(width: int, depth: int) -> str:
+    """Operands, 8 numbers each: the results, their tied inputs, the right descriptor, then the left."""
     results, right, left = ", ".join([f"${index}" for index in range(width // 2)]), width, width + 8
     text = "{ .reg .b64 left, right; .reg .b32 low; wgmma.fence.sync.aligned;\n"
     for step in range(depth // 32):
         # A descriptor's high word: 1024 bytes from one group of 8 rows to the next, and the 128-byte swizzle.
         text += f"add.s32 low, ${right}, {2 * step}; mov.b64 right, {{low, 0x40000040}};\n"
-        if fragments:
-            source = "{" + ", ".join([f"${left + 4 * step + index}" for index in range(4)]) + "}"
-        else:
-            text += f"add.s32 low, ${left}, {2 * step}; mov.b64 left, {{low, 0x40000040}};\n"
-            source = "left"
-        text += f"wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 {{{results}}}, {source}, right, "
+        text += f"add.s32 low, ${left}, {2 * step}; mov.b64 left, {{low, 0x40000040}};\n"
+        text += f"wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 {{{results}}}, left, right, "
         text += f"{1 if step else 0}, 1, 1;\n"
     return text + "wgmma.commit_group.sync.aligned; }"
 
@@ -57,28 +53,14 @@ def descriptor(address: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def load_fragments(address: gl.tensor, ROWS: gl.constexpr) -> gl.tuple:
-    """A 128-deep left operand in registers. Lane l gives the swizzled address of row l % 16, byte l // 16 * 16."""
-    LOAD: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16"
-    TEXT: gl.constexpr = f"{LOAD} {{$0, $1, $2, $3}}, [$8]; {LOAD} {{$4, $5, $6, $7}}, [$16];"
-    CONSTRAINTS: gl.constexpr = _constraints("=&r", 8, 0, 16)
-    fragments = ()
-    for half in gl.static_range(2):
-        operands = (gl.full((ROWS, CHUNK), address ^ (64 * half), gl.int32, layout(ROWS)), address ^ (64 * half + 32))
-        fragments += (gl.inline_asm_elementwise(TEXT, CONSTRAINTS, operands, gl.int32, is_pure=False, pack=8),)
-    return fragments
-
-
-@gluon.jit
-def start(left: gl.tuple, right: gl.tensor, scratch: gl.tuple, DEPTH: gl.constexpr) -> gl.tuple:
+def start(left: gl.tensor, right: gl.tensor, scratch: gl.tuple, DEPTH: gl.constexpr) -> gl.tuple:
     """Each warpgroup starts a product of this depth. Only `finish` may touch the result.
 
-    `left` holds one descriptor, or the two halves from `load_fragments`. The result overwrites `scratch`: given
-    fresh registers, ptxas overlaps two products and spills.
+    The result overwrites `scratch`: given fresh registers, ptxas overlaps two products and spills.
     """
-    TEXT: gl.constexpr = _multiply_text(len(scratch) * CHUNK, DEPTH, len(left) == 2)
-    CONSTRAINTS: gl.constexpr = _tied_constraints(8 * len(scratch), 8 + 8 * len(left))
-    operands = scratch + (right,) + left
+    TEXT: gl.constexpr = _multiply_text(len(scratch) * CHUNK, DEPTH)
+    CONSTRAINTS: gl.constexpr = _tied_constraints(8 * len(scratch), 16)
+    operands = scratch + (right, left)
     return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, operands, (gl.float32,) * len(scratch), is_pure=False, pack=8)
 
 

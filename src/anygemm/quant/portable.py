@@ -58,7 +58,7 @@ def copy_matrix(plan: Plan, summary: str, source: View, out: View) -> None:
 
 def widen_pairs(plan: Plan, source: View, out: View) -> None:
     arguments = {"source": Matrices.vectorised(source), "out": Matrices.vectorised(out)}
-    _launch(plan, "widen_pairs", "decode the smaller operand to FP16", (1, *out.shape), (16, 256), arguments, {})
+    _launch(plan, "widen_pairs", "decode one operand to FP16", (1, *out.shape), (16, 256), arguments, {})
 
 
 def _launch(

@@ -23,7 +23,6 @@ class State(NamedTuple):
 
     totals: Any  # For each pass, its chunks.
     banks: Any
-    fragments: Any  # The stage's left tile, if the tiling keeps it in registers.
     stage: Any
     phase: Any
 
@@ -62,7 +61,7 @@ def consume(
         if SCHEDULER.release is not None:
             SCHEDULER.release(memory, turn - 1)
         sm90.wait(ring.full_barrier(memory, stage), phase)
-        state = State(totals, banks, _load_fragments(memory, stage, warp, TILE), stage, phase)
+        state = State(totals, banks, stage, phase)
         state = _multiply(state, later_blocks, memory, seat, 1, TILE, EPILOGUE, (turn > 0, output, previous))
         blocks = later_blocks
         if TILE.is_grouped:
@@ -143,12 +142,12 @@ def _multiply(
     PER_BLOCK: gl.constexpr = TILE.passes * GROUPS
     PRODUCTS: gl.constexpr = BLOCKS * PER_BLOCK
     BANKS: gl.constexpr = TILE.banks
-    totals, banks, fragments, stage, phase = state
+    totals, banks, stage, phase = state
     stages, scales = (), ()
     for new in gl.static_range(PRODUCTS + BANKS - 1):
         if new < PRODUCTS:
             stages += (stage,)
-            pending = _start(banks[new % BANKS], fragments, memory, stage, seat.warp, new % PER_BLOCK, TILE)
+            pending = _start(banks[new % BANKS], memory, stage, seat.warp, new % PER_BLOCK, TILE)
             banks = _replace(banks, new % BANKS, pending)
             if EPILOGUE is not None and new % GROUPS == 0:
                 if previous[0]:
@@ -163,28 +162,14 @@ def _multiply(
             banks = _replace(banks, old % BANKS, partial)
             if old % PER_BLOCK == PER_BLOCK - 1:
                 sm90.arrive(seat.releases + 8 * stages[old], seat.is_releaser)
-                fragments = _load_fragments(memory, stage, seat.warp, TILE)
             total = _promote(totals[old % PER_BLOCK // GROUPS], partial, *scales[old])
             totals = _replace(totals, old % PER_BLOCK // GROUPS, total)
-    return State(totals, banks, fragments, stage, phase)
-
-
-@gluon.jit
-def _load_fragments(memory: Memory, stage: gl.tensor, warp: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
-    """After a tile's last block this reads a stage that may not be full, and the result is dropped."""
-    if TILE.keeps_left_in_registers:
-        lane = sm90.lane()
-        offset = (16 * warp + (lane & 15)) * ROW_BYTES + ((lane & 16) ^ ((lane & 7) << 4))
-        fragments = wgmma.load_fragments(memory.operands + offset + stage * TILE.operand_bytes, TILE.rows)
-    else:
-        fragments = ()
-    return fragments
+    return State(totals, banks, stage, phase)
 
 
 @gluon.jit
 def _start(
     bank: gl.tuple,
-    fragments: gl.tuple,
     memory: Memory,
     stage: gl.tensor,
     warp: gl.tensor,
@@ -194,9 +179,9 @@ def _start(
     warpgroup = warp >> 2
     tiles = wgmma.descriptor(memory.operands) + stage * (TILE.operand_bytes // 16)
     tiles += PRODUCT % TILE.groups * (TILE.scale_depth // 16)
-    left = fragments if TILE.keeps_left_in_registers else (tiles + warpgroup * (64 * ROW_BYTES // 16),)
+    left = tiles + warpgroup * (64 * ROW_BYTES // 16)
     right = tiles + (TILE.rows + PRODUCT // TILE.groups * TILE.width) * ROW_BYTES // 16
-    if TILE.fence and TILE.gathers and PRODUCT == 0 and not TILE.keeps_left_in_registers:
+    if TILE.gathers and PRODUCT == 0:
         sm90.publish_to_tensor_cores()
     if TILE.takes_turns:
         sm90.wait_for_turn(warpgroup)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from anygemm.core.integers import align, ceil_div
 from anygemm.gemm.hopper.records import Tile
-from anygemm.gemm.hopper.tiling import BYTES_PER_MICROSECOND, TILE_TIME, Demands, fitted_tiles
+from anygemm.gemm.hopper.tiling import BYTES_PER_MICROSECOND, Demands, fitted_tiles, tile_overhead
 from anygemm.gemm.problem import GATED_BLOCK, K_BLOCK
 
 _SPREAD = (0.76, 0.88, 1.0, 1.12, 1.24)  # Of experts' rows around their mean.
@@ -57,7 +57,7 @@ def _time(tile: Tile, block_time: float, load: Load, sms: int) -> float:
     halves = sum(tile.rows == 128 and (count - 1) % 128 < 64 for count in counts) / len(counts)
     tiles = busy * down * ceil_div(n, tile.columns)
     tile_time = ceil_div(k, K_BLOCK) * block_time * (1 - (1 - _HALF_TILE) * halves / down)
-    tile_time += tile.rows * tile.columns * TILE_TIME
+    tile_time += tile_overhead(tile)
     computing = max(tiles / sms, 1) * tile_time
     moving = (busy * n * k + experts * mean * (k + 2 * n)) / BYTES_PER_MICROSECOND
     overlapped: float = (computing**4 + moving**4) ** 0.25

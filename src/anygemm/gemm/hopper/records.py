@@ -39,8 +39,6 @@ class Tile:
     layout: LayoutKind | None = None  # Of a grouped GEMM.
     gathers: bool = False  # The left operand's rows are picked by `Side.sources`.
     gating: str | None = None  # The activation's form. The two passes are then gates and their ups.
-    rs: bool = False
-    fence: bool = True
 
     @property
     def columns(self) -> int:
@@ -99,11 +97,6 @@ class Tile:
     def takes_turns(self) -> bool:
         """Two warpgroups with one bank each would fall into step, and leave the tensor cores idle together."""
         return self.warps == 8 and self.banks == 1
-
-    @property
-    def keeps_left_in_registers(self) -> bool:
-        """Shared memory's bandwidth bounds the loop, and this reads the left tile once for all passes."""
-        return self.rs and self.passes > 1 and self.groups == 1
 
     @property
     def can_split(self) -> bool:

@@ -27,7 +27,8 @@ BLOCK_TIMES = {
 }
 BYTES_PER_MICROSECOND = 3.9e6
 _STORE_TIME = 0.46 / 16384  # For each element of the last tile, whose store nothing hides.
-TILE_TIME = 0.63 / 16384  # For each element of every tile.
+_TILE_TIME = 0.63 / 16384  # For each element of every tile.
+_ODD_WIDTH = 1.25  # What that is multiplied by where the width is not 128.
 _SPLIT_TIME = 0.36
 _EXCHANGE_TIME = 1.65 / 65536  # For each byte that a block receives.
 
@@ -122,6 +123,11 @@ def lay_out_memory(tiling: Tiling, demands: Demands, shared_memory: int) -> tupl
         stages -= 1
 
 
+def tile_overhead(tile: Tile) -> float:
+    """The time of a tile beyond its K blocks."""
+    return tile.rows * tile.columns * _TILE_TIME * (1 if tile.width == 128 else _ODD_WIDTH)
+
+
 def _exchange_bytes(tiling: Tiling) -> int:
     tile, splits = tiling.tile, tiling.splits
     return ceil_div(tile.warps, splits) * (splits - 1) * 16 * tile.width * 4
@@ -131,7 +137,7 @@ def _time(tiling: Tiling, block_time: float, m: int, n: int, k: int, sms: int) -
     tile, (down, across) = tiling.tile, tiling.extent(m, n)
     area = tile.rows * tile.columns
     waves = ceil_div(down * across * tiling.sharers * tiling.splits, sms)
-    computing = waves * (ceil_div(ceil_div(k, K_BLOCK), tiling.splits) * block_time + area * TILE_TIME)
+    computing = waves * (ceil_div(ceil_div(k, K_BLOCK), tiling.splits) * block_time + tile_overhead(tile))
     moving = ((m + n) * k + 2 * m * n) / BYTES_PER_MICROSECOND
     exchanging = _SPLIT_TIME + _exchange_bytes(tiling) * _EXCHANGE_TIME if tiling.splits > 1 else 0
     overlapped: float = (computing**4 + moving**4) ** 0.25  # A maximum that is rounded where the two are close.

@@ -51,6 +51,7 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
         grid=plan.grid(down * across * splits),
         warps=tiling.warps,
         stages=tiling.stages,
+        registers=tiling.registers,
         summary=str(tiling._replace(splits=splits)),
     )
     plan.launch(call)

@@ -10,7 +10,11 @@ from anygemm.gemm.problem import MMA_DEPTH
 MAX_SPLITS = 16
 _BLOCKS_PER_SM = 2  # What their registers allow.
 _WIDEN_FROM = 1024  # Rows of the other operand, which is how often each widened value is used.
-_WIDENED_BYTES = 60_000_000
+_SCRATCH_BYTES = 60_000_000
+# Microseconds, of the SM80 code on an H200.
+_PRODUCT_TIME = 0.86 / (1 << 20)  # Of one SM, for two elements.
+_BYTE_TIME = 1 / 4e6
+_LAUNCH_TIME = 2.5
 
 
 class Tiling(NamedTuple):
@@ -21,10 +25,14 @@ class Tiling(NamedTuple):
     swapped: bool = False  # The weights are the accumulator's rows.
     splits: int = 1
     widened: bool = False  # A first kernel decodes the operand of the rows to FP16.
+    registers: int | None = None
 
     def __str__(self) -> str:
         sides = f"{self.columns}x{self.rows} tiles, transposed" if self.swapped else f"{self.rows}x{self.columns} tiles"
         return f"{sides}, {self.stages} stages" + (f", K split {self.splits} ways" if self.splits > 1 else "")
+
+    def widened_bytes(self, m: int, n: int, k: int) -> int:
+        return 2 * (n if self.swapped else m) * k * self.widened
 
     def tiles(self, m: int, n: int) -> int:
         rows, columns = (n, m) if self.swapped else (m, n)
@@ -36,9 +44,9 @@ def choose_tiling(m: int, n: int, k: int, scale_depth: int, device: Device, dete
     if scale_depth < MMA_DEPTH:
         return Tiling(32, 32, stages=1)
     tiling = _tile(m, n, device, deterministic)
-    if not deterministic and _widens(m, n, k, device):
-        tiling = Tiling(64, 128, stages=3, swapped=n < m, widened=True)
-    splits = 1 if deterministic else _splits(tiling.tiles(m, n), k, device)
+    if not deterministic:
+        tiling = _widened(m, n, k, device) or tiling
+    splits = 1 if deterministic else _splits(tiling, m, n, k, device)
     return _fit_stages(tiling, scale_depth, device)._replace(splits=splits)
 
 
@@ -69,12 +77,32 @@ def _tile(m: int, n: int, device: Device, deterministic: bool) -> Tiling:
     return general
 
 
-def _widens(m: int, n: int, k: int, device: Device) -> bool:
-    decodes = device.kind == "nvidia" and device.capability < 89
-    return decodes and max(m, n) >= _WIDEN_FROM and m >= _WIDEN_FROM // 4 and 2 * min(m, n) * k <= _WIDENED_BYTES
+def _widened(m: int, n: int, k: int, device: Device) -> Tiling | None:
+    """Decode one operand ahead, the weights for choice, if it fits the scratch memory and is used often enough."""
+    if device.kind == "nvidia" and device.capability < 89 and m >= _WIDEN_FROM // 4:
+        for swapped, uses in ((True, m), (False, n)):
+            tiling = Tiling(64, 128, stages=3, swapped=swapped, widened=True)
+            if uses >= _WIDEN_FROM and tiling.widened_bytes(m, n, k) <= _SCRATCH_BYTES:
+                return tiling
+    return None
 
 
-def _splits(tiles: int, k: int, device: Device) -> int:
+def _splits(tiling: Tiling, m: int, n: int, k: int, device: Device) -> int:
     """Fill the GPU, but with runs long enough to pay for the kernel that sums them."""
+    tiles = tiling.tiles(m, n)
+    if tiles > device.sms and device.capability < 89:
+        return _evening_splits(tiling, m, n, k, device)
     shortest_run = 512 if 4 * tiles < device.sms else 1024
     return max(min(_BLOCKS_PER_SM * device.sms // tiles, k // shortest_run, MAX_SPLITS), 1)
+
+
+def _evening_splits(tiling: Tiling, m: int, n: int, k: int, device: Device) -> int:
+    """16-bit MMA is slow enough for a split to pay by evening out the last wave."""
+
+    def time(splits: int) -> float:
+        waves = ceil_div(tiling.tiles(m, n) * splits, device.sms) / splits
+        summing = _LAUNCH_TIME + 8 * splits * m * n * _BYTE_TIME if splits > 1 else 0
+        return waves * tiling.rows * tiling.columns * k * _PRODUCT_TIME + summing
+
+    room = _SCRATCH_BYTES - tiling.widened_bytes(m, n, k)
+    return min(range(1, max(min(room // (4 * m * n), k // 1024, 4), 1) + 1), key=time)
