@@ -18,8 +18,9 @@ import triton
 import anygemm
 from anygemm.runtime import compiler
 from anygemm.runtime.kernels import KernelCall
+from groups import KINDS
 from oracle import FP8
-from planning import empty, pair, plan, plan_linear
+from planning import empty, pair, plan, plan_grouped, plan_linear
 
 PORTABLE_TARGETS = ("sm80", "sm89", "sm90", "sm100", "sm120", "gfx942")
 WEIGHTS = [(576, 7168), (2112, 7168), (7168, 2048), (4096, 7168), (32768, 512)]
@@ -39,6 +40,20 @@ def hopper_plans():
         yield plan_linear(m, 4096, 7168, **variant)
     for m in (64, 4096):
         yield plan_linear(m, 4095, 7168, bias=True, add=True)  # An output that TMA cannot address.
+    for kind, rows, (n, k) in itertools.product(KINDS, (2, 20, 64, 256, 4096), WEIGHTS):
+        yield plan_grouped(kind, 8, rows, n, k)
+    for rows, block in itertools.product((20, 4096), ((1, 128), (32, 32))):
+        yield plan_grouped("ends", 8, rows, 4096, 7168, block, alignment=128 if rows > 20 else 1)
+    for activation in (anygemm.SwiGLU(), anygemm.SwiGLU(clamp=7), anygemm.SiTU()):
+        yield plan_layer(4096, (128, 128), activation)
+    for tokens, block in itertools.product((1, 64, 4096), ((128, 128), (64, 64), (1, 128))):
+        yield plan_layer(tokens, block, anygemm.SwiGLU())
+
+
+def plan_layer(tokens, block, activation):
+    w13, w2 = ([part.repeat(64, 1, 1) for part in pair(*shape, block)] for shape in ((1536, 2048), (2048, 768)))
+    routing = empty(tokens, 8, dtype=torch.int32), empty(tokens, 8)
+    return plan(anygemm.moe, empty(tokens, 2048, dtype=torch.bfloat16), w13, w2, *routing, activation=activation)
 
 
 def portable_plans(target):
@@ -47,6 +62,8 @@ def portable_plans(target):
         yield plan_linear(m, 4096, 7168, target=target, backend="portable")
     for variant in (VARIANTS[0], VARIANTS[2], {"block": (1, 8)}):
         yield plan_linear(4096, 4096, 7168, target=target, backend="portable", **variant)
+    for kind, rows in zip(KINDS, (1024, 20, 4), strict=True):
+        yield plan_grouped(kind, 32, rows, 4096, 7168, target=target, backend="portable")
     yield plan(anygemm.linear, empty(300, 100, dtype=torch.bfloat16), pair(300, 100, (128, 128)), **options)
     yield plan(anygemm.quantize, empty(256, 256), (128, 128), scale_dtype=torch.float8_e8m0fnu, **options)
     yield plan(anygemm.dequantize, (empty(8, 512, dtype=FP8), empty(8, 4, dtype=torch.int32)), **options)

@@ -76,7 +76,10 @@ def test_the_sm_budget_caps_the_grid_and_needs_no_other_kernel(target, shape, nu
 def test_a_weight_needs_few_kernels_and_little_scratch(target, weight):
     plans = [plan_linear(m, *weight, target=target) for m in ROW_COUNTS]
     assert len(set().union(*map(kernels, plans))) <= 10
-    assert max(sum(view.numel * view.dtype.itemsize for view in plan.buffers) for plan in plans) < 64e6
+    for plan in plans:
+        sizes = {view.dtype: view.numel * view.dtype.itemsize for view in plan.buffers}
+        assert sizes.pop(torch.float16, 0) < 270e6  # An operand, widened.
+        assert sum(sizes.values()) < 64e6
 
 
 def run_tiling(tiling, shape, block, dtype=torch.bfloat16, **changes):
@@ -125,6 +128,8 @@ def test_every_grouped_hopper_tile(tile, kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("block", [(128, 128), (1, 32)])
-@pytest.mark.parametrize("swapped", [False, True])
-def test_widened(block, swapped):
-    run_tiling(portable.Tiling(64, 128, 4, 3, swapped, 1, True), (150, 328, 656), block, backend="portable", arch=80)
+@pytest.mark.parametrize("tile", portable.PRODUCT_TIMES)
+def test_every_tiling_without_fp8(block, tile):
+    for splits in (1, 2):
+        tiling = tile._replace(splits=splits)
+        run_tiling(tiling, (150, 328, 656), block, backend="portable", arch=80)

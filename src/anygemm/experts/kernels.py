@@ -5,7 +5,7 @@ import triton.language as tl
 
 from anygemm.experts.records import Labels
 from anygemm.gemm.layout import Layout
-from anygemm.gemm.segments import entry, read_segment
+from anygemm.gemm.segments import live_ends, read_segment
 from anygemm.primitives.dependent_launch import follow_previous_kernel
 from anygemm.primitives.gating import gated
 from anygemm.primitives.matrices import address
@@ -88,19 +88,23 @@ def activate_rows(
             tiles = layout.segments * each
         else:
             _, firsts, ends, reaches = read_segment(layout, start + tl.arange(0, SEGMENTS), KIND)
-            tile_ends = tl.cumsum(tl.cdiv(tl.minimum(ends, reaches) - firsts, ROWS) * layout.across, 0)
+            ends = live_ends(layout, firsts, reaches) if KIND == "row_experts" else tl.minimum(ends, reaches)
+            tile_ends = tl.cumsum(tl.cdiv(ends - firsts, ROWS) * layout.across, 0)
             tiles = tl.max(tile_ends)
         while index < tiles:
             if KIND is None:
                 batch, within, first, end = index // each, index % each, 0, layout.rows
             else:
                 is_before = tile_ends <= index
-                batch, first, end, _reach = read_segment(layout, start + tl.sum(is_before.to(tl.int32)), KIND)
+                owner = tl.sum(is_before.to(tl.int32))
+                if KIND == "row_experts":
+                    batch, first = 0, (start + owner) * layout.alignment
+                    end = tl.sum(tl.where(tl.arange(0, SEGMENTS) == owner, ends, 0))
+                else:
+                    batch, first, end, _reach = read_segment(layout, start + owner, KIND)
                 within = index - tl.max(tl.where(is_before, tile_ends, 0))
             row = first + within // layout.across * ROWS + tl.arange(0, ROWS)[:, None]
             is_live = row < end
-            if KIND == "row_experts":
-                is_live &= entry(layout, tl.minimum(row, end - 1)) >= 0
             part = within % layout.across
             column = part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
             gates, inside = address(gate_up, batch, row, column), is_live & (column < columns)

@@ -19,7 +19,7 @@ from anygemm.core.formats import (
     describe_operand,
     split_pair,
 )
-from anygemm.core.integers import align, ceil_div
+from anygemm.core.integers import ceil_div
 from anygemm.core.settings import is_number
 from anygemm.core.views import View
 from anygemm.experts import portable, reference
@@ -64,7 +64,7 @@ def permute(
         alignment: Each expert's first row is a multiple of it.
 
     Returns:
-        Enough rows for any routing, with FP32 column-major scales, and their int32 layouts.
+        Enough rows for any routing, with FP32 row-major scales, and their int32 layouts.
     """
     values, scales = (x, None) if isinstance(x, torch.Tensor) else split_pair("permute", "x", x)
     data, row_scales, *layouts = _permute((values, scales, topk_ids, expert_map), num_experts, alignment)
@@ -147,7 +147,7 @@ def _plan_permute(
     check_lengths(name, "the permuted x", (rows, columns))
     block = (pair or ROW_SCHEME).block[-1]
     data = plan.allocate((rows, columns), FP8)
-    scales = plan.allocate((rows, ceil_div(columns, block)), torch.float32, (1, align(max(rows, 1), 4)))
+    scales = plan.allocate((rows, ceil_div(columns, block)), torch.float32)  # Row-major: rows arrive scattered.
     ends, row_experts, slot_rows = (
         plan.allocate(shape, torch.int32) for shape in ([choices.experts], [rows], ids.shape)
     )

@@ -22,7 +22,7 @@ ACTIVATE_COLUMNS = (256, 1024)  # The narrowest and the widest tile. A wide one 
 ACTIVATE_WARPS = 4
 ACTIVATE_SEGMENTS = 256  # That a block looks at together.
 ACTIVATE_REGISTERS = 72
-ACTIVATE_BLOCKS_PER_SM = 7  # As many as those registers let run at once.
+ACTIVATE_BLOCKS_PER_SM = 14  # Twice as many as those registers let run at once.
 
 SUM_COLUMNS = 1024
 SUM_WARPS = 2

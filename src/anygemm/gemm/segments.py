@@ -37,6 +37,19 @@ def read_segment(
 
 
 @triton.jit
+def live_ends(layout: Layout, firsts: tl.tensor, reaches: tl.tensor) -> tl.tensor:
+    """With "row_experts", where the live rows of these segments end. Dead rows come last, so this can bisect."""
+    live_before, dead_from = firsts, reaches
+    span = tl.cast(layout.alignment, tl.int32)
+    while span > 0:
+        middle = live_before + (dead_from - live_before) // 2
+        is_live = (middle < dead_from) & (entry(layout, tl.minimum(middle, layout.rows - 1)) >= 0)
+        live_before, dead_from = tl.where(is_live, middle + 1, live_before), tl.where(is_live, dead_from, middle)
+        span = span // 2
+    return live_before
+
+
+@triton.jit
 def entry(layout: Layout, index: tl.tensor) -> tl.tensor:
     return tl.load(layout.entries + index.to(tl.int64) * layout.stride)
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from anygemm.primitives.dependent_launch import follow_previous_kernel
-from anygemm.primitives.fp8 import decode_fp8, decode_ue8m0, encode_fp8, split_pairs
+from anygemm.primitives.fp8 import decode_fp8, decode_ue8m0, encode_fp8
 from anygemm.primitives.matrices import address
 from anygemm.runtime.kernels import Matrices
 
@@ -138,26 +138,6 @@ def copy_matrix(
         row, column, inside = _cover(top, left, height, columns, ROWS, COLUMNS)
         codes = tl.load(address(source, batch, row, column), (row < height) & (column < source_columns), other=0)
         tl.store(address(out, batch, row, column), codes, inside)
-
-
-@triton.jit
-def widen_pairs(
-    source: Matrices,
-    out: Matrices,
-    tiles: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> None:
-    """Decode aligned rows to FP16: in each, first the even columns and then the odd."""
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        batch, top, left = _locate(tile, rows, columns, ROWS, COLUMNS)
-        row, pair, inside = _cover(top, left // 2, rows, columns // 2, ROWS, COLUMNS // 2)
-        even, odd = split_pairs(tl.load(address(source, batch, row, 0).to(tl.pointer_type(tl.uint16)) + pair, inside))
-        tl.store(address(out, batch, row, pair), even, inside)
-        tl.store(address(out, batch, row, columns // 2 + pair), odd, inside)
 
 
 @triton.jit

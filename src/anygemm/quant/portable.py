@@ -56,11 +56,6 @@ def copy_matrix(plan: Plan, summary: str, source: View, out: View) -> None:
     _launch(plan, "copy_matrix", summary, (1, *out.shape)[-3:], (64, 128), arguments, constants)
 
 
-def widen_pairs(plan: Plan, source: View, out: View) -> None:
-    arguments = {"source": Matrices.vectorised(source), "out": Matrices.vectorised(out)}
-    _launch(plan, "widen_pairs", "decode one operand to FP16", (1, *out.shape), (16, 256), arguments, {})
-
-
 def _launch(
     plan: Plan,
     kernel: str,

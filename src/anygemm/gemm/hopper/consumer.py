@@ -66,7 +66,7 @@ def consume(
         blocks = later_blocks
         if TILE.is_grouped:
             place = SCHEDULER.locate(schedule, work, memory, turn, TILE)
-            blocks = gl.where(place.row + 64 * (warp >> 2) < place.row_end, later_blocks, 0)
+            blocks = gl.where(place.row + 64 * (warp >> 2) < place.busy_end, later_blocks, 0)
         for remaining in range(blocks - UNROLL, -1, -UNROLL):
             state = _multiply(state, remaining, memory, seat, UNROLL, TILE, None, ())
         if UNROLL > 1:

@@ -54,7 +54,7 @@ def _time(tile: Tile, block_time: float, load: Load, sms: int) -> float:
     busy = max(experts * -math.expm1(-mean), 1)
     counts = [max(round(experts * mean / busy * factor), 1) for factor in _SPREAD]
     down = sum(ceil_div(align(count, alignment), tile.rows) for count in counts) / len(counts)
-    halves = sum(tile.rows == 128 and (count - 1) % 128 < 64 for count in counts) / len(counts)
+    halves = sum(tile.rows == 128 and count <= 64 for count in counts) / len(counts)
     tiles = busy * down * ceil_div(n, tile.columns)
     tile_time = ceil_div(k, K_BLOCK) * block_time * (1 - (1 - _HALF_TILE) * halves / down)
     tile_time += tile_overhead(tile)

@@ -170,6 +170,7 @@ class Place(NamedTuple):
     column_end: Any
     reach: Any  # The rows from `row_end` to here are written as zeros.
     expert: Any
+    busy_end: Any  # A warpgroup whose rows start here or later stands by.
 
 
 class Output(NamedTuple):

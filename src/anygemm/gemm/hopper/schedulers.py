@@ -38,7 +38,13 @@ def _locate_dense(schedule: DenseSchedule, work: Work, memory: Memory, turn: gl.
     down = band * schedule.band + within - across * gl.where(is_full, schedule.band, schedule.last_band)
     down = down * work.sharers + (sm90.cluster_rank() & (work.sharers - 1))
     return Place(
-        down * TILE.rows, across * TILE.columns, schedule.rows, schedule.columns, schedule.rows, gl.to_tensor(0)
+        down * TILE.rows,
+        across * TILE.columns,
+        schedule.rows,
+        schedule.columns,
+        schedule.rows,
+        gl.to_tensor(0),
+        schedule.rows,
     )
 
 

@@ -39,7 +39,8 @@ def has_tile(layout: Layout, memory: Memory, turn: gl.tensor) -> gl.tensor:
 @gluon.jit
 def locate(layout: Layout, work: Work, memory: Memory, turn: gl.tensor, TILE: gl.constexpr) -> Place:
     row, column, row_end = _field(memory, turn, 1), _field(memory, turn, 2), _field(memory, turn, 3)
-    return Place(row, column, row_end, layout.columns, _field(memory, turn, 4), _field(memory, turn, 0))
+    expert, reach, busy_end = _field(memory, turn, 0), _field(memory, turn, 4), _field(memory, turn, 5)
+    return Place(row, column, row_end, layout.columns, reach, expert, busy_end)
 
 
 @gluon.jit
@@ -73,7 +74,10 @@ def fill(layout: Layout, memory: Memory, TILE: gl.constexpr) -> None:
                 row_end = _live_end(layout, row, reach, TILE.rows)
             else:
                 row_end = gl.minimum(lanes.take(ends, owner), reach)
-            _push(memory, turn, (lanes.take(experts, owner), row, across * TILE.result_columns, row_end, reach))
+            # Tiles that share weights must keep pace, or each reads them from DRAM instead of from L2.
+            busy_end = gl.where(height > 1, row + TILE.rows, row_end)
+            column = across * TILE.result_columns
+            _push(memory, turn, (lanes.take(experts, owner), row, column, row_end, reach, busy_end))
             index, turn = index + gl.num_programs(0), turn + 1
         index -= tiles
     _push(memory, turn, (-1,))

@@ -7,8 +7,7 @@ from anygemm.core.views import View
 from anygemm.gemm.portable.records import Mode, Side
 from anygemm.gemm.portable.tiling import MAX_SPLITS, Tiling, choose_tiling
 from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, Problem
-from anygemm.quant.portable import widen_pairs
-from anygemm.runtime.kernels import Hinted, KernelCall, Matrices
+from anygemm.runtime.kernels import Hinted, KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
 _BAND_ROWS = 1024
@@ -17,8 +16,7 @@ _SUM_COLUMNS = 512
 
 def plan_gemm(plan: Plan, problem: Problem) -> None:
     (m, n, k), a, b, out, addend, bias = problem
-    fine_scales, depth = problem.scale_depth < MMA_DEPTH, max(problem.scale_depth, MMA_DEPTH)
-    if not fine_scales:
+    if problem.scale_depth >= MMA_DEPTH:
         k = a.data.shape[1]  # With its padding, which lies in the last scale block and keeps the loads whole.
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
@@ -30,13 +28,14 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     targets = {"out": parts, "addend": None, "bias": None} if parts else final
 
     left, right = (b, a) if tiling.swapped else (a, b)
-    if tiling.widened:
-        wide = plan.allocate(left.data.shape, torch.float16)
-        widen_pairs(plan, left.data, wide)
-        left = left._replace(data=wide)
+    depth = tiling.step(problem.scale_depth)
+    left_side = Side.of(left, is_weight=tiling.swapped)
+    if tiling.slabs:
+        wide = _widen(plan, left.data, tiling.rows, depth)
+        left_side = left_side._replace(data=Pointer(wide), row_stride=Hinted(wide.shape[1]))
     down, across = ceil_div(left.data.shape[0], tiling.rows), ceil_div(right.data.shape[0], tiling.columns)
     arguments = {
-        "left": Side.of(left, is_weight=tiling.swapped),
+        "left": left_side,
         "right": Side.of(right, is_weight=not tiling.swapped),
         **_matrices(targets, tiling.swapped),
         "k": Hinted(k, wide=False),
@@ -57,6 +56,27 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     plan.launch(call)
     if parts:
         _sum_splits(plan, parts, final)
+
+
+def _widen(plan: Plan, data: View, tile_rows: int, depth: int) -> View:
+    rows, k = data.shape
+    wide = plan.allocate((align(rows, tile_rows), align(k, depth)), torch.float16)
+    tiles = wide.numel // (tile_rows * depth)
+    call = KernelCall(
+        "anygemm.gemm.portable.kernels:widen_tiles",
+        {
+            "source": Matrices.vectorised(data),
+            "out": Pointer(wide),
+            "tiles": tiles,
+            "rows": rows,
+            "k": Hinted(k, False),
+        },
+        {"ROWS": tile_rows, "DEPTH": depth},
+        grid=plan.grid(tiles),
+        summary="decode one operand to FP16",
+    )
+    plan.launch(call)
+    return wide
 
 
 def _sum_splits(plan: Plan, parts: View, final: dict[str, View | None]) -> None:

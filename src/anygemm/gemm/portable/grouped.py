@@ -33,7 +33,7 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
         "SWAPPED": tiling.swapped,
         "TOKENS": tokens,
         "WIDTH": width,
-        "DEPTH": max(scale_depth, MMA_DEPTH),
+        "DEPTH": tiling.step(scale_depth),
         "MODE": Mode.of(tiling, k, scale_depth, b.block[1]),
         "ARCH": plan.device.capability,
     }

@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 
 from anygemm.gemm.layout import Layout
-from anygemm.gemm.portable.loops import multiply
+from anygemm.gemm.portable.loops import multiply, multiply_widened
 from anygemm.gemm.portable.records import Run, Side
 from anygemm.gemm.segments import entry, read_segment
 from anygemm.primitives.dependent_launch import follow_previous_kernel
+from anygemm.primitives.fp8 import SOFTWARE_PRODUCT_FACTOR, split_pairs
 from anygemm.primitives.matrices import address
 from anygemm.primitives.tile_order import banded
 from anygemm.runtime.kernels import Matrices
@@ -42,9 +43,41 @@ def portable_gemm(
         end_k = first_k + tl.minimum(split_depth, k - first_k)
         top, first = tile_row * ROWS, tile_column * COLUMNS
         down_run, across_run = Run(0, top, left.rows), Run(0, first, right.rows)
-        total = multiply(left, right, down_run, across_run, first_k, end_k, ROWS, COLUMNS, DEPTH, MODE, ARCH)
-        rows, columns = top + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
-        _store(total, out, addend, bias, split, rows, columns, (rows < left.rows) & (columns < right.rows))
+        if MODE.slabs:
+            slabs = multiply_widened(left, right, down_run, across_run, first_k, end_k, ROWS, COLUMNS, DEPTH, MODE)
+        else:
+            slabs = (multiply(left, right, down_run, across_run, first_k, end_k, ROWS, COLUMNS, DEPTH, MODE, ARCH),)
+        for slab in tl.static_range(len(slabs)):
+            total = slabs[slab] * SOFTWARE_PRODUCT_FACTOR if MODE.slabs else slabs[slab]
+            rows = top + slab * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
+            columns = first + tl.arange(0, COLUMNS)[None, :]
+            _store(total, out, addend, bias, split, rows, columns, (rows < left.rows) & (columns < right.rows))
+
+
+@triton.jit
+def widen_tiles(
+    source: Matrices,
+    out: tl.tensor,
+    tiles: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Decode aligned rows to FP16 in the order in which they are multiplied, padded with zeros to whole tiles.
+
+    Each ROWS x DEPTH tile is stored as a matrix of its even columns, then one of its odd columns.
+    """
+    PAIRS: tl.constexpr = DEPTH // 2
+    across = tl.cdiv(k, DEPTH)
+    row, pair = tl.arange(0, ROWS)[:, None], tl.arange(0, PAIRS)[None, :]
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        source_row, source_pair = tile // across * ROWS + row, tile % across * PAIRS + pair
+        pairs = address(source, 0, source_row, 0).to(tl.pointer_type(tl.uint16)) + source_pair
+        even, odd = split_pairs(tl.load(pairs, (source_row < rows) & (source_pair < k // 2), other=0))
+        evens = out + tl.cast(tile, tl.int64) * (ROWS * DEPTH) + row * PAIRS + pair
+        tl.store(evens, even)
+        tl.store(evens + ROWS * PAIRS, odd)
 
 
 @triton.jit

@@ -29,6 +29,50 @@ def multiply(
 
 
 @triton.jit
+def multiply_widened(
+    left: Side,
+    right: Side,
+    down: Run,
+    across: Run,
+    first_k: tl.tensor,
+    end_k: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    MODE: tl.constexpr,
+) -> tl.tuple:
+    """For a left operand from `widen_tiles`. The totals come in slabs of rows.
+
+    Triton sets the warps of a flat slab side by side, so that each code on the right is decoded by one warp only.
+    """
+    SLABS: tl.constexpr = MODE.slabs
+    SLAB: tl.constexpr = ROWS // SLABS
+    PAIRS: tl.constexpr = DEPTH // 2
+    columns = _stored_rows(right, across, COLUMNS)[None, :]
+    # The loop counts from 0, as an index that all threads share costs them no registers.
+    pairs = tl.arange(0, PAIRS)
+    right_rows = (right.data + _row_offsets(right, across, columns) + first_k).to(tl.pointer_type(tl.uint16))
+    right_scales = _scales_at(right, across, across.first if MODE.right_shares_scale else columns, first_k)
+    left_tiles = left.data + tl.cast(down.first, tl.int64) * left.row_stride + tl.cast(first_k, tl.int64) * ROWS
+    in_slab = tl.arange(0, SLAB)[:, None] * PAIRS + pairs[None, :]
+    totals = (tl.zeros((SLAB, COLUMNS), tl.float32),) * SLABS
+    for step in tl.range(0, tl.cdiv(end_k - first_k, DEPTH), num_stages=MODE.stages):
+        k = step * DEPTH
+        right_scale = tl.load(right_scales + tl.cast(k >> right.k_shift, tl.int64) * right.scale_k_stride)
+        even, odd = split_pairs(_load(right_rows, step * PAIRS + pairs[:, None], (end_k - first_k) // 2, MODE))
+        promoted = ()
+        for slab in tl.static_range(SLABS):
+            rows = _stored_rows(left, Run(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
+            left_scales = _scales_at(left, down, down.first if MODE.left_shares_scale else rows, first_k)
+            left_scale = tl.load(left_scales + tl.cast(k >> left.k_shift, tl.int64) * left.scale_k_stride)
+            evens = left_tiles + tl.cast(step, tl.int64) * (ROWS * DEPTH) + slab * SLAB * PAIRS + in_slab
+            partial = tl.dot(tl.load(evens + ROWS * PAIRS), odd, tl.dot(tl.load(evens), even))
+            promoted += (totals[slab] + partial * (left_scale * right_scale),)
+        totals = promoted
+    return totals
+
+
+@triton.jit
 def _stored_rows(side: Side, run: Run, COUNT: tl.constexpr) -> tl.tensor:
     """Rows past the end repeat the last one, which is cheaper than masking them, and are never stored."""
     rows = tl.minimum(run.first + tl.arange(0, COUNT), run.end - 1)
@@ -62,17 +106,10 @@ def _multiply_blocks(
         start = tl.multiple_of(k, DEPTH)
         left_scale = tl.load(left_scales + tl.cast(k >> left.k_shift, tl.int64) * left.scale_k_stride)
         right_scale = tl.load(right_scales + tl.cast(k >> right.k_shift, tl.int64) * right.scale_k_stride)
-        if MODE.left_widened:
-            along, end = start // 2 + tl.arange(0, DEPTH // 2), end_k // 2
-            pairs = _load(right_rows.to(tl.pointer_type(tl.uint16)), along[:, None], end, MODE)
-            even, odd = split_pairs(pairs)
-            partial = tl.dot(_load(left_rows, along[None, :], end, MODE), even)
-            partial = tl.dot(_load(left_rows + left.row_stride // 2, along[None, :], end, MODE), odd, partial)
-        else:
-            along = start + tl.arange(0, DEPTH)
-            left_codes = _load(left_rows, along[None, :], end_k, MODE)
-            right_codes = _load(right_rows, along[:, None], end_k, MODE)
-            partial = tl.dot(to_mma_operand(left_codes, ARCH), to_mma_operand(right_codes, ARCH))
+        along = start + tl.arange(0, DEPTH)
+        left_codes = _load(left_rows, along[None, :], end_k, MODE)
+        right_codes = _load(right_rows, along[:, None], end_k, MODE)
+        partial = tl.dot(to_mma_operand(left_codes, ARCH), to_mma_operand(right_codes, ARCH))
         total += partial * (left_scale * right_scale)
     return total if ARCH >= 89 else total * SOFTWARE_PRODUCT_FACTOR
 

@@ -68,16 +68,16 @@ class Mode:
     ragged_k: bool
     left_shares_scale: bool  # All rows of a tile.
     right_shares_scale: bool
-    left_widened: bool
+    slabs: int
     stages: int
 
     @classmethod
     def of(cls, tiling: Tiling, k: int, scale_depth: int, weight_block: int) -> "Mode":
         return cls(
             fine_scales=scale_depth < MMA_DEPTH,
-            ragged_k=k % max(scale_depth, MMA_DEPTH) != 0,
+            ragged_k=k % tiling.step(scale_depth) != 0,
             left_shares_scale=tiling.swapped and weight_block >= tiling.rows,
             right_shares_scale=not tiling.swapped and weight_block >= tiling.columns,
-            left_widened=tiling.widened,
+            slabs=tiling.slabs,
             stages=tiling.stages,
         )

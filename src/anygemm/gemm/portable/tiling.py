@@ -5,16 +5,10 @@ from typing import NamedTuple
 
 from anygemm.core.device import Device
 from anygemm.core.integers import ceil_div, next_power_of_two
-from anygemm.gemm.problem import MMA_DEPTH
+from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH
 
 MAX_SPLITS = 16
 _BLOCKS_PER_SM = 2  # What their registers allow.
-_WIDEN_FROM = 1024  # Rows of the other operand, which is how often each widened value is used.
-_SCRATCH_BYTES = 60_000_000
-# Microseconds, of the SM80 code on an H200.
-_PRODUCT_TIME = 0.86 / (1 << 20)  # Of one SM, for two elements.
-_BYTE_TIME = 1 / 4e6
-_LAUNCH_TIME = 2.5
 
 
 class Tiling(NamedTuple):
@@ -24,19 +18,32 @@ class Tiling(NamedTuple):
     stages: int = 4
     swapped: bool = False  # The weights are the accumulator's rows.
     splits: int = 1
-    widened: bool = False  # A first kernel decodes the operand of the rows to FP16.
+    slabs: int = 0  # If any, a first kernel decodes the operand of the rows to FP16, and a tile has this many.
+    depth: int = K_BLOCK  # The most that a turn of the loop sums.
     registers: int | None = None
 
     def __str__(self) -> str:
         sides = f"{self.columns}x{self.rows} tiles, transposed" if self.swapped else f"{self.rows}x{self.columns} tiles"
         return f"{sides}, {self.stages} stages" + (f", K split {self.splits} ways" if self.splits > 1 else "")
 
-    def widened_bytes(self, m: int, n: int, k: int) -> int:
-        return 2 * (n if self.swapped else m) * k * self.widened
+    def step(self, scale_depth: int) -> int:
+        return min(max(scale_depth, MMA_DEPTH), self.depth)
 
     def tiles(self, m: int, n: int) -> int:
         rows, columns = (n, m) if self.swapped else (m, n)
         return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
+
+
+# Microseconds that one SM of an H200 takes for 2^20 products in the SM80 code.
+PRODUCT_TIMES = {
+    Tiling(128, 64, stages=3): 0.87,
+    Tiling(64, 128, stages=3, swapped=True, slabs=1): 0.79,
+}
+_TILE_OVERHEAD = 128  # As a length of K.
+_BYTE_TIME = 1 / 4e6
+_LAUNCH_TIME = 2.5
+_SPLIT_BYTES = 60_000_000
+_WIDENED_BYTES = 1 << 28
 
 
 def choose_tiling(m: int, n: int, k: int, scale_depth: int, device: Device, deterministic: bool) -> Tiling:
@@ -44,10 +51,11 @@ def choose_tiling(m: int, n: int, k: int, scale_depth: int, device: Device, dete
     if scale_depth < MMA_DEPTH:
         return Tiling(32, 32, stages=1)
     tiling = _tile(m, n, device, deterministic)
-    if not deterministic:
-        tiling = _widened(m, n, k, device) or tiling
-    splits = 1 if deterministic else _splits(tiling, m, n, k, device)
-    return _fit_stages(tiling, scale_depth, device)._replace(splits=splits)
+    if not deterministic and device.capability < 89 and tiling.tiles(m, n) > device.sms and not tiling.swapped:
+        tiling = _without_fp8(m, n, k, device)
+    elif not deterministic:
+        tiling = tiling._replace(splits=_splits(tiling.tiles(m, n), k, device))
+    return _fit_stages(tiling, scale_depth, device)
 
 
 def choose_grouped_tiling(
@@ -61,7 +69,7 @@ def choose_grouped_tiling(
 
 
 def _fit_stages(tiling: Tiling, scale_depth: int, device: Device) -> Tiling:
-    stage_bytes = (tiling.rows * (2 if tiling.widened else 1) + tiling.columns) * scale_depth
+    stage_bytes = (tiling.rows * (2 if tiling.slabs else 1) + tiling.columns) * tiling.step(scale_depth)
     stages = min(tiling.stages, (device.shared_memory - 4096) // stage_bytes)  # The rest holds scales.
     return tiling._replace(stages=min(stages, 2) if device.kind == "amd" else stages)
 
@@ -77,32 +85,29 @@ def _tile(m: int, n: int, device: Device, deterministic: bool) -> Tiling:
     return general
 
 
-def _widened(m: int, n: int, k: int, device: Device) -> Tiling | None:
-    """Decode one operand ahead, the weights for choice, if it fits the scratch memory and is used often enough."""
-    if device.kind == "nvidia" and device.capability < 89 and m >= _WIDEN_FROM // 4:
-        for swapped, uses in ((True, m), (False, n)):
-            tiling = Tiling(64, 128, stages=3, swapped=swapped, widened=True)
-            if uses >= _WIDEN_FROM and tiling.widened_bytes(m, n, k) <= _SCRATCH_BYTES:
-                return tiling
-    return None
-
-
-def _splits(tiling: Tiling, m: int, n: int, k: int, device: Device) -> int:
+def _splits(tiles: int, k: int, device: Device) -> int:
     """Fill the GPU, but with runs long enough to pay for the kernel that sums them."""
-    tiles = tiling.tiles(m, n)
-    if tiles > device.sms and device.capability < 89:
-        return _evening_splits(tiling, m, n, k, device)
     shortest_run = 512 if 4 * tiles < device.sms else 1024
     return max(min(_BLOCKS_PER_SM * device.sms // tiles, k // shortest_run, MAX_SPLITS), 1)
 
 
-def _evening_splits(tiling: Tiling, m: int, n: int, k: int, device: Device) -> int:
-    """16-bit MMA is slow enough for a split to pay by evening out the last wave."""
+def _without_fp8(m: int, n: int, k: int, device: Device) -> Tiling:
+    """16-bit MMA is slow enough for two extra kernels to pay: one decodes ahead, one sums a split that evens waves."""
 
-    def time(splits: int) -> float:
-        waves = ceil_div(tiling.tiles(m, n) * splits, device.sms) / splits
-        summing = _LAUNCH_TIME + 8 * splits * m * n * _BYTE_TIME if splits > 1 else 0
-        return waves * tiling.rows * tiling.columns * k * _PRODUCT_TIME + summing
+    def widened_bytes(tiling: Tiling) -> int:
+        return 2 * (n if tiling.swapped else m) * k if tiling.slabs else 0
 
-    room = _SCRATCH_BYTES - tiling.widened_bytes(m, n, k)
-    return min(range(1, max(min(room // (4 * m * n), k // 1024, 4), 1) + 1), key=time)
+    def time(tiling: Tiling, product_time: float) -> float:
+        waves = ceil_div(tiling.tiles(m, n) * tiling.splits, device.sms)
+        multiplying = waves * tiling.rows * tiling.columns * (k / tiling.splits + _TILE_OVERHEAD) * product_time
+        widening = _LAUNCH_TIME + 1.5 * widened_bytes(tiling) * _BYTE_TIME if tiling.slabs else 0
+        summing = _LAUNCH_TIME + 8 * tiling.splits * m * n * _BYTE_TIME if tiling.splits > 1 else 0
+        return multiplying + widening + summing
+
+    options = {
+        tile._replace(splits=splits): product_time / (1 << 20)
+        for tile, product_time in PRODUCT_TIMES.items()
+        for splits in range(1, max(min(_SPLIT_BYTES // (4 * m * n), k // 1024, MAX_SPLITS), 1) + 1)
+        if widened_bytes(tile) <= (_WIDENED_BYTES if device.kind == "nvidia" else 0)
+    }
+    return min(options, key=lambda tiling: time(tiling, options[tiling]))
