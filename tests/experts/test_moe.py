@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import anygemm
+import planning
+from anygemm.core.activations import kernel_form
 from anygemm.runtime.kernels import KernelCall
 from layers import ACTIVATIONS, assert_layer, random_layer, showing_the_activation
 from oracle import FP8, Guarded, random_pair, restride, same_bits
@@ -232,3 +234,28 @@ def test_a_graph_follows_new_routing(kernel_device, tokens, pdl):
         out.fill_(torch.nan)
         graph.replay()
         assert_layer(out, layer)
+
+
+@pytest.mark.parametrize("target", ["sm90", "sm80"])
+@pytest.mark.parametrize("block", [128, 8])
+def test_chunks_do_not_repeat_the_copies_of_odd_operands(target, block):
+    w13, w2 = (
+        [part.repeat(8, 1, 1) for part in planning.pair(*shape, (128, block))] for shape in ((512, 2052), (2052, 256))
+    )
+    x, routing = (
+        planning.pair(4096, 2052, (1, 128)),
+        (planning.empty(4096, 2, dtype=torch.int32), planning.empty(4096, 2)),
+    )
+
+    def buffers(workspace_bytes):
+        workspace = planning.empty(workspace_bytes, dtype=torch.uint8)
+        plan = planning.plan(anygemm.moe, x, w13, w2, *routing, workspace=workspace, target=target)
+        return [view.shape for view in plan.buffers]
+
+    assert buffers(1 << 22) == buffers(1 << 30)
+
+
+def test_activation_values_must_fit_fp32_and_a_larger_clamp_is_none():
+    with pytest.raises(anygemm.ArgumentError, match="alpha to be a finite number within FP32"):
+        anygemm.SwiGLU(alpha=1e39)
+    assert kernel_form(anygemm.SwiGLU(clamp=1e300))[3] == torch.inf

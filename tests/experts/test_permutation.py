@@ -31,7 +31,7 @@ def assert_permuted(permuted, pair, ids, experts, expert_map=None, alignment=128
     assert permuted.ends.tolist() == ends
     assert permuted.row_experts.tolist() == row_experts + [-1] * (rows - len(row_experts))
     assert {layout.dtype for layout in permuted[1:]} == {torch.int32}
-    assert permuted.x.scales.stride() == (1, -(-max(rows, 1) // 4) * 4)
+    assert permuted.x.scales.is_contiguous()
     tokens, choices = (permuted.slot_rows >= 0).nonzero().T
     for copies, originals in zip(permuted.x, pair, strict=True):
         assert copies.shape == (rows, originals.shape[1])

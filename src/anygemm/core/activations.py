@@ -3,8 +3,12 @@
 import math
 from dataclasses import dataclass
 
+import torch
+
 from anygemm.core.errors import bad_argument
 from anygemm.core.settings import is_number
+
+_FP32_MAX = torch.finfo(torch.float32).max
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,11 @@ def kernel_form(activation: Activation) -> tuple[str, float, float, float]:
         return "situ" if beta else "situ gate", alpha, beta, math.inf
     if activation == SwiGLU():
         return "silu", alpha, beta, math.inf
-    return "swiglu", alpha, beta, float(activation.clamp or math.inf)
+    clamp = activation.clamp or math.inf
+    return "swiglu", alpha, beta, float(clamp) if clamp <= _FP32_MAX else math.inf
 
 
 def _check_finite(operation: str, **values: float) -> None:
     for name, value in values.items():
-        if not (is_number(value) and math.isfinite(value)):
-            raise bad_argument(operation, name, "be a finite number", repr(value))
+        if not (is_number(value) and abs(value) <= _FP32_MAX):
+            raise bad_argument(operation, name, "be a finite number within FP32's range", repr(value))

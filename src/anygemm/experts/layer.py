@@ -5,17 +5,17 @@ import torch
 from anygemm.core.activations import Activation
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Operand, Pair, check_lengths, describe_operand, split_pair
-from anygemm.core.views import ALIGNMENT, View
+from anygemm.core.views import View
 from anygemm.experts.activation import SILU, check_activation, plan_activate
 from anygemm.experts.permutation import ROW_SCHEME, as_matrix, check_routing_weights, describe_tokens, plan_sum_slots
 from anygemm.experts.records import Choices
 from anygemm.experts.routing import describe_choices, plan_routes
 from anygemm.experts.workspace import Buffers, Sizes, carve, check_workspace, plan_chunks
-from anygemm.gemm.functions import check_output, check_writable, loadable, settle_backend
+from anygemm.gemm.functions import check_output, check_writable, loadable
 from anygemm.gemm.grouped import fuses_gating, plan_grouped
 from anygemm.gemm.problem import GATED_BLOCK, Gating, Groups
 from anygemm.quant.functions import quantize_into
-from anygemm.quant.operands import flatten_operand
+from anygemm.quant.operands import flatten_operand, gatherable
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
@@ -37,7 +37,7 @@ def moe(
 
     Args:
         x: [..., H]. A pair `(data, scales)`, or a float tensor, which is quantised per row in blocks of 128.
-        w13: A pair of shape [local experts, 2I, H], gate rows first. There may be up to 4096 local experts.
+        w13: A pair of shape [local experts, 2I, H], gate rows first. Scale blocks run over all 2I rows.
         w2: A pair of shape [local experts, H, I].
         topk_ids: [..., top-k], int32 or int64. A slot whose id leads to no local expert is skipped.
         topk_weights: [..., top-k], in a float type.
@@ -79,13 +79,13 @@ def _prepared(plan: Plan, name: str, operand: Operand, keep: int, other_block: i
     `other_block` is the scale block along K of what it is multiplied by.
     """
     operand = flatten_operand(plan, name, operand, keep)
-    shape, scale_depth = operand.data.shape, min(operand.block[-1], other_block)
-    settle_backend(plan, scale_depth)
-    if shape[-1] % ALIGNMENT and scale_depth < ALIGNMENT:
-        return operand  # Padding would reach past the last scale, so only the GEMM may pad.
-    operand = loadable(plan, name, operand)
-    # Only the portable kernel reads a row's padding, and then needs zeros in that of both operands.
-    return operand if plan.backend == "portable" else operand._replace(data=operand.data._replace(shape=shape))
+    shape = operand.data.shape
+    operand = loadable(plan, name, operand, min(operand.block[-1], other_block))
+    if plan.backend != "hopper":  # The portable kernel reads the padding of both operands.
+        return operand
+    if keep == 2:  # The weights' shape gives K.
+        return operand._replace(data=operand.data._replace(shape=shape))
+    return operand._replace(data=gatherable(plan, operand.data))
 
 
 def _plan_experts(

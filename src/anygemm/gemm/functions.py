@@ -108,36 +108,38 @@ def plan_gemm(
         plan.copy("copy the result into out", out, result)
 
 
-def settle_backend(plan: Plan, scale_depth: int) -> None:
-    """`scale_depth` is the finer of the two operands' scale blocks along K."""
-    if plan.backend != "reference" and scale_depth < MMA_DEPTH:
+def prepare_operands(plan: Plan, names: tuple[str, str], a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    scale_depth = min(a.block[-1], b.block[-1])
+    return loadable(plan, names[0], a, scale_depth), loadable(plan, names[1], b, scale_depth)
+
+
+def loadable(plan: Plan, name: str, operand: Operand, scale_depth: int) -> Operand:
+    """Kernels load 16 bytes at a time along K. Copying what they cannot is far cheaper than loading it bytewise.
+
+    A copy is padded with zeros along K. `scale_depth` is the finer of both operands' scale blocks along K.
+    """
+    data, is_bytewise = operand.data, scale_depth < MMA_DEPTH
+    if plan.backend == "reference":
+        return operand
+    if is_bytewise:
         plan.backend, plan.reason = "portable", f"scale blocks of {scale_depth} along K"
         plan.miss_tuned_path(
             f"scale blocks of {scale_depth} along K are too fine for tensor cores, so the product is in FP32",
             "Quantise in blocks of 32, 64 or 128 along K",
         )
-
-
-def prepare_operands(plan: Plan, names: tuple[str, str], a: Operand, b: Operand) -> tuple[Operand, Operand]:
-    settle_backend(plan, min(a.block[-1], b.block[-1]))
-    return loadable(plan, names[0], a), loadable(plan, names[1], b)
-
-
-def loadable(plan: Plan, name: str, operand: Operand) -> Operand:
-    """Kernels load 16 bytes at a time along K. Copying what they cannot is far cheaper than loading it bytewise."""
-    data = operand.data
-    if plan.backend == "reference":
-        return operand
     if data.strides[-1] != 1 and data.shape[-1] > 1:
         fault, remedy = "is not contiguous along K", "Store it with unit stride along K"
+    elif is_bytewise:
+        return operand
     elif plan.backend == "portable" and data.shape[-1] % ALIGNMENT:  # TMA fills a row's end with zeros by itself.
         fault, remedy = "has a K that is not a multiple of 16", "Pad K with zeros"
     elif not data.has_aligned_rows:
-        fault, remedy = "has rows that are not 16-byte aligned", "Give it an address and a row stride that are"
+        fault, remedy = "has rows that are not 16-byte aligned, or that overlap", "Make it contiguous and aligned"
     else:
         return operand
     plan.miss_tuned_path(f"{name} {fault}, so each call copies it first", remedy)
-    return operand._replace(data=align_rows(plan, f"copy {name} into aligned rows", data))
+    copy = align_rows(plan, f"copy {name} into aligned rows", data)
+    return operand._replace(data=copy._replace(shape=data.shape) if is_bytewise else copy)  # Padding has no scale.
 
 
 def _plan_linear(

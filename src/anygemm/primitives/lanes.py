@@ -13,6 +13,13 @@ def take(value: gl.tensor, lane: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def take_from_eight(value: gl.tensor, LANE: gl.constexpr) -> gl.tensor:
+    """The value of one lane in this lane's own group of eight."""
+    TEXT: gl.constexpr = f"shfl.sync.idx.b32 $0, $1, {LANE}, 0x181f, 0xffffffff;"
+    return _exchange(TEXT, "=r,r", (value,))
+
+
+@gluon.jit
 def where_true(condition: gl.tensor) -> gl.tensor:
     """A mask with a bit for each lane."""
     TEXT: gl.constexpr = "{ .reg .pred on; setp.ne.b32 on, $1, 0; vote.sync.ballot.b32 $0, on, 0xffffffff; }"

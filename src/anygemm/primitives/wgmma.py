@@ -114,11 +114,21 @@ def store_floats(chunk: gl.tensor, addresses: gl.tensor) -> None:
     gl.inline_asm_elementwise(TEXT, "=r,=r,f,f,r,r", [chunk, addresses], gl.int32, is_pure=False, pack=2)
 
 
+@gluon.constexpr_function
+def _codes_text() -> str:
+    text = "{ .reg .b16 pair;"
+    for pair, offset in enumerate([0, 8 * 128, 8, 8 * 128 + 8]):
+        text += (
+            f" cvt.rn.satfinite.e4m3x2.f32 pair, ${9 + 2 * pair}, ${8 + 2 * pair}; st.shared.b16 [$16+{offset}], pair;"
+        )
+    return text + " }"
+
+
 @gluon.jit
-def store_codes(chunk: gl.tensor, addresses: gl.tensor) -> None:
-    """`store_floats`, but rounded to FP8 on the way, saturating at 448."""
-    TEXT: gl.constexpr = "{ .reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, $3, $2; st.shared.b16 [$4], pair; }"
-    gl.inline_asm_elementwise(TEXT, "=r,=r,f,f,r,r", [chunk, addresses], gl.int32, is_pure=False, pack=2)
+def store_codes(chunk: gl.tensor, address: gl.tensor) -> None:
+    """Write a chunk as FP8 to rows of 128 bytes. Lane l gives the address of row l // 4, column l % 4 * 2."""
+    CONSTRAINTS: gl.constexpr = _constraints("=r", 8, 8, 8)
+    gl.inline_asm_elementwise(_codes_text(), CONSTRAINTS, [chunk, address], gl.int32, is_pure=False, pack=8)
 
 
 @gluon.jit

@@ -2,7 +2,7 @@
 
 import torch
 
-from anygemm.core.formats import WHOLE_AXIS, Operand
+from anygemm.core.formats import MAX_LENGTH, WHOLE_AXIS, Operand
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import ALIGNMENT, View
 from anygemm.quant import portable, reference
@@ -34,6 +34,13 @@ def align_rows(plan: Plan, summary: str, data: View) -> View:
     copy = plan.allocate((*data.shape[:-1], align(data.shape[-1], ALIGNMENT)), data.dtype)
     portable.copy_matrix(plan, summary, data, copy)
     return copy
+
+
+def gatherable(plan: Plan, data: View) -> View:
+    """Hopper's gather copies whole vectors, from aligned rows with a 32-bit stride."""
+    if data.shape[1] % ALIGNMENT or (data.shape[0] > 1 and data.strides[0] > MAX_LENGTH):
+        return align_rows(plan, "copy the tokens into rows of whole vectors", data)
+    return data
 
 
 def _widen_scales(plan: Plan, name: str, scales: View, columns: int) -> View:

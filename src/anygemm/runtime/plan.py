@@ -73,5 +73,6 @@ class Plan:
         return flat
 
     def miss_tuned_path(self, reason: str, remedy: str) -> None:
-        if self.backend != "reference":
-            self.slow_paths.append(f"{reason}. {remedy}.")
+        warning = f"{reason}. {remedy}."
+        if self.backend != "reference" and warning not in self.slow_paths:
+            self.slow_paths.append(warning)

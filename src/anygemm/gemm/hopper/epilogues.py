@@ -22,11 +22,12 @@ def store_direct(
     chunks, pointer = _with_zero_tail(totals[PASS], place, warp, TILE), output.pointer
     if output.expert_stride is not None:
         pointer += place.expert.to(gl.int64) * output.expert_stride
-    for chunk in gl.static_range(len(chunks)):
-        rows, columns = _coordinates(place.row, place.column + PASS * TILE.width + chunk * wgmma.CHUNK, TILE)
-        values = _with_addends(chunks[chunk], output, place, rows, columns, TILE)
-        inside = (rows < place.reach) & (columns < place.column_end)
-        gl.store(pointer + _offsets(rows, output.row_stride, columns, output.column_stride), values, inside)
+    rows, columns = _coordinates(place.row, place.column, TILE)
+    pointers = pointer + _offsets(rows, output.row_stride, columns, output.column_stride)
+    for chunk in gl.static_range(PASS * len(chunks), (PASS + 1) * len(chunks)):
+        values = _with_addends(chunks[chunk % len(chunks)], output, place, chunk * wgmma.CHUNK, TILE)
+        inside = (rows < place.reach) & (columns < place.column_end - chunk * wgmma.CHUNK)
+        gl.store(pointers + _skip(chunk * wgmma.CHUNK, output.column_stride), values, inside)
 
 
 @gluon.jit
@@ -47,8 +48,9 @@ def store_staged(
         chunks, first = _with_zero_tail(totals[PASS], place, warp, TILE), place.column + PASS * TILE.width
         sm90.wait_for_stores()
         for chunk in gl.static_range(len(chunks)):
-            rows, columns = _coordinates(place.row, first + chunk * wgmma.CHUNK, TILE)
-            values = _with_addends(chunks[chunk], output, place, rows, columns, TILE).to(DTYPE)
+            values = _with_addends(chunks[chunk], output, place, PASS * TILE.width + chunk * wgmma.CHUNK, TILE).to(
+                DTYPE
+            )
             if SIZE == 2:
                 wgmma.store_halves(values, _staging_address(memory, warp, chunk, SIZE, TILE))
             else:
@@ -103,11 +105,13 @@ def add_staged(
 def _staging_address(
     memory: Memory, warp: gl.tensor, CHUNK: gl.constexpr, SIZE: gl.constexpr, TILE: gl.constexpr
 ) -> gl.tensor:
-    """Where a chunk goes: each lane's address for `store_halves`, else each element's."""
+    """Where a chunk goes: each lane's address, or in FP32 each element's."""
     STRIP: gl.constexpr = TILE.strip(SIZE)
     PITCH: gl.constexpr = STRIP * SIZE
     if SIZE == 2:
         offset = (sm90.lane() & 15) * PITCH + (sm90.lane() & 16)
+    elif SIZE == 1:
+        offset = (sm90.lane() >> 2) * PITCH + (sm90.lane() & 3) * 2
     else:
         rows, columns = _coordinates(0, 0, TILE)
         offset = (rows & 15) * PITCH + columns * SIZE
@@ -157,16 +161,28 @@ def _coordinates(row: gl.tensor, column: gl.tensor, TILE: gl.constexpr) -> tuple
 
 @gluon.jit
 def _with_addends(
-    values: gl.tensor, output: Output, place: Place, rows: gl.tensor, columns: gl.tensor, TILE: gl.constexpr
+    values: gl.tensor, output: Output, place: Place, FIRST: gl.constexpr, TILE: gl.constexpr
 ) -> gl.tensor:
+    """For the chunk that starts at the tile's column FIRST."""
+    rows, columns = _coordinates(place.row, place.column, TILE)
     if output.bias is not None:
-        along, end = (rows, place.row_end) if TILE.swapped else (columns, place.column_end)
-        values += gl.load(output.bias + along.to(gl.int64) * output.bias_stride, along < end).to(gl.float32)
+        if TILE.swapped:
+            bias = gl.load(output.bias + rows.to(gl.int64) * output.bias_stride, rows < place.row_end)
+        else:
+            biases = output.bias + columns.to(gl.int64) * output.bias_stride
+            bias = gl.load(biases + _skip(FIRST, output.bias_stride), columns < place.column_end - FIRST)
+        values += bias.to(gl.float32)
     if output.addend is not None:
-        inside = (rows < place.row_end) & (columns < place.column_end)
-        offsets = _offsets(rows, output.addend_row_stride, columns, output.addend_column_stride)
-        values += gl.load(output.addend + offsets, inside).to(gl.float32)
+        addends = output.addend + _offsets(rows, output.addend_row_stride, columns, output.addend_column_stride)
+        inside = (rows < place.row_end) & (columns < place.column_end - FIRST)
+        values += gl.load(addends + _skip(FIRST, output.addend_column_stride), inside).to(gl.float32)
     return values
+
+
+@gluon.jit
+def _skip(COLUMNS: gl.constexpr, stride: gl.tensor) -> gl.tensor:
+    """Added to the first chunk's pointers, which serve all chunks: each one's own would not fit the registers."""
+    return gl.cast(stride, gl.int64) * COLUMNS
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.gemm import problem
 from anygemm.gemm.hopper.records import Place, Side
-from anygemm.primitives import sm90
+from anygemm.primitives import lanes, sm90
 
 K_BLOCK = gl.constexpr(problem.K_BLOCK)
 
@@ -18,9 +18,11 @@ def find_rows(side: Side, place: Place, HALF: gl.constexpr, TILE: gl.constexpr) 
     """Empty unless the tile gathers. Dead rows repeat the last live one."""
     COUNT: gl.constexpr = TILE.rows // 2 if TILE.gathers else 0
     rows = ()
-    for offset in gl.static_range(0, COUNT, 4):
-        row = place.row + (sm90.lane() >> 3) + (HALF * COUNT + offset)
-        rows += (gl.load(side.sources + gl.minimum(row, place.row_end - 1)),)
+    for first in gl.static_range(0, COUNT, 32):
+        row = place.row + (HALF * COUNT + first) + 4 * (sm90.lane() & 7) + (sm90.lane() >> 3)
+        sources = gl.load(side.sources + gl.minimum(row, place.row_end - 1))
+        for step in gl.static_range(8):
+            rows += (lanes.take_from_eight(sources, step),)
     return rows
 
 

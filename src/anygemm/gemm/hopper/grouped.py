@@ -3,16 +3,16 @@
 import dataclasses
 
 from anygemm.core.activations import kernel_form
-from anygemm.core.formats import MAX_LENGTH, Operand
+from anygemm.core.formats import Operand
 from anygemm.core.integers import ceil_div, next_power_of_two
-from anygemm.core.views import ALIGNMENT, View
+from anygemm.core.views import View
 from anygemm.gemm.hopper import launch
 from anygemm.gemm.hopper.grouped_tiling import Load, choose_tile, gating_pays, gating_tile
 from anygemm.gemm.hopper.records import GatedOutput, Side, Tile, Work
 from anygemm.gemm.hopper.tiling import Demands, Tiling, lay_out_memory
 from anygemm.gemm.layout import Layout
 from anygemm.gemm.problem import GATED_BLOCK, K_BLOCK, MMA_DEPTH, Gating, GroupedProblem, Groups
-from anygemm.quant.operands import align_rows
+from anygemm.quant.operands import gatherable
 from anygemm.quant.scheme import Scheme
 from anygemm.runtime.kernels import Hinted, Long, Pointer
 from anygemm.runtime.plan import Plan
@@ -68,9 +68,7 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
 
 
 def _gathering(plan: Plan, side: Side, data: View, sources: View) -> Side:
-    """The gather copies whole vectors, and takes a 32-bit stride."""
-    if data.shape[1] % ALIGNMENT or (data.shape[0] > 1 and data.strides[0] > MAX_LENGTH):
-        data = align_rows(plan, "copy the tokens into rows of whole vectors", data)
+    data = gatherable(plan, data)
     stride = data.strides[0] if data.shape[0] > 1 else 0
     return side._replace(map=None, sources=Pointer(sources, False), data=Pointer(data.as_bytes()), data_stride=stride)
 

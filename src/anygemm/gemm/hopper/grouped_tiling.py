@@ -27,7 +27,8 @@ class Load(NamedTuple):
 
 
 def candidate_tiles(demands: Demands) -> dict[Tile, float]:
-    return {tile: time for tile, time in fitted_tiles(demands).items() if not tile.swapped}
+    """The warp that copies the column scales may have to gather too, which leaves it registers for 64 of them."""
+    return {tile: time for tile, time in fitted_tiles(demands).items() if not tile.swapped and tile.column_scales <= 64}
 
 
 @functools.lru_cache(maxsize=4096)

@@ -75,7 +75,7 @@ def fill(layout: Layout, memory: Memory, TILE: gl.constexpr) -> None:
             else:
                 row_end = gl.minimum(lanes.take(ends, owner), reach)
             # Tiles that share weights must keep pace, or each reads them from DRAM instead of from L2.
-            busy_end = gl.where(height > 1, row + TILE.rows, row_end)
+            busy_end = gl.where((height > 1) & (row_end > row), row + TILE.rows, row_end)
             column = across * TILE.result_columns
             _push(memory, turn, (lanes.take(experts, owner), row, column, row_end, reach, busy_end))
             index, turn = index + gl.num_programs(0), turn + 1

@@ -44,6 +44,7 @@ class Demands(NamedTuple):
     scale_depth: int = K_BLOCK
     weight_block: int = 128  # Rows of the weight that share a scale, up to 128.
     staged_size: int = 2  # Bytes of an output element, or 0 where TMA cannot address the output.
+    adds_twice: bool = False  # Both a bias and an addend, whose addresses crowd the largest tiles' registers.
 
 
 class Tiling(NamedTuple):
@@ -89,7 +90,10 @@ def fitted_tiles(demands: Demands) -> dict[Tile, float]:
         unroll = max(plain.unroll * demands.scale_depth // K_BLOCK, 1)
         tile = dataclasses.replace(plain, unroll=unroll, scale_depth=demands.scale_depth, scale_span=span)
         scale_registers = tile.width // 4 if span == 1 else 0
-        if tile.columns // 2 + tile.banks * (tile.width // 2 + scale_registers) <= _TENSOR_REGISTERS:
+        if (
+            tile.columns // 2 + tile.banks * (tile.width // 2 + scale_registers)
+            <= _TENSOR_REGISTERS - demands.adds_twice
+        ):
             fitted[tile] = time
     return fitted
 
