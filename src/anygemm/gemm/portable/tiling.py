@@ -34,12 +34,12 @@ class Tiling(NamedTuple):
         return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
 
 
-# Microseconds that one SM of an H200 takes for 2^20 products in the SM80 code.
+# The SM80 code on one SM of an H200: microseconds for 2^20 products, and a tile's overhead as a length of K.
 PRODUCT_TIMES = {
-    Tiling(128, 64, stages=3): 0.87,
-    Tiling(64, 128, stages=3, swapped=True, slabs=1): 0.79,
+    Tiling(128, 64, stages=3): (0.83, 128),
+    Tiling(64, 128, stages=2, swapped=True, slabs=2): (0.78, 64),
+    Tiling(64, 128, stages=4, swapped=True, slabs=4): (0.74, 192),
 }
-_TILE_OVERHEAD = 128  # As a length of K.
 _BYTE_TIME = 1 / 4e6
 _LAUNCH_TIME = 2.5
 _SPLIT_BYTES = 60_000_000
@@ -97,17 +97,17 @@ def _without_fp8(m: int, n: int, k: int, device: Device) -> Tiling:
     def widened_bytes(tiling: Tiling) -> int:
         return 2 * (n if tiling.swapped else m) * k if tiling.slabs else 0
 
-    def time(tiling: Tiling, product_time: float) -> float:
+    def time(tiling: Tiling, product_time: float, overhead: int) -> float:
         waves = ceil_div(tiling.tiles(m, n) * tiling.splits, device.sms)
-        multiplying = waves * tiling.rows * tiling.columns * (k / tiling.splits + _TILE_OVERHEAD) * product_time
+        multiplying = waves * tiling.rows * tiling.columns * (k / tiling.splits + overhead) * product_time
         widening = _LAUNCH_TIME + 1.5 * widened_bytes(tiling) * _BYTE_TIME if tiling.slabs else 0
         summing = _LAUNCH_TIME + 8 * tiling.splits * m * n * _BYTE_TIME if tiling.splits > 1 else 0
         return multiplying + widening + summing
 
     options = {
-        tile._replace(splits=splits): product_time / (1 << 20)
-        for tile, product_time in PRODUCT_TIMES.items()
+        tile._replace(splits=splits): (product_time / (1 << 20), overhead)
+        for tile, (product_time, overhead) in PRODUCT_TIMES.items()
         for splits in range(1, max(min(_SPLIT_BYTES // (4 * m * n), k // 1024, MAX_SPLITS), 1) + 1)
         if widened_bytes(tile) <= (_WIDENED_BYTES if device.kind == "nvidia" else 0)
     }
-    return min(options, key=lambda tiling: time(tiling, options[tiling]))
+    return min(options, key=lambda tiling: time(tiling, *options[tiling]))
