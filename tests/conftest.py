@@ -38,6 +38,13 @@ def device(request):
         yield torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
 
+@pytest.fixture(autouse=True)
+def _no_graphs_without_a_memory_pool(monkeypatch):
+    """Memory checking turns torch's pool off, and a capture cannot allocate without it."""
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: pytest.skip("a capture needs torch's memory pool"))
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):

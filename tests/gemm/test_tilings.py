@@ -82,6 +82,12 @@ def test_a_weight_needs_few_kernels_and_little_scratch(target, weight):
         assert sum(sizes.values()) < 64e6
 
 
+@pytest.mark.parametrize(("target", "arch", "stages"), [("sm80", None, 3), ("sm86", None, 2), ("sm90", 80, 4)])
+def test_two_blocks_of_a_widened_product_fit_an_sm(target, arch, stages):
+    widen, product = plan_linear(4096, 4096, 7168, target=target, arch=arch).steps
+    assert (widen.name, product.stages) == ("widen_tiles", stages)
+
+
 def run_tiling(tiling, shape, block, dtype=torch.bfloat16, **changes):
     m, n, k = shape
     a, b = random_pair((m, k), (1, block[1]), "cuda", 1), random_pair((n, k), block, "cuda", 2)

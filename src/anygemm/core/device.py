@@ -11,6 +11,7 @@ class Device(NamedTuple):
     shared_memory: int = 1 << 16  # Bytes that one block may use.
     warp_size: int = 32
     clusters: tuple[int, ...] = ()  # Entry i: how many clusters of i + 1 SMs run at once.
+    sm_memory: int = 0  # Bytes that the blocks on an SM share, if more than `shared_memory`.
 
     @property
     def is_gpu(self) -> bool:

@@ -40,7 +40,7 @@ def planning_device(operation: str, device: torch.device, settings: Settings) ->
     if settings.arch > facts.capability:
         raise bad_argument(operation, "the arch setting", f"be at most {facts.name}'s {facts.arch}", settings.arch)
     shared_memory = min(facts.shared_memory, TARGETS[f"sm{settings.arch}"].shared_memory)
-    return facts._replace(arch=settings.arch, shared_memory=shared_memory, clusters=())
+    return facts._replace(arch=settings.arch, shared_memory=shared_memory, clusters=(), sm_memory=facts.shared_memory)
 
 
 def choose_backend(operation: str, device: Device, settings: Settings) -> tuple[str, str]:

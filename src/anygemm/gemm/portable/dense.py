@@ -28,7 +28,7 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     targets = {"out": parts, "addend": None, "bias": None} if parts else final
 
     left, right = (b, a) if tiling.swapped else (a, b)
-    depth = tiling.step(problem.scale_depth)
+    depth = max(problem.scale_depth, MMA_DEPTH)
     left_side = Side.of(left, is_weight=tiling.swapped)
     if tiling.slabs:
         wide = _widen(plan, left.data, tiling.rows, depth)
@@ -50,7 +50,6 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
         grid=plan.grid(down * across * splits),
         warps=tiling.warps,
         stages=tiling.stages,
-        registers=tiling.registers,
         summary=str(tiling._replace(splits=splits)),
     )
     plan.launch(call)

@@ -33,7 +33,7 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
         "SWAPPED": tiling.swapped,
         "TOKENS": tokens,
         "WIDTH": width,
-        "DEPTH": tiling.step(scale_depth),
+        "DEPTH": max(scale_depth, MMA_DEPTH),
         "MODE": Mode.of(tiling, k, scale_depth, b.block[1]),
         "ARCH": plan.device.capability,
     }

@@ -75,7 +75,7 @@ class Mode:
     def of(cls, tiling: Tiling, k: int, scale_depth: int, weight_block: int) -> "Mode":
         return cls(
             fine_scales=scale_depth < MMA_DEPTH,
-            ragged_k=k % tiling.step(scale_depth) != 0,
+            ragged_k=k % max(scale_depth, MMA_DEPTH) != 0,
             left_shares_scale=tiling.swapped and weight_block >= tiling.rows,
             right_shares_scale=not tiling.swapped and weight_block >= tiling.columns,
             slabs=tiling.slabs,

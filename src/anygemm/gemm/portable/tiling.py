@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from anygemm.core.device import Device
 from anygemm.core.integers import ceil_div, next_power_of_two
-from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH
+from anygemm.gemm.problem import MMA_DEPTH
 
 MAX_SPLITS = 16
 _BLOCKS_PER_SM = 2  # What their registers allow.
@@ -19,15 +19,10 @@ class Tiling(NamedTuple):
     swapped: bool = False  # The weights are the accumulator's rows.
     splits: int = 1
     slabs: int = 0  # If any, a first kernel decodes the operand of the rows to FP16, and a tile has this many.
-    depth: int = K_BLOCK  # The most that a turn of the loop sums.
-    registers: int | None = None
 
     def __str__(self) -> str:
         sides = f"{self.columns}x{self.rows} tiles, transposed" if self.swapped else f"{self.rows}x{self.columns} tiles"
         return f"{sides}, {self.stages} stages" + (f", K split {self.splits} ways" if self.splits > 1 else "")
-
-    def step(self, scale_depth: int) -> int:
-        return min(max(scale_depth, MMA_DEPTH), self.depth)
 
     def tiles(self, m: int, n: int) -> int:
         rows, columns = (n, m) if self.swapped else (m, n)
@@ -69,8 +64,10 @@ def choose_grouped_tiling(
 
 
 def _fit_stages(tiling: Tiling, scale_depth: int, device: Device) -> Tiling:
-    stage_bytes = (tiling.rows * (2 if tiling.slabs else 1) + tiling.columns) * tiling.step(scale_depth)
+    stage_bytes = (tiling.rows * (2 if tiling.slabs else 1) + tiling.columns) * scale_depth
     stages = min(tiling.stages, (device.shared_memory - 4096) // stage_bytes)  # The rest holds scales.
+    if tiling.slabs:  # Leave room for a second block. This loop has one buffer fewer than it has stages.
+        stages = min(stages, max(device.sm_memory, device.shared_memory) // _BLOCKS_PER_SM // stage_bytes + 1)
     return tiling._replace(stages=min(stages, 2) if device.kind == "amd" else stages)
 
 
