@@ -146,7 +146,8 @@ def sum_splits(
         row, column = index // across, index % across * COLUMNS + tl.arange(0, COLUMNS)
         total = tl.zeros((COLUMNS,), tl.float32)
         for split in tl.static_range(SPLITS):
-            total += tl.load(address(parts, split, row, column), (column < columns) & (split < splits), other=0.0)
+            exists = tl.full((COLUMNS,), split, tl.int32) < splits  # Triton 3.9's interpreter breaks a scalar mask.
+            total += tl.load(address(parts, split, row, column), (column < columns) & exists, other=0.0)
         _store(total, out, addend, bias, 0, row, column, column < columns)
 
 
