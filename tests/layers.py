@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import pad
 
 from anygemm import SiTU, SwiGLU
-from oracle import FP8, exact_values, random_pair
+from oracle import FP8, assert_within, exact_values, random_pair
 
 # Each of these parameters changes the result markedly for gates and ups near 1.
 ACTIVATIONS = {
@@ -71,16 +71,6 @@ def local_experts(ids, expert_map, experts):
     """As nested lists, with -1 for a dead slot."""
     table = dict(enumerate(range(experts) if expert_map is None else expert_map.tolist()))
     return [[table[i] if table.get(i) in range(experts) else -1 for i in row] for row in ids.tolist()]
-
-
-def assert_within(out, exact, allowed):
-    assert out.shape == exact.shape
-    wrong = ~((out.double() - exact).abs() <= allowed)
-    if wrong.any():
-        first = tuple(wrong.nonzero()[0].tolist())
-        raise AssertionError(
-            f"{wrong.sum()} of {wrong.numel()} elements are wrong; {first} is {out[first]}, not {exact[first]}"
-        )
 
 
 def assert_layer(out, layer, activation=ACTIVATIONS["silu"], block=(128, 128), x_block=(1, 128)):

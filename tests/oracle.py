@@ -33,6 +33,10 @@ def assert_product(out, a, b, a_block, b_block, addend=None):
     if addend is not None:
         exact = exact + addend.double()
     allowed = exact.abs() / 128 + 0.005 * (left.square() @ right.square().T).sqrt()
+    assert_within(out, exact, allowed)
+
+
+def assert_within(out, exact, allowed):
     assert out.shape == exact.shape
     wrong = ~((out.double() - exact).abs() <= allowed)
     if wrong.any():

@@ -5,8 +5,8 @@ import torch
 
 import anygemm
 from groups import KINDS, grouped_operands
-from layers import ACTIVATIONS, assert_within, block_maxima, exact_activation
-from oracle import FP8, Guarded, exact_values, restride, same_bits
+from layers import ACTIVATIONS, block_maxima, exact_activation
+from oracle import FP8, Guarded, assert_within, exact_values, restride, same_bits
 
 UNWRITTEN = 0xFF
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import anygemm
-from layers import assert_layer, assert_within, local_experts, random_layer
-from oracle import Guarded, exact_values, random_pair, restride, same_bits
+from layers import assert_layer, local_experts, random_layer
+from oracle import Guarded, assert_within, exact_values, random_pair, restride, same_bits
 
 
 def random_ids(shape, low, high, device):

@@ -9,12 +9,11 @@ from anygemm.core.integers import align, ceil_div
 from anygemm.core.settings import check_flag, is_number
 from anygemm.core.views import View
 from anygemm.experts import portable, reference
-from anygemm.gemm.functions import check_writable
 from anygemm.gemm.grouped import check_alignment
 from anygemm.gemm.problem import Groups, LayoutKind
 from anygemm.quant.functions import allocate_quantized, check_float_input
 from anygemm.quant.scheme import Scheme
-from anygemm.runtime.operation import Operation
+from anygemm.runtime.operation import Operation, check_needs_no_gradient
 from anygemm.runtime.plan import Plan
 
 SILU = SwiGLU()
@@ -55,8 +54,8 @@ def activate(
         tensors = gate_up, row_experts, ends, counts, None, None
         return Quantized(*_activate(tensors, alignment, activation, block, power_of_two, False))
     data, scales = split_pair("activate", "out", out)
-    check_writable("activate", data)
-    check_writable("activate", scales)
+    check_needs_no_gradient("activate", data)
+    check_needs_no_gradient("activate", scales)
     _activate((gate_up, row_experts, ends, counts, data, scales), alignment, activation, block, power_of_two, True)
     torch.autograd.graph.increment_version((data, scales))
     return Quantized(data, scales)

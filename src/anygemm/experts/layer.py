@@ -7,14 +7,14 @@ from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Operand, Pair, check_lengths, describe_operand, split_pair
 from anygemm.core.views import View
 from anygemm.experts.activation import SILU, check_activation, plan_activate
-from anygemm.experts.permutation import ROW_SCHEME, as_matrix, check_routing_weights, describe_tokens, plan_sum_slots
+from anygemm.experts.permutation import ROW_SCHEME, check_routing_weights, plan_sum_slots
 from anygemm.experts.records import Choices
 from anygemm.experts.routing import describe_choices, plan_routes
 from anygemm.experts.workspace import Buffers, Sizes, carve, check_workspace, plan_chunks
-from anygemm.gemm.functions import check_output, check_writable, loadable
+from anygemm.gemm.functions import check_output, loadable
 from anygemm.gemm.grouped import fuses_gating, plan_grouped
 from anygemm.gemm.problem import GATED_BLOCK, Gating, Groups
-from anygemm.quant.functions import quantize_into
+from anygemm.quant.functions import describe_tokens, quantize_into
 from anygemm.quant.operands import flatten_operand, gatherable
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
@@ -53,13 +53,8 @@ def moe(
     if group is not None:
         raise bad_argument("moe", "group", "be None, as the layer does not communicate", type(group).__name__)
     data, scales = (x, None) if isinstance(x, torch.Tensor) else split_pair("moe", "x", x)
-    check_writable("moe", out)
     weights = (*split_pair("moe", "w13", w13), *split_pair("moe", "w2", w2))
-    results = _moe((data, scales, *weights, topk_ids, topk_weights, expert_map, workspace, out), activation)
-    if out is None:
-        return results[0]
-    torch.autograd.graph.increment_version(out)
-    return out
+    return _moe.into(out, (data, scales, *weights, topk_ids, topk_weights, expert_map, workspace), activation)
 
 
 def _check_shapes(operation: str, x: View, w13: View, w2: View) -> None:
@@ -145,7 +140,7 @@ def _plan_moe(
     w13 = _prepared(plan, "w13", w13, 2, (pair or ROW_SCHEME).block[-1])
     source = _prepared(plan, "x", pair, 1, w13.block[-1]) if pair else plan.flatten("x", x)
     weights = plan.flatten("topk_weights", weights)
-    with as_matrix(plan, result) as matrix:
+    with plan.as_matrix(result) as matrix:
         for first in range(0, tokens, chunk):
             count = min(chunk, tokens - first)
             buffers = carve(memory.slot, count, sizes)

@@ -1,8 +1,6 @@
 """`permute` and `unpermute`: their checks and plans."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,7 +14,6 @@ from anygemm.core.formats import (
     Quantized,
     check_dtype,
     check_lengths,
-    describe_operand,
     split_pair,
 )
 from anygemm.core.integers import ceil_div
@@ -25,10 +22,10 @@ from anygemm.core.views import View
 from anygemm.experts import portable, reference
 from anygemm.experts.records import Routes
 from anygemm.experts.routing import MAX_EXPERTS, describe_choices, most_rows, plan_routes, run_counts_shape
-from anygemm.gemm.functions import check_output, check_writable
+from anygemm.gemm.functions import check_output
 from anygemm.gemm.grouped import check_alignment
 from anygemm.gemm.problem import GATED_BLOCK, Groups
-from anygemm.quant.functions import check_float_input, plan_quantize
+from anygemm.quant.functions import describe_tokens, plan_quantize
 from anygemm.quant.operands import flatten_operand
 from anygemm.quant.scheme import Scheme
 from anygemm.runtime.operation import Operation
@@ -91,20 +88,7 @@ def unpermute(
     Returns:
         `out`, or a new contiguous tensor of y's dtype.
     """
-    check_writable("unpermute", out)
-    results = _unpermute((y, slot_rows, topk_weights, out), scale)
-    if out is None:
-        return results[0]
-    torch.autograd.graph.increment_version(out)
-    return out
-
-
-def describe_tokens(operation: str, x: View, scales: View | None) -> Operand | None:
-    """Check tokens of either form, and describe them if they are a pair."""
-    if scales is not None:
-        return describe_operand(operation, "x", x, scales)
-    check_float_input(operation, "x, unless it is a pair (data, scales),", x)
-    return None
+    return _unpermute.into(out, (y, slot_rows, topk_weights), scale)
 
 
 def check_routing_weights(operation: str, weights: View, slots_name: str, slots: View) -> None:
@@ -112,17 +96,6 @@ def check_routing_weights(operation: str, weights: View, slots_name: str, slots:
     if weights.shape != slots.shape:
         expected = f"have shape {list(slots.shape)} like {slots_name}"
         raise bad_argument(operation, "topk_weights", expected, list(weights.shape))
-
-
-@contextlib.contextmanager
-def as_matrix(plan: Plan, out: View) -> Iterator[View]:
-    """`out` with its leading axes merged. Where they do not merge, a buffer that is copied into it afterwards."""
-    result = out if out.flattened(1) else plan.allocate(out.shape, out.dtype)
-    yield plan.flatten("out", result)
-    if result is not out:
-        reason = "the leading axes of out do not merge, so each call copies the result"
-        plan.miss_tuned_path(reason, "Make it contiguous")
-        plan.copy("copy the result into out", out, result)
 
 
 def plan_sum_slots(plan: Plan, y: View, slot_rows: View, weights: View, out: View, scale: float = 1.0) -> None:
@@ -195,7 +168,7 @@ def _plan_unpermute(
     check_output(name, "out", result, shape)
     if y.numel and slot_rows.numel:
         slot_rows, weights = plan.flatten("slot_rows", slot_rows), plan.flatten("topk_weights", weights)
-        with as_matrix(plan, result) as matrix:
+        with plan.as_matrix(result) as matrix:
             plan_sum_slots(plan, y, slot_rows, weights, matrix, float(scale))
     elif result.numel:
         plan.compute("write the sum of no rows", torch.Tensor.zero_, result)

@@ -82,10 +82,7 @@ def activate(
     if groups is None:
         layout = Layout(None, None, None, batches, None, rows, None, across)
     else:
-        kind, entries, alignment, _ = groups
-        segments = ceil_div(rows, alignment) if kind == "row_experts" else entries.shape[0]
-        pointer, stride = Pointer(entries, hinted=False), Long(entries.strides[0])
-        layout = Layout(pointer, stride, alignment, segments, MAX_LENGTH, rows, None, across)
+        layout = Layout.of(groups, MAX_LENGTH, rows, None, across)
         tiles = min(tiles, ACTIVATE_BLOCKS_PER_SM * plan.device.sms)
     form, alpha, beta, clamp = kernel_form(activation)
     arguments = {

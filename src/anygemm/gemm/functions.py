@@ -18,7 +18,7 @@ from anygemm.gemm import reference
 from anygemm.gemm.hopper import dense as hopper
 from anygemm.gemm.portable import dense as portable
 from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, Problem
-from anygemm.quant.functions import check_float_input, plan_quantize
+from anygemm.quant.functions import describe_tokens, plan_quantize
 from anygemm.quant.operands import align_rows, flatten_operand
 from anygemm.quant.scheme import Scheme
 from anygemm.runtime.operation import Operation
@@ -51,18 +51,7 @@ def linear(
         `out`, or a new contiguous tensor. No gradient is recorded.
     """
     data, scales = (x, None) if isinstance(x, torch.Tensor) else split_pair("linear", "x", x)
-    if out is not None:
-        check_writable("linear", out)
-    results = _linear((data, scales, *split_pair("linear", "weight", weight), bias, out), out_dtype, accumulate)
-    if out is None:
-        return results[0]
-    torch.autograd.graph.increment_version(out)  # Autograd may have saved what it held.
-    return out
-
-
-def check_writable(operation: str, out: object) -> None:
-    if getattr(out, "requires_grad", False) and torch.is_grad_enabled():
-        raise bad_argument(operation, "out", "need no gradient, as none is recorded", "requires_grad=True")
+    return _linear.into(out, (data, scales, *split_pair("linear", "weight", weight), bias), out_dtype, accumulate)
 
 
 def check_output(operation: str, name: str, out: View, shape: tuple[int, ...]) -> None:
@@ -95,17 +84,11 @@ def plan_gemm(
         return
     check_lengths(plan.operation, names[0], (out.numel // out.shape[-1], a.data.shape[-1]))
     check_lengths(plan.operation, names[1], b.data.shape)
-    result = out if out.flattened(1) else plan.allocate(out.shape, out.dtype)
-    a, b = flatten_operand(plan, names[0], a), flatten_operand(plan, names[1], b)
-    shape = a.data.shape[0], b.data.shape[0], b.data.shape[1]
-    a, b = prepare_operands(plan, names, a, b)
-    problem = Problem(shape, a, b, plan.flatten("out", result), addend and plan.flatten("out", addend), bias)
-    _PLANNERS[plan.backend](plan, problem)
-    if result is not out:
-        plan.miss_tuned_path(
-            "the leading axes of out do not merge, so each call copies the result", "Make it contiguous"
-        )
-        plan.copy("copy the result into out", out, result)
+    with plan.as_matrix(out) as matrix:
+        a, b = flatten_operand(plan, names[0], a), flatten_operand(plan, names[1], b)
+        shape = a.data.shape[0], b.data.shape[0], b.data.shape[1]
+        a, b = prepare_operands(plan, names, a, b)
+        _PLANNERS[plan.backend](plan, Problem(shape, a, b, matrix, addend and plan.flatten("out", addend), bias))
 
 
 def prepare_operands(plan: Plan, names: tuple[str, str], a: Operand, b: Operand) -> tuple[Operand, Operand]:
@@ -158,11 +141,8 @@ def _plan_linear(
         raise bad_argument(name, "weight", "have 2 dimensions", f"shape {list(weight_data.shape)}")
     weight = describe_operand(name, "weight", weight_data, weight_scales)
     n, k = weight_data.shape
-    if x_scales is None:
-        check_float_input(name, "x, unless it is a pair (data, scales),", x)
-        a = plan_quantize(plan, x, Scheme((1, min(max(weight.block[1], MMA_DEPTH), K_BLOCK)), aligned_rows=True))
-    else:
-        a = describe_operand(name, "x", x, x_scales)
+    scheme = Scheme((1, min(max(weight.block[1], MMA_DEPTH), K_BLOCK)), aligned_rows=True)
+    a = describe_tokens(name, x, x_scales) or plan_quantize(plan, x, scheme)
     if x.shape[-1] != k:
         raise bad_argument(name, "x", f"have {k} columns like weight {[n, k]}", f"shape {list(x.shape)}")
     if bias is not None:

@@ -17,7 +17,7 @@ from anygemm.core.formats import (
 from anygemm.core.settings import is_number
 from anygemm.core.views import View
 from anygemm.gemm import reference
-from anygemm.gemm.functions import check_output, check_writable, prepare_operands
+from anygemm.gemm.functions import check_output, prepare_operands
 from anygemm.gemm.hopper import grouped as hopper
 from anygemm.gemm.portable import grouped as portable
 from anygemm.gemm.problem import Gating, GroupedProblem, Groups, LayoutKind
@@ -62,13 +62,8 @@ def grouped_linear(
         `out`, or a new contiguous tensor. No gradient is recorded.
     """
     name = "grouped_linear"
-    check_writable(name, out)
-    tensors = (*split_pair(name, "x", x), *split_pair(name, "weight", weight), row_experts, ends, counts, out)
-    results = _grouped_linear(tensors, alignment, expected_rows, out_dtype)
-    if out is None:
-        return results[0]
-    torch.autograd.graph.increment_version(out)
-    return out
+    tensors = (*split_pair(name, "x", x), *split_pair(name, "weight", weight), row_experts, ends, counts)
+    return _grouped_linear.into(out, tensors, alignment, expected_rows, out_dtype)
 
 
 def check_alignment(operation: str, alignment: int) -> int:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from anygemm.core.integers import ceil_div
-from anygemm.gemm.problem import GroupedProblem
+from anygemm.gemm.problem import GroupedProblem, Groups
 from anygemm.runtime.kernels import Long, Pointer
 
 
@@ -20,7 +20,11 @@ class Layout(NamedTuple):
     across: Any  # Tiles side by side.
 
     @classmethod
-    def of(cls, problem: GroupedProblem, tile_columns: int) -> "Layout":
-        (_, layout, alignment, _), (rows, columns) = problem.groups, problem.out.shape[-2:]
-        sizes = problem.segments, problem.b.data.shape[0], rows, columns, ceil_div(columns, tile_columns)
-        return cls(Pointer(layout, hinted=False), Long(layout.strides[0]), alignment, *sizes)
+    def of(cls, groups: Groups, experts: int, rows: int, columns: int | None, across: int) -> "Layout":
+        entries, stride = Pointer(groups.layout, hinted=False), Long(groups.layout.strides[0])
+        return cls(entries, stride, groups.alignment, groups.segments(rows), experts, rows, columns, across)
+
+    @classmethod
+    def of_product(cls, problem: GroupedProblem, tile_columns: int) -> "Layout":
+        rows, columns = problem.out.shape[-2:]
+        return cls.of(problem.groups, problem.b.data.shape[0], rows, columns, ceil_div(columns, tile_columns))

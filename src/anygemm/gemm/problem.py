@@ -45,6 +45,10 @@ class Groups(NamedTuple):
     alignment: int
     expected_rows: float  # Of an expert, on average. It only picks the tiles.
 
+    def segments(self, rows: int) -> int:
+        """The runs of rows that a kernel looks at: blocks with "row_experts", else experts."""
+        return ceil_div(rows, self.alignment) if self.kind == "row_experts" else self.layout.shape[0]
+
 
 class Gating(NamedTuple):
     """The product's columns are gates, then as many ups. Join them, and quantise each row in blocks of 128."""
@@ -68,16 +72,7 @@ class GroupedProblem(NamedTuple):
     def scale_depth(self) -> int:
         return min(self.a.block[-1], self.b.block[-1], K_BLOCK)
 
-    @property
-    def segments(self) -> int:
-        """The runs of rows that a kernel looks at: blocks with "row_experts", else experts."""
-        kind, _, alignment, _ = self.groups
-        return ceil_div(self.shape[0], alignment) if kind == "row_experts" else self.b.data.shape[0]
-
     def most_tiles_down(self, tile_rows: int) -> int:
         rows = self.shape[0]
-        return (
-            ceil_div(rows, tile_rows) * self.segments
-            if self.groups.kind == "counts"
-            else rows // tile_rows + self.segments
-        )
+        segments = self.groups.segments(rows)
+        return ceil_div(rows, tile_rows) * segments if self.groups.kind == "counts" else rows // tile_rows + segments

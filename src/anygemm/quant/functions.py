@@ -102,6 +102,14 @@ def plan_dequantize(plan: Plan, name: str, operand: Operand, dtype: torch.dtype)
     return out
 
 
+def describe_tokens(operation: str, x: View, scales: View | None) -> Operand | None:
+    """Check tokens of either form, and describe them if they are a pair."""
+    if scales is not None:
+        return describe_operand(operation, "x", x, scales)
+    check_float_input(operation, "x, unless it is a pair (data, scales),", x)
+    return None
+
+
 def check_float_input(operation: str, name: str, x: View) -> None:
     check_dtype(operation, name, x.dtype, FLOAT_DTYPES)
     if x.ndim == 0:

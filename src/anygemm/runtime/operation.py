@@ -72,6 +72,15 @@ class Operation:
                 _programs.popitem(last=False)
         return program.run(tensors, pointers)
 
+    def into(self, out: torch.Tensor | None, tensors: Sequence[Any], *options: Hashable) -> torch.Tensor:
+        """For an operation whose last tensor is an optional `out`: return that, or the result in its place."""
+        if out is None:
+            return self((*tensors, None), *options)[0]
+        check_needs_no_gradient(self.name, out)
+        self((*tensors, out), *options)
+        torch.autograd.graph.increment_version(out)  # Autograd may have saved what it held.
+        return out
+
     def _plan(self, tensors: Sequence[Any], options: Sequence[Hashable]) -> Plan:
         current = settings.current()
         device = planning_device(self.name, self._device_of(tensors), current)
@@ -120,6 +129,11 @@ class Operation:
                 raise bad_argument(self.name, name, f"be on {tensors[0].device} like the other tensors", tensor.device)
         device: torch.device = tensors[0].device
         return device
+
+
+def check_needs_no_gradient(operation: str, out: object) -> None:
+    if getattr(out, "requires_grad", False) and torch.is_grad_enabled():
+        raise bad_argument(operation, "out", "need no gradient, as none is recorded", "requires_grad=True")
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:

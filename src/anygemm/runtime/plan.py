@@ -1,6 +1,7 @@
 """A plan: the buffers and steps of one call, decided from metadata alone."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +72,16 @@ class Plan:
             self.copy(f"copy {name} to merge its leading axes", copy, view)
             return self.flatten(name, copy, keep)
         return flat
+
+    @contextlib.contextmanager
+    def as_matrix(self, out: View) -> Iterator[View]:
+        """`out` with its leading axes merged. Where they do not merge, a buffer that is copied into it afterwards."""
+        result = out if out.flattened(1) else self.allocate(out.shape, out.dtype)
+        yield self.flatten("out", result)
+        if result is not out:
+            reason = "the leading axes of out do not merge, so each call copies the result"
+            self.miss_tuned_path(reason, "Make it contiguous")
+            self.copy("copy the result into out", out, result)
 
     def miss_tuned_path(self, reason: str, remedy: str) -> None:
         warning = f"{reason}. {remedy}."

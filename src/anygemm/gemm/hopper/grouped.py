@@ -43,7 +43,7 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     form = kernel_form(gating.activation)[0] if gating else None
     tile = dataclasses.replace(tile, layout=groups.kind, gathers=sources is not None, gating=form)
     memory, shared_memory = lay_out_memory(Tiling(tile), demands, plan.device.shared_memory)
-    layout = Layout.of(problem, tile.result_columns)
+    layout = Layout.of_product(problem, tile.result_columns)
 
     most_rows = 1.3 * groups.expected_rows
     left = launch.side("left_map", a, min(max(next_power_of_two(int(most_rows)), 16), 64), read_once=False)

@@ -1,1 +1,1 @@
-"""The back end in plain Triton: any strides, on SM80 and later and on AMD."""
+"""The back end in plain Triton, for SM80 and later and for AMD."""

@@ -15,9 +15,8 @@ _SUM_COLUMNS = 512
 
 
 def plan_gemm(plan: Plan, problem: Problem) -> None:
-    (m, n, k), a, b, out, addend, bias = problem
-    if problem.scale_depth >= MMA_DEPTH:
-        k = a.data.shape[1]  # With its padding, which lies in the last scale block and keeps the loads whole.
+    (m, n, _), a, b, out, addend, bias = problem
+    k = a.data.shape[1]  # With its padding, which lies in the last scale block and keeps the loads whole.
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
         tiling = choose_tiling(m, n, k, problem.scale_depth, plan.device, plan.settings.deterministic)

@@ -11,16 +11,14 @@ _BLOCKS_PER_SM = 12  # More than fit at once, so that the GPU's own scheduler ev
 
 
 def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
-    (_, n, k), a, b, out, groups, sources, _ = problem
-    experts, scale_depth = b.data.shape[0], problem.scale_depth
-    if scale_depth >= MMA_DEPTH:
-        k = b.data.shape[2]  # With its padding, which lies in the last scale block and keeps the loads whole.
+    _, a, b, out, groups, sources, _ = problem
+    (experts, n, k), scale_depth = b.data.shape, problem.scale_depth  # K with its padding, as in a dense product.
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
         deterministic = plan.settings.deterministic
         tiling = choose_grouped_tiling(groups.expected_rows, experts, n, scale_depth, plan.device, deterministic)
     tokens, width = (tiling.columns, tiling.rows) if tiling.swapped else (tiling.rows, tiling.columns)
-    layout = Layout.of(problem, width)
+    layout = Layout.of_product(problem, width)
     arguments = {
         "tokens": Side.of(a, is_weight=False, sources=sources),
         "weights": Side.of(b, is_weight=True),
