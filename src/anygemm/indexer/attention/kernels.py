@@ -1,0 +1,242 @@
+"""Plain Triton kernels of sparse attention. Scores are in base 2, and every log-sum-exp in memory is natural."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from anygemm.primitives.dependent_launch import follow_previous_kernel
+from anygemm.primitives.matrices import address
+from anygemm.runtime.kernels import Matrices
+
+_NO_SCORE = tl.constexpr(-math.inf)
+_LN_2 = tl.constexpr(math.log(2))
+_SCANNED = tl.constexpr(2048)  # Indices that a block looks at together.
+_LINE, _LINES = tl.constexpr(64), tl.constexpr(16)  # Values in a cache line, and lines that cover any tile's row.
+_IN_FLIGHT = tl.constexpr(8)  # Partial results that a block loads together.
+
+
+@triton.jit
+def attend_to_slots(
+    q: Matrices,
+    latent: Matrices,
+    indices: Matrices,
+    out: tl.tensor,
+    lse: tl.tensor,
+    scale: tl.tensor,
+    heads: tl.tensor,
+    slots: tl.tensor,
+    k: tl.tensor,
+    run: tl.tensor,
+    splits: tl.tensor,
+    value_tiles: tl.tensor,
+    tiles: tl.tensor,
+    width: tl.tensor,
+    value_size: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    FRONT: tl.constexpr,
+    BACK: tl.constexpr,
+    STREAMED: tl.constexpr,
+    SWAPPED: tl.constexpr,
+    SPREAD: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    WIDEN: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """A tile is some heads of one token over one run of its keys. `out` is [tokens, splits, heads, value size]."""
+    follow_previous_kernel(ARCH)
+    KEY_AXIS: tl.constexpr = 0 if SWAPPED else 1
+    HEAD_AXIS: tl.constexpr = 1 - KEY_AXIS
+    if SLOT_STRIDE is not None:  # A gathered vector's address then takes one instruction, not six.
+        latent = Matrices(latent.pointer, 0, SLOT_STRIDE, 1)
+    head_tiles = tl.cdiv(heads, HEADS)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        # Neighbouring tiles read the same slots, and so find them in L2.
+        head = tile % head_tiles * HEADS + tl.arange(0, HEADS)
+        value_tile = tile // head_tiles % value_tiles if STREAMED else 0
+        part = tile // head_tiles // value_tiles
+        token, first = part // splits, part % splits * run
+        front = value_tile * FRONT + tl.arange(0, FRONT)
+        if not STREAMED:
+            q_front = _load_rows(q, token, head, head < heads, front, width, WIDEN)
+            if BACK:
+                back = FRONT + tl.arange(0, BACK)
+                q_back = _load_rows(q, token, head, head < heads, back, width, WIDEN)
+        end = _live_end(indices, token, first, first + tl.minimum(run, k - first), slots)
+
+        peak = tl.full((HEADS,), _NO_SCORE, tl.float32)
+        weight_sums = tl.zeros((KEYS, HEADS) if SWAPPED else (HEADS, KEYS), tl.float32)
+        total = tl.zeros((FRONT, HEADS) if SWAPPED else (HEADS, FRONT), tl.float32)
+        # Indices run a tile ahead by hand, or Triton would spend half of the stages on them.
+        following = _load_slots(indices, token, first, end, KEYS)
+        for start in range(first, end, KEYS):
+            if PREFETCH:
+                ahead = _load_slots(indices, token, start + KEYS, end, KEYS)
+                _prefetch_rows(latent, ahead, _is_slot(ahead, slots), FRONT + BACK if width is None else width)
+            slot, following = following, _load_slots(indices, token, start + KEYS, end, KEYS)
+            is_live = _is_slot(slot, slots)
+            values = _load_rows(latent, 0, slot, is_live, front, width, WIDEN)
+            scores = tl.zeros(weight_sums.shape, tl.float32)
+            if STREAMED:
+                for column in range(0, width, BACK):
+                    columns = column + tl.arange(0, BACK)
+                    queries = _load_rows(q, token, head, head < heads, columns, width, WIDEN)
+                    keys = _load_rows(latent, 0, slot, is_live, columns, width, WIDEN)
+                    scores = _add_scores(scores, queries, keys, SWAPPED)
+            else:
+                if BACK:
+                    keys = _load_rows(latent, 0, slot, is_live, back, width, WIDEN)
+                    scores = _unchained(_add_scores(scores, q_back, keys, SWAPPED), k, SPREAD)
+                scores = _unchained(_add_scores(scores, q_front, values, SWAPPED), k, SPREAD)
+            scores = tl.where(tl.expand_dims(is_live, HEAD_AXIS), scores * scale, _NO_SCORE)
+
+            earlier, peak = peak, tl.maximum(peak, tl.max(scores, KEY_AXIS))
+            decay = tl.expand_dims(tl.exp2(earlier - _shift(peak)), KEY_AXIS)
+            weights = tl.exp2(scores - tl.expand_dims(_shift(peak), KEY_AXIS))
+            weight_sums = weight_sums * decay + weights  # Summing over keys here would make the warps meet again.
+            if SWAPPED:
+                total = tl.dot(values.T, weights.to(values.dtype), total * decay)
+            else:
+                total = tl.dot(weights.to(values.dtype), values, total * decay)
+
+        weight = _divisor(tl.sum(weight_sums, KEY_AXIS))
+        row = part.to(tl.int64) * heads + head
+        tl.store(lse + row, (peak + tl.log2(weight)) * _LN_2, head < tl.where(value_tile == 0, heads, 0))
+        place = out + tl.expand_dims(row * value_size, KEY_AXIS) + tl.expand_dims(front, HEAD_AXIS)
+        exists = tl.expand_dims(head < heads, KEY_AXIS) & tl.expand_dims(front < value_size, HEAD_AXIS)
+        tl.store(place, total * tl.expand_dims(1 / weight, KEY_AXIS), exists)
+
+
+@triton.jit
+def combine_splits(
+    parts: tl.tensor,
+    part_lse: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    heads: tl.tensor,
+    splits: tl.tensor,
+    across: tl.tensor,
+    tiles: tl.tensor,
+    value_size: tl.tensor,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Average each head's partial results by their shares of the weight, in a fixed order."""
+    follow_previous_kernel(ARCH)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        row = (tile // across).to(tl.int64)
+        first_part = row // heads * splits * heads + row % heads
+        column = tile % across * COLUMNS + tl.arange(0, COLUMNS)
+        every = tl.arange(0, SPLITS)
+        logs = tl.load(part_lse + first_part + every * heads, every < splits, other=_NO_SCORE)
+        peak = tl.max(logs)
+        weight = _divisor(tl.sum(tl.exp(logs - _shift(peak))))
+        total = tl.zeros((COLUMNS,), tl.float32)
+        for first in range(0, splits, _IN_FLIGHT):
+            split = first + tl.arange(0, _IN_FLIGHT)[:, None]
+            part = first_part + split * heads
+            exists = (split < splits) & (column < value_size)[None, :]
+            values = tl.load(parts + part * value_size + column[None, :], exists, other=0)
+            log = tl.load(part_lse + part, split < splits, other=_NO_SCORE)
+            total += tl.sum(values * tl.exp(log - _shift(peak)), 0)
+        tl.store(out + row * value_size + column, total / weight, column < value_size)
+        tl.store(lse + row, peak + tl.log(weight), tile % across == 0)
+
+
+@triton.jit
+def _load_slots(
+    indices: Matrices, token: tl.tensor, start: tl.tensor, end: tl.tensor, COUNT: tl.constexpr
+) -> tl.tensor:
+    """As int32, with -1 past `end` and for an index that does not fit."""
+    step = tl.arange(0, COUNT)
+    place = address(indices, 0, token, start) + step.to(tl.int64) * indices.column_stride
+    index = tl.load(place, step < end - start, other=-1)
+    if index.dtype == tl.int64:
+        index = tl.where(index >> 31 == 0, index, -1).to(tl.int32)
+    return index
+
+
+@triton.jit
+def _is_slot(index: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    """One comparison, as a negative index is a huge one without its sign."""
+    return index.to(tl.uint32) < tl.cast(slots, tl.uint32)
+
+
+@triton.jit
+def _live_end(indices: Matrices, token: tl.tensor, first: tl.tensor, end: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    """One past the run's last key, so that the padding of a short row costs no products."""
+    ends = tl.zeros((_SCANNED,), tl.int32)
+    for start in range(first, end, _SCANNED):
+        is_live = _is_slot(_load_slots(indices, token, start, end, _SCANNED), slots)
+        ends = tl.where(is_live, start + tl.arange(1, _SCANNED + 1), ends)
+    return tl.max(ends)
+
+
+@triton.jit
+def _load_rows(
+    source: Matrices,
+    batch: tl.tensor,
+    row: tl.tensor,
+    is_live: tl.tensor,
+    column: tl.tensor,
+    width: tl.tensor,
+    WIDEN: tl.constexpr,
+) -> tl.tensor:
+    exists = is_live[:, None]
+    if width is not None:
+        exists &= (column < width)[None, :]
+    rows = tl.load(address(source, batch, row[:, None], column[None, :]), exists, other=0)
+    if WIDEN:
+        rows = rows.to(tl.float32)
+    return rows
+
+
+@triton.jit
+def _add_scores(scores: tl.tensor, queries: tl.tensor, keys: tl.tensor, SWAPPED: tl.constexpr) -> tl.tensor:
+    if SWAPPED:
+        scores = tl.dot(keys, queries.T, scores)
+    else:
+        scores = tl.dot(queries, keys.T, scores)
+    return scores
+
+
+@triton.jit
+def _unchained(scores: tl.tensor, k: tl.tensor, SPREAD: tl.constexpr) -> tl.tensor:
+    """The same values, from behind a branch that is always taken.
+
+    Triton stacks all the warps of a product that feeds another along its rows, so two warpgroups would each compute
+    the same 64. It does not look through a branch, and then gives each half of the columns.
+    """
+    if SPREAD:
+        if k > 0:
+            scores += 0.0
+    return scores
+
+
+@triton.jit
+def _prefetch_rows(latent: Matrices, slot: tl.tensor, is_live: tl.tensor, width: tl.tensor) -> None:
+    """Start rows on their way to L2, as Triton loads the next tile only after this one's products."""
+    column = tl.arange(0, _LINES)[None, :] * _LINE
+    wanted = is_live[:, None] & (column < width)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0",
+        "=r,l,r",
+        [address(latent, 0, slot[:, None], column).to(tl.int64), wanted.to(tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def _shift(peak: tl.tensor) -> tl.tensor:
+    """What to subtract from scores. With no key yet, the peak itself would give NaN."""
+    return tl.where(peak == _NO_SCORE, 0.0, peak)
+
+
+@triton.jit
+def _divisor(weight: tl.tensor) -> tl.tensor:
+    return tl.where(weight == 0, 1.0, weight)
