@@ -10,6 +10,10 @@ from anygemm.experts.permutation import Permuted, permute, unpermute
 from anygemm.experts.workspace import moe_workspace_size
 from anygemm.gemm.functions import linear
 from anygemm.gemm.grouped import grouped_linear
+from anygemm.indexer.attention.functions import Attended, sparse_attention
+from anygemm.indexer.cache.functions import gather_keys, store_keys
+from anygemm.indexer.logits import indexer_logits, paged_indexer_logits
+from anygemm.indexer.selection.functions import indexer_topk, paged_indexer_topk, select_topk
 from anygemm.quant.functions import dequantize, quantize
 from anygemm.runtime.explanation import Explanation, explain
 
@@ -18,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AnygemmError",
     "ArgumentError",
+    "Attended",
     "Explanation",
     "KernelError",
     "Permuted",
@@ -29,12 +34,20 @@ __all__ = [
     "configure",
     "dequantize",
     "explain",
+    "gather_keys",
     "grouped_linear",
+    "indexer_logits",
+    "indexer_topk",
     "linear",
     "moe",
     "moe_workspace_size",
     "override",
+    "paged_indexer_logits",
+    "paged_indexer_topk",
     "permute",
     "quantize",
+    "select_topk",
+    "sparse_attention",
+    "store_keys",
     "unpermute",
 ]

@@ -9,9 +9,9 @@ import torch
 from anygemm.compat.arguments import TENSOR_NAMES, describe_matrices, hashable_recipes, refuse_given
 from anygemm.compat.recipes import Recipe, operand_blocks
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import Pair, check_dtype, split_pair
+from anygemm.core.formats import Pair, check_dtype, check_output, split_pair
 from anygemm.core.views import View
-from anygemm.gemm.functions import check_output, plan_gemm
+from anygemm.gemm.functions import plan_gemm
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 

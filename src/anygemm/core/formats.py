@@ -15,6 +15,7 @@ UE8M0 = torch.float8_e8m0fnu
 PACKED_UE8M0 = torch.int32
 SCALES_PER_WORD = 4
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+INDEX_DTYPES = (torch.int32, torch.int64)
 SCALE_DTYPES = (torch.float32, UE8M0, PACKED_UE8M0)
 
 BLOCKS = (128, 64, 32, 16, 8, 4, 2, 1)
@@ -56,6 +57,17 @@ def check_dtype(operation: str, name: str, dtype: object, allowed: Sequence[torc
 def check_lengths(operation: str, name: str, shape: Sequence[int]) -> None:
     if max(shape, default=0) > MAX_LENGTH:
         raise bad_argument(operation, name, f"have at most {MAX_LENGTH} rows and columns", f"shape {list(shape)}")
+
+
+def check_output(
+    operation: str, name: str, out: View, shape: tuple[int, ...], dtypes: Sequence[torch.dtype] = FLOAT_DTYPES
+) -> None:
+    check_dtype(operation, name, out.dtype, dtypes)
+    if out.shape != shape:
+        raise bad_argument(operation, name, f"have shape {list(shape)}", list(out.shape))
+    if out.overlaps_itself:
+        expected = "have its own memory for each element and no interleaved axes"
+        raise bad_argument(operation, name, expected, f"strides {list(out.strides)}")
 
 
 def describe_operand(

@@ -4,14 +4,14 @@ import torch
 
 from anygemm.core.activations import Activation
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import Operand, Pair, check_lengths, describe_operand, split_pair
+from anygemm.core.formats import Operand, Pair, check_lengths, check_output, describe_operand, split_pair
 from anygemm.core.views import View
 from anygemm.experts.activation import SILU, check_activation, plan_activate
 from anygemm.experts.permutation import ROW_SCHEME, check_routing_weights, plan_sum_slots
 from anygemm.experts.records import Choices
 from anygemm.experts.routing import describe_choices, plan_routes
 from anygemm.experts.workspace import Buffers, Sizes, carve, check_workspace, plan_chunks
-from anygemm.gemm.functions import check_output, loadable
+from anygemm.gemm.functions import loadable
 from anygemm.gemm.grouped import fuses_gating, plan_grouped
 from anygemm.gemm.problem import GATED_BLOCK, Gating, Groups
 from anygemm.quant.functions import describe_tokens, quantize_into

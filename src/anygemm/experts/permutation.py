@@ -14,6 +14,7 @@ from anygemm.core.formats import (
     Quantized,
     check_dtype,
     check_lengths,
+    check_output,
     split_pair,
 )
 from anygemm.core.integers import ceil_div
@@ -22,7 +23,6 @@ from anygemm.core.views import View
 from anygemm.experts import portable, reference
 from anygemm.experts.records import Routes
 from anygemm.experts.routing import MAX_EXPERTS, describe_choices, most_rows, plan_routes, run_counts_shape
-from anygemm.gemm.functions import check_output
 from anygemm.gemm.grouped import check_alignment
 from anygemm.gemm.problem import GATED_BLOCK, Groups
 from anygemm.quant.functions import describe_tokens, plan_quantize

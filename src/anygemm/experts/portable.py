@@ -8,7 +8,7 @@ from anygemm.experts.records import Labels, Routes
 from anygemm.gemm.layout import Layout
 from anygemm.gemm.problem import Groups
 from anygemm.quant.scheme import Scheme
-from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer
+from anygemm.runtime.kernels import Hinted, KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
 SLOTS = 8  # Of one token, whose rows are in flight together.
@@ -125,8 +125,8 @@ def sum_slots(plan: Plan, y: View, slot_rows: View, weights: View, out: View, sc
     span = ceil_div(tiles, SUM_BLOCKS_PER_SM * plan.device.sms)
     arguments = {
         "y": Matrices.vectorised(y),
-        "slot_rows": _by_slot(slot_rows),
-        "weights": _by_slot(weights),
+        "slot_rows": Matrices.by_rows(slot_rows),
+        "weights": Matrices.by_rows(weights),
         "out": Matrices.vectorised(out),
         "scale": scale,
         "rows": y.shape[0],
@@ -145,12 +145,6 @@ def sum_slots(plan: Plan, y: View, slot_rows: View, weights: View, out: View, sc
         summary=f"weight and add each token's rows, {SUM_COLUMNS} columns at a time",
     )
     plan.launch(call)
-
-
-def _by_slot(view: View) -> Matrices:
-    """Compiled only for whether a token's slots are neighbours, which saves the arithmetic for each address."""
-    is_dense = view.strides[1] == 1 or view.shape[1] == 1
-    return Matrices.scattered(view)._replace(column_stride=Hinted(1) if is_dense else Long(view.strides[1]))
 
 
 def _registers(plan: Plan, source: View, columns: int, count: int) -> int | None:

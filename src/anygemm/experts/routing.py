@@ -1,9 +1,7 @@
 """Sort the slots by expert: the checks of the router's choices, and the launches of the counting sort."""
 
-import torch
-
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import check_dtype, check_lengths
+from anygemm.core.formats import INDEX_DTYPES, check_dtype, check_lengths
 from anygemm.core.integers import align, ceil_div, next_power_of_two
 from anygemm.core.views import View
 from anygemm.experts import reference
@@ -19,18 +17,16 @@ STEP = 128  # Slots that are ranked against each other, a thread each.
 WINDOW = 1024  # Slots that a block loads and counts together.
 COUNTS_TILE = 8192  # Counts that a block loads and sums together.
 
-_INDEX_DTYPES = (torch.int32, torch.int64)
-
 
 def describe_choices(plan: Plan, x: View, ids: View, expert_map: View | None, experts: int) -> Choices:
     """Check the ids against the tokens `x`, and merge their leading axes."""
     name = plan.operation
-    check_dtype(name, "topk_ids", ids.dtype, _INDEX_DTYPES)
+    check_dtype(name, "topk_ids", ids.dtype, INDEX_DTYPES)
     if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
         shape = ", ".join([*map(str, x.shape[:-1]), "top-k"])
         raise bad_argument(name, "topk_ids", f"have shape [{shape}] for x of shape {list(x.shape)}", list(ids.shape))
     if expert_map is not None:
-        check_dtype(name, "expert_map", expert_map.dtype, _INDEX_DTYPES)
+        check_dtype(name, "expert_map", expert_map.dtype, INDEX_DTYPES)
         if expert_map.ndim != 1:
             raise bad_argument(name, "expert_map", "have 1 dimension", f"shape {list(expert_map.shape)}")
         check_lengths(name, "expert_map", expert_map.shape)

@@ -9,6 +9,7 @@ from anygemm.core.formats import (
     Pair,
     check_dtype,
     check_lengths,
+    check_output,
     describe_operand,
     split_pair,
 )
@@ -52,19 +53,6 @@ def linear(
     """
     data, scales = (x, None) if isinstance(x, torch.Tensor) else split_pair("linear", "x", x)
     return _linear.into(out, (data, scales, *split_pair("linear", "weight", weight), bias), out_dtype, accumulate)
-
-
-def check_output(operation: str, name: str, out: View, shape: tuple[int, ...]) -> None:
-    check_dtype(operation, name, out.dtype, FLOAT_DTYPES)
-    if out.shape != shape:
-        raise bad_argument(operation, name, f"have shape {list(shape)}", list(out.shape))
-    if out.overlaps_itself:
-        raise bad_argument(
-            operation,
-            name,
-            "have its own memory for each element and no interleaved axes",
-            f"strides {list(out.strides)}",
-        )
 
 
 def plan_gemm(

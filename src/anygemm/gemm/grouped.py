@@ -11,13 +11,14 @@ from anygemm.core.formats import (
     Pair,
     check_dtype,
     check_lengths,
+    check_output,
     describe_operand,
     split_pair,
 )
 from anygemm.core.settings import is_number
 from anygemm.core.views import View
 from anygemm.gemm import reference
-from anygemm.gemm.functions import check_output, prepare_operands
+from anygemm.gemm.functions import prepare_operands
 from anygemm.gemm.hopper import grouped as hopper
 from anygemm.gemm.portable import grouped as portable
 from anygemm.gemm.problem import Gating, GroupedProblem, Groups, LayoutKind

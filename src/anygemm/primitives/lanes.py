@@ -20,6 +20,13 @@ def take_from_eight(value: gl.tensor, LANE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def swap_float(value: gl.tensor, BIT: gl.constexpr) -> gl.tensor:
+    """The value of the lane whose number differs in this bit."""
+    TEXT: gl.constexpr = f"shfl.sync.bfly.b32 $0, $1, {BIT}, 31, 0xffffffff;"
+    return gl.inline_asm_elementwise(TEXT, "=f,f", (value,), gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def where_true(condition: gl.tensor) -> gl.tensor:
     """A mask with a bit for each lane."""
     TEXT: gl.constexpr = "{ .reg .pred on; setp.ne.b32 on, $1, 0; vote.sync.ballot.b32 $0, on, 0xffffffff; }"

@@ -110,13 +110,13 @@ def publish_barriers() -> None:
 
 @gluon.jit
 def wait_for_turn(warpgroup: gl.tensor) -> None:
-    """Warpgroup 0 or 1 waits until it is given the turn."""
+    """A warpgroup waits until it is given the turn."""
     execute("bar.sync $1, 256;", ",r", (1 + warpgroup,))
 
 
 @gluon.jit
 def give_turn(warpgroup: gl.tensor) -> None:
-    """The other warpgroup gives this one the turn, and goes on."""
+    """Another warpgroup gives this one the turn, and goes on."""
     execute("bar.arrive $1, 256;", ",r", (1 + warpgroup,))
 
 
@@ -130,6 +130,13 @@ def wait(barrier: gl.tensor, phase: gl.tensor, skip: gl.tensor = 0, REMOTE: gl.c
     TEXT: gl.constexpr = f""".reg .pred done; setp.ne.b32 done, $3, 0; @done bra finished;
         again: mbarrier.try_wait.parity.acquire.{SCOPE}.shared::cta.b64 done, [$1], $2; @!done bra again; finished:"""
     execute(TEXT, ",r,r,r", (barrier, phase, gl.cast(skip, gl.int32)))
+
+
+@gluon.jit
+def advance(index: gl.tensor, phase: gl.tensor, count: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The next place in a ring of `count` barriers, and the phase to wait for there."""
+    wraps = index + 1 == count
+    return gl.where(wraps, 0, index + 1), phase ^ wraps.to(gl.int32)
 
 
 @gluon.jit
@@ -180,6 +187,12 @@ def load_float(address: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def load_two_floats(address: gl.tensor) -> gl.tuple:
+    TEXT: gl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$2];"
+    return gl.inline_asm_elementwise(TEXT, "=f,=f,r", [address], (gl.float32,) * 2, is_pure=False, pack=1)
+
+
+@gluon.jit
 def load_float_pairs(addresses: gl.tensor) -> gl.tensor:
     """For a tensor in which each thread holds pairs of neighbouring addresses."""
     TEXT: gl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$2];"
@@ -194,6 +207,15 @@ def load_integer(address: gl.tensor) -> gl.tensor:
 @gluon.jit
 def store_integer(address: gl.tensor, value: gl.tensor) -> None:
     execute("st.shared.b32 [$1], $2;", ",r,r", (address, value))
+
+
+@gluon.jit
+def store_global(pointer: gl.tensor, value: gl.tensor, enabled: gl.tensor) -> None:
+    """Each enabled thread writes a float of 16 or 32 bits."""
+    BITS: gl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
+    TEXT: gl.constexpr = f".reg .pred on; setp.ne.b32 on, $3, 0; @on st.global.b{BITS} [$1], $2;"
+    CONSTRAINTS: gl.constexpr = ",l,f,r" if BITS == 32 else ",l,h,r"
+    execute(TEXT, CONSTRAINTS, (pointer.to(gl.int64), gl.cast(value, pointer.dtype.element_ty), enabled.to(gl.int32)))
 
 
 @gluon.jit

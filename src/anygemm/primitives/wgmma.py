@@ -1,7 +1,8 @@
 """FP8 warpgroup MMA of any width, and moving its results.
 
 A Gluon tensor's sides are powers of two, so an accumulator is a tuple of chunks: tensors of 16 columns, of which
-each warp holds 16 rows and each thread 8 values.
+each warp holds 16 rows and each thread 8 values. It may also be a tuple of scalars, a thread's registers one by one:
+lane l's register r is in row `l // 4 + (r & 2) * 4` of its warp, and in column `r // 4 * 8 + l % 4 * 2 + (r & 1)`.
 """
 
 import triton.language as tl
@@ -28,9 +29,9 @@ def _tied_constraints(count: int, integers: int) -> str:
 
 
 @gluon.constexpr_function
-def _multiply_text(width: int, depth: int) -> str:
-    """Operands, 8 numbers each: the results, their tied inputs, the right descriptor, then the left."""
-    results, right, left = ", ".join([f"${index}" for index in range(width // 2)]), width, width + 8
+def _multiply_text(width: int, depth: int, pack: int) -> str:
+    """Operands, `pack` numbers each: the results, their tied inputs, the right descriptor, then the left."""
+    results, right, left = ", ".join([f"${index}" for index in range(width // 2)]), width, width + pack
     text = "{ .reg .b64 left, right; .reg .b32 low; wgmma.fence.sync.aligned;\n"
     for step in range(depth // 32):
         # A descriptor's high word: 1024 bytes from one group of 8 rows to the next, and the 128-byte swizzle.
@@ -58,18 +59,21 @@ def start(left: gl.tensor, right: gl.tensor, scratch: gl.tuple, DEPTH: gl.conste
 
     The result overwrites `scratch`: given fresh registers, ptxas overlaps two products and spills.
     """
-    TEXT: gl.constexpr = _multiply_text(len(scratch) * CHUNK, DEPTH)
-    CONSTRAINTS: gl.constexpr = _tied_constraints(8 * len(scratch), 16)
-    operands = scratch + (right, left)
-    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, operands, (gl.float32,) * len(scratch), is_pure=False, pack=8)
+    PACK: gl.constexpr = 8 if len(scratch[0].shape) else 1
+    TEXT: gl.constexpr = _multiply_text(2 * PACK * len(scratch), DEPTH, PACK)
+    CONSTRAINTS: gl.constexpr = _tied_constraints(PACK * len(scratch), 2 * PACK)
+    return gl.inline_asm_elementwise(
+        TEXT, CONSTRAINTS, scratch + (right, left), (gl.float32,) * len(scratch), is_pure=False, pack=PACK
+    )
 
 
 @gluon.jit
 def finish(pending: gl.tuple, LATER: gl.constexpr) -> gl.tuple:
     """Wait for a product. The LATER ones that were started after it run on."""
-    CONSTRAINTS: gl.constexpr = _tied_constraints(8 * len(pending), 0)
+    PACK: gl.constexpr = 8 if len(pending[0].shape) else 1
+    CONSTRAINTS: gl.constexpr = _tied_constraints(PACK * len(pending), 0)
     TEXT: gl.constexpr = f"wgmma.wait_group.sync.aligned {LATER};"
-    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, pending, (gl.float32,) * len(pending), is_pure=False, pack=8)
+    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, pending, (gl.float32,) * len(pending), is_pure=False, pack=PACK)
 
 
 @gluon.constexpr_function

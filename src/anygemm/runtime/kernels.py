@@ -60,6 +60,12 @@ class Matrices(NamedTuple):
         return cls(Pointer(_addressable(view), hinted=False), *map(Long, _as_batch(view).strides))
 
     @classmethod
+    def by_rows(cls, view: View) -> "Matrices":
+        """Compiled only for whether a row's elements are neighbours, which saves the arithmetic for each address."""
+        is_dense = view.strides[-1] == 1 or view.shape[-1] == 1
+        return cls.scattered(view)._replace(column_stride=Hinted(1) if is_dense else Long(view.strides[-1]))
+
+    @classmethod
     def optional(cls, view: View | None, transposed: bool = False) -> "Matrices | None":
         """`vectorised`, for a view that may be absent or that the kernel sees transposed."""
         if view is None:
@@ -89,6 +95,16 @@ class KernelCall(NamedTuple):
     @property
     def options(self) -> dict[str, Any]:
         return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+
+
+def narrowest(stride: int) -> int | Long:
+    """In 32 bits where it fits, so that one instruction makes a 64-bit offset of it."""
+    return stride if stride < 1 << 31 else Long(stride)
+
+
+def cache_policy(read_once: bool) -> Long:
+    """For TMA loads: evict first, or normally. The normal policy that `createpolicy` makes halves L2 bandwidth."""
+    return Long((0x12F0 if read_once else 0x1000) << 48)
 
 
 def is_constant(argument: Any) -> bool:

@@ -101,7 +101,7 @@ def _stand_by(
             for _ in gl.static_range(TILE.passes * TILE.groups):
                 sm90.wait_for_turn(seat.warp >> 2)
                 sm90.give_turn(1 - (seat.warp >> 2))
-        stage, phase = ring.advance(stage, phase, memory)
+        stage, phase = sm90.advance(stage, phase, memory.stages)
         sm90.wait(ring.full_barrier(memory, stage), phase, remaining == 0)
     return stage, phase
 
@@ -155,7 +155,7 @@ def _multiply(
                 totals = _replace(totals, new // GROUPS, wgmma.zeros(TILE.rows, TILE.width))
             scales += (_read_scales(ring.scales(memory, stage, new % GROUPS, TILE), new % PER_BLOCK // GROUPS, TILE),)
             if new % PER_BLOCK == PER_BLOCK - 1:
-                stage, phase = ring.advance(stage, phase, memory)
+                stage, phase = sm90.advance(stage, phase, memory.stages)
                 sm90.wait(ring.full_barrier(memory, stage), phase, remaining == 0 if new == PRODUCTS - 1 else 0)
         for old in gl.static_range(max(new - BANKS + 1, 0), new - BANKS + 2):  # The oldest in flight, if any is due.
             partial = wgmma.finish(banks[old % BANKS], min(new, PRODUCTS - 1) - old)

@@ -7,10 +7,7 @@ from anygemm.core.integers import log2
 from anygemm.core.views import ALIGNMENT, View
 from anygemm.gemm.hopper.records import LOADER_WARPS, Output, Side, Tile
 from anygemm.gemm.problem import K_BLOCK
-from anygemm.runtime.kernels import KernelCall, Long, Matrices, Pointer, TensorMap
-
-# L2 policies. The normal one that `createpolicy` makes stops requests from being merged, and halves L2 bandwidth.
-_EVICT_NORMAL, _EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
+from anygemm.runtime.kernels import KernelCall, Long, Matrices, Pointer, TensorMap, cache_policy
 
 
 def staged_size(out: View) -> int:
@@ -29,7 +26,7 @@ def side(symbol: str, operand: Operand, box_rows: int, read_once: bool) -> Side:
         Long(scales.strides[-1]),
         log2(block[-2]),
         log2(block[-1]),
-        Long(_EVICT_FIRST if read_once else _EVICT_NORMAL),
+        cache_policy(read_once),
         box_rows,
         *experts,
     )

@@ -75,14 +75,14 @@ def _load_operands(
             if TILE.gathers:
                 gather.copy_rows(memory.operands + stage * TILE.operand_bytes, left, place, gathered, k, work.k, 1)
                 sm90.arrive_after_copies(ring.full_barrier(memory, stage), gl.to_tensor(True))
-            stage, phase = ring.advance(stage, phase, memory)
+            stage, phase = sm90.advance(stage, phase, memory.stages)
         turn += 1
     if TILE.gathers:
         sm90.wait_for_copies()
     if work.sharers > 1:  # Stay until the other block's last arrivals have reached our barriers.
         for _ in range(memory.stages):
             sm90.wait(ring.empty_barrier(memory, stage), phase)
-            stage, phase = ring.advance(stage, phase, memory)
+            stage, phase = sm90.advance(stage, phase, memory.stages)
 
 
 @gluon.jit
@@ -167,7 +167,7 @@ def _load_scales(
                     enabled = gl.to_tensor(True) if word + 32 <= COUNT else lane < COUNT - word
                     sm90.copy_word(slot + 4 * word, sources[word // 32] + along * side.k_stride, enabled)
             sm90.arrive_after_copies(ring.full_barrier(memory, stage), lane < (32 if GATHERS else COUNT))
-            stage, phase = ring.advance(stage, phase, memory)
+            stage, phase = sm90.advance(stage, phase, memory.stages)
         turn += 1
     sm90.wait_for_copies()
 

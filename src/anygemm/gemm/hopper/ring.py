@@ -56,12 +56,6 @@ def scales(memory: Memory, stage: gl.tensor, GROUP: gl.constexpr, TILE: gl.const
 
 
 @gluon.jit
-def advance(stage: gl.tensor, phase: gl.tensor, memory: Memory) -> tuple[gl.tensor, gl.tensor]:
-    wraps = stage + 1 == memory.stages
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
-
-
-@gluon.jit
 def is_clustered(work: Work) -> gl.tensor:
     return work.splits * work.sharers > 1
 

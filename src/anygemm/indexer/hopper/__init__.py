@@ -1,0 +1,1 @@
+"""The indexer's logits in Gluon, for SM90."""

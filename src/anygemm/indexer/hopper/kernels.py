@@ -1,0 +1,115 @@
+"""The Hopper kernel for logits: the warps' roles, and how a block finds its share of the keys."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from anygemm.indexer.hopper import loaders, records
+from anygemm.indexer.hopper.consumer import consume, fill
+from anygemm.indexer.hopper.records import KeySource, QuerySource
+from anygemm.indexer.ranges import segment_span, share_of_span, span_cost
+from anygemm.indexer.records import Filling, PageTable, Ranges, Run, Teams
+from anygemm.primitives import lanes, sm90
+from anygemm.runtime.kernels import Matrices
+
+
+@gluon.jit
+def hopper_logits(
+    queries: QuerySource,
+    keys: KeySource,
+    table: PageTable,
+    ranges: Ranges,
+    teams: Teams,
+    out: Matrices,
+    filling: Filling,
+    COMPRESSED: gl.constexpr,
+    TILE: gl.constexpr,
+) -> None:
+    base, warp = sm90.shared_base(), sm90.warp()
+    role = warp - TILE.warps
+    _init_barriers(base, warp, TILE)
+    if role == 0:
+        sm90.prefetch_map(keys.map)
+        sm90.prefetch_map(queries.map)
+    sm90.follow_previous_kernel()
+    _measure_segments(ranges, base, warp, TILE)
+    sm90.sync_block()
+    if role < 0:
+        sm90.set_registers(TILE.consumer_registers, True)
+        consume(out, base, warp, COMPRESSED, TILE)
+    else:
+        sm90.set_registers(records.LOADER_REGISTERS, False)
+        if role == 0:
+            _walk(keys, table, ranges, teams, base, loaders.load_keys, TILE)
+            sm90.wait_for_copies()
+        elif role == 1:
+            slot, phase = _walk(queries, None, ranges, teams, base, loaders.load_queries, TILE)
+            loaders.end_runs(base, slot, phase, TILE)
+        elif filling is not None:
+            fill(out, ranges, filling, role - (records.LOADER_WARPS - records.FILLING_WARPS), COMPRESSED)
+
+
+@gluon.jit
+def _init_barriers(base: gl.tensor, warp: gl.tensor, TILE: gl.constexpr) -> None:
+    """The first four warps take a quarter each."""
+    STAGES: gl.constexpr = TILE.stages
+    if warp < 4:
+        for stage in gl.static_range(0, STAGES, 4):
+            sm90.init_barrier(base + records.STAGE_FULL + 8 * (stage + warp), 1 + 32)
+            sm90.init_barrier(base + records.STAGE_EMPTY + 8 * (stage + warp), TILE.warps)
+        sm90.init_barrier(base + records.SLOT_FULL + 8 * warp, 2)
+        sm90.init_barrier(base + records.SLOT_EMPTY + 8 * warp, TILE.warps)
+        sm90.publish_barriers()
+
+
+@gluon.jit
+def _segments_per_warp(ranges: Ranges, TILE: gl.constexpr) -> gl.tensor:
+    THREADS: gl.constexpr = 32 * (TILE.warps + records.LOADER_WARPS)
+    return (ranges.segments + THREADS - 1) // THREADS * 32
+
+
+@gluon.jit
+def _measure_segments(ranges: Ranges, base: gl.tensor, warp: gl.tensor, TILE: gl.constexpr) -> None:
+    """Every warp of every block sums the costs of a run of segments, so no launch has to come before this one."""
+    each, cost = _segments_per_warp(ranges, TILE), gl.to_tensor(0)
+    for start in range(warp * each, gl.minimum((warp + 1) * each, ranges.segments), 32):
+        cost += span_cost(*segment_span(ranges, start + sm90.lane()), TILE.keys)
+    sm90.store_integer(base + records.WARP_COSTS + 4 * warp, lanes.total(cost))
+
+
+@gluon.jit
+def _walk(
+    source: gl.tuple,
+    table: PageTable,
+    ranges: Ranges,
+    teams: Teams,
+    base: gl.tensor,
+    LOAD: gl.constexpr,
+    TILE: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """Call LOAD for each of this block's runs. It takes and returns its place in its ring: an index and a phase."""
+    lane = sm90.lane()
+    costs = gl.where(
+        lane < TILE.warps + records.LOADER_WARPS, sm90.load_integer(base + records.WARP_COSTS + 4 * lane), 0
+    )
+    total = lanes.total(costs)
+    share = (total + teams.count - 1) // teams.count
+    begin = gl.program_id(0) // teams.members * share
+    end = gl.minimum(begin + share, total)
+    is_before = lanes.running_total(costs) <= begin
+    passed = lanes.total(gl.where(is_before, costs, 0))
+    start = lanes.lowest(lanes.where_true(~is_before)) * _segments_per_warp(ranges, TILE)
+    index, phase = gl.to_tensor(0), gl.to_tensor(1)
+    while (begin < end) & (start < ranges.segments):
+        firsts, reaches = segment_span(ranges, start + lane)
+        cost_ends = passed + lanes.running_total(span_cost(firsts, reaches, TILE.keys))
+        passed = lanes.take(cost_ends, 31)
+        while begin < gl.minimum(end, passed):
+            owner = lanes.lowest(lanes.where_true(cost_ends > begin))
+            span, cost_end = (lanes.take(firsts, owner), lanes.take(reaches, owner)), lanes.take(cost_ends, owner)
+            first, last = share_of_span(*span, cost_end, begin, end, TILE.keys)
+            for part in range(gl.program_id(0) % teams.members, gl.where(first < last, teams.parts, 0), teams.members):
+                run = Run(start + owner, part * TILE.rows, first, last)
+                index, phase = LOAD(source, table, ranges, run, base, index, phase, TILE)
+            begin = cost_end
+        start += 32
+    return index, phase

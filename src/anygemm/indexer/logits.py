@@ -1,0 +1,199 @@
+"""`indexer_logits` and `paged_indexer_logits`, and the planning of every call for logits."""
+
+import torch
+
+from anygemm.core.formats import FLOAT_DTYPES, Pair, check_dtype, check_output, split_pair
+from anygemm.core.integers import align
+from anygemm.core.settings import check_flag
+from anygemm.core.views import View
+from anygemm.indexer import reference
+from anygemm.indexer.checks import PAGED_TENSORS, PREFILL_TENSORS, check_length, describe_paged, describe_prefill
+from anygemm.indexer.hopper import launch as hopper
+from anygemm.indexer.portable import launch as portable
+from anygemm.indexer.problem import Logits, Problem
+from anygemm.quant.operands import align_rows
+from anygemm.runtime.operation import Operation
+from anygemm.runtime.plan import Plan
+
+_ROW_ALIGNMENT = 1024  # Bytes. The top-k kernels of engines count on it.
+_MAX_PRODUCTS = 1 << 35  # Rows times keys of one launch, so that its count of tiles fits 32 bits.
+_PLANNERS = {"hopper": hopper.plan_logits, "portable": portable.plan_logits, "reference": reference.plan_logits}
+
+
+def indexer_logits(
+    q: torch.Tensor,
+    keys: Pair,
+    weights: torch.Tensor,
+    starts: torch.Tensor,
+    ends: torch.Tensor,
+    *,
+    max_length: int | None = None,
+    fill: bool = True,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """Score key j for query i: `scales[j] * sum(weights[i, h] * relu(q[i, h] @ data[j]) for each head h)`.
+
+    Args:
+        q: [queries, heads, head size] in FP8. Its scales belong in `weights`.
+        keys: A pair `(data, scales)`: [keys, head size] in FP8, and one FP32 or UE8M0 scale for each key.
+        weights: [queries, heads] in BF16, FP16 or FP32.
+        starts: [queries], int32 or int64. Query i scores the keys from `starts[i]`,
+        ends: and before `ends[i]`. Both are clamped to the keys that exist.
+        max_length: Compress the result to this many columns, with key j in column `j - starts[i]`. A longer range
+            is cut short. By default key j is in column j.
+        fill: Write -inf outside each range. Otherwise those columns are left as they are.
+        out: [queries, columns] in BF16, FP16 or FP32, with any strides. It must not overlap the inputs.
+        out_dtype: The result's dtype. By default that of `out`, else FP32.
+
+    Returns:
+        `out`, or a new matrix whose rows are a multiple of 1024 bytes apart.
+    """
+    data, scales = split_pair("indexer_logits", "keys", keys)
+    result = _prefill.into(out, (q, data, scales, weights, starts, ends), max_length, fill, out_dtype)
+    return result if out is not None else result[:, : data.shape[0] if max_length is None else int(max_length)]
+
+
+def paged_indexer_logits(
+    q: torch.Tensor,
+    cache: torch.Tensor,
+    weights: torch.Tensor,
+    lengths: torch.Tensor,
+    page_table: torch.Tensor,
+    *,
+    max_length: int | None = None,
+    fill: bool = False,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """`indexer_logits` over each request's keys in a paged cache.
+
+    Args:
+        q: [requests, queries, heads, head size] in FP8.
+        cache: [pages, page size, 1, head size + 4] in uint8, as `store_keys` writes it, with any page stride.
+        weights: [requests * queries, heads] or [requests, queries, heads], in BF16, FP16 or FP32.
+        lengths: [requests, queries], int32 or int64: how many keys each query scores. Of shape [requests], it is
+            the last query's, and each earlier query scores one key less.
+        page_table: [requests, pages], int32 or int64. Entries past a request's length are never followed, and
+            the others are clamped to the cache.
+        max_length: The result's columns, at which lengths are cut. By default, the keys of a row of `page_table`.
+        fill: Write -inf past each length, which costs time for every column. Otherwise they are left as they are.
+        out: [requests * queries, columns] in BF16, FP16 or FP32, with any strides. It must not overlap the inputs.
+        out_dtype: The result's dtype. By default that of `out`, else FP32.
+
+    Returns:
+        `out`, or a new matrix whose rows are a multiple of 1024 bytes apart.
+    """
+    result = _paged.into(out, (q, cache, weights, lengths, page_table), max_length, fill, out_dtype)
+    if out is not None:
+        return result
+    return result[:, : page_table.shape[1] * cache.shape[1] if max_length is None else int(max_length)]
+
+
+def padded_columns(columns: int, dtype: torch.dtype) -> int:
+    return align(max(columns, 1), _ROW_ALIGNMENT // dtype.itemsize)
+
+
+def suit_backend(plan: Plan, problem: Problem) -> Problem:
+    """Copy what the kernels cannot load, and leave to the portable kernel what the Hopper one cannot serve."""
+    q, keys = problem.q, problem.keys
+    if plan.backend == "reference" or not (q.numel and problem.bounds.longest):
+        return problem
+    if plan.backend == "hopper" and (obstacle := hopper.obstacle(problem)):
+        plan.backend, plan.reason = "portable", obstacle[0]
+        plan.miss_tuned_path(f"{obstacle[0]}, so the portable kernel runs", obstacle[1])
+    if keys.page_table is None:
+        keys = keys._replace(data=_loadable(plan, "keys", keys.data))
+    elif keys.data_alignment < 4:
+        remedy = "Align the cache, its page stride and its head size to 16 bytes"
+        plan.miss_tuned_path("the cache's keys are not 4-byte aligned, so they are loaded byte by byte", remedy)
+    return problem._replace(q=_loadable(plan, "q", q), keys=keys)
+
+
+def plan_logits(plan: Plan, problem: Problem, logits: Logits) -> None:
+    """For a problem from `suit_backend`."""
+    if logits.view.numel == 0 or not (logits.fill or problem.bounds.longest):
+        return
+    if not problem.bounds.longest:
+        plan.compute("write the logits of no keys", torch.Tensor.fill_, logits.view, -torch.inf)
+        return
+    step = max(_MAX_PRODUCTS // (problem.queries * max(problem.bounds.keys, logits.view.shape[1])), 1)
+    for first in range(0, problem.requests, step):
+        count = min(step, problem.requests - first)
+        rows = logits.view.rows(first * problem.queries, count * problem.queries)
+        planner = _PLANNERS[plan.backend if problem.q.numel else "reference"]  # Queries with no heads score 0.
+        planner(plan, problem.of_requests(first, count), logits._replace(view=rows))
+
+
+def _loadable(plan: Plan, name: str, data: View) -> View:
+    is_loadable = data.has_aligned_rows if plan.backend == "hopper" else data.strides[2] == 1 or data.shape[2] == 1
+    if is_loadable:
+        return data
+    plan.miss_tuned_path(
+        f"the rows of {name} are not contiguous, apart and 16-byte aligned, so each call copies them first",
+        "Make it contiguous and aligned",
+    )
+    return align_rows(plan, f"copy {name} into aligned rows", data)._replace(shape=data.shape)
+
+
+def _plan_result(
+    plan: Plan,
+    problem: Problem,
+    columns: int,
+    compressed: bool,
+    out: View | None,
+    fill: bool,
+    out_dtype: torch.dtype | None,
+) -> tuple[View, ...]:
+    name, shape = plan.operation, (problem.q.shape[0], columns)
+    if out_dtype is not None:
+        check_dtype(name, "the result (out_dtype)", out_dtype, FLOAT_DTYPES)
+    dtype = out_dtype or torch.float32
+    result = out or plan.allocate((shape[0], padded_columns(columns, dtype)), dtype)
+    check_output(name, "out", out or result._replace(shape=shape), shape)
+    check_dtype(name, "out", result.dtype, (out_dtype or result.dtype,))
+    logits = Logits(result._replace(shape=shape), compressed, check_flag(name, "fill", fill))
+    plan_logits(plan, suit_backend(plan, problem), logits)
+    return (result,) if out is None else ()
+
+
+def _plan_prefill(
+    plan: Plan,
+    q: View,
+    data: View,
+    scales: View,
+    weights: View,
+    starts: View,
+    ends: View,
+    out: View | None,
+    max_length: int | None,
+    fill: bool,
+    out_dtype: torch.dtype | None,
+) -> tuple[View, ...]:
+    problem = describe_prefill(plan, q, data, scales, weights, starts, ends, max_length)
+    columns = data.shape[0] if max_length is None else int(max_length)
+    return _plan_result(plan, problem, columns, max_length is not None, out, fill, out_dtype)
+
+
+def _plan_paged(
+    plan: Plan,
+    q: View,
+    cache: View,
+    weights: View,
+    lengths: View,
+    page_table: View,
+    out: View | None,
+    max_length: int | None,
+    fill: bool,
+    out_dtype: torch.dtype | None,
+) -> tuple[View, ...]:
+    problem = describe_paged(plan, q, cache, weights, lengths, page_table, max_length)
+    if max_length is None:
+        max_length = check_length(
+            plan.operation, "the keys of a row of page_table", page_table.shape[1] * cache.shape[1]
+        )
+    return _plan_result(plan, problem, int(max_length), False, out, fill, out_dtype)
+
+
+_prefill = Operation("indexer_logits", (*PREFILL_TENSORS, "out"), _plan_prefill, optional=("out",))
+_paged = Operation("paged_indexer_logits", (*PAGED_TENSORS, "out"), _plan_paged, optional=("out",))

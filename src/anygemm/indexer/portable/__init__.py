@@ -1,0 +1,1 @@
+"""The indexer's logits in plain Triton, for any GPU."""

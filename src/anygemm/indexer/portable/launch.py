@@ -1,0 +1,69 @@
+"""Choose the portable kernel's tile, and turn a problem into its launch."""
+
+from anygemm.core.device import Device
+from anygemm.core.integers import next_power_of_two
+from anygemm.indexer.portable.records import KeySource, Mode, Tile
+from anygemm.indexer.problem import Logits, Problem
+from anygemm.indexer.records import Filling, PageTable, divide_work
+from anygemm.runtime.kernels import KernelCall, Matrices, Pointer, narrowest
+from anygemm.runtime.plan import Plan
+
+_MAX_HEADS = 128
+_MAX_DEPTH = 128
+
+
+def choose_tile(problem: Problem, device: Device) -> Tile:
+    """A prefill's count of rows plays no part, nor does a batch's count of requests."""
+    _, heads, head_size = problem.q.shape
+    heads = min(max(next_power_of_two(heads), 16), _MAX_HEADS)
+    depth = min(max(next_power_of_two(head_size), 32), _MAX_DEPTH)
+    queries = _MAX_HEADS // heads
+    if problem.keys.page_table is not None:
+        queries = min(queries, next_power_of_two(problem.queries))
+    return Tile(64, queries, heads, depth, stages=2 if device.kind == "amd" else 3)
+
+
+def plan_logits(plan: Plan, problem: Problem, logits: Logits) -> None:
+    q, keys, arch = problem.q, problem.keys, plan.device.capability
+    (_, heads, head_size), (pages, page_size, _) = q.shape, keys.data.shape
+    tile = plan.settings.tiling
+    if not isinstance(tile, Tile):
+        tile = choose_tile(problem, plan.device)
+    ranges, teams = divide_work(problem, tile.queries, plan.grid(tile.blocks_per_sm * plan.device.sms))
+    blocks, alignment, is_paged = teams.count * teams.members, keys.data_alignment, keys.page_table is not None
+    mode = Mode(
+        head_size,
+        page_size if is_paged else 0,
+        alignment,
+        keys.has_whole_scales,
+        in_pairs=80 <= arch < 89 and alignment > 1 and q.has_aligned_rows,
+        in_steps=heads > tile.heads or head_size > tile.depth,
+        compressed=logits.compressed and not is_paged,
+    )
+    arguments = {
+        "q": Matrices.vectorised(q),
+        "weights": Matrices.scattered(problem.weights),
+        "heads": heads,
+        "keys": KeySource(
+            Pointer(keys.data.as_bytes()),
+            *(narrowest(stride // alignment) for stride in keys.data.strides[:2]),
+            Pointer(keys.scales, hinted=False),
+            *map(narrowest, keys.scales.strides[:2]),
+        ),
+        "table": PageTable.of(keys.page_table, pages),
+        "ranges": ranges,
+        "teams": teams,
+        "out": Matrices.by_rows(logits.view),
+        "filling": Filling.of(logits, blocks),
+    }
+    call = KernelCall(
+        "anygemm.indexer.portable.kernels:portable_logits",
+        arguments,
+        {"TILE": tile, "MODE": mode, "ARCH": arch},
+        grid=blocks,
+        warps=tile.warps,
+        registers=tile.registers if plan.device.kind == "nvidia" else None,
+        stages=1 if mode.in_steps else tile.stages,
+        summary=f"{tile.queries} queries of {tile.heads} heads by {tile.keys} keys, {tile.stages} stages",
+    )
+    plan.launch(call)

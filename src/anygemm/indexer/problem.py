@@ -1,0 +1,46 @@
+"""The checked description of a call for logits, which every back end takes."""
+
+from typing import NamedTuple
+
+from anygemm.core.views import View
+from anygemm.indexer.keys import Keys
+
+
+class Bounds(NamedTuple):
+    """Each row's range of keys, before it is clamped. Without a page table, each row counts as a request."""
+
+    starts: View | None  # [requests, queries]. None means 0.
+    ends: View | None  # Likewise. None means `keys`.
+    keys: int  # No range passes this.
+    longest: int  # A longer range is cut short.
+    staggered: bool = False  # `ends` holds the last query's, and each earlier query sees one key less.
+
+    def of_requests(self, first: int, count: int) -> "Bounds":
+        starts, ends = (view and view.rows(first, count) for view in (self.starts, self.ends))
+        return self._replace(starts=starts, ends=ends)
+
+
+class Problem(NamedTuple):
+    q: View  # [requests * queries, heads, head size]
+    weights: View  # [requests * queries, heads]
+    keys: Keys
+    bounds: Bounds
+    queries: int  # Of a request.
+
+    @property
+    def requests(self) -> int:
+        return self.q.shape[0] // self.queries
+
+    def of_requests(self, first: int, count: int) -> "Problem":
+        q, weights = (view.rows(first * self.queries, count * self.queries) for view in (self.q, self.weights))
+        table = self.keys.page_table
+        keys = self.keys._replace(page_table=table and table.rows(first, count))
+        return Problem(q, weights, keys, self.bounds.of_requests(first, count), self.queries)
+
+
+class Logits(NamedTuple):
+    """A matrix with a row for each query."""
+
+    view: View
+    compressed: bool  # A row's first key is in column 0, rather than in the column of its number.
+    fill: bool = False  # Write -inf outside each row's range.

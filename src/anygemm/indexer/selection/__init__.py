@@ -1,0 +1,1 @@
+"""Exact top-k selection, from logits or straight from queries."""

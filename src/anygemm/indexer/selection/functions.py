@@ -1,0 +1,188 @@
+"""`select_topk`, `indexer_topk` and `paged_indexer_topk`: their checks and plans."""
+
+import torch
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import FLOAT_DTYPES, Pair, check_dtype, check_lengths, check_output, split_pair
+from anygemm.core.integers import ceil_div
+from anygemm.core.settings import check_flag
+from anygemm.core.views import View
+from anygemm.indexer.checks import (
+    PAGED_TENSORS,
+    PREFILL_TENSORS,
+    check_length,
+    describe_paged,
+    describe_prefill,
+    row_bounds,
+)
+from anygemm.indexer.logits import padded_columns, plan_logits, suit_backend
+from anygemm.indexer.problem import Bounds, Logits, Problem
+from anygemm.indexer.selection import launch, reference
+from anygemm.indexer.selection.problem import MAX_TOP_K, Selection, Selector
+from anygemm.runtime.operation import Operation
+from anygemm.runtime.plan import Plan
+
+LOGITS_BYTES = 1 << 29  # Held at a time, unless one request needs more.
+
+
+def select_topk(
+    logits: torch.Tensor,
+    k: int,
+    starts: torch.Tensor | None = None,
+    ends: torch.Tensor | None = None,
+    *,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Find each row's k largest logits, exactly. Of equal ones the earliest win, and NaN counts as -inf.
+
+    Args:
+        logits: [rows, columns] in BF16, FP16 or FP32.
+        k: From 0 to 8192.
+        starts: [rows], int32 or int64: each row's first column to look at. 0 by default.
+        ends: [rows]: the column after its last. Both are clamped to the matrix, and nothing outside them is read.
+        out: [rows, k] in int32, with any strides.
+
+    Returns:
+        [rows, k] in int32: offsets from the row's start in rising order, then -1 where it has fewer than k.
+    """
+    return _select.into(out, (logits, starts, ends), k)
+
+
+def indexer_topk(
+    q: torch.Tensor,
+    keys: Pair,
+    weights: torch.Tensor,
+    starts: torch.Tensor,
+    ends: torch.Tensor,
+    k: int,
+    *,
+    max_length: int | None = None,
+    as_slots: bool = False,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`select_topk` of `indexer_logits`, of which it holds at most 512 MiB at a time.
+
+    Args:
+        max_length: Cut each range to this many keys, which lets more rows share that memory.
+        as_slots: Give rows of `keys`, rather than offsets from `starts`.
+    """
+    tensors = q, *split_pair("indexer_topk", "keys", keys), weights, starts, ends
+    return _prefill.into(out, tensors, k, max_length, as_slots)
+
+
+def paged_indexer_topk(
+    q: torch.Tensor,
+    cache: torch.Tensor,
+    weights: torch.Tensor,
+    lengths: torch.Tensor,
+    page_table: torch.Tensor,
+    k: int,
+    *,
+    max_length: int | None = None,
+    as_slots: bool = False,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`select_topk` of `paged_indexer_logits`, of which it holds at most 512 MiB at a time.
+
+    Args:
+        max_length: Cut each length to this, which lets more rows share that memory.
+        as_slots: Give `page * page size + position in the page`, rather than positions in the request.
+    """
+    return _paged.into(out, (q, cache, weights, lengths, page_table), k, max_length, as_slots)
+
+
+def _result(plan: Plan, out: View | None, rows: int, k: int) -> View:
+    shape = rows, check_length(plan.operation, "k", k, MAX_TOP_K)
+    result = out or plan.allocate(shape, torch.int32)
+    check_output(plan.operation, "out", result, shape, (torch.int32,))
+    return result
+
+
+def _is_settled(plan: Plan, result: View, bounds: Bounds) -> bool:
+    if result.numel and not bounds.longest:
+        plan.compute("write the indices of no keys", torch.Tensor.fill_, result, -1)
+    return not (result.numel and bounds.longest)
+
+
+def _plan_selections(plan: Plan, first: Selection) -> Selector:
+    """What adds a selection to the plan. None of them is larger than the first, so they can share scratch memory."""
+    return reference.selector(plan) if plan.backend == "reference" else launch.selector(plan, first)
+
+
+def _plan_select(
+    plan: Plan, logits: View, starts: View | None, ends: View | None, out: View | None, k: int
+) -> tuple[View, ...]:
+    name = plan.operation
+    check_dtype(name, "logits", logits.dtype, FLOAT_DTYPES)
+    if logits.ndim != 2:
+        raise bad_argument(name, "logits", "have shape [rows, columns]", list(logits.shape))
+    check_lengths(name, "logits", logits.shape)
+    rows, columns = logits.shape
+    starts, ends = starts and row_bounds(name, "starts", starts, rows), ends and row_bounds(name, "ends", ends, rows)
+    bounds, result = Bounds(starts, ends, columns, columns), _result(plan, out, rows, k)
+    if not _is_settled(plan, result, bounds):
+        selection = Selection(Logits(logits, compressed=False), bounds, 1, result)
+        _plan_selections(plan, selection)(selection)
+    return (result,) if out is None else ()
+
+
+def _plan_from_queries(plan: Plan, problem: Problem, out: View | None, k: int, as_slots: bool) -> tuple[View, ...]:
+    """Requests go in even chunks, each through the same buffer of logits."""
+    name, queries = plan.operation, problem.queries
+    result, as_slots = _result(plan, out, problem.q.shape[0], k), check_flag(name, "as_slots", as_slots)
+    pages, page_size, _ = problem.keys.data.shape
+    if as_slots:
+        check_length(name, "the number of slots", pages * page_size)
+    if not _is_settled(plan, result, problem.bounds):
+        problem = suit_backend(plan, problem)
+        columns = padded_columns(problem.bounds.longest, torch.float32)
+        most = max(LOGITS_BYTES // (queries * columns * torch.float32.itemsize), 1)
+        step = ceil_div(problem.requests, ceil_div(problem.requests, most))
+        buffer, select = plan.allocate((step * queries, columns), torch.float32), None
+        for first in range(0, problem.requests, step):
+            chunk = problem.of_requests(first, min(step, problem.requests - first))
+            rows, table = chunk.q.shape[0], chunk.keys.page_table if as_slots else None
+            logits, indices = Logits(buffer.rows(0, rows), compressed=True), result.rows(first * queries, rows)
+            selection = Selection(logits, chunk.bounds, queries, indices, as_slots, table, (pages, page_size))
+            select = select or _plan_selections(plan, selection)
+            plan_logits(plan, chunk, logits)
+            select(selection)
+    return (result,) if out is None else ()
+
+
+def _plan_prefill(
+    plan: Plan,
+    q: View,
+    data: View,
+    scales: View,
+    weights: View,
+    starts: View,
+    ends: View,
+    out: View | None,
+    k: int,
+    max_length: int | None,
+    as_slots: bool,
+) -> tuple[View, ...]:
+    problem = describe_prefill(plan, q, data, scales, weights, starts, ends, max_length)
+    return _plan_from_queries(plan, problem, out, k, as_slots)
+
+
+def _plan_paged(
+    plan: Plan,
+    q: View,
+    cache: View,
+    weights: View,
+    lengths: View,
+    page_table: View,
+    out: View | None,
+    k: int,
+    max_length: int | None,
+    as_slots: bool,
+) -> tuple[View, ...]:
+    problem = describe_paged(plan, q, cache, weights, lengths, page_table, max_length)
+    return _plan_from_queries(plan, problem, out, k, as_slots)
+
+
+_select = Operation("select_topk", ("logits", "starts", "ends", "out"), _plan_select, ("starts", "ends", "out"))
+_prefill = Operation("indexer_topk", (*PREFILL_TENSORS, "out"), _plan_prefill, optional=("out",))
+_paged = Operation("paged_indexer_topk", (*PAGED_TENSORS, "out"), _plan_paged, optional=("out",))
