@@ -1,0 +1,1 @@
+"""The paged cache of the indexer's keys: storing them by slot, and gathering them back."""

@@ -1,0 +1,142 @@
+"""`store_keys` and `gather_keys`: their checks and plans."""
+
+import torch
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import (
+    FLOAT_DTYPES,
+    FP8,
+    INDEX_DTYPES,
+    Pair,
+    Quantized,
+    check_dtype,
+    check_lengths,
+    check_output,
+    split_pair,
+)
+from anygemm.core.settings import check_flag
+from anygemm.core.views import View
+from anygemm.indexer.cache import launch, reference
+from anygemm.indexer.checks import check_length
+from anygemm.indexer.keys import describe_cache
+from anygemm.quant.scheme import Scheme
+from anygemm.runtime.operation import Operation, check_needs_no_gradient
+from anygemm.runtime.plan import Plan
+
+_FLOOR = 1e-4  # The engines' own kernels use it, so a cache holds the same scales whichever wrote it.
+_OUT = ("the data of out", "the scales of out")
+
+
+def store_keys(keys: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, *, power_of_two: bool = False) -> None:
+    """Quantise each key to FP8 with one scale, `max(largest magnitude, 1e-4) / 448`, and write it into its slot.
+
+    Args:
+        keys: [tokens, head size] in BF16, FP16 or FP32.
+        cache: [pages, page size, 1, head size + 4] in uint8, with any page stride. A page holds the bytes of all its
+            keys, and then their FP32 scales.
+        slots: [tokens], int32 or int64: `page * page size + position in the page`. A token whose slot is not in the
+            cache, such as -1, is skipped. A slot that is named twice gets an unspecified mixture of its tokens.
+        power_of_two: Round the scales up to powers of two.
+    """
+    _store.into(cache, (keys, slots), power_of_two)
+
+
+def gather_keys(
+    cache: torch.Tensor,
+    page_table: torch.Tensor,
+    cu_lengths: torch.Tensor,
+    *,
+    total: int | None = None,
+    out: Pair | None = None,
+) -> Quantized:
+    """Copy the keys of each request out of the cache, one request after another, as `indexer_logits` takes them.
+
+    Args:
+        cache: As for `store_keys`.
+        page_table: [requests, pages], int32 or int64. Entries past a request's length are never followed, and
+            the others are clamped to the cache.
+        cu_lengths: [requests + 1], int32 or int64, rising: request r gets the rows from `cu_lengths[r]` to
+            `cu_lengths[r + 1]`. Rows of no request, and those that its row of the table cannot reach, are not written.
+        total: The rows of the result, as `cu_lengths` is read on the device only. Keys past them are left out.
+        out: In place of `total`, a pair: FP8 data [total, head size] and FP32 scales [total] or [total, 1], with any
+            strides. It must not overlap the inputs.
+
+    Returns:
+        `out`, or contiguous data and scales [total].
+    """
+    if out is None:
+        return Quantized(*_gather((cache, page_table, cu_lengths, None, None), total, False))
+    data, scales = split_pair("gather_keys", "out", out)
+    check_needs_no_gradient("gather_keys", data)
+    check_needs_no_gradient("gather_keys", scales)
+    _gather((cache, page_table, cu_lengths, data, scales), total, True)
+    torch.autograd.graph.increment_version((data, scales))
+    return Quantized(data, scales)
+
+
+def _plan_store(plan: Plan, keys: View, slots: View, cache: View, power_of_two: bool) -> tuple[()]:
+    name = plan.operation
+    paged = describe_cache(name, cache)
+    check_output(name, "cache", cache, cache.shape, (torch.uint8,))
+    head_size = paged.data.shape[2]
+    check_dtype(name, "keys", keys.dtype, FLOAT_DTYPES)
+    if keys.shape[1:] != (head_size,):
+        expected = f"have shape [tokens, {head_size}] for a cache of shape {list(cache.shape)}"
+        raise bad_argument(name, "keys", expected, list(keys.shape))
+    check_lengths(name, "keys", keys.shape)
+    check_dtype(name, "slots", slots.dtype, INDEX_DTYPES)
+    if slots.shape != keys.shape[:1]:
+        raise bad_argument(name, "slots", f"have shape {[keys.shape[0]]}, one for each key", list(slots.shape))
+    scheme = Scheme((1, head_size), power_of_two=check_flag(name, "power_of_two", power_of_two), floor=_FLOOR)
+    if keys.numel and cache.numel:
+        (reference if plan.backend == "reference" else launch).plan_store(plan, keys, slots, paged, scheme)
+    return ()
+
+
+def _plan_gather(
+    plan: Plan,
+    cache: View,
+    page_table: View,
+    cu_lengths: View,
+    data: View | None,
+    scales: View | None,
+    total: int | None,
+    has_out: bool,
+) -> tuple[View, ...]:
+    name = plan.operation
+    paged = describe_cache(name, cache, page_table)
+    requests, head_size = page_table.shape[0], paged.data.shape[2]
+    check_dtype(name, "cu_lengths", cu_lengths.dtype, INDEX_DTYPES)
+    if cu_lengths.shape != (requests + 1,):
+        expected = f"have shape {[requests + 1]}, one more than the rows of page_table"
+        raise bad_argument(name, "cu_lengths", expected, list(cu_lengths.shape))
+    check_lengths(name, "cu_lengths", cu_lengths.shape)
+    rows = None if total is None else check_length(name, "total", total)
+    if has_out:
+        data, scales = _checked_out(name, data, scales, rows, head_size)
+    elif rows is not None:
+        data, scales = plan.allocate((rows, head_size), FP8), plan.allocate((rows,), torch.float32)
+    else:
+        raise bad_argument(name, "total or out", "be given, as cu_lengths is read on the device only", "neither")
+    if data.numel and requests and paged.capacity:
+        backend = reference if plan.backend == "reference" else launch
+        backend.plan_gather(plan, paged, page_table, cu_lengths, data, scales)
+    return () if has_out else (data, scales)
+
+
+def _checked_out(
+    operation: str, data: View | None, scales: View | None, rows: int | None, head_size: int
+) -> tuple[View, View]:
+    """The data, and the scales as a vector."""
+    if data is None or scales is None:
+        raise bad_argument(operation, _OUT[data is not None], "be a tensor", None)
+    if rows is None:
+        rows = data.shape[0] if data.ndim else 0
+    check_output(operation, _OUT[0], data, (rows, head_size), (FP8,))
+    check_lengths(operation, _OUT[0], data.shape)
+    check_output(operation, _OUT[1], scales, (rows, 1) if scales.ndim == 2 else (rows,), (torch.float32,))
+    return data, scales._replace(shape=(rows,), strides=scales.strides[:1])
+
+
+_store = Operation("store_keys", ("keys", "slots", "cache"), _plan_store)
+_gather = Operation("gather_keys", ("cache", "page_table", "cu_lengths", *_OUT), _plan_gather, optional=_OUT)
