@@ -16,7 +16,7 @@ def test_utilities_resolve_at_every_level(module, name):
 
 
 def test_names_that_would_turn_on_a_missing_feature_are_absent():
-    probed = ["set_compile_mode", "fp8_mega_moe", "fp8_fp4_mqa_logits", "tf32_hc_prenorm_gemm", "fp8_einsum"]
+    probed = ["set_compile_mode", "fp8_mega_moe", "tf32_hc_prenorm_gemm", "fp8_einsum"]
     assert [name for name in probed if hasattr(compat, name)] == []
 
 

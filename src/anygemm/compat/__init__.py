@@ -26,6 +26,16 @@ from anygemm.compat.grouped import (
     m_grouped_fp8_gemm_nt_contiguous,
     m_grouped_fp8_gemm_nt_masked,
 )
+from anygemm.compat.indexer import (
+    fp8_fp4_mqa_logits,
+    fp8_fp4_mqa_logits_legacy,
+    fp8_fp4_paged_mqa_logits,
+    fp8_mqa_logits,
+    fp8_paged_mqa_logits,
+    get_mqa_logits_metadata,
+    get_mqa_logits_metadata_legacy,
+    get_paged_mqa_logits_metadata,
+)
 from anygemm.compat.settings import (
     get_deterministic_algorithms,
     get_num_sms,

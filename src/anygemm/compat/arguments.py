@@ -1,4 +1,4 @@
-"""The arguments that DeepGEMM's dense and grouped GEMMs share."""
+"""The arguments that DeepGEMM's functions share."""
 
 from typing import Any
 
@@ -19,6 +19,11 @@ def refuse_given(operation: str, **unsupported: object) -> None:
             raise bad_argument(operation, name, "be None, as anygemm does not support it", repr(value))
 
 
+def refuse_fp4(operation: str, name: str, data: View) -> None:
+    if data.dtype in _FP4_DTYPES:
+        raise bad_argument(operation, name, f"be {FP8}, as anygemm does not support FP4", data.dtype)
+
+
 def hashable_recipes(recipe: Recipe | None, recipe_a: Recipe | None, recipe_b: Recipe | None) -> tuple[Any, ...]:
     return (
         tuple(recipe) if type(recipe) is list else recipe,
@@ -31,8 +36,7 @@ def describe_matrices(
     operation: str, name: str, data: View, scales: View, block: Block | None, k_first: bool = False, rank: int = 2
 ) -> tuple[str, Operand]:
     """A matrix, or one for each group, with K last; and what messages call it in that form."""
-    if data.dtype in _FP4_DTYPES:
-        raise bad_argument(operation, f"the data of {name}", f"be {FP8}, as anygemm does not support FP4", data.dtype)
+    refuse_fp4(operation, f"the data of {name}", data)
     if data.ndim != rank:
         raise bad_argument(operation, f"the data of {name}", f"have {rank} dimensions", f"shape {list(data.shape)}")
     if k_first:

@@ -1,0 +1,268 @@
+"""The indexer's logits under DeepGEMM's names, in the calling conventions of upstream, vLLM and SGLang."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from anygemm.compat.arguments import refuse_fp4
+from anygemm.compat.checks import check_tensor
+from anygemm.compat.settings import get_num_sms
+from anygemm.core.errors import ArgumentError, bad_argument
+from anygemm.core.formats import FLOAT_DTYPES, INDEX_DTYPES, PACKED_UE8M0, Pair, check_dtype, split_pair
+from anygemm.core.settings import check_count, check_flag, is_number
+from anygemm.core.views import View
+from anygemm.indexer.checks import check_length, describe_paged, describe_prefill
+from anygemm.indexer.logits import padded_columns, plan_logits, suit_backend
+from anygemm.indexer.problem import Logits, Problem
+from anygemm.runtime.operation import Operation
+from anygemm.runtime.plan import Plan
+
+Queries = torch.Tensor | Sequence[torch.Tensor | None]
+
+_PREFILL_TENSORS = ("q", "the data of kv", "the scales of kv", "weights", "cu_seq_len_k_start", "cu_seq_len_k_end")
+_PAGED_TENSORS = ("q", "kv_cache", "weights", "context_lens", "block_table")
+_THEIR_NAMES = {
+    "of keys": "of kv",
+    "starts": "cu_seq_len_k_start",
+    "ends": "cu_seq_len_k_end",
+    "cache": "kv_cache",
+    "lengths": "context_lens",
+    "page_table": "block_table",
+}
+
+
+def fp8_mqa_logits(
+    q: Queries,
+    kv: Pair,
+    weights: torch.Tensor,
+    cu_seq_len_k_start: torch.Tensor,
+    cu_seq_len_k_end: torch.Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+) -> torch.Tensor:
+    """`anygemm.indexer_logits` in FP32.
+
+    Args:
+        clean_logits: Write -inf outside each row's range.
+        max_seqlen_k: Unless 0, the result has this many columns, and each row's range starts in column 0.
+    """
+    rows = weights, cu_seq_len_k_start, cu_seq_len_k_end
+    return _prefill(_fp8_prefill, q, kv, rows, max_seqlen_k, clean_logits, torch.float32)
+
+
+def fp8_fp4_mqa_logits(
+    q: Queries,
+    kv: Pair,
+    weights: torch.Tensor,
+    cu_seq_len_k_start: torch.Tensor,
+    cu_seq_len_k_end: torch.Tensor,
+    *rest: object,
+    clean_logits: bool | None = None,
+    max_seqlen_k: int | None = None,
+    logits_dtype: torch.dtype | None = None,
+    schedule_meta: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`fp8_mqa_logits` with a choice of dtype. The forks order the options differently, so `rest` binds by type.
+
+    Args:
+        clean_logits: By default, true where `max_seqlen_k` is 0 or unset.
+        logits_dtype: By default BF16 for BF16 weights, else FP32.
+        schedule_meta: Has no effect.
+    """
+    if rest:
+        options = {
+            "clean_logits": clean_logits,
+            "max_seqlen_k": max_seqlen_k,
+            "logits_dtype": logits_dtype,
+            "schedule_meta": schedule_meta,
+        }
+        clean_logits, max_seqlen_k, logits_dtype, _ = _bind(_mixed_prefill.name, rest, options, "schedule_meta")
+    rows = weights, cu_seq_len_k_start, cu_seq_len_k_end
+    return _prefill(_mixed_prefill, q, kv, rows, max_seqlen_k, clean_logits, logits_dtype)
+
+
+def fp8_paged_mqa_logits(
+    q: Queries,
+    kv_cache: torch.Tensor,
+    weights: torch.Tensor,
+    context_lens: torch.Tensor,
+    block_table: torch.Tensor,
+    schedule_meta: torch.Tensor | None,
+    max_context_len: int,
+    clean_logits: bool = False,
+    indices: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`anygemm.paged_indexer_logits` in FP32, with `max_context_len` columns.
+
+    Args:
+        schedule_meta: Has no effect: the kernel shares out its work from `context_lens`.
+        clean_logits: Write -inf past each length.
+        indices: Has no effect: it only helps DeepGEMM to share out its work.
+    """
+    tensors = _values(_fp8_paged.name, q), kv_cache, weights, context_lens, block_table
+    return _fp8_paged(tensors, max_context_len, clean_logits, torch.float32)[0][:, : int(max_context_len)]
+
+
+def fp8_fp4_paged_mqa_logits(
+    q: Queries,
+    kv_cache: torch.Tensor,
+    weights: torch.Tensor,
+    context_lens: torch.Tensor,
+    block_table: torch.Tensor,
+    schedule_meta: torch.Tensor | None,
+    max_context_len: int,
+    *rest: object,
+    clean_logits: bool | None = None,
+    logits_dtype: torch.dtype | None = None,
+    indices: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`fp8_paged_mqa_logits` with a choice of dtype. `rest` binds by type, as in `fp8_fp4_mqa_logits`."""
+    if rest:
+        options = {"clean_logits": clean_logits, "logits_dtype": logits_dtype, "indices": indices}
+        clean_logits, logits_dtype, _ = _bind(_mixed_paged.name, rest, options, "indices")
+    tensors = _values(_mixed_paged.name, q), kv_cache, weights, context_lens, block_table
+    return _mixed_paged(tensors, max_context_len, clean_logits, logits_dtype)[0][:, : int(max_context_len)]
+
+
+def get_paged_mqa_logits_metadata(
+    context_lens: torch.Tensor, block_kv: int, num_sms: int, indices: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Zeros in int32 [num_sms + 1, 2], the shape that engines keep for a schedule. No kernel of ours reads it."""
+    name = "get_paged_mqa_logits_metadata"
+    check_tensor(name, "context_lens", context_lens, INDEX_DTYPES)
+    return _blank_schedule(check_count(name, "num_sms", num_sms), context_lens.device)
+
+
+def get_mqa_logits_metadata(
+    cu_seq_len_k_start: torch.Tensor, cu_seq_len_k_end: torch.Tensor, num_kv_tokens: int, num_heads: int
+) -> torch.Tensor:
+    """Like `get_paged_mqa_logits_metadata`, for `get_num_sms()` SMs."""
+    check_tensor("get_mqa_logits_metadata", "cu_seq_len_k_start", cu_seq_len_k_start, INDEX_DTYPES)
+    return _blank_schedule(get_num_sms(), cu_seq_len_k_start.device)
+
+
+def _blank_schedule(sms: int, device: torch.device) -> torch.Tensor:
+    return torch.zeros(sms + 1, 2, dtype=torch.int32, device=device)
+
+
+def _prefill(
+    operation: Operation,
+    q: Queries,
+    kv: Pair,
+    rows: Sequence[torch.Tensor],
+    max_seqlen_k: int | None,
+    clean_logits: bool | None,
+    logits_dtype: torch.dtype | None,
+) -> torch.Tensor:
+    data, scales = split_pair(operation.name, "kv", kv)
+    (logits,) = operation((_values(operation.name, q), data, scales, *rows), max_seqlen_k, clean_logits, logits_dtype)
+    return logits[:, : int(max_seqlen_k or data.shape[0])]
+
+
+def _values(operation: str, q: Any) -> Any:
+    if not isinstance(q, (tuple, list)):
+        return q
+    values, scales = split_pair(operation, "q", q)
+    if scales is not None:
+        expected = "be None, as anygemm supports neither FP4 nor MX scales in the indexer"
+        raise bad_argument(operation, "the scales of q", expected, type(scales).__name__)
+    return values
+
+
+def _bind(operation: str, rest: Sequence[object], options: dict[str, Any], tensor_option: str) -> list[Any]:
+    """The values of `options`, with each of `rest` in the one that takes its type."""
+    for value in rest:
+        if value is None:
+            continue
+        if isinstance(value, bool):
+            name = "clean_logits"
+        elif isinstance(value, torch.dtype):
+            name = "logits_dtype"
+        elif isinstance(value, torch.Tensor):
+            name = tensor_option
+        else:
+            name = "max_seqlen_k" if is_number(value) else ""
+        if name not in options:
+            expected = f"have the type of {' or '.join(options)}"
+            raise bad_argument(operation, "each optional positional argument", expected, repr(value))
+        if options[name] is not None:
+            raise bad_argument(operation, name, "be given once", f"a second {type(value).__name__}")
+        options[name] = value
+    return list(options.values())
+
+
+@contextlib.contextmanager
+def _in_their_words() -> Iterator[None]:
+    """The native checks call the arguments by our names."""
+    try:
+        yield
+    except ArgumentError as error:
+        message = re.sub(rf"\b({'|'.join(_THEIR_NAMES)})\b", lambda found: _THEIR_NAMES[found[0]], str(error))
+        raise ArgumentError(message) from None
+
+
+def _plan_prefill(
+    plan: Plan,
+    q: View,
+    data: View,
+    scales: View,
+    weights: View,
+    starts: View,
+    ends: View,
+    max_seqlen_k: int | None,
+    clean_logits: bool | None,
+    logits_dtype: torch.dtype | None,
+) -> tuple[View]:
+    name = plan.operation
+    refuse_fp4(name, "q", q)
+    refuse_fp4(name, "the data of kv", data)
+    if scales.dtype == PACKED_UE8M0:
+        expected = "be FP32, as anygemm does not support MX scales in the indexer"
+        raise bad_argument(name, "the scales of kv", expected, scales.dtype)
+    width = 0 if max_seqlen_k is None else check_length(name, "max_seqlen_k", max_seqlen_k)
+    with _in_their_words():
+        problem = describe_prefill(plan, q, data, scales, weights, starts, ends, width or None)
+    fill = width == 0 if clean_logits is None else clean_logits
+    return _plan_result(plan, problem, width or data.shape[0], width > 0, fill, logits_dtype)
+
+
+def _plan_paged(
+    plan: Plan,
+    q: View,
+    cache: View,
+    weights: View,
+    lengths: View,
+    page_table: View,
+    max_context_len: int,
+    clean_logits: bool | None,
+    logits_dtype: torch.dtype | None,
+) -> tuple[View]:
+    refuse_fp4(plan.operation, "q", q)
+    columns = check_length(plan.operation, "max_context_len", max_context_len)
+    with _in_their_words():
+        problem = describe_paged(plan, q, cache, weights, lengths, page_table, columns)
+    return _plan_result(plan, problem, columns, False, False if clean_logits is None else clean_logits, logits_dtype)
+
+
+def _plan_result(
+    plan: Plan, problem: Problem, columns: int, compressed: bool, fill: bool, dtype: torch.dtype | None
+) -> tuple[View]:
+    if dtype is None:
+        dtype = torch.bfloat16 if problem.weights.dtype == torch.bfloat16 else torch.float32
+    check_dtype(plan.operation, "the result (logits_dtype)", dtype, FLOAT_DTYPES)
+    rows, fill = problem.q.shape[0], check_flag(plan.operation, "clean_logits", fill)
+    padded = plan.allocate((rows, padded_columns(columns, dtype)), dtype)
+    plan_logits(plan, suit_backend(plan, problem), Logits(padded._replace(shape=(rows, columns)), compressed, fill))
+    return (padded,)
+
+
+fp8_fp4_mqa_logits_legacy = fp8_fp4_mqa_logits
+get_mqa_logits_metadata_legacy = get_mqa_logits_metadata
+
+_fp8_prefill = Operation("fp8_mqa_logits", _PREFILL_TENSORS, _plan_prefill)
+_mixed_prefill = Operation("fp8_fp4_mqa_logits", _PREFILL_TENSORS, _plan_prefill)
+_fp8_paged = Operation("fp8_paged_mqa_logits", _PAGED_TENSORS, _plan_paged)
+_mixed_paged = Operation("fp8_fp4_paged_mqa_logits", _PAGED_TENSORS, _plan_paged)
