@@ -25,7 +25,7 @@ def test_doctor_reports_and_passes(run, monkeypatch, tmp_path):
     result = run("doctor")
     assert result.exit_code == 0
     assert f"{tmp_path}: 1 kernels, 0.3 MB, writable" in result.output
-    assert result.output.count("reference (the tensors are on the CPU)") == 6
+    assert result.output.count("reference (the tensors are on the CPU)") == 11
 
 
 def test_an_unusable_cache_is_reported_and_is_no_failure(run, monkeypatch, tmp_path):
@@ -44,6 +44,8 @@ def test_an_unusable_cache_is_reported_and_is_no_failure(run, monkeypatch, tmp_p
         ("doctor", "linear", "2 of the checks failed"),
         ("doctor", "grouped_linear", "FAILED  grouped_linear"),
         ("doctor", "moe", "FAILED  moe"),
+        ("doctor", "indexer_topk", "FAILED  indexer_topk"),
+        ("doctor", "paged_indexer_topk", "FAILED  paged_indexer_topk"),
     ],
 )
 def test_a_wrong_result_fails(run, monkeypatch, command, operation, words):

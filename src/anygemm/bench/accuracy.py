@@ -19,7 +19,7 @@ def same_bits(tensors: Sequence[torch.Tensor], expected: Sequence[torch.Tensor])
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
 def worst_of(errors: Iterable[torch.Tensor]) -> float:
@@ -87,3 +87,26 @@ class ExpectedLayer:
         """Each element is held to 20% of its terms' spread, and each token to 5% in the root mean square."""
         errors = [(out - self.exact).abs_().div_(self.spread) for out in outputs]
         return worst_of(part for error in errors for part in (error / 0.2, error.square().mean(1).sqrt() / 0.05))
+
+
+class ExpectedLogits:
+    """One query's logits in FP32, with the allowance of a product that runs over all its heads."""
+
+    def __init__(self, q: torch.Tensor, weights: torch.Tensor, data: torch.Tensor, scales: torch.Tensor) -> None:
+        heads, keys = q.float(), data.float()
+        self.exact = (keys @ heads.T).relu_() @ weights * scales
+        spread = (keys.square_() @ (weights.square() @ heads.square_())).sqrt_() * scales
+        self.allowed = (0.005 * spread + self.exact.abs() / 128).clamp_(min=torch.finfo(torch.float32).tiny)
+
+    def errors(self, row: torch.Tensor) -> torch.Tensor:
+        return (row[: len(self.exact)] - self.exact).abs_().div_(self.allowed)
+
+    def selection_error(self, indices: torch.Tensor, k: int) -> torch.Tensor:
+        """How far the best key left out is above the worst one chosen. Indices that name no key are padding."""
+        length = len(self.exact)
+        chosen = torch.zeros(length + 1, dtype=torch.bool, device=indices.device)
+        chosen = chosen.index_fill_(0, indices.where(indices >= 0, length).clamp(max=length).long(), True)[:length]
+        worst, weakest = self.exact.where(chosen, math.inf).min(0)
+        best, strongest = self.exact.where(~chosen, -math.inf).max(0)
+        error = (best - worst) / self.allowed[torch.stack([weakest, strongest])].sum()
+        return error.clamp(min=0).where(chosen.sum() == min(k, length), math.inf)

@@ -14,7 +14,7 @@ import anygemm
 from anygemm.bench.accuracy import as_integers
 from anygemm.bench.libraries import Library
 from anygemm.bench.report import Result, summarize
-from anygemm.bench.timing import Call, Replay, is_captured, race
+from anygemm.bench.timing import Call, Replay, is_captured, race, rotation
 from anygemm.core.integers import ceil_div
 
 _PEER_SLACK = 8  # A peer has only to show that it did the work; one in BF16 rounds its inputs too.
@@ -52,6 +52,32 @@ class Case(abc.ABC):
         return library.is_ours or library.kind in self.peers
 
 
+class SoloCase(Case):
+    """A call with no peer, which is held to the hardware limit alone."""
+
+    @abc.abstractmethod
+    def operands(self, device: torch.device) -> list[torch.Tensor]: ...
+
+    @abc.abstractmethod
+    def call(self, *operands: torch.Tensor) -> Sequence[torch.Tensor]:
+        """The public call, and all the tensors that it returns."""
+
+    @abc.abstractmethod
+    def worst_error(self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> float: ...
+
+    def call_once(self, library: Library, device: torch.device) -> None:
+        self.call(*self.operands(device))
+
+    def measure(self, libraries: Sequence[Library], device: torch.device) -> dict[Library, Result]:
+        operands = self.operands(device)
+        sets = rotation(operands)
+
+        def prepare(library: Library) -> Trial:
+            return allocating_trial(self.call, sets, functools.partial(self.worst_error, operands))
+
+        return race_trials(libraries, prepare, device)
+
+
 class Trial(NamedTuple):
     """One library's part in a race."""
 
@@ -59,10 +85,13 @@ class Trial(NamedTuple):
     check: Callable[[Call], float]  # Spoils the outputs, runs the given replay, and returns the worst error.
 
 
+def kept_outputs(output_bytes: int, calls: int) -> int:
+    return min(calls, ceil_div(_OUTPUT_BYTES, output_bytes))
+
+
 def output_rotation(first: torch.Tensor, calls: int) -> list[torch.Tensor]:
     """Outputs for the calls of a graph to take in turn."""
-    count = min(calls, ceil_div(_OUTPUT_BYTES, first.nbytes))
-    return [first, *(torch.empty_like(first) for _ in range(count - 1))]
+    return [first, *(torch.empty_like(first) for _ in range(kept_outputs(first.nbytes, calls) - 1))]
 
 
 def writing_trial(
@@ -87,12 +116,15 @@ def allocating_trial(
     function: Callable[..., Sequence[torch.Tensor]],
     sets: Sequence[Sequence[torch.Tensor]],
     error: Callable[[Sequence[torch.Tensor]], float],
+    kept: int | None = None,
 ) -> Trial:
-    """For calls that return new tensors."""
+    """For calls that return new tensors. With `kept`, only that many calls' results are held and checked."""
     results: dict[int, Sequence[torch.Tensor]] = {}  # After the capture, the tensors that the graph writes.
 
     def call(index: int) -> None:
-        results[index] = function(*sets[index])
+        place = index % (kept or len(sets))
+        results.pop(place, None)  # Lets this call take that memory.
+        results[place] = function(*sets[index])
 
     def check(replay: Call) -> float:
         for tensors in results.values():

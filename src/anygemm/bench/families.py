@@ -5,11 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
+from anygemm.bench import attention
 from anygemm.bench.case import Case
 from anygemm.bench.cold_sweep import ColdSweep
 from anygemm.bench.dense import Dense
 from anygemm.bench.grouped import Grouped
 from anygemm.bench.host_time import HostTime
+from anygemm.bench.indexer import Paged, Prefill
+from anygemm.bench.key_cache import GatherKeys, StoreKeys
 from anygemm.bench.moe import Moe
 from anygemm.bench.moe_steps import Activate, Permute, Unpermute
 from anygemm.bench.quantization import Quantization
@@ -40,6 +43,9 @@ _LAYERS = (
     (256, 256, 32, 8, 7168, 2048),
     (8192, 256, 32, 8, 7168, 2048),
 )
+_PREFILL = ((2048, 8192, 64), (8192, 65536, 64), (2048, 8192, 32), (64, 65536, 64))
+_PAGED = ((256, 1, 8192), (256, 2, 8192), (64, 4, 16384), (4, 1, 65536), (16, 1, 4096))
+_TOP_K = 2048
 
 
 def _dense(*row_counts: int) -> list[Case]:
@@ -59,6 +65,12 @@ FAMILIES: dict[str, list[Case]] = {
         *(Activate(4096, 256, 8, 2048, kind) for kind in ("row_experts", "ends", "counts")),
         Unpermute(4096, 256, 8, 7168),
     ],
+    "prefill": [Prefill(*shape) for shape in _PREFILL],
+    "paged": [Paged(*shape) for shape in _PAGED],
+    "prefill-topk": [Prefill(*shape, top_k=_TOP_K) for shape in _PREFILL],
+    "paged-topk": [Paged(*shape, top_k=_TOP_K) for shape in _PAGED],
+    "key-cache": [StoreKeys(1, 8192), StoreKeys(16, 16384), GatherKeys(1, 65536), GatherKeys(64, 8192)],
+    "sparse-attention": attention.CASES,
     "quantize": [
         *(Quantization(rows, columns, (1, 128)) for rows, columns in ((4096, 7168), (16384, 2048), (16384, 7168))),
         *(Quantization(rows, columns, (128, 128)) for rows, columns in ((4096, 7168), (24576, 1536), (7168, 16384))),

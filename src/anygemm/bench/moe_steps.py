@@ -1,7 +1,5 @@
 """The public steps of a MoE layer as benchmark cases. They are held to the memory bandwidth, and need no peer."""
 
-import abc
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,33 +10,20 @@ import torch
 import anygemm
 from anygemm.bench import random_data
 from anygemm.bench.accuracy import dequantized, same_bits, sample, swiglu, take_rows, worst_of
-from anygemm.bench.case import Case, Trial, Work, allocating_trial, race_trials
+from anygemm.bench.case import SoloCase, Work
 from anygemm.bench.grouped import row_bytes
 from anygemm.bench.layouts import Layout
-from anygemm.bench.libraries import Library
-from anygemm.bench.report import Result
-from anygemm.bench.timing import rotation
 from anygemm.gemm.problem import LayoutKind
 
 _CHECKED_ROWS = 256
 
 
 @dataclass(frozen=True)
-class Step(Case):
+class Step(SoloCase):
     tokens: int
     experts: int
     top_k: int
     width: int  # The hidden size, or for the activation the intermediate size.
-
-    @abc.abstractmethod
-    def operands(self, device: torch.device) -> list[torch.Tensor]: ...
-
-    @abc.abstractmethod
-    def call(self, *operands: torch.Tensor) -> Sequence[torch.Tensor]:
-        """The public call, and all the tensors that it returns."""
-
-    @abc.abstractmethod
-    def worst_error(self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> float: ...
 
     @property
     def slots(self) -> int:
@@ -50,18 +35,6 @@ class Step(Case):
 
     def layout(self, kind: LayoutKind) -> Layout:
         return Layout(kind, random_data.routed_counts(self.tokens, self.experts, self.top_k), self.slots / self.experts)
-
-    def call_once(self, library: Library, device: torch.device) -> None:
-        self.call(*self.operands(device))
-
-    def measure(self, libraries: Sequence[Library], device: torch.device) -> dict[Library, Result]:
-        operands = self.operands(device)
-        sets = rotation(operands)
-
-        def prepare(library: Library) -> Trial:
-            return allocating_trial(self.call, sets, functools.partial(self.worst_error, operands))
-
-        return race_trials(libraries, prepare, device)
 
 
 @dataclass(frozen=True)

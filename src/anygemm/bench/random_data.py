@@ -1,4 +1,4 @@
-"""Random inputs for experts. Their weights take gigabytes, so they are drawn in FP8 rather than quantised."""
+"""Random inputs. Experts' weights and caches take gigabytes, so they are drawn in FP8 rather than quantised."""
 
 import functools
 from collections.abc import Sequence
@@ -8,6 +8,9 @@ import torch
 from anygemm.compat import get_mn_major_tma_aligned_tensor
 from anygemm.core.formats import FP8, FP8_MAX, Quantized
 from anygemm.core.integers import ceil_div
+
+HEAD_SIZE = 128
+PAGE_SIZE = 64
 
 # Quantised normal values reach the maximum at about four deviations. Uniform bytes would draw another power.
 _DEVIATION = FP8_MAX / 4
@@ -24,6 +27,26 @@ def random_weights(experts: int, n: int, k: int, generator: torch.Generator) -> 
     """In blocks of 128x128. Products with values of about 1 are about 1, where activations are not linear."""
     scales = _random_scales((experts, ceil_div(n, 128), ceil_div(k, 128)), k**-0.5, generator)
     return Quantized(_random_fp8((experts, n, k), generator), scales)
+
+
+def random_queries(rows: int, heads: int, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indexer's queries, and their heads' weights of either sign."""
+    weights = random_bf16((rows, heads), generator) * _random_scales((rows, heads), 1, generator)
+    return _random_fp8((rows, heads, HEAD_SIZE), generator), weights
+
+
+def random_keys(count: int, generator: torch.Generator) -> Quantized:
+    return Quantized(_random_fp8((count, HEAD_SIZE), generator), _random_scales((count,), 1, generator))
+
+
+def random_pages(lengths: Sequence[int], generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+    """A cache with just the pages that requests of these lengths need, and a table that deals them out shuffled."""
+    counts = [ceil_div(length, PAGE_SIZE) for length in lengths]
+    pages = sum(counts)
+    parts = [part.view(torch.uint8).view(pages, -1) for part in random_keys(pages * PAGE_SIZE, generator)]
+    order = torch.randperm(pages, generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    page_table = torch.nn.utils.rnn.pad_sequence(list(order.split(counts)), batch_first=True)
+    return torch.cat(parts, dim=1).view(pages, PAGE_SIZE, 1, -1), page_table.to(generator.device)
 
 
 def random_bf16(shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:

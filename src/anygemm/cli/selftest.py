@@ -8,13 +8,19 @@ import torch
 
 import anygemm
 from anygemm.bench.accuracy import ExpectedProduct, same_bits
+from anygemm.bench.attention import ExpectedAttention, SparseAttention, attend
+from anygemm.bench.case import SoloCase
 from anygemm.bench.grouped import Grouped
+from anygemm.bench.indexer import Indexer, Paged, Prefill
+from anygemm.bench.key_cache import GatherKeys, StoreKeys
+from anygemm.bench.libraries import Library
 from anygemm.bench.moe import Moe
 
 _ROWS, _COLUMNS, _DEPTH = 520, 328, 640  # Partial tiles both ways, and several scale blocks.
 _FEW_ROWS = 3
 _GROUPED = Grouped("ends", 3, 130, _COLUMNS, _DEPTH)
 _LAYER = Moe(40, 6, 4, 2, 384, 256)
+_CONTEXT, _TOP_K = 700, 64
 _CPU = torch.device("cpu")
 
 
@@ -45,6 +51,11 @@ def checks(device: torch.device) -> list[Check]:
         product(many),
         _grouped(device),
         _layer(device),
+        _cache("store_keys", StoreKeys(3, _CONTEXT), device),
+        _cache("gather_keys", GatherKeys(3, _CONTEXT), device),
+        _topk("indexer_topk", Prefill(9, _CONTEXT, 64, top_k=_TOP_K), device),
+        _topk("paged_indexer_topk", Paged(3, 2, _CONTEXT, top_k=_TOP_K), device),
+        _attention(device),
     ]
 
 
@@ -60,6 +71,23 @@ def _layer(device: torch.device) -> Check:
     return Check(
         "moe", _LAYER.bind(_moved(operands, device)), (), lambda y: _LAYER.worst_error(operands, [y.cpu()]) <= 1
     )
+
+
+def _cache(name: str, case: SoloCase, device: torch.device) -> Check:
+    operands = case.operands(_CPU)
+    return Check(name, case.call, _moved(operands, device), lambda y: case.worst_error(operands, _moved(y, _CPU)) <= 1)
+
+
+def _topk(name: str, case: Indexer, device: torch.device) -> Check:
+    operands = case.operands(_CPU)
+    function, (arguments,) = case.bind(Library("anygemm"), [_moved(operands, device)])
+    return Check(name, function, tuple(arguments), lambda y: case.checker(operands)(_moved(y, _CPU)) <= 1)
+
+
+def _attention(device: torch.device) -> Check:
+    (operands,) = SparseAttention(3, 16, _TOP_K, _CONTEXT).input_sets(_CPU)
+    error = ExpectedAttention(*operands).worst_error
+    return Check("sparse_attention", attend, _moved(operands, device), lambda y: error(_moved(y, _CPU)) <= 1)
 
 
 def _moved(tensors: Sequence[torch.Tensor], device: torch.device) -> tuple[torch.Tensor, ...]:
