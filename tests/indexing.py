@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import torch
 
+import anygemm
 from anygemm.core import settings
 from anygemm.core.device import Device
 from oracle import FP8, Guarded, assert_within
 
+EXAMPLES = 40 if torch.cuda.is_available() else 8  # For Hypothesis. The interpreter is slow.
 NAN_BYTE = 0xFF  # Alone it is an FP8 NaN, and four of it are an FP32 one.
 UNTOUCHED = -4096.0  # Not NaN, which a kernel could have computed from padding.
 INT32_MIN, INT32_MAX = -(1 << 31), (1 << 31) - 1
@@ -205,6 +207,26 @@ def sorted_topk(logits, k, ranges):
         best = (-values[row, start:end]).sort(stable=True).indices[:k]
         expected[row, : len(best)] = best.sort().values
     return expected.to(logits.device)
+
+
+def assert_prefill_topk(indices, call, k, max_length=None, as_slots=False):
+    """Rounding may reorder close logits, so the choice is held to those of the same back end."""
+    logits = anygemm.indexer_logits(*call, max_length=max_length or len(call.keys[0]), fill=False)
+    ranges = prefill_ranges(call, max_length)
+    expected = sorted_topk(logits, k, [(0, end - start) for start, end in ranges])
+    if as_slots:
+        for row, (start, _) in zip(expected, ranges, strict=True):
+            row[row >= 0] += start
+    assert torch.equal(indices, expected)
+
+
+def assert_paged_topk(indices, call, k, max_length=None, as_slots=False):
+    logits = anygemm.paged_indexer_logits(*call, max_length=max_length)
+    expected = sorted_topk(logits, k, [(0, length) for length in paged_lengths(call, max_length)])
+    if as_slots:
+        for number, row in enumerate(expected):
+            row[row >= 0] = slots_of(call, number // call.q.shape[1], row[row >= 0]).int()
+    assert torch.equal(indices, expected)
 
 
 def many_sms(device, count):

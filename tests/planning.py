@@ -42,3 +42,26 @@ def plan_grouped(kind, experts, rows, n, k, block=(128, 128), target="sm90", ali
 def plan_linear(m, n, k, block=(128, 128), target="sm90", dtype=torch.bfloat16, bias=False, add=False, **changes):
     operands = pair(m, k, (1, block[1])), pair(n, k, block), empty(n, dtype=dtype) if bias else None
     return plan(anygemm.linear, *operands, out=empty(m, n, dtype=dtype), accumulate=add, target=target, changes=changes)
+
+
+def prefill_tensors(rows, heads, head_size=128):
+    keys, bounds = (empty(65536, head_size, dtype=FP8), empty(65536)), empty(rows, dtype=torch.int32)
+    return empty(rows, heads, head_size, dtype=FP8), keys, empty(rows, heads), bounds, bounds
+
+
+def paged_tensors(queries, heads, head_size=128, page_size=64):
+    """For 32 requests."""
+    q, cache = (
+        empty(32, queries, heads, head_size, dtype=FP8),
+        empty(999, page_size, 1, head_size + 4, dtype=torch.uint8),
+    )
+    lengths, table = empty(32, queries, dtype=torch.int32), empty(32, 65536 // page_size, dtype=torch.int32)
+    return q, cache, empty(32 * queries, heads), lengths, table
+
+
+def plan_prefill_logits(*shape, **options):
+    return plan(anygemm.indexer_logits, *prefill_tensors(*shape), **options)
+
+
+def plan_paged_logits(*shape, **options):
+    return plan(anygemm.paged_indexer_logits, *paged_tensors(*shape), **options)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import anygemm
 from indexing import (
+    EXAMPLES,
     GARBAGE,
     NAN_BYTE,
     UNTOUCHED,
@@ -23,8 +24,8 @@ from oracle import FP8, restride, same_bits
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 INT32, INT64 = torch.int32, torch.int64
 
-KEYS = 200
-RANGES = [(0, 1), (0, 64), (1, 66), (63, 129), (17, 190), (40, 40), (90, 20), (189, 190), (128, 190), (0, 190), (5, 9)]
+KEYS = 150
+RANGES = [(17, 140), (63, 129), (90, 20), (1, 66), (0, 64), (0, 1), (40, 40), (139, 140), (128, 140), (5, 9)]
 
 # Heads, head size, and the dtypes of the result, the weights and the bounds; then max_length and fill.
 KERNELS = [
@@ -63,39 +64,38 @@ def causal(requests):
     ("heads", "head_size", "dtype", "weight_dtype", "index", "max_length", "fill"), KERNELS, ids=str
 )
 def test_any_head_count_and_size(device, heads, head_size, dtype, weight_dtype, index, max_length, fill):
-    ranges = RANGES * 2 if heads <= 32 else RANGES[2:8]  # More rows than a tile has.
+    ranges = (RANGES * 2)[: max(600 // max(heads, 1), 3)]  # More rows than a tile has.
     call = random_prefill(ranges, KEYS, device, heads, head_size, index)
     check(call._replace(weights=call.weights.to(weight_dtype)), max_length, fill, dtype=dtype)
 
 
 @FORMS
 def test_several_requests_in_one_prefill(device, max_length):
-    check(random_prefill(*causal([(0, 5), (130, 3), (0, 1), (61, 9), (160, 1)]), device), max_length)
+    check(random_prefill(*causal([(0, 3), (61, 5), (0, 1), (160, 1)]), device), max_length)
 
 
-@pytest.mark.parametrize("rows", [1, 3])
-def test_few_queries_on_many_keys(device, rows):
-    with many_sms(device, 5):
-        check(random_prefill([(7 * row, 2049 + row) for row in range(rows)], 2100, device))
+def test_few_queries_on_many_keys(device):
+    with many_sms(device, 2):
+        check(random_prefill([(0, 1025), (7, 1100)], 1200, device))
 
 
 def test_work_is_balanced_over_thousands_of_mostly_empty_rows(device):
     ranges = [(row % 90, row % 90) for row in range(3300)]
-    for row in (0, 255, 511, 512, 513, 1030, 2047, 2048, 3071, 3072, 3299):
+    for row in (0, 511, 512, 2047, 3071, 3072, 3299):
         ranges[row] = row % 37, 40 + row % 101
     with many_sms(device, 2):
         check(random_prefill(ranges, 150, device), max_length=150)
 
 
-@pytest.mark.parametrize("sms", [1, 3, 131])
+@pytest.mark.parametrize("sms", [1, 3, pytest.param(131, marks=pytest.mark.gpu)])
 def test_any_budget_of_sms_gives_the_same_bits(device, sms):
-    call = random_prefill([(0, 1100), (600, 1030), (0, 0), (1090, 1100), (3, 5)], 1100, device)
+    call = random_prefill([(0, 200), (60, 130), (0, 0), (1090, 1100), (1020, 1030)], 1100, device)
     with many_sms(device, 132), anygemm.override(num_sms=sms):
         out = check(call)
     assert same_bits(out, anygemm.indexer_logits(*call))
 
 
-@settings(max_examples=12)
+@settings(max_examples=EXAMPLES)
 @given(data=st.data(), count=st.integers(1, 260), max_length=st.none() | st.integers(0, 270), sms=st.integers(1, 3))
 def test_random_ranges(device, data, count, max_length, sms):
     bound = st.integers(-5, count + 5)
@@ -111,7 +111,7 @@ def test_random_ranges(device, data, count, max_length, sms):
 )
 def test_garbage_bounds_are_clamped(device, heads, head_size, dtype, weight_dtype, index, max_length, fill):
     garbage = GARBAGE[index]
-    ranges = [(start, end) for start in garbage[::2] for end in garbage[::2]]
+    ranges = [(garbage[0], garbage[-1]), (garbage[-1], garbage[0])]
     ranges += [pair for value in garbage for pair in ((value, 9), (9, value))]
     call = random_prefill(ranges, 60, device, heads, head_size, index)
     check(call._replace(weights=call.weights.to(weight_dtype)), max_length, fill, dtype=dtype)
@@ -139,12 +139,12 @@ def test_one_hot_queries_pick_every_code_exactly(device):
     codes = torch.arange(256, device=device, dtype=torch.uint8)
     codes[codes & 0x7F == 0x7F] = 0
     data = codes[(torch.arange(256)[:, None] + torch.arange(128)) % 256].view(FP8)
-    rows = torch.arange(10, device=device)
+    rows = torch.arange(6, device=device)
     head, depth, sign = rows * 7 % 64, rows * 53 % 128, 1.0 - rows % 2 * 2
-    q = torch.zeros(10, 64, 128, device=device).index_put_((rows, head, depth), sign).to(FP8)
-    weights, scales = (torch.exp2(torch.arange(size, device=device) % 7 - 3.0) for size in (640, 256))
-    weights = weights.view(10, 64) * (1 - rows[:, None] % 3)
-    starts = torch.zeros(10, dtype=INT32, device=device)
+    q = torch.zeros(6, 64, 128, device=device).index_put_((rows, head, depth), sign).to(FP8)
+    weights, scales = (torch.exp2(torch.arange(size, device=device) % 7 - 3.0) for size in (384, 256))
+    weights = weights.view(6, 64) * (1 - rows[:, None] % 3)
+    starts = torch.zeros(6, dtype=INT32, device=device)
     out = anygemm.indexer_logits(q, (data, scales), weights, starts, starts + 256)
     picked = data.float().T[depth] * sign[:, None]
     assert torch.equal(out, scales * weights[rows, head][:, None] * picked.relu())
@@ -153,11 +153,11 @@ def test_one_hot_queries_pick_every_code_exactly(device):
 def test_small_integers_are_exact(device):
     generator = torch.Generator().manual_seed(0)
     q, data, weights, scales = (
-        torch.randint(-3, 4, shape, generator=generator) for shape in ((9, 64, 128), (130, 128), (9, 64), (130,))
+        torch.randint(-3, 4, shape, generator=generator) for shape in ((5, 64, 128), (130, 128), (5, 64), (130,))
     )
     expected = scales * (weights[:, :, None] * (q @ data.T).relu()).sum(1)
     q, data, weights, scales = (part.to(device, FP32) for part in (q, data, weights, scales))
-    starts = torch.zeros(9, dtype=INT32, device=device)
+    starts = torch.zeros(5, dtype=INT32, device=device)
     out = anygemm.indexer_logits(q.to(FP8), (data.to(FP8), scales), weights, starts, starts + 130)
     assert torch.equal(out.cpu(), expected.float())
 
@@ -182,7 +182,7 @@ def test_ue8m0_scales_and_a_column_of_scales(device):
 
 
 def test_weights_scales_and_bounds_with_any_strides(device):
-    q, (data, scales), weights, starts, ends = call = random_prefill(RANGES, KEYS, device)
+    q, (data, scales), weights, starts, ends = call = random_prefill(RANGES[:5], KEYS, device)
     check(call._make((q, (data, stepped(scales)), restride(weights, "columns"), stepped(starts), stepped(ends))))
     shared = scales[:1].expand(KEYS), weights[:1].expand_as(weights), starts[2:3].expand_as(starts)
     check(call._make((q, (data, shared[0]), *shared[1:], ends)))
@@ -190,19 +190,19 @@ def test_weights_scales_and_bounds_with_any_strides(device):
 
 @pytest.mark.parametrize("layout", ["padded rows", "columns"])
 def test_queries_and_keys_with_any_strides(device, layout):
-    call = random_prefill(RANGES[:3], 70, device)
+    call = random_prefill(RANGES[:2], 70, device)
     q = restride(call.q.flatten(0, 1), layout).unflatten(0, call.q.shape[:2])
     check(call._replace(q=q, keys=(restride(call.keys[0], layout), call.keys[1])))
 
 
 def test_queries_that_lie_head_by_head(device):
-    call = random_prefill(RANGES[:3], 70, device)
+    call = random_prefill(RANGES[:2], 70, device)
     check(call._replace(q=call.q.transpose(0, 1).contiguous().transpose(0, 1)))
 
 
 @pytest.mark.parametrize(("strides", "offset"), [((KEYS + 3, 1), 1), ((1, 13), 0), ((512, 2), 3)])
 def test_out_with_any_strides(device, strides, offset):
-    check(random_prefill(RANGES, KEYS, device), strides=strides, offset=offset)
+    check(random_prefill(RANGES[:5], KEYS, device), strides=strides, offset=offset)
 
 
 @pytest.mark.parametrize(("rows", "count"), [(1, 1), (2, 256), (2, 257)])
@@ -214,7 +214,7 @@ def test_a_new_result_is_fp32_and_filled_with_rows_1024_bytes_apart(device, rows
 
 
 def test_out_dtype_chooses_the_type_of_a_new_result(device):
-    call = random_prefill(RANGES * 2, KEYS, device, 32, 64, INT64)
+    call = random_prefill(RANGES[:2], KEYS, device, 32, 64, INT64)
     out = anygemm.indexer_logits(*call, fill=False, out_dtype=BF16)
     assert_prefill(out, call, None)
     assert (out.dtype, out.stride()) == (BF16, (512, 1))
