@@ -1,6 +1,6 @@
 """Compile every kernel for every architecture with no GPU: `python tests/compile_check.py`.
 
-Fails if one does not compile or fit its GPU's shared memory, or if a Hopper GEMM spills a register.
+Fails if one does not compile or fit its GPU's shared memory, or if a Hopper kernel spills a register.
 """
 
 import itertools
@@ -20,7 +20,7 @@ from anygemm.runtime import compiler
 from anygemm.runtime.kernels import KernelCall
 from groups import KINDS
 from oracle import FP8
-from planning import empty, pair, plan, plan_grouped, plan_linear
+from planning import empty, paged_tensors, pair, plan, plan_grouped, plan_linear, plan_paged_logits, plan_prefill_logits
 
 PORTABLE_TARGETS = ("sm80", "sm89", "sm90", "sm100", "sm120", "gfx942")
 WEIGHTS = [(576, 7168), (2112, 7168), (7168, 2048), (4096, 7168), (32768, 512)]
@@ -82,6 +82,29 @@ def expert_plans(target):
     yield plan(anygemm.activate, rows.view(256, 16, 4096), counts=layout, power_of_two=True, **options)
 
 
+def hopper_indexer_plans():
+    for heads in (16, 32, 64):
+        yield plan_prefill_logits(4096, heads)
+    yield plan_prefill_logits(1, 64, max_length=4096, fill=False, out_dtype=torch.bfloat16)
+    for queries, heads in ((1, 64), (2, 64), (3, 64), (4, 64), (6, 64), (1, 32), (8, 32), (1, 16)):
+        yield plan_paged_logits(queries, heads, fill=queries == 2)
+    yield plan_paged_logits(5, 24, 64, 4, fill=True)
+
+
+def indexer_plans(target):
+    options = {"target": target, "changes": {"backend": "portable"}}
+    _, cache, _, _, table = tensors = paged_tensors(2, 64)
+    slots, latent = empty(33, dtype=torch.int32), empty(65536, 576, dtype=torch.bfloat16)
+    yield plan_prefill_logits(4096, 32, **options)
+    yield plan_paged_logits(3, 200, 150, 3, **options)  # In steps, from an unaligned cache.
+    yield plan(anygemm.paged_indexer_topk, *tensors, 2048, as_slots=True, **options)  # In slices.
+    yield plan(anygemm.select_topk, empty(4096, 65536, dtype=torch.bfloat16), 8192, **options)
+    yield plan(anygemm.store_keys, latent[:33, :128], cache, slots, **options)
+    yield plan(anygemm.gather_keys, cache, table, slots, total=4096, **options)
+    q, indices = empty(8, 128, 576, dtype=torch.bfloat16), empty(8, 2048, dtype=torch.int32)
+    yield plan(anygemm.sparse_attention, q, latent, indices, 0.1, **options)
+
+
 def spilled_bytes(code):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(code)
@@ -103,9 +126,8 @@ def fault(call, device):
 
 
 def main():
-    plans = itertools.chain(
-        hopper_plans(), *map(portable_plans, PORTABLE_TARGETS), *map(expert_plans, PORTABLE_TARGETS)
-    )
+    families = itertools.product((portable_plans, expert_plans, indexer_plans), PORTABLE_TARGETS)
+    plans = itertools.chain(hopper_plans(), hopper_indexer_plans(), *(family(target) for family, target in families))
     calls = [(step, planned.device) for planned in plans for step in planned.steps if isinstance(step, KernelCall)]
     kernels = list({compiler.variant(*call): call for call in calls}.values())
     with tempfile.TemporaryDirectory() as cache:
