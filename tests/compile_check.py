@@ -97,8 +97,8 @@ def indexer_plans(target):
     slots, latent = empty(33, dtype=torch.int32), empty(65536, 576, dtype=torch.bfloat16)
     yield plan_prefill_logits(4096, 32, **options)
     yield plan_paged_logits(3, 200, 150, 3, **options)  # In steps, from an unaligned cache.
-    yield plan(anygemm.paged_indexer_topk, *tensors, 2048, as_slots=True, **options)  # In slices.
-    yield plan(anygemm.select_topk, empty(4096, 65536, dtype=torch.bfloat16), 8192, **options)
+    yield plan(anygemm.paged_indexer_topk, *tensors, 2048, as_slots=True, max_length=16384, **options)
+    yield plan(anygemm.select_topk, empty(4, 1 << 20, dtype=torch.bfloat16), 8192, **options)  # In slices.
     yield plan(anygemm.store_keys, latent[:33, :128], cache, slots, **options)
     yield plan(anygemm.gather_keys, cache, table, slots, total=4096, **options)
     q, indices = empty(8, 128, 576, dtype=torch.bfloat16), empty(8, 2048, dtype=torch.int32)
