@@ -14,8 +14,9 @@ MAX_EXPERTS = 4096  # Local ones. A block keeps a counter for each in its regist
 ONE_LAUNCH_SLOTS = 2048  # Up to here, it is quicker for each block to count all slots than to wait for a kernel.
 MAX_RUNS = 128  # Of slots, a block each. Every block reads the counts of all runs.
 STEP = 128  # Slots that are ranked against each other, a thread each.
-WINDOW = 1024  # Slots that a block loads and counts together.
-COUNTS_TILE = 8192  # Counts that a block loads and sums together.
+WINDOW = 1024  # Slots that a block loads and counts together, when it counts them all.
+RUN_WINDOW = 256  # When it counts one run.
+COUNTS_TILE = 16384  # Counts that a block loads and sums together.
 
 
 def describe_choices(plan: Plan, x: View, ids: View, expert_map: View | None, experts: int) -> Choices:
@@ -61,7 +62,7 @@ def plan_routes(plan: Plan, choices: Choices, routes: Routes) -> None:
     runs = ceil_div(slots, run_length)
     counts = routes.run_counts and Pointer(routes.run_counts)
     arguments = {"slots": Slots.of(choices), "run_counts": counts, "run_length": run_length, "runs": runs}
-    constants = {"BINS": bins, "WINDOW": WINDOW, "ARCH": plan.device.capability}
+    constants = {"BINS": bins, "WINDOW": RUN_WINDOW if counts else WINDOW, "ARCH": plan.device.capability}
     count = KernelCall(
         "anygemm.experts.routing_kernels:count_slots",
         arguments,

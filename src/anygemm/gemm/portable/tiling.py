@@ -32,8 +32,8 @@ class Tiling(NamedTuple):
 # The SM80 code on one SM of an H200: microseconds for 2^20 products, and a tile's overhead as a length of K.
 PRODUCT_TIMES = {
     Tiling(128, 64, stages=3): (0.83, 128),
-    Tiling(64, 128, stages=2, swapped=True, slabs=2): (0.78, 64),
-    Tiling(64, 128, stages=4, swapped=True, slabs=4): (0.74, 192),
+    Tiling(64, 128, stages=2, swapped=True, slabs=2): (0.79, 64),
+    Tiling(64, 128, stages=4, swapped=True, slabs=4): (0.74, 208),
 }
 _BYTE_TIME = 1 / 4e6
 _LAUNCH_TIME = 2.5
@@ -98,7 +98,7 @@ def _without_fp8(m: int, n: int, k: int, device: Device) -> Tiling:
         waves = ceil_div(tiling.tiles(m, n) * tiling.splits, device.sms)
         multiplying = waves * tiling.rows * tiling.columns * (k / tiling.splits + overhead) * product_time
         widening = _LAUNCH_TIME + 1.5 * widened_bytes(tiling) * _BYTE_TIME if tiling.slabs else 0
-        summing = _LAUNCH_TIME + 8 * tiling.splits * m * n * _BYTE_TIME if tiling.splits > 1 else 0
+        summing = _LAUNCH_TIME + 4 * tiling.splits * m * n * _BYTE_TIME if tiling.splits > 1 else 0
         return multiplying + widening + summing
 
     options = {
