@@ -62,10 +62,15 @@ def share_of_span(
 
 
 @triton.jit
-def page_of(table: PageTable, request: tl.tensor, index: tl.tensor) -> tl.tensor:
+def page_entry(table: PageTable, request: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """For `page_of`. They are apart so that the load can be in flight for a while."""
     entries = table.entries + tl.cast(request, tl.int64) * table.request_stride
-    found = tl.load(entries + tl.cast(index, tl.int64) * table.stride)
-    return tl.minimum(tl.maximum(found, 0), table.pages - 1).to(tl.int32)
+    return tl.load(entries + tl.cast(index, tl.int64) * table.stride)
+
+
+@triton.jit
+def page_of(table: PageTable, entry: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(entry, 0), table.pages - 1).to(tl.int32)
 
 
 @triton.jit

@@ -48,7 +48,9 @@ class PageTable(NamedTuple):
 
     @classmethod
     def of(cls, table: View | None, pages: int) -> "PageTable | None":
-        return table and cls(Pointer(table, hinted=False), *map(narrowest, table.strides), pages)
+        if table is None:
+            return None
+        return cls(Pointer(table, hinted=False), narrowest(table.strides[0]), narrowest(table.strides[1]), pages)
 
 
 class Teams(NamedTuple):

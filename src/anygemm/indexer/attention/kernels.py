@@ -13,7 +13,7 @@ _NO_SCORE = tl.constexpr(-math.inf)
 _LN_2 = tl.constexpr(math.log(2))
 _SCANNED = tl.constexpr(2048)  # Indices that a block looks at together.
 _LINE, _LINES = tl.constexpr(64), tl.constexpr(16)  # Values in a cache line, and lines that cover any tile's row.
-_IN_FLIGHT = tl.constexpr(8)  # Partial results that a block loads together.
+_SUMMED = tl.constexpr(32)  # Keys of one warpgroup with SPREAD. Each thread sums its own.
 
 
 @triton.jit
@@ -39,7 +39,8 @@ def attend_to_slots(
     FRONT: tl.constexpr,
     BACK: tl.constexpr,
     STREAMED: tl.constexpr,
-    SWAPPED: tl.constexpr,
+    EARLY: tl.constexpr,
+    TRIM: tl.constexpr,
     SPREAD: tl.constexpr,
     PREFETCH: tl.constexpr,
     WIDEN: tl.constexpr,
@@ -47,8 +48,6 @@ def attend_to_slots(
 ) -> None:
     """A tile is some heads of one token over one run of its keys. `out` is [tokens, splits, heads, value size]."""
     follow_previous_kernel(ARCH)
-    KEY_AXIS: tl.constexpr = 0 if SWAPPED else 1
-    HEAD_AXIS: tl.constexpr = 1 - KEY_AXIS
     if SLOT_STRIDE is not None:  # A gathered vector's address then takes one instruction, not six.
         latent = Matrices(latent.pointer, 0, SLOT_STRIDE, 1)
     head_tiles = tl.cdiv(heads, HEADS)
@@ -58,55 +57,60 @@ def attend_to_slots(
         value_tile = tile // head_tiles % value_tiles if STREAMED else 0
         part = tile // head_tiles // value_tiles
         token, first = part // splits, part % splits * run
-        front = value_tile * FRONT + tl.arange(0, FRONT)
-        if not STREAMED:
-            q_front = _load_rows(q, token, head, head < heads, front, width, WIDEN)
-            if BACK:
-                back = FRONT + tl.arange(0, BACK)
-                q_back = _load_rows(q, token, head, head < heads, back, width, WIDEN)
-        end = _live_end(indices, token, first, first + tl.minimum(run, k - first), slots)
-
-        peak = tl.full((HEADS,), _NO_SCORE, tl.float32)
-        weight_sums = tl.zeros((KEYS, HEADS) if SWAPPED else (HEADS, KEYS), tl.float32)
-        total = tl.zeros((FRONT, HEADS) if SWAPPED else (HEADS, FRONT), tl.float32)
+        end = first + tl.minimum(run, k - first)
         # Indices run a tile ahead by hand, or Triton would spend half of the stages on them.
         following = _load_slots(indices, token, first, end, KEYS)
-        for start in range(first, end, KEYS):
+        front = value_tile * FRONT + tl.arange(0, FRONT)
+        if not STREAMED:
+            queries = (_load_rows(q, token, head, head < heads, front, width, WIDEN),)
+            if BACK:
+                back = FRONT + tl.arange(0, BACK)
+                queries = (_load_rows(q, token, head, head < heads, back, width, WIDEN),) + queries
+        if TRIM:
+            end = _live_end(indices, token, first, end, slots)
+
+        peak = tl.full((HEADS,), _NO_SCORE, tl.float32)
+        weight_sums = tl.zeros((HEADS, KEYS // _SUMMED, 8) if SPREAD else (HEADS, KEYS), tl.float32)
+        total = tl.zeros((HEADS, FRONT), tl.float32)
+        for start in tl.range(first, end, KEYS, num_stages=2 if EARLY else None):
             if PREFETCH:
                 ahead = _load_slots(indices, token, start + KEYS, end, KEYS)
                 _prefetch_rows(latent, ahead, _is_slot(ahead, slots), FRONT + BACK if width is None else width)
             slot, following = following, _load_slots(indices, token, start + KEYS, end, KEYS)
             is_live = _is_slot(slot, slots)
             values = _load_rows(latent, 0, slot, is_live, front, width, WIDEN)
-            scores = tl.zeros(weight_sums.shape, tl.float32)
+            scores = tl.zeros((HEADS, KEYS), tl.float32)
             if STREAMED:
                 for column in range(0, width, BACK):
                     columns = column + tl.arange(0, BACK)
-                    queries = _load_rows(q, token, head, head < heads, columns, width, WIDEN)
-                    keys = _load_rows(latent, 0, slot, is_live, columns, width, WIDEN)
-                    scores = _add_scores(scores, queries, keys, SWAPPED)
+                    part_of_q = _load_rows(q, token, head, head < heads, columns, width, WIDEN)
+                    scores = tl.dot(part_of_q, _load_rows(latent, 0, slot, is_live, columns, width, WIDEN).T, scores)
+                keys = ()
+            elif BACK:
+                keys = (_load_rows(latent, 0, slot, is_live, back, width, WIDEN).T, values.T)
             else:
-                if BACK:
-                    keys = _load_rows(latent, 0, slot, is_live, back, width, WIDEN)
-                    scores = _unchained(_add_scores(scores, q_back, keys, SWAPPED), k, SPREAD)
-                scores = _unchained(_add_scores(scores, q_front, values, SWAPPED), k, SPREAD)
-            scores = tl.where(tl.expand_dims(is_live, HEAD_AXIS), scores * scale, _NO_SCORE)
-
-            earlier, peak = peak, tl.maximum(peak, tl.max(scores, KEY_AXIS))
-            decay = tl.expand_dims(tl.exp2(earlier - _shift(peak)), KEY_AXIS)
-            weights = tl.exp2(scores - tl.expand_dims(_shift(peak), KEY_AXIS))
-            weight_sums = weight_sums * decay + weights  # Summing over keys here would make the warps meet again.
-            if SWAPPED:
-                total = tl.dot(values.T, weights.to(values.dtype), total * decay)
-            else:
+                keys = (values.T,)
+            # Triton starts the next tile's loads after this one's products, unless those are behind a branch.
+            if not EARLY or start < k:
+                for index in tl.static_range(len(keys)):
+                    scores = _unchained(tl.dot(queries[index], keys[index], scores), k, SPREAD)
+                scores = tl.where(is_live[None, :], scores * scale, _NO_SCORE)
+                earlier, peak = peak, tl.maximum(peak, tl.max(scores, 1))
+                decay, weights = tl.exp2(earlier - _shift(peak))[:, None], tl.exp2(scores - _shift(peak)[:, None])
+                # Summing over all keys here would make the warps meet again.
+                if SPREAD:
+                    weight_sums = weight_sums * decay[:, :, None] + tl.sum(
+                        weights.reshape(HEADS, KEYS // _SUMMED, _SUMMED // 8, 8), 2
+                    )
+                else:
+                    weight_sums = weight_sums * decay + weights
                 total = tl.dot(weights.to(values.dtype), values, total * decay)
 
-        weight = _divisor(tl.sum(weight_sums, KEY_AXIS))
+        weight = _divisor(tl.sum(tl.sum(weight_sums, 2) if SPREAD else weight_sums, 1))
         row = part.to(tl.int64) * heads + head
         tl.store(lse + row, (peak + tl.log2(weight)) * _LN_2, head < tl.where(value_tile == 0, heads, 0))
-        place = out + tl.expand_dims(row * value_size, KEY_AXIS) + tl.expand_dims(front, HEAD_AXIS)
-        exists = tl.expand_dims(head < heads, KEY_AXIS) & tl.expand_dims(front < value_size, HEAD_AXIS)
-        tl.store(place, total * tl.expand_dims(1 / weight, KEY_AXIS), exists)
+        exists = (head < heads)[:, None] & (front < value_size)[None, :]
+        tl.store(out + row[:, None] * value_size + front[None, :], total * (1 / weight)[:, None], exists)
 
 
 @triton.jit
@@ -130,18 +134,14 @@ def combine_splits(
         row = (tile // across).to(tl.int64)
         first_part = row // heads * splits * heads + row % heads
         column = tile % across * COLUMNS + tl.arange(0, COLUMNS)
-        every = tl.arange(0, SPLITS)
-        logs = tl.load(part_lse + first_part + every * heads, every < splits, other=_NO_SCORE)
+        split = tl.arange(0, SPLITS)
+        part = first_part + split * heads
+        exists = (split < splits)[:, None] & (column < value_size)[None, :]
+        values = tl.load(parts + part[:, None] * value_size + column[None, :], exists, other=0).to(tl.float32)
+        logs = tl.load(part_lse + part, split < splits, other=_NO_SCORE)
         peak = tl.max(logs)
-        weight = _divisor(tl.sum(tl.exp(logs - _shift(peak))))
-        total = tl.zeros((COLUMNS,), tl.float32)
-        for first in range(0, splits, _IN_FLIGHT):
-            split = first + tl.arange(0, _IN_FLIGHT)[:, None]
-            part = first_part + split * heads
-            exists = (split < splits) & (column < value_size)[None, :]
-            values = tl.load(parts + part * value_size + column[None, :], exists, other=0)
-            log = tl.load(part_lse + part, split < splits, other=_NO_SCORE)
-            total += tl.sum(values * tl.exp(log - _shift(peak)), 0)
+        shares = tl.exp(logs - _shift(peak))
+        weight, total = _divisor(tl.sum(shares)), tl.sum(values * shares[:, None], 0)
         tl.store(out + row * value_size + column, total / weight, column < value_size)
         tl.store(lse + row, peak + tl.log(weight), tile % across == 0)
 
@@ -192,15 +192,6 @@ def _load_rows(
     if WIDEN:
         rows = rows.to(tl.float32)
     return rows
-
-
-@triton.jit
-def _add_scores(scores: tl.tensor, queries: tl.tensor, keys: tl.tensor, SWAPPED: tl.constexpr) -> tl.tensor:
-    if SWAPPED:
-        scores = tl.dot(keys, queries.T, scores)
-    else:
-        scores = tl.dot(queries, keys.T, scores)
-    return scores
 
 
 @triton.jit

@@ -10,10 +10,11 @@ from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import View
 from anygemm.indexer.attention.problem import Problem
 from anygemm.indexer.attention.tiling import MAX_SPLITS, STREAMED, Columns, Tiling, choose_columns, choose_tiling
-from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer
+from anygemm.runtime.kernels import Hinted, KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
-_COMBINED_COLUMNS = 512
+_COMBINED = 4096  # Values that a block loads.
+_FEW_SPLITS = 8
 
 
 def plan_attention(plan: Plan, problem: Problem) -> None:
@@ -28,7 +29,7 @@ def plan_attention(plan: Plan, problem: Problem) -> None:
     splits = ceil_div(k, run)
     parts, part_lse = out, lse
     if splits > 1:
-        parts = plan.allocate((tokens * splits, heads, value_size), torch.float32)
+        parts = plan.allocate((tokens * splits, heads, value_size), out.dtype)
         part_lse = plan.allocate((tokens * splits, heads), torch.float32)
     value_tiles = max(ceil_div(value_size, columns.front), 1)
     tiles = tokens * splits * value_tiles * ceil_div(heads, tiling.heads)
@@ -40,7 +41,7 @@ def plan_attention(plan: Plan, problem: Problem) -> None:
     arguments = {
         "q": matrices(q),
         "latent": matrices(latent),
-        "indices": _by_position(indices) if is_vectorised else Matrices.scattered(indices),
+        "indices": Matrices.by_rows(indices) if is_vectorised else Matrices.scattered(indices),
         "out": Pointer(parts),
         "lse": Pointer(part_lse),
         "scale": scale * math.log2(math.e),
@@ -61,7 +62,8 @@ def plan_attention(plan: Plan, problem: Problem) -> None:
         "FRONT": columns.front,
         "BACK": columns.back,
         "STREAMED": columns.streamed,
-        "SWAPPED": tiling.swapped,
+        "EARLY": tiling.early,
+        "TRIM": splits == 1,
         "SPREAD": tiling.spread,
         "PREFETCH": tiling.prefetch and plan.device.kind == "nvidia",
         "WIDEN": not plan.device.is_gpu,  # Triton's interpreter cannot multiply BF16.
@@ -87,12 +89,6 @@ def _has_vector_rows(latent: View) -> bool:
     return latent.aligned and column_stride == 1 and width % 16 == 0 and (slots == 1 or row_stride % 16 == 0)
 
 
-def _by_position(indices: View) -> Matrices:
-    """Compiled only for whether a token's indices are neighbours, so that no k costs a kernel."""
-    is_dense = indices.strides[1] == 1 or indices.shape[1] == 1
-    return Matrices.scattered(indices)._replace(column_stride=Hinted(1) if is_dense else Long(indices.strides[1]))
-
-
 def _columns(plan: Plan, width: int, value_size: int, is_vectorised: bool) -> Columns:
     if not is_vectorised:
         remedy = "Give it contiguous, aligned rows whose width and stride are multiples of 16"
@@ -107,7 +103,8 @@ def _columns(plan: Plan, width: int, value_size: int, is_vectorised: bool) -> Co
 
 def _combine(plan: Plan, parts: View, part_lse: View, out: View, lse: View, splits: int) -> None:
     _, heads, value_size = out.shape
-    across = max(ceil_div(value_size, _COMBINED_COLUMNS), 1)
+    rows = _FEW_SPLITS if splits <= _FEW_SPLITS else MAX_SPLITS
+    across = max(ceil_div(value_size, _COMBINED // rows), 1)
     arguments = {
         "parts": Pointer(parts),
         "part_lse": Pointer(part_lse),
@@ -122,7 +119,7 @@ def _combine(plan: Plan, parts: View, part_lse: View, out: View, lse: View, spli
     call = KernelCall(
         "anygemm.indexer.attention.kernels:combine_splits",
         arguments,
-        {"SPLITS": MAX_SPLITS, "COLUMNS": _COMBINED_COLUMNS, "ARCH": plan.device.capability},
+        {"SPLITS": rows, "COLUMNS": _COMBINED // rows, "ARCH": plan.device.capability},
         grid=plan.grid(lse.numel * across),
         summary=f"combine {splits} partial results",
     )

@@ -22,13 +22,13 @@ class Tiling(NamedTuple):
     keys: int
     warps: int = 4
     stages: int = 2  # Warpgroup MMA has a buffer of keys for each, and the older MMA one fewer.
-    swapped: bool = False  # The keys are the rows of the scores.
+    early: bool = False  # Start loading the next tile of keys before working on this one.
     spread: bool = False  # Two warpgroups each compute half of the columns of the scores.
     prefetch: bool = False  # Ask L2 for the next tile of keys before working on this one.
     splits: int = 1
 
     def __str__(self) -> str:
-        tile = f"{self.heads} heads x {self.keys} keys" + (", transposed" if self.swapped else "")
+        tile = f"{self.heads} heads x {self.keys} keys"
         return f"{tile}, {self.stages} stages" + (f", keys split {self.splits} ways" if self.splits > 1 else "")
 
 
@@ -67,11 +67,11 @@ def _tile(heads: int, columns: Columns, device: Device) -> Tiling:
     if device.kind != "nvidia":
         return Tiling(16, 32)
     if device.capability == 90 and heads > 32:
-        return Tiling(64, 64, warps=8, spread=True, prefetch=True)
+        return Tiling(64, 64, warps=8, early=True, spread=True)
     if heads > 16:
         options = [Tiling(32, 64, 8, stages=3), Tiling(32, 64, 8, prefetch=True), Tiling(32, 32, 8, prefetch=True)]
-    else:  # Memory bounds these. Where two blocks fit an SM, one loads while the other multiplies.
-        options = [Tiling(16, 64) if device.capability in (90, 100) else Tiling(16, 32, stages=3)]
+    else:
+        options = [Tiling(16, 64, 8, stages=3), Tiling(16, 32, stages=3)]
     return next((option for option in options if _shared_bytes(option, columns) <= device.shared_memory), options[-1])
 
 

@@ -40,11 +40,10 @@ def consume(out: Matrices, base: gl.tensor, warp: gl.tensor, COMPRESSED: gl.cons
     end = _wait_for_run(base, slot, slot_phase, TILE)
     while end > 0:
         notes = base + records.NOTES + slot * TILE.notes_bytes
-        weights = ()
+        targets, weights = _find_targets(out, notes, first_query, COMPRESSED, TILE), ()
         for column in gl.static_range(0, WIDTH, 8):
             own_weights = notes + TILE.weights_in_notes + 4 * (first_query * TILE.heads + (lane & 3) * 2)
             weights += sm90.load_two_floats(own_weights + 4 * column)
-        targets = _find_targets(out, notes, first_query, COMPRESSED, TILE)
         queries = base + TILE.slots_start + slot * TILE.slot_bytes + first_query * (TILE.heads * records.ROW_BYTES)
         for key in range(lanes.take(sm90.load_integer(notes + records.FIRST_KEY), 0), end, TILE.keys):
             sm90.wait(base + records.STAGE_FULL + 8 * stage, stage_phase)
@@ -108,7 +107,7 @@ def _sum_pair(scores: gl.tuple, weights: gl.tuple, QUERY: gl.constexpr, TILE: gl
         total = _trade(first, _sum_query(scores, weights, QUERY + 1, TILE), 2)
     else:
         total = first + lanes.swap_float(first, 2)
-    return total * 0.5 if TILE.relu == 1 else total
+    return total
 
 
 @gluon.jit
@@ -116,17 +115,15 @@ def _sum_query(scores: gl.tuple, weights: gl.tuple, QUERY: gl.constexpr, TILE: g
     OWN_HEADS: gl.constexpr = TILE.heads // 4
     upper, lower = gl.to_tensor(0.0), gl.to_tensor(0.0)
     for head in gl.static_range(QUERY * OWN_HEADS, (QUERY + 1) * OWN_HEADS):
-        if TILE.relu == 0:
-            upper = gl.fma(gl.maximum(scores[head // 2 * 4 + head % 2], 0.0), weights[head], upper)
-            lower = gl.fma(gl.maximum(scores[head // 2 * 4 + head % 2 + 2], 0.0), weights[head], lower)
-        elif TILE.relu == 1:
-            x, y = scores[head // 2 * 4 + head % 2], scores[head // 2 * 4 + head % 2 + 2]
-            upper = gl.fma(x + gl.abs(x), weights[head], upper)
-            lower = gl.fma(y + gl.abs(y), weights[head], lower)
-        elif TILE.relu == 2 or head % 16 == 0:
-            upper = gl.fma(gl.abs(scores[head // 2 * 4 + head % 2]), weights[head], upper)
-            lower = gl.fma(gl.abs(scores[head // 2 * 4 + head % 2 + 2]), weights[head], lower)
+        upper = gl.fma(_twice_relu(scores[head // 2 * 4 + head % 2]), weights[head], upper)
+        lower = gl.fma(_twice_relu(scores[head // 2 * 4 + head % 2 + 2]), weights[head], lower)
     return _trade(upper, lower, 1)
+
+
+@gluon.jit
+def _twice_relu(score: gl.tensor) -> gl.tensor:
+    """An addition runs at twice the rate of a maximum. The weights are halved for it."""
+    return score + gl.abs(score)
 
 
 @gluon.jit

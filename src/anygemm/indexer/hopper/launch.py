@@ -13,7 +13,7 @@ from anygemm.runtime.plan import Plan
 _MAX_QUERIES = 8  # Of a warpgroup. Each two cost four registers for their rows.
 _MIN_BOX = 4  # A warp looks up 32 boxes' pages at a time, which must fill a stage.
 _STAGE_KEYS = 128
-_STAGES = 8
+_STAGES = 4
 
 
 def obstacle(problem: Problem) -> tuple[str, str] | None:

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.indexer.hopper import records
 from anygemm.indexer.hopper.records import KeySource, QuerySource
-from anygemm.indexer.ranges import page_of, row_range
+from anygemm.indexer.ranges import page_entry, page_of, row_range
 from anygemm.indexer.records import PageTable, Ranges, Run
 from anygemm.primitives import lanes, sm90
 
@@ -29,11 +29,12 @@ def load_keys(
             _load_box(keys, 0, key, run.end - key, 0, base, stage, TILE)
             stage, phase = _finish_stage(base, stage, phase, TILE)
     else:
+        BATCH: gl.constexpr = 32 * BOX // TILE.keys * TILE.keys
         following = _find_pages(keys, table, run, run.first, BOX)
-        for batch in range(run.first, run.end, 32 * BOX):
-            pages, positions = following, (batch + sm90.lane() * BOX) % keys.page_size
-            following = _find_pages(keys, table, run, batch + 32 * BOX, BOX)  # In flight while these are loaded.
-            for key in range(0, gl.minimum(run.end - batch, 32 * BOX), TILE.keys):
+        for batch in range(run.first, run.end, BATCH):
+            pages, positions = page_of(table, following), (batch + sm90.lane() * BOX) % keys.page_size
+            following = _find_pages(keys, table, run, batch + BATCH, BOX)  # In flight while these are loaded.
+            for key in range(0, gl.minimum(run.end - batch, BATCH), TILE.keys):
                 boxes = (gl.minimum(run.end - batch - key, TILE.keys) + BOX - 1) // BOX
                 _claim_stage(base, stage, phase, boxes, TILE)
                 for box in range(boxes):
@@ -46,7 +47,7 @@ def load_keys(
 @gluon.jit
 def _find_pages(keys: KeySource, table: PageTable, run: Run, first: gl.tensor, BOX: gl.constexpr) -> gl.tensor:
     """For 32 boxes, a lane each."""
-    return page_of(table, run.segment, gl.minimum(first + sm90.lane() * BOX, run.end - 1) // keys.page_size)
+    return page_entry(table, run.segment, gl.minimum(first + sm90.lane() * BOX, run.end - 1) // keys.page_size)
 
 
 @gluon.jit
@@ -97,40 +98,44 @@ def load_queries(
     phase: gl.tensor,
     TILE: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """TMA pads the heads with zeros. Rows past the end repeat the last one, and have no keys."""
+    """TMA pads the heads with zeros. Rows past the end keep stale queries, and have no keys."""
     HEADS: gl.constexpr = TILE.heads
     WEIGHTS: gl.constexpr = TILE.rows * HEADS
-    lane, zero, top = sm90.lane(), gl.to_tensor(0), run.segment * ranges.segment_rows + run.member
+    lane = lanes.take(sm90.lane(), sm90.lane())  # Opaque, or what follows from it is hoisted, and spills.
+    zero, top = gl.to_tensor(0), run.segment * ranges.segment_rows + run.member
+    rows = gl.minimum(gl.minimum(ranges.segment_rows - run.member, ranges.rows - top), TILE.rows)
     notes, full = base + records.NOTES + slot * TILE.notes_bytes, base + records.SLOT_FULL + 8 * slot
     sm90.wait(base + records.SLOT_EMPTY + 8 * slot, phase)
-    sm90.arrive_expecting(full, TILE.slot_bytes)
-    for query in range(TILE.rows):
+    sm90.arrive_expecting(full, rows * (HEADS * records.ROW_BYTES))
+    for query in range(rows):
         destination = base + TILE.slots_start + slot * TILE.slot_bytes + query * (HEADS * records.ROW_BYTES)
-        sm90.load_box(
-            destination, queries.map, (zero, zero, gl.minimum(top + query, ranges.rows - 1)), full, queries.policy
-        )
+        sm90.load_box(destination, queries.map, (zero, zero, top + query), full, queries.policy)
     start, end = row_range(ranges, run.segment, run.member + lane % TILE.rows)
     sm90.store_integer(notes + records.ROW_RANGES + 8 * (lane % TILE.rows), start)
     sm90.store_integer(notes + records.ROW_RANGES + 8 * (lane % TILE.rows) + 4, end - start)
     TOGETHER: gl.constexpr = min(WEIGHTS, 128)
-    for first in range(0, WEIGHTS, TOGETHER):
+    for first in range(0, rows * HEADS, TOGETHER):
         found = ()
         for word in gl.static_range(0, TOGETHER, 32):
             index = gl.minimum(first + word + lane, WEIGHTS - 1)
-            row, head = gl.minimum(top + index // HEADS, ranges.rows - 1), index % HEADS
+            row, head = top + gl.minimum(index // HEADS, rows - 1), index % HEADS
             weight = queries.weights + row.to(gl.int64) * queries.weight_row_stride
             weight += head.to(gl.int64) * queries.weight_stride
             found += (gl.load(weight, head < queries.heads, other=0.0),)
         for word in gl.static_range(0, TOGETHER, 32):
             index = gl.minimum(first + word + lane, WEIGHTS - 1)
-            bits = found[word // 32].to(gl.float32).to(gl.int32, bitcast=True)
-            sm90.store_integer(notes + TILE.weights_in_notes + 4 * index, bits)
+            sm90.store_integer(notes + TILE.weights_in_notes + 4 * index, _bits_of_half(found[word // 32]))
     sm90.store_integer(notes + records.FIRST_KEY, run.first)
     sm90.store_integer(notes + records.END_KEY, run.end)
     sm90.store_integer(notes + records.FIRST_ROW, top)
     sm90.sync_warp()
     sm90.arrive(full, lane == 0)
     return sm90.advance(slot, phase, TILE.slots)
+
+
+@gluon.jit
+def _bits_of_half(weight: gl.tensor) -> gl.tensor:
+    return (weight.to(gl.float32) * 0.5).to(gl.int32, bitcast=True)
 
 
 @gluon.jit

@@ -37,7 +37,6 @@ class Tile:
     takes_turns: bool = True
     stages: int = 4
     slots: int = 2
-    relu: int = 0
 
     @property
     def width(self) -> int:

@@ -15,12 +15,20 @@ _MAX_DEPTH = 128
 def choose_tile(problem: Problem, device: Device) -> Tile:
     """A prefill's count of rows plays no part, nor does a batch's count of requests."""
     _, heads, head_size = problem.q.shape
+    fits = heads <= _MAX_HEADS and head_size <= _MAX_DEPTH
     heads = min(max(next_power_of_two(heads), 16), _MAX_HEADS)
     depth = min(max(next_power_of_two(head_size), 32), _MAX_DEPTH)
-    queries = _MAX_HEADS // heads
-    if problem.keys.page_table is not None:
-        queries = min(queries, next_power_of_two(problem.queries))
-    return Tile(64, queries, heads, depth, stages=2 if device.kind == "amd" else 3)
+    wanted = _MAX_HEADS if problem.keys.page_table is None else next_power_of_two(problem.queries)
+    queries = min(_MAX_HEADS // heads, wanted)
+    if device.kind != "nvidia" or not fits:
+        return Tile(64, queries, heads, depth, stages=2)
+    if device.capability in (90, 100):  # Warpgroup MMA reads both sides from shared memory, so it wants width.
+        return Tile(128 if queries * heads <= 64 else 64, queries, heads, depth, blocks_per_sm=3)
+    # The older MMA: each warp decodes 32 keys once, and takes the queries 64 columns at a time.
+    queries = min(4 * 64 // heads if device.shared_memory > 1 << 17 else 2 * 64 // heads, wanted, 8)
+    if queries * heads <= 64:
+        return Tile(64, queries, heads, depth, warps=2, blocks_per_sm=4)
+    return Tile(128, queries, heads, depth, products=min(queries * heads // 64, queries))
 
 
 def plan_logits(plan: Plan, problem: Problem, logits: Logits) -> None:
@@ -46,9 +54,11 @@ def plan_logits(plan: Plan, problem: Problem, logits: Logits) -> None:
         "heads": heads,
         "keys": KeySource(
             Pointer(keys.data.as_bytes()),
-            *(narrowest(stride // alignment) for stride in keys.data.strides[:2]),
+            narrowest(keys.data.strides[0] // alignment),
+            narrowest(keys.data.strides[1] // alignment),
             Pointer(keys.scales, hinted=False),
-            *map(narrowest, keys.scales.strides[:2]),
+            narrowest(keys.scales.strides[0]),
+            narrowest(keys.scales.strides[1]),
         ),
         "table": PageTable.of(keys.page_table, pages),
         "ranges": ranges,

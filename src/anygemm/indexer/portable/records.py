@@ -15,6 +15,7 @@ class Tile:
     warps: int = 4
     stages: int = 3
     blocks_per_sm: int = 2
+    products: int = 1  # Of a tile. They share the queries out, and one decoding of the keys serves them all.
 
     @property
     def registers(self) -> int:

@@ -39,7 +39,7 @@ def unpack(pieces: tl.tuple, first: tl.tensor, size: tl.tensor) -> tuple[tl.tupl
             else:
                 logit = tl.where(columns[column] == columns[column], columns[column], float("-inf"))
                 offsets += (start + (piece * _PIECE + column),)
-            logits += (tl.where(piece * _PIECE + column < size - start, logit, float("nan")),)
+            logits += (tl.where(size - start > piece * _PIECE + column, logit, float("nan")),)
     return logits, offsets
 
 

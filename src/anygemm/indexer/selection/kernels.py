@@ -7,7 +7,7 @@ searches for a higher bar that k of them reach, and drops the rest. Each such se
 import triton
 import triton.language as tl
 
-from anygemm.indexer.ranges import page_of, row_range
+from anygemm.indexer.ranges import page_entry, page_of, row_range
 from anygemm.indexer.records import PageTable, Ranges
 from anygemm.indexer.selection.candidates import append, count_reaching, start_loading, unpack
 from anygemm.indexer.selection.threshold import find_threshold
@@ -84,7 +84,7 @@ def select_in_rows(
             if table is None:
                 key += start * adds_start
             elif count > 0:
-                key = page_of(table, request, key // page_size) * page_size + key % page_size
+                key = page_of(table, page_entry(table, request, key // page_size)) * page_size + key % page_size
             tl.store(address(out, 0, row, place), tl.where(place < count, key, -1), place < k)
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 
 from anygemm.core.device import Device
-from anygemm.core.integers import next_power_of_two
+from anygemm.core.integers import ceil_div, next_power_of_two
 from anygemm.indexer.records import PageTable, Ranges
 from anygemm.indexer.selection.problem import MAX_TOP_K, Selection, Selector
 from anygemm.indexer.selection.records import Tiling
@@ -13,13 +13,24 @@ from anygemm.runtime.kernels import KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
 _MIN_CAPACITY = 4096
-_SLICED_LENGTH = 4  # Capacities. Shorter rows are done before a second launch would have paid.
+_MAX_CAPACITY = 2 * MAX_TOP_K  # Fills an SM's registers.
+_THREAD_RUN = 32
 
 
-def choose_tiling(k: int, device: Device) -> Tiling:
-    capacity = min(max(4 * next_power_of_two(k), _MIN_CAPACITY), 2 * MAX_TOP_K)
-    warps = capacity // 32 // device.warp_size
-    return Tiling(capacity, warps, 2 * MAX_TOP_K // capacity)
+def choose_tiling(rows: int, longest: int, k: int, device: Device) -> Tiling:
+    """Small blocks hide each other's waits. Few rows leave nothing to hide, and want the fewest searches."""
+    capacity = min(max(4 * next_power_of_two(k), _MIN_CAPACITY), _MAX_CAPACITY)
+    if 4 * rows <= device.sms and longest > capacity:
+        capacity = _MAX_CAPACITY
+    return Tiling(capacity, capacity // _THREAD_RUN // device.warp_size, _MAX_CAPACITY // capacity)
+
+
+def count_slices(rows: int, longest: int, k: int, tiling: Tiling, device: Device) -> int:
+    """Enough to fill the GPU, unless the second launch would then have more to read than a slice."""
+    if longest <= 2 * tiling.capacity:
+        return 1
+    useful = max(math.isqrt(longest // k), min(ceil_div(longest, tiling.capacity), tiling.capacity // k))
+    return max(min(device.sms * tiling.blocks_per_sm // rows, useful), 1)
 
 
 def selector(plan: Plan, largest: Selection) -> Selector:
@@ -27,10 +38,8 @@ def selector(plan: Plan, largest: Selection) -> Selector:
     (most_rows, k), longest = largest.out.shape, largest.bounds.longest
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
-        tiling = choose_tiling(k, plan.device)
-    slices = 1
-    if longest > _SLICED_LENGTH * tiling.capacity:  # The second launch should have no more to read than a slice.
-        slices = max(min(plan.device.sms * tiling.blocks_per_sm // most_rows, math.isqrt(longest // k)), 1)
+        tiling = choose_tiling(most_rows, longest, k, plan.device)
+    slices = count_slices(most_rows, longest, k, tiling, plan.device)
     blocks = plan.grid(min(most_rows * slices, plan.device.sms * tiling.blocks_per_sm))
     held = Pointer(plan.allocate((blocks * tiling.capacity,), torch.int64), hinted=False)
     finalists = Pointer(plan.allocate((most_rows * slices * k,), torch.int64), hinted=False) if slices > 1 else None
