@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anygemm
-from anygemm.bench.attention import SparseAttention
+from anygemm.bench.attention import _CALLS, SparseAttention
 from anygemm.bench.libraries import Library
 from anygemm.core.device import TARGETS
 from anygemm.core.settings import scoped
@@ -98,7 +98,9 @@ def test_other_widths(device, width, value_size):
 @on_cpu_only
 @pytest.mark.parametrize("width", [80, 150])
 @pytest.mark.parametrize(
-    "tiling", [Tiling(16, 16, splits=11), Tiling(16, 64, swapped=True, splits=2), Tiling(64, 64, spread=True)], ids=str
+    "tiling",
+    [Tiling(16, 16, splits=11), Tiling(16, 64, 8, splits=2), Tiling(64, 64, 8, early=True, spread=True)],
+    ids=str,
 )
 def test_every_form_of_tiling(tiling, width):
     q, latent, indices = operands(2, 3, 170, "cpu", width=width)
@@ -217,9 +219,9 @@ def test_refusals(name, spoil, message):
 
 
 def test_the_benchmark_checks_what_it_timed(monkeypatch):
-    case, libraries = SparseAttention(2, 4, 32, 100), [Library("anygemm"), Library("bf16")]
-    assert [result.problem for result in case.measure(libraries, torch.device("cpu")).values()] == [None, None]
-    monkeypatch.setattr("anygemm.bench.attention.attend", lambda q, *rest: anygemm.sparse_attention(q, *rest, 0.04))
+    case, libraries = SparseAttention(2, 4, 32, 100), [Library("anygemm"), Library("bf16"), Library("fp32")]
+    assert [result.problem for result in case.measure(libraries, torch.device("cpu")).values()] == [None] * 3
+    monkeypatch.setitem(_CALLS, "anygemm", lambda q, *rest: anygemm.sparse_attention(q, *rest, 0.04))
     assert "wrong result" in case.measure(libraries[:1], torch.device("cpu"))[libraries[0]].problem
 
 

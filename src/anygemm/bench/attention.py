@@ -1,8 +1,8 @@
-"""Sparse MLA attention as a benchmark case, against a gather and two batched products in PyTorch."""
+"""Sparse MLA attention as a benchmark case, against a gather and attention in PyTorch."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -24,7 +24,7 @@ _CHECKED_TOKENS = 16
 
 @dataclass(frozen=True)
 class SparseAttention(Case):
-    peers: ClassVar[tuple[str, ...]] = ("bf16",)
+    peers: ClassVar[tuple[str, ...]] = ("bf16", "fp32")
 
     tokens: int
     heads: int
@@ -60,7 +60,7 @@ class SparseAttention(Case):
         expected = ExpectedAttention(*sets[0])
 
         def prepare(library: Library) -> Trial:
-            return allocating_trial(attend if library.is_ours else attend_in_torch, sets, expected.worst_error)
+            return allocating_trial(_CALLS[library.kind], sets, expected.worst_error)
 
         return race_trials(libraries, prepare, device)
 
@@ -68,12 +68,33 @@ class SparseAttention(Case):
 attend = functools.partial(anygemm.sparse_attention, scale=SCALE, value_size=VALUE_SIZE)
 
 
-def attend_in_torch(q: torch.Tensor, latent: torch.Tensor, indices: torch.Tensor) -> list[torch.Tensor]:
-    """A token's heads are the rows of one product, which also scales and masks. The log-sum-exp is spared it."""
+def attend_with_bf16_scores(q: torch.Tensor, latent: torch.Tensor, indices: torch.Tensor) -> list[torch.Tensor]:
+    """The least that PyTorch can do: it rounds the scores, and gives no log-sum-exp."""
+    keys, mask = _gather(latent, indices, q.dtype)
+    return [torch.baddbmm(mask, q, keys.mT, alpha=SCALE).softmax(2) @ keys[:, :, :VALUE_SIZE]]
+
+
+def attend_with_fp32_scores(q: torch.Tensor, latent: torch.Tensor, indices: torch.Tensor) -> list[torch.Tensor]:
+    """The same results as ours, to the same accuracy. Both products are still on BF16 tensor cores."""
+    keys, mask = _gather(latent, indices, torch.float32)
+    if q.is_cuda:
+        scores = torch.baddbmm(mask.expand(-1, q.shape[1], -1), q, keys.mT, out_dtype=torch.float32, alpha=SCALE)
+    else:
+        scores = torch.baddbmm(mask, q.float(), keys.mT.float(), alpha=SCALE)
+    return [scores.softmax(2).to(q.dtype) @ keys[:, :, :VALUE_SIZE], scores.logsumexp(2)]
+
+
+def _gather(latent: torch.Tensor, indices: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's keys, and what to add to their scores."""
     keys = latent.index_select(0, indices.clamp(min=0).flatten()).unflatten(0, indices.shape)
-    mask = q.new_zeros(indices.shape).masked_fill_(indices < 0, -math.inf)
-    scores = torch.baddbmm(mask[:, None, :], q, keys.mT, alpha=SCALE)
-    return [scores.softmax(2) @ keys[:, :, :VALUE_SIZE]]
+    return keys, torch.zeros_like(indices, dtype=dtype).masked_fill_(indices < 0, -math.inf)[:, None, :]
+
+
+_CALLS: dict[str, Callable[..., Sequence[torch.Tensor]]] = {
+    "anygemm": attend,
+    "bf16": attend_with_bf16_scores,
+    "fp32": attend_with_fp32_scores,
+}
 
 
 class ExpectedAttention:

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
 import anygemm
 from anygemm.bench.accuracy import ExpectedProduct, dequantized
 from anygemm.bench.case import Case, Trial, Work, output_rotation, race_trials, writing_trial
-from anygemm.bench.libraries import PEERS, Library
+from anygemm.bench.libraries import Library
 from anygemm.bench.report import Result
 from anygemm.bench.timing import Call, rotation
 from anygemm.core.integers import align, ceil_div
@@ -22,7 +23,7 @@ class Dense(Case):
     n: int
     k: int
 
-    peers = tuple(PEERS)
+    peers: ClassVar[tuple[str, ...]] = ("deepgemm", "cublaslt", "bf16")
 
     @property
     def label(self) -> str:
