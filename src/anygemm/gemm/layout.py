@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from anygemm.core.integers import ceil_div
-from anygemm.gemm.problem import GroupedProblem, Groups
+from anygemm.gemm.problem import GroupedProblem, Groups, KGroupedProblem
 from anygemm.runtime.kernels import Long, Pointer
 
 
@@ -28,3 +28,23 @@ class Layout(NamedTuple):
     def of_product(cls, problem: GroupedProblem, tile_columns: int) -> "Layout":
         rows, columns = problem.out.shape[-2:]
         return cls.of(problem.groups, problem.b.data.shape[0], rows, columns, ceil_div(columns, tile_columns))
+
+
+class DepthLayout(NamedTuple):
+    """Like `Layout`, for groups along K. `gemm.depths` reads it."""
+
+    entries: Any
+    stride: Any
+    groups: Any
+    alignment: Any
+    scale_alignment: Any
+    depth: Any  # Of all groups. With flat operands, the whole alignments in it, as a group's rows are that long.
+    scaled_depth: Any
+    rows: Any
+    columns: Any
+
+    @classmethod
+    def of(cls, problem: KGroupedProblem) -> "DepthLayout":
+        (m, n, k), (_, layout, alignment, scale_alignment, is_flat) = problem.shape, problem.depths
+        entries = Pointer(layout, hinted=False), Long(layout.strides[0]), layout.shape[0]
+        return cls(*entries, alignment, scale_alignment, k - k % alignment * is_flat, problem.scaled_depth, m, n)

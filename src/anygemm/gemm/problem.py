@@ -3,8 +3,8 @@
 from typing import Literal, NamedTuple
 
 from anygemm.core.activations import Activation
-from anygemm.core.formats import Operand
-from anygemm.core.integers import ceil_div
+from anygemm.core.formats import MAX_LENGTH, Operand
+from anygemm.core.integers import ceil_div, lowest_bit
 from anygemm.core.views import View
 
 K_BLOCK = 128  # Products are summed at most this deep before they are scaled and added in FP32.
@@ -12,22 +12,46 @@ MMA_DEPTH = 32  # The K of one FP8 tensor-core instruction.
 GATED_BLOCK = 128  # Columns that share a scale in the result of a `Gating`.
 
 LayoutKind = Literal["row_experts", "ends", "counts"]
+DepthKind = Literal["sizes", "ends"]
+
+
+class Unscaled(NamedTuple):
+    """BF16 matrices. A GPU back end gets them with aligned rows, or else with aligned columns."""
+
+    data: View
+
+    @property
+    def is_transposed(self) -> bool:
+        """K is not the contiguous axis."""
+        return not self.data.has_aligned_rows
+
+
+Factor = Operand | Unscaled  # Both of a product are of one kind.
+
+
+class Gaps(NamedTuple):
+    """Each `left + right` columns of a product are stored with `middle` untouched ones between the two parts."""
+
+    left: int
+    middle: int
+    right: int
 
 
 class Problem(NamedTuple):
-    """`out = a @ b.T + addend + bias`, with no empty axis and FP32 scales."""
+    """`out = alpha * a @ b.T + addend + bias`, with no empty axis and FP32 scales."""
 
     shape: tuple[int, int, int]  # M, N and K. The data of an operand may be padded with zeros along K.
-    a: Operand  # [M, K]
-    b: Operand  # [N, K]
-    out: View  # [M, N]
+    a: Factor  # [M, K]
+    b: Factor  # [N, K]
+    out: View  # [M, N], or wider with `gaps`.
     addend: View | None = None  # [M, N]; may be `out`.
     bias: View | None = None  # [N]
+    alpha: float | None = None
+    gaps: Gaps | None = None  # Never with an addend or a bias.
 
     @property
     def scale_depth(self) -> int:
-        """How far along K both operands keep their scales."""
-        return min(self.a.block[1], self.b.block[1], K_BLOCK)
+        return scale_depth(self.a, self.b)
 
 
 class Groups(NamedTuple):
@@ -61,18 +85,65 @@ class GroupedProblem(NamedTuple):
     """`out[rows of g] = a[rows of g] @ b[g].T`, with no empty axis and FP32 scales."""
 
     shape: tuple[int, ...]  # M, N and K. With "counts", M is one expert's capacity.
-    a: Operand  # [M, K], or [G, M, K] with "counts".
-    b: Operand  # [G, N, K]
+    a: Factor  # [M, K], or [G, M, K] with "counts".
+    b: Factor  # [G, N, K]
     out: View  # [M, N], or [G, M, N] with "counts".
     groups: Groups
     sources: View | None = None  # Contiguous int32 [M]: live row r is row `sources[r]` of `a`, of any height.
     gating: Gating | None = None
+    addend: View | None = None  # Like `out`, and may be it. Only with "counts".
 
     @property
     def scale_depth(self) -> int:
-        return min(self.a.block[-1], self.b.block[-1], K_BLOCK)
+        return scale_depth(self.a, self.b)
 
     def most_tiles_down(self, tile_rows: int) -> int:
         rows = self.shape[0]
         segments = self.groups.segments(rows)
         return ceil_div(rows, tile_rows) * segments if self.groups.kind == "counts" else rows // tile_rows + segments
+
+
+class Depths(NamedTuple):
+    """Which run of K belongs to which group. `layout` is an int32 vector on the device, and may hold anything.
+
+    "sizes": group g is `layout[g]` deep, and starts where the one before it ends, rounded up to `alignment`.
+    "ends": group g runs from `align(layout[g - 1], alignment)` to `layout[g]`.
+    What lies between two groups may hold anything.
+    """
+
+    kind: DepthKind
+    layout: View
+    alignment: int
+    # If not 0, the scales have no room for what lies between groups: a group's own begin where those of the one
+    # before it end, rounded up to this length of K. With 0, they are those of the operand as a whole.
+    scale_alignment: int = 0
+    # Each group's data is a contiguous [rows, align(size, alignment)] matrix, `start * rows` elements into the operand.
+    is_flat: bool = False
+
+
+class KGroupedProblem(NamedTuple):
+    """`out[g] = a[:, K of g] @ b[:, K of g].T + addend[g]`, with no empty axis and FP32 scales."""
+
+    shape: tuple[int, int, int]  # M, N, and the K of all groups.
+    a: Factor  # [M, K]
+    b: Factor  # [N, K]
+    out: View  # [G, M, N]
+    depths: Depths
+    addend: View | None = None  # Like `out`, and may be it. An empty group then costs nothing.
+
+    @property
+    def scale_depth(self) -> int:
+        """A group that starts inside a scale block must not sum across that block's end."""
+        starts = self.depths.scale_alignment or self.depths.alignment
+        return K_BLOCK if isinstance(self.a, Unscaled) else min(scale_depth(self.a, self.b), lowest_bit(starts))
+
+    @property
+    def scaled_depth(self) -> int:
+        """The length of K for which both operands have scales."""
+        reaches = [x.scales.shape[1] * x.block[1] for x in (self.a, self.b) if isinstance(x, Operand)]
+        return min([MAX_LENGTH, *reaches])
+
+
+def scale_depth(a: Factor, b: Factor) -> int:
+    """How far along K both operands keep their scales."""
+    return min([K_BLOCK, *(x.block[-1] for x in (a, b) if isinstance(x, Operand))])

@@ -16,13 +16,13 @@ _TILE = 512  # Rows and columns at a time: bounds the temporaries and keeps them
 
 
 def plan_gemm(plan: Plan, problem: Problem) -> None:
-    _, a, b, out, addend, bias = problem
+    _, a, b, out, addend, bias, _, _ = problem
     views: tuple[View | None, ...] = (a.data, a.scales, b.data, b.scales, out, addend, bias)
     plan.compute("multiply in PyTorch, in FP64", multiply, *views, a.block, b.block, problem.scale_depth)
 
 
 def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
-    _, a, b, out, groups, sources, _ = problem
+    _, a, b, out, groups, sources, _, _ = problem
     views = a.data, a.scales, b.data, b.scales, out, groups.layout, sources
     plan.compute("multiply each expert's rows in PyTorch, in FP64", _multiply_groups, *views, problem)
 

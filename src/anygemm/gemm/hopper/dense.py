@@ -12,7 +12,7 @@ from anygemm.runtime.plan import Plan
 
 
 def plan_gemm(plan: Plan, problem: Problem) -> None:
-    (m, n, k), a, b, out, addend, bias = problem
+    (m, n, k), a, b, out, addend, bias, _, _ = problem
     demands = Demands(problem.scale_depth, min(b.block[0], 128), launch.staged_size(out), bool(addend and bias))
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):

@@ -30,7 +30,7 @@ def fuses_gating(plan: Plan, a_block: int, b: Operand, groups: Groups) -> bool:
 
 
 def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
-    (_, n, k), a, b, out, groups, sources, gating = problem
+    (_, n, k), a, b, out, groups, sources, gating, _ = problem
     experts = b.data.shape[0]
     can_stage = groups.kind == "counts" or groups.alignment % 16 == 0  # A warp stores 16 rows, all of one expert.
     demands = Demands(problem.scale_depth, min(b.block[1], 128), launch.staged_size(out) * can_stage)

@@ -15,7 +15,7 @@ _SUM_COLUMNS = 512
 
 
 def plan_gemm(plan: Plan, problem: Problem) -> None:
-    (m, n, _), a, b, out, addend, bias = problem
+    (m, n, _), a, b, out, addend, bias, _, _ = problem
     k = a.data.shape[1]  # With its padding, which lies in the last scale block and keeps the loads whole.
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
