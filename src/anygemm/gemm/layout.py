@@ -10,7 +10,7 @@ from anygemm.runtime.kernels import Long, Pointer
 class Layout(NamedTuple):
     """On the host its fields are kernel arguments, and in a kernel their values."""
 
-    entries: Any
+    entries: Any  # None where all rows are live.
     stride: Any
     alignment: Any
     segments: Any
@@ -21,8 +21,9 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, groups: Groups, experts: int, rows: int, columns: int | None, across: int) -> "Layout":
-        entries, stride = Pointer(groups.layout, hinted=False), Long(groups.layout.strides[0])
-        return cls(entries, stride, groups.alignment, groups.segments(rows), experts, rows, columns, across)
+        layout = groups.layout
+        entries = layout and Pointer(layout, hinted=False), Long(layout.strides[0] if layout else 0)
+        return cls(*entries, groups.alignment, groups.segments(rows, experts), experts, rows, columns, across)
 
     @classmethod
     def of_product(cls, problem: GroupedProblem, tile_columns: int) -> "Layout":

@@ -61,16 +61,19 @@ class Groups(NamedTuple):
     is none. Dead rows at the end of a live block are negative, and their results are zero.
     "ends": expert g has the rows from `align(layout[g - 1], alignment)` to `layout[g]`. The results of the rest of
     its last block are zero.
-    "counts": expert g has the first `layout[g]` rows of its own matrix. `alignment` is 1.
+    "counts": expert g has the first `layout[g]` rows of its own matrix. `alignment` is 1. With no layout, all
+    rows are live: a batched product.
     """
 
     kind: LayoutKind
-    layout: View
+    layout: View | None
     alignment: int
     expected_rows: float  # Of an expert, on average. It only picks the tiles.
 
-    def segments(self, rows: int) -> int:
+    def segments(self, rows: int, experts: int) -> int:
         """The runs of rows that a kernel looks at: blocks with "row_experts", else experts."""
+        if self.layout is None:
+            return experts
         return ceil_div(rows, self.alignment) if self.kind == "row_experts" else self.layout.shape[0]
 
 
@@ -99,7 +102,7 @@ class GroupedProblem(NamedTuple):
 
     def most_tiles_down(self, tile_rows: int) -> int:
         rows = self.shape[0]
-        segments = self.groups.segments(rows)
+        segments = self.groups.segments(rows, self.b.data.shape[0])
         return ceil_div(rows, tile_rows) * segments if self.groups.kind == "counts" else rows // tile_rows + segments
 
 

@@ -31,7 +31,7 @@ def read_segment(
     else:
         expert = segment
         first = segment * 0
-        end = _row(layout, segment)
+        end = first + layout.rows if layout.entries is None else _row(layout, segment)
         reach = end
     return expert, first, end, tl.where(exists, reach, first)
 
