@@ -15,7 +15,7 @@ from anygemm.core.formats import FLOAT_DTYPES, INDEX_DTYPES, PACKED_UE8M0, Pair,
 from anygemm.core.settings import check_count, check_flag, is_number
 from anygemm.core.views import View
 from anygemm.indexer.checks import check_length, describe_paged, describe_prefill
-from anygemm.indexer.logits import padded_columns, plan_logits, suit_backend
+from anygemm.indexer.logits import allocate_logits, plan_logits, suit_backend
 from anygemm.indexer.problem import Logits, Problem
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
@@ -250,19 +250,33 @@ def _plan_paged(
 def _plan_result(
     plan: Plan, problem: Problem, columns: int, compressed: bool, fill: bool, dtype: torch.dtype | None
 ) -> tuple[View]:
-    if dtype is None:
-        dtype = torch.bfloat16 if problem.weights.dtype == torch.bfloat16 else torch.float32
+    dtype = _logits_dtype(problem.weights, dtype)
     check_dtype(plan.operation, "the result (logits_dtype)", dtype, FLOAT_DTYPES)
     rows, fill = problem.q.shape[0], check_flag(plan.operation, "clean_logits", fill)
-    padded = plan.allocate((rows, padded_columns(columns, dtype)), dtype)
+    padded = allocate_logits(plan, rows, columns, dtype)
     plan_logits(plan, suit_backend(plan, problem), Logits(padded._replace(shape=(rows, columns)), compressed, fill))
     return (padded,)
+
+
+def _logits_dtype(weights: View, dtype: torch.dtype | None) -> torch.dtype:
+    default = torch.bfloat16 if weights.dtype == torch.bfloat16 else torch.float32
+    return default if dtype is None else dtype
+
+
+def _prefill_results(plan: Plan, q: View, data: View, _scales: View, weights: View, *rest: Any) -> tuple[View]:
+    *_, max_seqlen_k, _clean_logits, dtype = rest
+    return (allocate_logits(plan, q.shape[0], max_seqlen_k or data.shape[0], _logits_dtype(weights, dtype)),)
+
+
+def _paged_results(plan: Plan, q: View, _cache: View, weights: View, *rest: Any) -> tuple[View]:
+    *_, max_context_len, _clean_logits, dtype = rest
+    return (allocate_logits(plan, q.shape[0] * q.shape[1], max_context_len, _logits_dtype(weights, dtype)),)
 
 
 fp8_fp4_mqa_logits_legacy = fp8_fp4_mqa_logits
 get_mqa_logits_metadata_legacy = get_mqa_logits_metadata
 
-_fp8_prefill = Operation("fp8_mqa_logits", _PREFILL_TENSORS, _plan_prefill)
-_mixed_prefill = Operation("fp8_fp4_mqa_logits", _PREFILL_TENSORS, _plan_prefill)
-_fp8_paged = Operation("fp8_paged_mqa_logits", _PAGED_TENSORS, _plan_paged)
-_mixed_paged = Operation("fp8_fp4_paged_mqa_logits", _PAGED_TENSORS, _plan_paged)
+_fp8_prefill = Operation("fp8_mqa_logits", _PREFILL_TENSORS, _plan_prefill, results=_prefill_results)
+_mixed_prefill = Operation("fp8_fp4_mqa_logits", _PREFILL_TENSORS, _plan_prefill, results=_prefill_results)
+_fp8_paged = Operation("fp8_paged_mqa_logits", _PAGED_TENSORS, _plan_paged, results=_paged_results)
+_mixed_paged = Operation("fp8_fp4_paged_mqa_logits", _PAGED_TENSORS, _plan_paged, results=_paged_results)

@@ -2,12 +2,12 @@
 
 
 def ceil_div(x: int, y: int) -> int:
-    return -(-x // y)
+    return (x + y - 1) // y
 
 
 def align(x: int, y: int) -> int:
     """Round `x` up to a multiple of `y`."""
-    return -(-x // y) * y
+    return (x + y - 1) // y * y
 
 
 def is_power_of_two(x: object) -> bool:

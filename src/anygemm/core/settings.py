@@ -9,12 +9,14 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, SupportsIndex, TypedDict
 
+import torch
 from typing_extensions import Unpack
 
 from anygemm.core.device import Device
 from anygemm.core.errors import bad_argument
 
 BACKENDS = ("hopper", "portable", "reference")
+_REALS = (int, float, numbers.Real, torch.SymInt, torch.SymFloat)
 
 
 class Changes(TypedDict, total=False):
@@ -128,8 +130,8 @@ def _arch(operation: str, name: str, value: Any) -> Any:
 
 
 def is_number(value: object) -> bool:
-    """A Python or NumPy number. A tensor is none: it could change under a plan that was cached for it."""
-    return isinstance(value, numbers.Real) or (type(value).__module__ == "numpy" and isinstance(value, Hashable))
+    """A Python, NumPy or traced number. A tensor is none: it could change under a plan that was cached for it."""
+    return isinstance(value, _REALS) or (type(value).__module__ == "numpy" and isinstance(value, Hashable))
 
 
 def check_count(operation: str, name: str, value: Any) -> int:

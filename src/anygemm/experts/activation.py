@@ -1,5 +1,7 @@
 """`activate`: its checks and plan."""
 
+from typing import Any
+
 import torch
 
 from anygemm.core.activations import Activation, SwiGLU
@@ -13,7 +15,7 @@ from anygemm.gemm.grouped import check_alignment
 from anygemm.gemm.problem import Groups, LayoutKind
 from anygemm.quant.functions import allocate_quantized, check_float_input
 from anygemm.quant.scheme import Scheme
-from anygemm.runtime.operation import Operation, check_needs_no_gradient
+from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
 SILU = SwiGLU()
@@ -54,10 +56,8 @@ def activate(
         tensors = gate_up, row_experts, ends, counts, None, None
         return Quantized(*_activate(tensors, alignment, activation, block, power_of_two, False))
     data, scales = split_pair("activate", "out", out)
-    check_needs_no_gradient("activate", data)
-    check_needs_no_gradient("activate", scales)
-    _activate((gate_up, row_experts, ends, counts, data, scales), alignment, activation, block, power_of_two, True)
-    torch.autograd.graph.increment_version((data, scales))
+    options = alignment, activation, block, power_of_two, True
+    _activate.into_all((data, scales), (gate_up, row_experts, ends, counts), options)
     return Quantized(data, scales)
 
 
@@ -109,6 +109,15 @@ def _checked_part(operation: str, name: str, part: View | None, shape: tuple[int
     return part
 
 
+def _allocate_result(plan: Plan, gate_up: View, counts: View | None, block: int) -> tuple[View, View]:
+    leading, columns = gate_up.shape[:-1], gate_up.shape[-1] // 2
+    if counts is None:
+        return allocate_quantized(plan, (*leading, columns), Scheme((1, block)))[:2]
+    pitch, blocks = align(max(leading[1], 1), 4), ceil_div(columns, block)
+    data = plan.allocate((*leading, columns), FP8)
+    return data, plan.allocate((*leading, blocks), torch.float32, (pitch * blocks, 1, pitch))
+
+
 def _plan_activate(
     plan: Plan,
     gate_up: View,
@@ -138,12 +147,8 @@ def _plan_activate(
     if has_out:
         data = _checked_part(name, "the data of out", data, (*leading, columns), FP8)
         scales = _checked_part(name, "the scales of out", scales, (*leading, blocks), torch.float32)
-    elif counts is not None:
-        pitch = align(max(leading[1], 1), 4)
-        data = plan.allocate((*leading, columns), FP8)
-        scales = plan.allocate((*leading, blocks), torch.float32, (pitch * blocks, 1, pitch))
     else:
-        data, scales, _ = allocate_quantized(plan, (*leading, columns), scheme)
+        data, scales = _allocate_result(plan, gate_up, counts, scheme.block[1])
     if data.numel and (groups is None or groups.layout.numel):
         views = [gate_up, data, scales]
         if groups is None and all(view.flattened(1) for view in views):
@@ -153,5 +158,11 @@ def _plan_activate(
     return () if has_out else (data, scales)
 
 
-_OPTIONAL = ("row_experts", "ends", "counts", "the data of out", "the scales of out")
-_activate = Operation("activate", ("gate_up", *_OPTIONAL), _plan_activate, optional=_OPTIONAL)
+def _results(plan: Plan, gate_up: View, _rows: View, _ends: View, counts: View | None, *rest: Any) -> tuple[View, View]:
+    *_, block, _power_of_two, _has_out = rest
+    return _allocate_result(plan, gate_up, counts, block)
+
+
+_OUT = ("the data of out", "the scales of out")
+_OPTIONAL = ("row_experts", "ends", "counts", *_OUT)
+_activate = Operation("activate", ("gate_up", *_OPTIONAL), _plan_activate, _OPTIONAL, writes=_OUT, results=_results)

@@ -102,6 +102,10 @@ def _plan_experts(
     plan_grouped(plan, ("the activation", "w2"), activated, w2, y, groups)
 
 
+def _results(plan: Plan, x: View, x_scales: View | None, *_: object) -> tuple[View]:
+    return (plan.allocate(x.shape, x.dtype if x_scales is None else torch.bfloat16),)
+
+
 def _plan_moe(
     plan: Plan,
     x: View,
@@ -126,7 +130,7 @@ def _plan_moe(
     check_activation(name, activation)
     if workspace is not None:
         check_workspace(name, workspace)
-    result = out or plan.allocate(x.shape, torch.bfloat16 if pair else x.dtype)
+    result = out or _results(plan, x, x_scales)[0]
     check_output(name, "out", result, x.shape)
     results = (result,) if out is None else ()
     if not (ids.numel and w13_data.numel):
@@ -160,4 +164,6 @@ _moe = Operation(
     ("x", "the scales of x", *_WEIGHTS, "topk_ids", "topk_weights", "expert_map", "workspace", "out"),
     _plan_moe,
     optional=("the scales of x", "expert_map", "workspace", "out"),
+    writes=("workspace", "out"),
+    results=_results,
 )

@@ -108,6 +108,16 @@ def plan_sum_slots(plan: Plan, y: View, slot_rows: View, weights: View, out: Vie
         portable.sum_slots(plan, y, slot_rows, weights, out, scale)
 
 
+def _permuted(
+    plan: Plan, x: View, x_scales: View | None, ids: View, _map: View | None, experts: int, alignment: int
+) -> tuple[View, ...]:
+    rows, columns = most_rows(ids.numel, experts, alignment), x.shape[-1]
+    block = (describe_tokens(plan.operation, x, x_scales) or ROW_SCHEME).block[-1]
+    data = plan.allocate((rows, columns), FP8)
+    scales = plan.allocate((rows, ceil_div(columns, block)), torch.float32)  # Row-major: rows arrive scattered.
+    return data, scales, *(plan.allocate(shape, torch.int32) for shape in ([experts], [rows], ids.shape))
+
+
 def _plan_permute(
     plan: Plan, x: View, x_scales: View | None, ids: View, expert_map: View | None, experts: int, alignment: int
 ) -> tuple[View, ...]:
@@ -116,14 +126,8 @@ def _plan_permute(
     if not is_number(experts) or experts not in range(1, MAX_EXPERTS + 1):
         raise bad_argument(name, "num_experts", f"be an integer from 1 to {MAX_EXPERTS}", repr(experts))
     choices, alignment = describe_choices(plan, x, ids, expert_map, int(experts)), check_alignment(name, alignment)
-    rows, columns = most_rows(ids.numel, choices.experts, alignment), x.shape[-1]
-    check_lengths(name, "the permuted x", (rows, columns))
-    block = (pair or ROW_SCHEME).block[-1]
-    data = plan.allocate((rows, columns), FP8)
-    scales = plan.allocate((rows, ceil_div(columns, block)), torch.float32)  # Row-major: rows arrive scattered.
-    ends, row_experts, slot_rows = (
-        plan.allocate(shape, torch.int32) for shape in ([choices.experts], [rows], ids.shape)
-    )
+    data, scales, ends, row_experts, slot_rows = _permuted(plan, x, x_scales, ids, None, choices.experts, alignment)
+    check_lengths(name, "the permuted x", data.shape)
     if ids.numel == 0:
         plan.compute("write the ends of no rows", torch.Tensor.zero_, ends)
     else:
@@ -131,8 +135,8 @@ def _plan_permute(
         run_counts = plan.allocate(counts_shape, torch.int32) if counts_shape else None
         routes = Routes(alignment, ends, plan.flatten("slot_rows", slot_rows), run_counts)
         plan_routes(plan, choices, routes)
-        tokens = flatten_operand(plan, "x", pair) if pair and columns else plan.flatten("x", x)
-        _plan_spread(plan, tokens, routes, Operand(data, scales, (1, block)), row_experts)
+        tokens = flatten_operand(plan, "x", pair) if pair and x.shape[-1] else plan.flatten("x", x)
+        _plan_spread(plan, tokens, routes, Operand(data, scales, (1, (pair or ROW_SCHEME).block[-1])), row_experts)
     return data, scales, ends, row_experts, slot_rows
 
 
@@ -176,6 +180,17 @@ def _plan_unpermute(
 
 
 _permute = Operation(
-    "permute", ("x", "the scales of x", "topk_ids", "expert_map"), _plan_permute, ("the scales of x", "expert_map")
+    "permute",
+    ("x", "the scales of x", "topk_ids", "expert_map"),
+    _plan_permute,
+    optional=("the scales of x", "expert_map"),
+    results=_permuted,
 )
-_unpermute = Operation("unpermute", ("y", "slot_rows", "topk_weights", "out"), _plan_unpermute, optional=("out",))
+_unpermute = Operation(
+    "unpermute",
+    ("y", "slot_rows", "topk_weights", "out"),
+    _plan_unpermute,
+    optional=("out",),
+    writes=("out",),
+    results=lambda plan, y, slot_rows, *_: [plan.allocate((*slot_rows.shape[:-1], y.shape[1]), y.dtype)],
+)

@@ -1,5 +1,7 @@
 """Sort the slots by expert: the checks of the router's choices, and the launches of the counting sort."""
 
+import torch
+
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import INDEX_DTYPES, check_dtype, check_lengths
 from anygemm.core.integers import align, ceil_div, next_power_of_two
@@ -44,7 +46,7 @@ def check_expert_count(operation: str, experts: int) -> None:
 
 def most_rows(slots: int, experts: int, alignment: int) -> int:
     """Enough sorted rows for any routing."""
-    return align(slots + min(slots, experts) * (alignment - 1), alignment)
+    return align(slots + torch.sym_min(slots, experts) * (alignment - 1), alignment)
 
 
 def run_counts_shape(slots: int, experts: int) -> tuple[int, int] | None:

@@ -1,5 +1,7 @@
 """`indexer_logits` and `paged_indexer_logits`, and the planning of every call for logits."""
 
+from typing import Any
+
 import torch
 
 from anygemm.core.formats import FLOAT_DTYPES, Pair, check_dtype, check_output, split_pair
@@ -94,6 +96,12 @@ def padded_columns(columns: int, dtype: torch.dtype) -> int:
     return align(max(columns, 1), _ROW_ALIGNMENT // dtype.itemsize)
 
 
+def allocate_logits(plan: Plan, rows: int, columns: int, dtype: torch.dtype | None) -> View:
+    """Whole rows, padding included. They are FP32 by default."""
+    dtype = dtype or torch.float32
+    return plan.allocate((rows, padded_columns(columns, dtype)), dtype)
+
+
 def suit_backend(plan: Plan, problem: Problem) -> Problem:
     """Copy what the kernels cannot load, and leave to the portable kernel what the Hopper one cannot serve."""
     q, keys = problem.q, problem.keys
@@ -148,8 +156,7 @@ def _plan_result(
     name, shape = plan.operation, (problem.q.shape[0], columns)
     if out_dtype is not None:
         check_dtype(name, "the result (out_dtype)", out_dtype, FLOAT_DTYPES)
-    dtype = out_dtype or torch.float32
-    result = out or plan.allocate((shape[0], padded_columns(columns, dtype)), dtype)
+    result = out or allocate_logits(plan, *shape, out_dtype)
     check_output(name, "out", out or result._replace(shape=shape), shape)
     check_dtype(name, "out", result.dtype, (out_dtype or result.dtype,))
     logits = Logits(result._replace(shape=shape), compressed, check_flag(name, "fill", fill))
@@ -195,5 +202,21 @@ def _plan_paged(
     return _plan_result(plan, problem, int(max_length), False, out, fill, out_dtype)
 
 
-_prefill = Operation("indexer_logits", (*PREFILL_TENSORS, "out"), _plan_prefill, optional=("out",))
-_paged = Operation("paged_indexer_logits", (*PAGED_TENSORS, "out"), _plan_paged, optional=("out",))
+def _prefill_results(plan: Plan, q: View, data: View, *rest: Any) -> tuple[View]:
+    *_, max_length, _fill, out_dtype = rest
+    return (allocate_logits(plan, q.shape[0], data.shape[0] if max_length is None else max_length, out_dtype),)
+
+
+def _paged_results(plan: Plan, q: View, cache: View, *rest: Any) -> tuple[View]:
+    *_, page_table, _out, max_length, _fill, out_dtype = rest
+    columns = page_table.shape[1] * cache.shape[1] if max_length is None else max_length
+    return (allocate_logits(plan, q.shape[0] * q.shape[1], columns, out_dtype),)
+
+
+_OUT = ("out",)
+_prefill = Operation(
+    "indexer_logits", PREFILL_TENSORS + _OUT, _plan_prefill, optional=_OUT, writes=_OUT, results=_prefill_results
+)
+_paged = Operation(
+    "paged_indexer_logits", PAGED_TENSORS + _OUT, _plan_paged, optional=_OUT, writes=_OUT, results=_paged_results
+)

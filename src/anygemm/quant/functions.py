@@ -132,5 +132,15 @@ def _plan_dequantize(plan: Plan, data: View, scales: View, dtype: torch.dtype) -
     return (plan_dequantize(plan, "quantized", describe_operand(plan.operation, "quantized", data, scales), dtype),)
 
 
-_quantize = Operation("quantize", ("x",), _plan_quantize)
-_dequantize = Operation("dequantize", ("the data of quantized", "the scales of quantized"), _plan_dequantize)
+_quantize = Operation(
+    "quantize",
+    ("x",),
+    _plan_quantize,
+    results=lambda plan, x, block, scale_dtype, _: allocate_quantized(plan, x.shape, Scheme(block, scale_dtype))[:2],
+)
+_dequantize = Operation(
+    "dequantize",
+    ("the data of quantized", "the scales of quantized"),
+    _plan_dequantize,
+    results=lambda plan, data, _, dtype: [plan.allocate(data.shape, dtype)],
+)

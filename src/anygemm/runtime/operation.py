@@ -9,10 +9,12 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from anygemm.core import settings
 from anygemm.core.errors import KernelError, SlowPathError, bad_argument
 from anygemm.core.views import ALIGNMENT, View
+from anygemm.runtime import tracing
 from anygemm.runtime.backends import choose_backend, planning_device
 from anygemm.runtime.plan import Plan
 from anygemm.runtime.program import Program, allocate_results
@@ -32,15 +34,72 @@ class Operation:
 
     `planner(plan, *views, *options)` gets a `View`, or None, for each of `tensor_names`. It checks them, adds steps
     to the plan, and returns the views of the buffers that the call should return.
+
+    To trace under `torch.compile`, an operation has a name of its own and declares `writes`, `results` or both. Its
+    options are then numbers, strings, dtypes, None, and tuples or dataclasses of them. Dynamo traces the public
+    function, so that reads no address or ContextVar, and does not branch on a size or hint that changes by batch.
+
+    Args:
+        optional: The tensors that may be None.
+        writes: The tensors that it writes: any scratch memory first, and the output last.
+        results: Takes the planner's arguments, and only allocates and returns the same buffers, with the same
+            strides. Sizes and numbers may be symbolic, and nothing has been checked. It is not called when the
+            last of `writes` is given.
+        adapt: `adapt(tensors, *options)` gives the planner's options at each call, on real tensors and numbers even
+            when compiled. It is the place to compare addresses, or to coarsen a hint.
     """
 
-    def __init__(self, name: str, tensor_names: Sequence[str], planner: Planner, optional: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        tensor_names: Sequence[str],
+        planner: Planner,
+        optional: Sequence[str] = (),
+        *,
+        writes: Sequence[str] = (),
+        results: Planner | None = None,
+        adapt: Callable[..., tuple[Hashable, ...]] | None = None,
+    ) -> None:
         self.name = name
         self.tensor_names = tensor_names
         self.planner = planner
         self.optional = optional
+        self.writes = writes
+        self.results = results
+        self.adapt = adapt
+        self.is_traceable = bool(writes or results)
+        if self.is_traceable:
+            tracing.register(self)
 
     def __call__(self, tensors: Sequence[Any], *options: Hashable) -> Sequence[torch.Tensor]:
+        if is_compiling() and self.is_traceable:
+            return tracing.call(self, tensors, options)
+        return self.run(tensors, options)
+
+    def into(self, out: torch.Tensor | None, tensors: Sequence[Any], *options: Hashable) -> torch.Tensor:
+        """For an operation whose last tensor is an optional `out`: return that, or the result in its place."""
+        if out is not None:
+            self.into_all((out,), tensors, options)
+            return out
+        if is_compiling() and self.is_traceable:
+            return tracing.call(self, (*tensors, None), options)[0]
+        return self.run((*tensors, None), options)[0]
+
+    def into_all(self, outs: Sequence[Any], tensors: Sequence[Any], options: tuple[Hashable, ...]) -> None:
+        """Write `outs`, which are the operation's last tensors."""
+        for out in outs:
+            if getattr(out, "requires_grad", False) and torch.is_grad_enabled():
+                raise bad_argument(self.name, "out", "need no gradient, as none is recorded", "requires_grad=True")
+        if is_compiling() and self.is_traceable:
+            tracing.call(self, (*tensors, *outs), options)
+        else:
+            self.run((*tensors, *outs), options)
+            torch.autograd.graph.increment_version(outs)  # Autograd may have saved what they held.
+
+    def run(self, tensors: Sequence[Any], options: tuple[Hashable, ...]) -> Sequence[torch.Tensor]:
+        """The call itself, on real tensors."""
+        if self.adapt is not None:
+            options = self.adapt(tensors, *options)
         key: list[Any] = [self, settings.fingerprint(), options]
         pointers = []
         try:
@@ -71,15 +130,6 @@ class Operation:
             if len(_programs) > MAX_PROGRAMS:
                 _programs.popitem(last=False)
         return program.run(tensors, pointers)
-
-    def into(self, out: torch.Tensor | None, tensors: Sequence[Any], *options: Hashable) -> torch.Tensor:
-        """For an operation whose last tensor is an optional `out`: return that, or the result in its place."""
-        if out is None:
-            return self((*tensors, None), *options)[0]
-        check_needs_no_gradient(self.name, out)
-        self((*tensors, out), *options)
-        torch.autograd.graph.increment_version(out)  # Autograd may have saved what it held.
-        return out
 
     def _plan(self, tensors: Sequence[Any], options: Sequence[Hashable]) -> Plan:
         current = settings.current()
@@ -129,11 +179,6 @@ class Operation:
                 raise bad_argument(self.name, name, f"be on {tensors[0].device} like the other tensors", tensor.device)
         device: torch.device = tensors[0].device
         return device
-
-
-def check_needs_no_gradient(operation: str, out: object) -> None:
-    if getattr(out, "requires_grad", False) and torch.is_grad_enabled():
-        raise bad_argument(operation, "out", "need no gradient, as none is recorded", "requires_grad=True")
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:

@@ -68,7 +68,7 @@ def _plan_sparse_attention(
     if not (is_number(value_size) and 0 <= value_size <= width and value_size == int(value_size)):
         raise bad_argument(name, "value_size", f"be an integer from 0 to the width of {width}", repr(value_size))
 
-    out, lse = plan.allocate((tokens, heads, int(value_size)), q.dtype), plan.allocate((tokens, heads), torch.float32)
+    out, lse = _results(plan, q, latent, indices, scale, int(value_size))
     if lse.numel == 0:
         return out, lse
     if chosen.numel == 0 or keys.shape[0] == 0:
@@ -81,6 +81,11 @@ def _plan_sparse_attention(
     return out, lse
 
 
+def _results(plan: Plan, q: View, _latent: View, _indices: View, _scale: float, value_size: int) -> tuple[View, View]:
+    tokens, heads, _ = q.shape
+    return plan.allocate((tokens, heads, value_size), q.dtype), plan.allocate((tokens, heads), torch.float32)
+
+
 def _without_head_axis(view: View) -> View:
     """Engines keep an axis for the one key head."""
     if view.ndim == 3 and view.shape[1] == 1:
@@ -88,4 +93,4 @@ def _without_head_axis(view: View) -> View:
     return view
 
 
-_sparse_attention = Operation("sparse_attention", ("q", "latent", "indices"), _plan_sparse_attention)
+_sparse_attention = Operation("sparse_attention", ("q", "latent", "indices"), _plan_sparse_attention, results=_results)

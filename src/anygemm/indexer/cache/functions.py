@@ -18,9 +18,9 @@ from anygemm.core.settings import check_flag
 from anygemm.core.views import View
 from anygemm.indexer.cache import launch, reference
 from anygemm.indexer.checks import check_length
-from anygemm.indexer.keys import describe_cache
+from anygemm.indexer.keys import SCALE_BYTES, describe_cache
 from anygemm.quant.scheme import Scheme
-from anygemm.runtime.operation import Operation, check_needs_no_gradient
+from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
 _FLOOR = 1e-4  # The engines' own kernels use it, so a cache holds the same scales whichever wrote it.
@@ -67,10 +67,7 @@ def gather_keys(
     if out is None:
         return Quantized(*_gather((cache, page_table, cu_lengths, None, None), total, False))
     data, scales = split_pair("gather_keys", "out", out)
-    check_needs_no_gradient("gather_keys", data)
-    check_needs_no_gradient("gather_keys", scales)
-    _gather((cache, page_table, cu_lengths, data, scales), total, True)
-    torch.autograd.graph.increment_version((data, scales))
+    _gather.into_all((data, scales), (cache, page_table, cu_lengths), (total, True))
     return Quantized(data, scales)
 
 
@@ -115,13 +112,17 @@ def _plan_gather(
     if has_out:
         data, scales = _checked_out(name, data, scales, rows, head_size)
     elif rows is not None:
-        data, scales = plan.allocate((rows, head_size), FP8), plan.allocate((rows,), torch.float32)
+        data, scales = _allocate_keys(plan, cache, rows)
     else:
         raise bad_argument(name, "total or out", "be given, as cu_lengths is read on the device only", "neither")
     if data.numel and requests and paged.capacity:
         backend = reference if plan.backend == "reference" else launch
         backend.plan_gather(plan, paged, page_table, cu_lengths, data, scales)
     return () if has_out else (data, scales)
+
+
+def _allocate_keys(plan: Plan, cache: View, rows: int) -> tuple[View, View]:
+    return plan.allocate((rows, cache.shape[-1] - SCALE_BYTES), FP8), plan.allocate((rows,), torch.float32)
 
 
 def _checked_out(
@@ -138,5 +139,12 @@ def _checked_out(
     return data, scales._replace(shape=(rows,), strides=scales.strides[:1])
 
 
-_store = Operation("store_keys", ("keys", "slots", "cache"), _plan_store)
-_gather = Operation("gather_keys", ("cache", "page_table", "cu_lengths", *_OUT), _plan_gather, optional=_OUT)
+_store = Operation("store_keys", ("keys", "slots", "cache"), _plan_store, writes=("cache",))
+_gather = Operation(
+    "gather_keys",
+    ("cache", "page_table", "cu_lengths", *_OUT),
+    _plan_gather,
+    optional=_OUT,
+    writes=_OUT,
+    results=lambda plan, cache, _table, _lengths, _data, _scales, total, _: _allocate_keys(plan, cache, total),
+)

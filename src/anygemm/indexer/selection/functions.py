@@ -1,5 +1,8 @@
 """`select_topk`, `indexer_topk` and `paged_indexer_topk`: their checks and plans."""
 
+import math
+from typing import Any
+
 import torch
 
 from anygemm.core.errors import bad_argument
@@ -183,6 +186,23 @@ def _plan_paged(
     return _plan_from_queries(plan, problem, out, k, as_slots)
 
 
-_select = Operation("select_topk", ("logits", "starts", "ends", "out"), _plan_select, ("starts", "ends", "out"))
-_prefill = Operation("indexer_topk", (*PREFILL_TENSORS, "out"), _plan_prefill, optional=("out",))
-_paged = Operation("paged_indexer_topk", (*PAGED_TENSORS, "out"), _plan_paged, optional=("out",))
+def _results_from_queries(plan: Plan, q: View, *rest: Any) -> tuple[View]:
+    *_, k, _max_length, _as_slots = rest
+    return (plan.allocate((math.prod(q.shape[:-2]), k), torch.int32),)
+
+
+_OUT = ("out",)
+_select = Operation(
+    "select_topk",
+    ("logits", "starts", "ends", "out"),
+    _plan_select,
+    optional=("starts", "ends", "out"),
+    writes=_OUT,
+    results=lambda plan, logits, _starts, _ends, _out, k: [plan.allocate((logits.shape[0], k), torch.int32)],
+)
+_prefill = Operation(
+    "indexer_topk", PREFILL_TENSORS + _OUT, _plan_prefill, optional=_OUT, writes=_OUT, results=_results_from_queries
+)
+_paged = Operation(
+    "paged_indexer_topk", PAGED_TENSORS + _OUT, _plan_paged, optional=_OUT, writes=_OUT, results=_results_from_queries
+)

@@ -1,0 +1,58 @@
+"""A call's options as arguments of a custom op: a text that means the same in any process, and the numbers in it.
+
+Numbers travel apart from the text so that they can be symbolic.
+"""
+
+import ast
+import dataclasses
+import functools
+import pkgutil
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from anygemm.core.errors import bad_argument
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+
+
+def encode(operation: str, value: Any, numbers: list[Any]) -> str:
+    """A Python literal with `...` for each number, which is added to `numbers`, and a dict for each named thing."""
+    if value is None or isinstance(value, (bool, str)):
+        return repr(value)
+    if isinstance(value, _NUMBERS):
+        numbers.append(value)
+        return "..."
+    if isinstance(value, torch.dtype):
+        return f"{{'{value}': None}}"
+    if type(value) in (tuple, list):
+        items = "".join([f"{encode(operation, item, numbers)}," for item in value])
+        return f"({items})" if type(value) is tuple else f"[{items}]"
+    if isinstance(value, tuple):
+        fields = tuple(value)
+    elif hasattr(value, "__dataclass_fields__") and not isinstance(value, type):
+        fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+    else:
+        expected = "be made of Python's numbers, strings and dtypes under torch.compile"
+        raise bad_argument(operation, "each option", expected, type(value).__name__)
+    return f"{{'{type(value).__module__}:{type(value).__name__}': {encode(operation, fields, numbers)}}}"
+
+
+def decode(text: str, numbers: Sequence[Any]) -> Any:
+    return _build(_parse(text), iter(numbers))
+
+
+_parse = functools.cache(ast.literal_eval)
+_resolve = functools.cache(pkgutil.resolve_name)
+
+
+def _build(item: Any, numbers: Iterator[Any]) -> Any:
+    if item is ...:
+        return next(numbers)
+    if isinstance(item, (tuple, list)):
+        return type(item)([_build(each, numbers) for each in item])
+    if isinstance(item, dict):
+        ((name, fields),) = item.items()
+        return _resolve(name) if fields is None else _resolve(name)(*_build(fields, numbers))
+    return item

@@ -1,0 +1,129 @@
+"""How `torch.compile` sees an operation: as a call of one of three custom ops, which runs it by name."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from anygemm.core.device import Device
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import UE8M0
+from anygemm.core.settings import Settings
+from anygemm.core.views import View
+from anygemm.runtime.options import decode, encode
+from anygemm.runtime.plan import Plan
+from anygemm.runtime.program import allocate_results
+
+if TYPE_CHECKING:
+    from anygemm.runtime.operation import Operation
+
+# A call has one of these letters for each of its tensors.
+_ABSENT, _READ, _READ_UE8M0, _WRITTEN = "-rew"
+
+operations: dict[str, "Operation"] = {}
+
+
+def register(operation: "Operation") -> None:
+    if operations.setdefault(operation.name, operation) is not operation:
+        raise ValueError(f"two operations are named {operation.name}, and a compiled graph knows them by name")
+
+
+def call(operation: "Operation", tensors: Sequence[Any], options: Sequence[Any]) -> Sequence[torch.Tensor]:
+    """Dynamo traces this function."""
+    roles, read, written = "", [], []
+    for name, tensor in zip(operation.tensor_names, tensors, strict=True):
+        if tensor is None and name in operation.optional:
+            roles += _ABSENT
+            continue
+        if not isinstance(tensor, torch.Tensor):
+            raise bad_argument(operation.name, name, "be a tensor", type(tensor).__name__)
+        plain = tensor.detach() if tensor.requires_grad else tensor
+        if name in operation.writes:
+            roles += _WRITTEN
+            written.append(plain)
+        elif plain.dtype == UE8M0:  # Inductor fails on an op that writes one tensor and reads one of this type.
+            roles += _READ_UE8M0
+            read.append(plain.view(torch.uint8))
+        else:
+            roles += _READ
+            read.append(plain)
+    numbers: list[Any] = []
+    arguments = operation.name, roles, encode(operation.name, options, numbers), numbers, read
+    if not written:
+        return list(torch.ops.anygemm.compute(*arguments))
+    if operation.results is None or roles[operation.tensor_names.index(operation.writes[-1])] == _WRITTEN:
+        torch.ops.anygemm.write(*arguments, written)
+        return ()
+    return [torch.ops.anygemm.compute_with_scratch(*arguments, written)]
+
+
+def _tensors(roles: str, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
+    reads, writes = iter(read), iter(written)
+    found = [None if role == _ABSENT else next(writes if role == _WRITTEN else reads) for role in roles]
+    return [t.view(UE8M0) if t is not None and role == _READ_UE8M0 else t for role, t in zip(roles, found, strict=True)]
+
+
+def _run(
+    name: str,
+    roles: str,
+    options: str,
+    numbers: Sequence[Any],
+    read: Sequence[torch.Tensor],
+    written: Sequence[torch.Tensor] = (),
+) -> list[torch.Tensor]:
+    results = operations[name].run(_tensors(roles, read, written), decode(options, numbers))
+    if written:
+        torch.autograd.graph.increment_version(written)
+    return list(results)
+
+
+def _infer(
+    name: str,
+    roles: str,
+    options: str,
+    numbers: Sequence[Any],
+    read: Sequence[torch.Tensor],
+    written: Sequence[torch.Tensor] = (),
+) -> list[torch.Tensor]:
+    """The results of a call on fake tensors. The call is checked when it runs, or here if it has no results."""
+    operation, tensors = operations[name], _tensors(roles, read, written)
+    assert operation.results is not None
+    views = [None if t is None else View(slot, tuple(t.shape), t.stride(), t.dtype) for slot, t in enumerate(tensors)]
+    plan = _blank_plan(name, len(tensors))
+    try:
+        plan.results = tuple(operation.results(plan, *views, *decode(options, numbers)))
+        return allocate_results(plan, read[0].device)
+    except Exception:
+        examples = [view and _example(view) for view in views]
+        operation.planner(_blank_plan(name, len(tensors)), *examples, *decode(options, [*map(_specialised, numbers)]))
+        raise
+
+
+def _blank_plan(name: str, inputs: int) -> Plan:
+    return Plan(name, Device("cpu", "CPU"), Settings(), "reference", "it is traced", inputs)
+
+
+def _example(view: View) -> View:
+    return view._replace(shape=tuple(map(int, view.shape)), strides=tuple(map(int, view.strides)))
+
+
+def _specialised(number: Any) -> Any:
+    return float(number) if isinstance(number, (float, torch.SymFloat)) else int(number)
+
+
+def _define(name: str, rest_of_schema: str, run: Any, infer: Any) -> None:
+    schema = f"{name}(str operation, str roles, str options, Scalar[] numbers, Tensor[] read{rest_of_schema}"
+    _library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"anygemm::{name}", infer, lib=_library)
+
+
+def _write(*arguments: Any) -> None:
+    _run(*arguments)
+
+
+_library = torch.library.Library("anygemm", "DEF")
+_define("compute", ") -> Tensor[]", _run, _infer)
+_define("write", ", Tensor(a!)[] written) -> ()", _write, lambda *_: None)
+# An op that writes cannot return a list.
+_define("compute_with_scratch", ", Tensor(a!)[] written) -> Tensor", lambda *a: _run(*a)[0], lambda *a: _infer(*a)[0])
