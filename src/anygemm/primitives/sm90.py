@@ -229,7 +229,7 @@ def _coordinates(first: int, count: int) -> str:
 
 
 @gluon.jit
-def _map_address(MAP: gl.constexpr) -> gl.tensor:
+def map_address(MAP: gl.constexpr) -> gl.tensor:
     TEXT: gl.constexpr = f"mov.b64 $0, {MAP}; cvta.param.u64 $0, $0;"
     return gl.inline_asm_elementwise(TEXT, "=l", [], gl.int64, is_pure=True, pack=1)
 
@@ -237,13 +237,46 @@ def _map_address(MAP: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def prefetch_map(MAP: gl.constexpr) -> None:
     TEXT: gl.constexpr = f"{_ONE_LANE} prefetch.tensormap [$1];"
-    execute(TEXT, ",l", (_map_address(MAP),))
+    execute(TEXT, ",l", (map_address(MAP),))
+
+
+@gluon.jit
+def draft_map(draft: gl.tensor, MAP: gl.constexpr) -> None:
+    """The warp copies a tensor map to 128 aligned bytes of shared memory, where `edit_map` can change it."""
+    TEXT: gl.constexpr = ".reg .b32 word; ld.b32 word, [$2]; st.shared.b32 [$1], word;"
+    execute(TEXT, ",r,l", (draft + 4 * lane(), map_address(MAP) + 4 * lane()))
+    sync_warp()
+
+
+@gluon.jit
+def edit_map(draft: gl.tensor, FIELD: gl.constexpr, AXIS: gl.constexpr, value: gl.tensor) -> None:
+    """FIELD is "global_address" with no AXIS, "global_dim" in 32 bits, or "global_stride" in bytes."""
+    BITS: gl.constexpr = value.dtype.primitive_bitwidth
+    WHICH: gl.constexpr = "" if AXIS is None else f"{AXIS}, "
+    TEXT: gl.constexpr = f"{_ONE_LANE} tensormap.replace.tile.{FIELD}.shared::cta.b1024.b{BITS} [$1], {WHICH}$2;"
+    execute(TEXT, ",r,l" if BITS == 64 else ",r,r", (draft, value))
+
+
+@gluon.jit
+def publish_map(tensor_map: gl.tensor, draft: gl.tensor) -> None:
+    """The warp copies a draft to global memory. The warp that loads by it calls `acquire_map` first."""
+    TEXT: gl.constexpr = """bar.warp.sync 0xffffffff;
+        tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [$1], [$2], 128;"""
+    execute(TEXT, ",l,r", (tensor_map, draft))
+
+
+@gluon.jit
+def acquire_map(tensor_map: gl.tensor) -> None:
+    """The empty bulk group keeps ptxas from moving a load ahead of the fence."""
+    TEXT: gl.constexpr = """fence.proxy.tensormap::generic.acquire.gpu [$1], 128;
+        cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"""
+    execute(TEXT, ",l", (tensor_map,))
 
 
 @gluon.jit
 def load_box(
     destination: gl.tensor,
-    MAP: gl.constexpr,
+    tensor_map: gl.tensor,
     corner: gl.tuple,
     barrier: gl.tensor,
     policy: gl.tensor,
@@ -259,7 +292,7 @@ def load_box(
         cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes{MULTICAST}.L2::cache_hint
         [$1], [$2, {_coordinates(5, len(corner))}], [$3]{BLOCKS}, $4;"""
     CONSTRAINTS: gl.constexpr = ",r,l,r,l,r,r,r" if len(corner) == 3 else ",r,l,r,l,r,r"
-    execute(TEXT, CONSTRAINTS, (destination, _map_address(MAP), barrier, policy) + corner)
+    execute(TEXT, CONSTRAINTS, (destination, tensor_map, barrier, policy) + corner)
 
 
 @gluon.jit
@@ -281,7 +314,7 @@ def store_box(MAP: gl.constexpr, corner: gl.tuple, source: gl.tensor, ADD: gl.co
     REDUCE: gl.constexpr = f"cp.reduce.async.bulk.tensor.{len(corner)}d.global.shared::cta.add"
     TEXT: gl.constexpr = f"{_ONE_LANE} {REDUCE if ADD else COPY}.bulk_group [$1, {_coordinates(3, len(corner))}], [$2];"
     CONSTRAINTS: gl.constexpr = ",l,r,r,r,r" if len(corner) == 3 else ",l,r,r,r"
-    execute(TEXT, CONSTRAINTS, (_map_address(MAP), source) + corner)
+    execute(TEXT, CONSTRAINTS, (map_address(MAP), source) + corner)
 
 
 @gluon.jit

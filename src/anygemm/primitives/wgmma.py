@@ -1,4 +1,4 @@
-"""FP8 warpgroup MMA of any width, and moving its results.
+"""FP8 and BF16 warpgroup MMA of any width, and moving its results.
 
 A Gluon tensor's sides are powers of two, so an accumulator is a tuple of chunks: tensors of 16 columns, of which
 each warp holds 16 rows and each thread 8 values. It may also be a tuple of scalars, a thread's registers one by one:
@@ -29,16 +29,23 @@ def _tied_constraints(count: int, integers: int) -> str:
 
 
 @gluon.constexpr_function
-def _multiply_text(width: int, depth: int, pack: int) -> str:
-    """Operands, `pack` numbers each: the results, their tied inputs, the right descriptor, then the left."""
-    results, right, left = ", ".join([f"${index}" for index in range(width // 2)]), width, width + pack
+def _multiply_text(width: int, size: int, pack: int, overwrites: bool, transposes: tuple[bool, ...]) -> str:
+    """Operands, `pack` numbers each: the results, their tied inputs, the right descriptor, then the left.
+
+    `size` is the depth in bytes. `transposes` is empty in FP8, and in BF16 has an item for each operand.
+    """
+    results = ", ".join([f"${index}" for index in range(width // 2)])
+    kind = "k16.f32.bf16.bf16" if transposes else "k32.f32.e4m3.e4m3"
+    flags = "".join([f", {int(transposed)}" for transposed in transposes])
     text = "{ .reg .b64 left, right; .reg .b32 low; wgmma.fence.sync.aligned;\n"
-    for step in range(depth // 32):
-        # A descriptor's high word: 1024 bytes from one group of 8 rows to the next, and the 128-byte swizzle.
-        text += f"add.s32 low, ${right}, {2 * step}; mov.b64 right, {{low, 0x40000040}};\n"
-        text += f"add.s32 low, ${left}, {2 * step}; mov.b64 left, {{low, 0x40000040}};\n"
-        text += f"wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 {{{results}}}, left, right, "
-        text += f"{1 if step else 0}, 1, 1;\n"
+    for step in range(size // 32):
+        for name, operand, side in (("right", width, 1), ("left", width + pack, 0)):
+            # Transposed, a step is 16 rows of 128 bytes, and 8192 bytes lead from one square of 64 to the next.
+            offset = (512 << 16) + 128 * step if transposes and transposes[side] else 2 * step
+            # The high word: 1024 bytes from one group of 8 rows to the next, and the 128-byte swizzle.
+            text += f"add.s32 low, ${operand}, {offset}; mov.b64 {name}, {{low, 0x40000040}};\n"
+        text += f"wgmma.mma_async.sync.aligned.m64n{width}{kind} {{{results}}}, left, right, "
+        text += f"{0 if overwrites and not step else 1}, 1, 1{flags};\n"
     return text + "wgmma.commit_group.sync.aligned; }"
 
 
@@ -59,11 +66,36 @@ def start(left: gl.tensor, right: gl.tensor, scratch: gl.tuple, DEPTH: gl.conste
 
     The result overwrites `scratch`: given fresh registers, ptxas overlaps two products and spills.
     """
-    PACK: gl.constexpr = 8 if len(scratch[0].shape) else 1
-    TEXT: gl.constexpr = _multiply_text(2 * PACK * len(scratch), DEPTH, PACK)
-    CONSTRAINTS: gl.constexpr = _tied_constraints(PACK * len(scratch), 2 * PACK)
+    return _multiply(left, right, scratch, DEPTH, True, ())
+
+
+@gluon.jit
+def add_bf16(
+    left: gl.tensor,
+    right: gl.tensor,
+    totals: gl.tuple,
+    OVERWRITES: gl.constexpr,
+    LEFT_TRANSPOSED: gl.constexpr,
+    RIGHT_TRANSPOSED: gl.constexpr,
+) -> gl.tuple:
+    """Like `start`, for a product 64 deep that is added to `totals`. Those may still be in flight."""
+    return _multiply(left, right, totals, 128, OVERWRITES, (LEFT_TRANSPOSED, RIGHT_TRANSPOSED))
+
+
+@gluon.jit
+def _multiply(
+    left: gl.tensor,
+    right: gl.tensor,
+    results: gl.tuple,
+    BYTES: gl.constexpr,
+    OVERWRITES: gl.constexpr,
+    TRANSPOSES: gl.constexpr,
+) -> gl.tuple:
+    PACK: gl.constexpr = 8 if len(results[0].shape) else 1
+    TEXT: gl.constexpr = _multiply_text(2 * PACK * len(results), BYTES, PACK, OVERWRITES, TRANSPOSES)
+    CONSTRAINTS: gl.constexpr = _tied_constraints(PACK * len(results), 2 * PACK)
     return gl.inline_asm_elementwise(
-        TEXT, CONSTRAINTS, scratch + (right, left), (gl.float32,) * len(scratch), is_pure=False, pack=PACK
+        TEXT, CONSTRAINTS, results + (right, left), (gl.float32,) * len(results), is_pure=False, pack=PACK
     )
 
 

@@ -1,19 +1,25 @@
 """Turn a dense problem and its tiling into a launch of the Hopper kernel."""
 
-import torch
-
 from anygemm.core.integers import ceil_div, reciprocal
+from anygemm.core.views import View
 from anygemm.gemm.hopper import launch
 from anygemm.gemm.hopper.records import BAND_ROWS, DenseSchedule, Work
-from anygemm.gemm.hopper.tiling import Demands, Tiling, choose_tiling, lay_out_memory
-from anygemm.gemm.problem import K_BLOCK, Problem
+from anygemm.gemm.hopper.tiling import Tiling, choose_tiling, lay_out_memory
+from anygemm.gemm.problem import Gaps, Problem
 from anygemm.runtime.kernels import Long
 from anygemm.runtime.plan import Plan
 
 
+def stores_gaps(gaps: Gaps, out: View) -> bool:
+    """The kernel moves whole strips of its TMA stores."""
+    return launch.staged_size(out) > 0 and gaps.left % 64 == gaps.right % 64 == gaps.middle % 8 == 0
+
+
 def plan_gemm(plan: Plan, problem: Problem) -> None:
-    (m, n, k), a, b, out, addend, bias, _, _ = problem
-    demands = Demands(problem.scale_depth, min(b.block[0], 128), launch.staged_size(out), bool(addend and bias))
+    (m, n, k), a, b, out, addend, bias, alpha, gaps = problem
+    demands = launch.demands(a, b, launch.staged_size(out))._replace(
+        adds_twice=bool(addend and bias), can_swap=not gaps
+    )
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
         tiling = choose_tiling(m, n, k, demands, plan.device, plan.sms, plan.settings.deterministic)
@@ -23,18 +29,16 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     down, across = tiling.extent(m, n)
     memory, shared_memory = lay_out_memory(tiling, demands, plan.device.shared_memory)
     staged = demands.staged_size > 0 and not tile.swapped
-    epilogue = "store_staged" if staged else "store_direct"
-    if staged and addend == out and out.dtype == torch.float32 and bias is None:
-        epilogue, addend = "add_staged", None
+    output, epilogue = launch.output(out, tile, staged, addend, bias, alpha, gaps)
 
     # TMA fills rows past the end slowly, and the stale rows that a shorter box leaves are never stored.
     right_box = min(tile.columns, columns) if sharers == 1 else tile.columns // 2
     arguments = {
         "left": launch.side("left_map", left, min(tile.rows, rows), read_once=across == 1),
         "right": launch.side("right_map", right, right_box, read_once=down == 1),
-        "output": launch.output(out, addend, bias, tile, staged),
+        "output": output,
         "schedule": _schedule(rows, columns, down, across, min(down, BAND_ROWS // (tile.rows * sharers))),
-        "work": Work(k, splits, *divmod(ceil_div(k, K_BLOCK), splits), sharers),
+        "work": Work(k, splits, *divmod(ceil_div(k, tile.depth), splits), sharers),
         "memory": memory,
     }
     cluster = splits * sharers

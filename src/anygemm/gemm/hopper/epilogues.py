@@ -25,7 +25,7 @@ def store_direct(
     rows, columns = _coordinates(place.row, place.column, TILE)
     pointers = pointer + _offsets(rows, output.row_stride, columns, output.column_stride)
     for chunk in gl.static_range(PASS * len(chunks), (PASS + 1) * len(chunks)):
-        values = _with_addends(chunks[chunk % len(chunks)], output, place, chunk * wgmma.CHUNK, TILE)
+        values = _finished(chunks[chunk % len(chunks)], output, place, chunk * wgmma.CHUNK, TILE)
         inside = (rows < place.reach) & (columns < place.column_end - chunk * wgmma.CHUNK)
         gl.store(pointers + _skip(chunk * wgmma.CHUNK, output.column_stride), values, inside)
 
@@ -48,15 +48,14 @@ def store_staged(
         chunks, first = _with_zero_tail(totals[PASS], place, warp, TILE), place.column + PASS * TILE.width
         sm90.wait_for_stores()
         for chunk in gl.static_range(len(chunks)):
-            values = _with_addends(chunks[chunk], output, place, PASS * TILE.width + chunk * wgmma.CHUNK, TILE).to(
-                DTYPE
-            )
+            values = _finished(chunks[chunk], output, place, PASS * TILE.width + chunk * wgmma.CHUNK, TILE)
             if SIZE == 2:
-                wgmma.store_halves(values, _staging_address(memory, warp, chunk, SIZE, TILE))
+                wgmma.store_halves(values.to(DTYPE), _staging_address(memory, warp, chunk, SIZE, TILE))
             else:
                 wgmma.store_floats(values, _staging_address(memory, warp, chunk, SIZE, TILE))
         matrix = () if output.expert_stride is None else (place.expert,)
-        _send_strips(output.map, first, (place.row + 16 * warp,) + matrix, memory, warp, SIZE, ADD, TILE)
+        gaps = () if output.gap_period is None else (output.gap_period, output.gap_start, output.gap_width)
+        _send_strips(output.map, first, gaps, (place.row + 16 * warp,) + matrix, memory, warp, SIZE, ADD, TILE)
 
 
 @gluon.jit
@@ -81,7 +80,7 @@ def store_gated(
         sm90.wait_for_stores()
         for chunk in gl.static_range(len(chunks)):
             wgmma.store_codes(chunks[chunk] * factor, _staging_address(memory, warp, chunk, 1, TILE))
-        _send_strips(output.map, place.column, (place.row + 16 * warp,), memory, warp, 1, False, TILE)
+        _send_strips(output.map, place.column, (), (place.row + 16 * warp,), memory, warp, 1, False, TILE)
         rows = place.row + gl.arange(0, TILE.rows, gl.SliceLayout(1, wgmma.layout(TILE.rows)))
         offsets = _offsets(rows, output.row_stride, place.column // TILE.width, output.column_stride)
         gl.store(output.scales + offsets, scale, rows < place.row_end)
@@ -124,6 +123,7 @@ def _staging_address(
 def _send_strips(
     MAP: gl.constexpr,
     column: gl.tensor,
+    gaps: gl.tuple,
     row: gl.tuple,
     memory: Memory,
     warp: gl.tensor,
@@ -135,7 +135,11 @@ def _send_strips(
     WIDTH: gl.constexpr = TILE.width
     sm90.publish_to_copy_engine()
     for first in gl.static_range(0, WIDTH, STRIP):
-        sm90.store_box(MAP, (column + first,) + row, memory.staging + (warp * WIDTH + first) * (16 * SIZE), ADD)
+        destination = column + first
+        if len(gaps) > 0:
+            period, start, width = gaps
+            destination += (destination + period - start) // period * width
+        sm90.store_box(MAP, (destination,) + row, memory.staging + (warp * WIDTH + first) * (16 * SIZE), ADD)
     sm90.commit_stores()
 
 
@@ -160,11 +164,11 @@ def _coordinates(row: gl.tensor, column: gl.tensor, TILE: gl.constexpr) -> tuple
 
 
 @gluon.jit
-def _with_addends(
-    values: gl.tensor, output: Output, place: Place, FIRST: gl.constexpr, TILE: gl.constexpr
-) -> gl.tensor:
-    """For the chunk that starts at the tile's column FIRST."""
+def _finished(values: gl.tensor, output: Output, place: Place, FIRST: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
+    """With alpha, bias and addend, for the chunk that starts at the tile's column FIRST."""
     rows, columns = _coordinates(place.row, place.column, TILE)
+    if output.alpha is not None:
+        values *= output.alpha
     if output.bias is not None:
         if TILE.swapped:
             bias = gl.load(output.bias + rows.to(gl.int64) * output.bias_stride, rows < place.row_end)
@@ -173,8 +177,11 @@ def _with_addends(
             bias = gl.load(biases + _skip(FIRST, output.bias_stride), columns < place.column_end - FIRST)
         values += bias.to(gl.float32)
     if output.addend is not None:
-        addends = output.addend + _offsets(rows, output.addend_row_stride, columns, output.addend_column_stride)
-        inside = (rows < place.row_end) & (columns < place.column_end - FIRST)
+        addends = output.addend
+        if output.addend_expert_stride is not None:
+            addends += place.expert.to(gl.int64) * output.addend_expert_stride
+        addends += _offsets(rows, output.addend_row_stride, columns, output.addend_column_stride)
+        inside = (rows < place.reach) & (columns < place.column_end - FIRST)
         values += gl.load(addends + _skip(FIRST, output.addend_column_stride), inside).to(gl.float32)
     return values
 

@@ -30,10 +30,10 @@ def fuses_gating(plan: Plan, a_block: int, b: Operand, groups: Groups) -> bool:
 
 
 def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
-    (_, n, k), a, b, out, groups, sources, gating, _ = problem
+    (_, n, k), a, b, out, groups, sources, gating, addend = problem
     experts = b.data.shape[0]
     can_stage = groups.kind == "counts" or groups.alignment % 16 == 0  # A warp stores 16 rows, all of one expert.
-    demands = Demands(problem.scale_depth, min(b.block[1], 128), launch.staged_size(out) * can_stage)
+    demands = launch.demands(a, b, launch.staged_size(out) * can_stage)._replace(adds_twice=addend is not None)
     if gating and (fused := gating_tile(demands)):
         tile = fused
     elif isinstance(plan.settings.tiling, Tiling):
@@ -47,18 +47,19 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
 
     most_rows = 1.3 * groups.expected_rows
     left = launch.side("left_map", a, min(max(next_power_of_two(int(most_rows)), 16), 64), read_once=False)
-    epilogue = "store_gated" if gating else "store_staged" if demands.staged_size else "store_direct"
+    staged = demands.staged_size > 0
+    output, epilogue = (
+        (_gated(out, gating, tile), "store_gated") if gating else launch.output(out, tile, staged, addend)
+    )
     arguments = {
         "left": _gathering(plan, left, a.data, sources) if sources else left,
         "right": launch.side("right_map", b, min(tile.result_columns, n), read_once=most_rows <= tile.rows),
-        "output": _gated(out, gating, tile)
-        if gating
-        else launch.output(out, None, None, tile, demands.staged_size > 0),
+        "output": output,
         "layout": layout,
-        "work": Work(k, Hinted(1), ceil_div(k, K_BLOCK), 0, Hinted(1)),
+        "work": Work(k, Hinted(1), ceil_div(k, tile.depth), 0, Hinted(1)),
         "memory": memory,
     }
-    ending = f"fused {form}" if gating else "TMA stores" if demands.staged_size else "direct stores"
+    ending = f"fused {form}" if gating else "TMA stores" if staged else "direct stores"
     options = {
         "grid": min(problem.most_tiles_down(tile.rows) * layout.across, plan.sms),
         "shared_memory": shared_memory,

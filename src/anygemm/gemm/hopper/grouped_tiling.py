@@ -10,7 +10,7 @@ from typing import NamedTuple
 from anygemm.core.integers import align, ceil_div
 from anygemm.gemm.hopper.records import Tile
 from anygemm.gemm.hopper.tiling import BYTES_PER_MICROSECOND, Demands, fitted_tiles, tile_overhead
-from anygemm.gemm.problem import GATED_BLOCK, K_BLOCK
+from anygemm.gemm.problem import GATED_BLOCK
 
 _SPREAD = (0.76, 0.88, 1.0, 1.12, 1.24)  # Of experts' rows around their mean.
 _HALF_TILE = 0.7  # The time of a tile in which one of two warpgroups stands by.
@@ -28,7 +28,8 @@ class Load(NamedTuple):
 
 def candidate_tiles(demands: Demands) -> dict[Tile, float]:
     """The warp that copies the column scales may have to gather too, which leaves it registers for 64 of them."""
-    return {tile: time for tile, time in fitted_tiles(demands).items() if not tile.swapped and tile.column_scales <= 64}
+    tiles = fitted_tiles(demands._replace(can_swap=False))
+    return {tile: time for tile, time in tiles.items() if tile.column_scales <= 64 or not tile.is_scaled}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -57,9 +58,9 @@ def _time(tile: Tile, block_time: float, load: Load, sms: int) -> float:
     down = sum(ceil_div(align(count, alignment), tile.rows) for count in counts) / len(counts)
     halves = sum(tile.rows == 128 and count <= 64 for count in counts) / len(counts)
     tiles = busy * down * ceil_div(n, tile.columns)
-    tile_time = ceil_div(k, K_BLOCK) * block_time * (1 - (1 - _HALF_TILE) * halves / down)
+    tile_time = ceil_div(k, tile.depth) * block_time * (1 - (1 - _HALF_TILE) * halves / down)
     tile_time += tile_overhead(tile)
     computing = max(tiles / sms, 1) * tile_time
-    moving = (busy * n * k + experts * mean * (k + 2 * n)) / BYTES_PER_MICROSECOND
+    moving = (tile.itemsize * (busy * n + experts * mean) * k + 2 * experts * mean * n) / BYTES_PER_MICROSECOND
     overlapped: float = (computing**4 + moving**4) ** 0.25
     return overlapped + _TAIL * tile_time * (tiles > sms)

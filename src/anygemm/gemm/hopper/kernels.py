@@ -7,7 +7,7 @@ from anygemm.gemm.hopper import epilogues, ring, schedulers
 from anygemm.gemm.hopper.consumer import consume
 from anygemm.gemm.hopper.producer import produce
 from anygemm.gemm.hopper.records import DenseSchedule, Memory, Output, Side, Work
-from anygemm.gemm.layout import Layout
+from anygemm.gemm.layout import DepthLayout, Layout
 from anygemm.primitives import sm90
 
 
@@ -37,6 +37,20 @@ def hopper_grouped_gemm(
     TILE: gl.constexpr,
 ) -> None:
     _run_roles(left, right, output, layout, work, memory, schedulers.GROUPED, getattr(epilogues, EPILOGUE), TILE)
+
+
+@gluon.jit
+def hopper_k_grouped_gemm(
+    left: Side,
+    right: Side,
+    output: Output,
+    layout: DepthLayout,
+    work: Work,
+    memory: Memory,
+    EPILOGUE: gl.constexpr,
+    TILE: gl.constexpr,
+) -> None:
+    _run_roles(left, right, output, layout, work, memory, schedulers.K_GROUPED, getattr(epilogues, EPILOGUE), TILE)
 
 
 @gluon.jit

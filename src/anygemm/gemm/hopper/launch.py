@@ -1,13 +1,15 @@
-"""What the dense and the grouped launch of the Hopper kernel have in common."""
+"""What the launches of the Hopper kernel have in common."""
 
 from typing import Any
 
-from anygemm.core.formats import Operand
-from anygemm.core.integers import log2
+import torch
+
+from anygemm.core.integers import align, log2
 from anygemm.core.views import ALIGNMENT, View
-from anygemm.gemm.hopper.records import LOADER_WARPS, Output, Side, Tile
-from anygemm.gemm.problem import K_BLOCK
-from anygemm.runtime.kernels import KernelCall, Long, Matrices, Pointer, TensorMap, cache_policy
+from anygemm.gemm.hopper.records import LOADER_WARPS, SQUARE, Output, Side, Tile
+from anygemm.gemm.hopper.tiling import Demands
+from anygemm.gemm.problem import K_BLOCK, Factor, Gaps, Unscaled, scale_depth
+from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer, TensorMap, cache_policy
 
 
 def staged_size(out: View) -> int:
@@ -16,30 +18,48 @@ def staged_size(out: View) -> int:
     return size if out.has_aligned_rows and out.shape[-1] * size % ALIGNMENT == 0 else 0
 
 
-def side(symbol: str, operand: Operand, box_rows: int, read_once: bool) -> Side:
-    data, scales, block = operand
-    experts = (Long(scales.strides[0]), log2(block[0])) if data.ndim == 3 else (None, None)
-    return Side(
-        TensorMap(symbol, data, (box_rows, K_BLOCK)),
-        Pointer(scales, hinted=False),
-        Long(scales.strides[-2]),
-        Long(scales.strides[-1]),
-        log2(block[-2]),
-        log2(block[-1]),
-        cache_policy(read_once),
-        box_rows,
-        *experts,
-    )
+def demands(a: Factor, b: Factor, staged_size: int) -> Demands:
+    if isinstance(b, Unscaled):
+        return Demands(staged_size=staged_size, transposes=(_is_transposed(a), b.is_transposed))
+    return Demands(scale_depth(a, b), min(b.block[-2], 128), staged_size)
+
+
+def side(symbol: str, operand: Factor, box_rows: int, read_once: bool) -> Side:
+    data, policy = operand.data, cache_policy(read_once)
+    by_expert = Hinted(1) if data.ndim == 3 else None
+    if _is_transposed(operand):
+        return Side(TensorMap(symbol, data.transposed(), (SQUARE, SQUARE)), policy, align(box_rows, SQUARE), by_expert)
+    tensor_map = TensorMap(symbol, data, (box_rows, K_BLOCK // data.dtype.itemsize))
+    if isinstance(operand, Unscaled):
+        return Side(tensor_map, policy, box_rows, by_expert)
+    _, scales, block = operand
+    matrix = Pointer(scales, hinted=False), *map(Long, scales.strides[-2:]), *map(log2, block[-2:])
+    experts = (Long(scales.strides[0]), log2(block[0])) if by_expert else (None, None)
+    return Side(tensor_map, policy, box_rows, by_expert, *matrix, *experts)
 
 
 def output_map(out: View, tile: Tile) -> TensorMap:
     return TensorMap("output_map", out, (16, tile.strip(out.dtype.itemsize)))
 
 
-def output(out: View, addend: View | None, bias: View | None, tile: Tile, staged: bool) -> Output:
+def output(
+    out: View,
+    tile: Tile,
+    staged: bool,
+    addend: View | None = None,
+    bias: View | None = None,
+    alpha: float | None = None,
+    gaps: Gaps | None = None,
+) -> tuple[Output, str]:
+    """The kernel's argument, and the epilogue that takes it."""
+    epilogue = "store_staged" if staged else "store_direct"
+    if staged and addend == out and out.dtype == torch.float32 and bias is None:
+        epilogue, addend = "add_staged", None
     bias_pointer, _, bias_stride = _strided(bias, False)
     strided = *_strided(out, tile.swapped), *_strided(addend, tile.swapped), bias_pointer, bias_stride
-    return Output(output_map(out, tile) if staged else None, *strided, Long(out.strides[0]) if out.ndim == 3 else None)
+    experts = (Long(view.strides[0]) if view and view.ndim == 3 else None for view in (out, addend))
+    spacing = (gaps.left + gaps.right, gaps.left, gaps.middle) if gaps else (None, None, None)
+    return Output(output_map(out, tile) if staged else None, *strided, *experts, alpha, *spacing), epilogue
 
 
 def kernel_call(name: str, arguments: dict[str, Any], epilogue: str, tile: Tile, **launch: Any) -> KernelCall:
@@ -57,3 +77,7 @@ def kernel_call(name: str, arguments: dict[str, Any], epilogue: str, tile: Tile,
 def _strided(view: View | None, transposed: bool) -> tuple[Any, Any, Any]:
     found = Matrices.optional(view, transposed)
     return (found.pointer, found.row_stride, found.column_stride) if found else (None, None, None)
+
+
+def _is_transposed(operand: Factor) -> bool:
+    return isinstance(operand, Unscaled) and operand.is_transposed

@@ -7,12 +7,12 @@ The two warps with the least to do also gather the left operand, where its rows 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm import problem
-from anygemm.gemm.hopper import gather, records, ring
+from anygemm.gemm.hopper import depth_queue, gather, records, ring
 from anygemm.gemm.hopper.records import Memory, Place, Side, Work
 from anygemm.primitives import sm90
 
-K_BLOCK = gl.constexpr(problem.K_BLOCK)
+ROW_BYTES = gl.constexpr(records.ROW_BYTES)
+SQUARE = gl.constexpr(records.SQUARE)
 
 
 @gluon.jit
@@ -26,7 +26,7 @@ def produce(
     SCHEDULER: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
-    if role == 0:
+    if TILE.depths is None and role == 0:
         if not TILE.gathers:
             sm90.prefetch_map(left.map)
         sm90.prefetch_map(right.map)
@@ -40,11 +40,13 @@ def produce(
         _load_operands(left, right, schedule, work, memory, SCHEDULER, TILE)
     else:
         if (role & 2) == 0:
-            _load_scales(left, left, schedule, work, memory, SCHEDULER, TILE, True)
+            if TILE.is_scaled:
+                _load_scales(left, left, schedule, work, memory, SCHEDULER, TILE, True)
         elif (role & 1) == 0:
-            _load_scales(right, left, schedule, work, memory, SCHEDULER, TILE, False)
+            if TILE.is_scaled:
+                _load_scales(right, left, schedule, work, memory, SCHEDULER, TILE, False)
         elif SCHEDULER.run is not None:
-            SCHEDULER.run(schedule, memory, TILE)
+            SCHEDULER.run(left, right, schedule, work, memory, TILE)
     if work.splits > 1:
         sm90.cluster_wait()
 
@@ -60,18 +62,33 @@ def _take_tile(
 
 
 @gluon.jit
+def _k_range(work: Work, place: Place, TILE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    first, end = ring.k_run(work)
+    return first * TILE.depth, end * TILE.depth if TILE.depths is None else place.k
+
+
+@gluon.jit
 def _load_operands(
     left: Side, right: Side, schedule: gl.tuple, work: Work, memory: Memory, SCHEDULER: gl.constexpr, TILE: gl.constexpr
 ) -> None:
-    first_k, end_k = ring.k_run(work)
-    stage, phase, turn = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
+    DEPTH: gl.constexpr = TILE.depth
+    stage, phase, turn, acquired = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0), gl.to_tensor(-1)
     sm90.follow_previous_kernel()
     while SCHEDULER.has_tile(schedule, memory, turn):
         place = _take_tile(schedule, work, memory, turn, SCHEDULER, TILE)
         gathered = gather.find_rows(left, place, 1, TILE)
-        for k in range(first_k * K_BLOCK, end_k * K_BLOCK, K_BLOCK):
+        if TILE.depths is None:
+            maps = sm90.map_address(right.map if TILE.gathers else left.map), sm90.map_address(right.map)
+        else:
+            maps = depth_queue.locate_maps(work, place.maps)
+            if place.maps != acquired:
+                sm90.acquire_map(maps[0])
+                sm90.acquire_map(maps[1])
+            acquired = place.maps
+        first_k, end_k = _k_range(work, place, TILE)
+        for k in range(first_k, end_k, DEPTH):
             sm90.wait(ring.empty_barrier(memory, stage), phase)
-            _load_stage(left, right, place, k, stage, work, memory, TILE)
+            _load_stage(left, right, maps, place, k, stage, work, memory, TILE)
             if TILE.gathers:
                 gather.copy_rows(memory.operands + stage * TILE.operand_bytes, left, place, gathered, k, work.k, 1)
                 sm90.arrive_after_copies(ring.full_barrier(memory, stage), gl.to_tensor(True))
@@ -89,6 +106,7 @@ def _load_operands(
 def _load_stage(
     left: Side,
     right: Side,
+    maps: gl.tuple,
     place: Place,
     k: gl.tensor,
     stage: gl.tensor,
@@ -96,34 +114,50 @@ def _load_stage(
     memory: Memory,
     TILE: gl.constexpr,
 ) -> None:
+    LEFT: gl.constexpr = TILE.left_transposed
+    RIGHT: gl.constexpr = TILE.right_transposed
     full = ring.full_barrier(memory, stage)
     left_tile = memory.operands + stage * TILE.operand_bytes
-    right_tile = left_tile + TILE.rows * K_BLOCK
+    right_tile = left_tile + TILE.rows * ROW_BYTES
+    right_rows = right.box_rows * work.sharers * (TILE.columns // TILE.result_columns)
     if TILE.gathers:
-        sm90.arrive_expecting(full, right.box_rows * (TILE.columns // TILE.result_columns * K_BLOCK))
+        sm90.arrive_expecting(full, right_rows * ROW_BYTES)
     elif TILE.is_grouped:
         rows = (gl.maximum(place.row_end - place.row, 0) + left.box_rows - 1) & -left.box_rows
-        sm90.arrive_expecting(full, (rows + right.box_rows * (TILE.columns // TILE.result_columns)) * K_BLOCK)
+        sm90.arrive_expecting(full, (rows + right_rows) * ROW_BYTES)
         for row in range(0, rows, left.box_rows):
-            _load_box(left_tile + row * K_BLOCK, left, place, place.row + row, k, full, False)
+            _load_box(left_tile + row * ROW_BYTES, left, maps[0], place, place.row + row, k, full, LEFT, False)
     else:
-        sm90.arrive_expecting(full, (left.box_rows + right.box_rows * work.sharers) * K_BLOCK)
-        _load_box(left_tile, left, place, place.row, k, full, False)
+        sm90.arrive_expecting(full, (left.box_rows + right_rows) * ROW_BYTES)
+        _load_box(left_tile, left, maps[0], place, place.row, k, full, LEFT, False)
     if work.sharers > 1:
         half = sm90.cluster_rank() * (TILE.columns // 2)
-        _load_box(right_tile + half * K_BLOCK, right, place, place.column + half, k, full, True)
+        _load_box(right_tile + half * ROW_BYTES, right, maps[1], place, place.column + half, k, full, RIGHT, True)
     else:
-        _load_box(right_tile, right, place, place.column, k, full, False)
+        _load_box(right_tile, right, maps[1], place, place.column, k, full, RIGHT, False)
     if TILE.gating is not None:
-        _load_box(right_tile + TILE.width * K_BLOCK, right, place, place.column + place.column_end, k, full, False)
+        ups = place.column + place.column_end
+        _load_box(right_tile + TILE.width * ROW_BYTES, right, maps[1], place, ups, k, full, RIGHT, False)
 
 
 @gluon.jit
 def _load_box(
-    tile: gl.tensor, side: Side, place: Place, row: gl.tensor, k: gl.tensor, full: gl.tensor, TO_PAIR: gl.constexpr
+    tile: gl.tensor,
+    side: Side,
+    tensor_map: gl.tensor,
+    place: Place,
+    row: gl.tensor,
+    k: gl.tensor,
+    full: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+    TO_PAIR: gl.constexpr,
 ) -> None:
-    corner = (k, row) if side.expert_stride is None else (k, row, place.expert)
-    sm90.load_box(tile, side.map, corner, full, side.policy, TO_PAIR)
+    matrix = () if side.by_expert is None else (place.expert,)
+    if TRANSPOSED:
+        for first in range(0, side.box_rows, SQUARE):
+            sm90.load_box(tile + first * ROW_BYTES, tensor_map, (row + first, k) + matrix, full, side.policy, TO_PAIR)
+    else:
+        sm90.load_box(tile, tensor_map, (k, row) + matrix, full, side.policy, TO_PAIR)
 
 
 @gluon.jit
@@ -142,8 +176,8 @@ def _load_scales(
     OFFSET: gl.constexpr = 0 if LEFT else 4 * TILE.rows
     GROUPS: gl.constexpr = TILE.groups
     GATHERS: gl.constexpr = TILE.gathers and not LEFT
+    DEPTH: gl.constexpr = TILE.depth
     lane = sm90.lane()
-    first_k, end_k = ring.k_run(work)
     stage, phase, turn = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
     sm90.follow_previous_kernel()
     while SCHEDULER.has_tile(schedule, memory, turn):
@@ -156,12 +190,14 @@ def _load_scales(
         for word in gl.static_range(0, COUNT, 32):
             row = _row_of_scale(side, place, word + lane, TILE, LEFT)
             sources += (scales + (row >> side.row_shift).to(gl.int64) * side.row_stride,)
-        for k in range(first_k * K_BLOCK, end_k * K_BLOCK, K_BLOCK):
+        first_k, end_k = _k_range(work, place, TILE)
+        for k in range(first_k, end_k, DEPTH):
             sm90.wait(ring.empty_barrier(memory, stage), phase)
             if GATHERS:
                 gather.copy_rows(memory.operands + stage * TILE.operand_bytes, left, place, gathered, k, work.k, 0)
             for group in gl.static_range(GROUPS):
-                along = (gl.minimum(k + group * TILE.scale_depth, work.k - 1) >> side.k_shift).to(gl.int64)
+                along = place.scale_start + gl.minimum(k + group * TILE.scale_depth, place.k - 1)
+                along = (along >> side.k_shift).to(gl.int64)
                 slot = ring.scales(memory, stage, group, TILE) + OFFSET + 4 * lane
                 for word in gl.static_range(0, COUNT, 32):
                     enabled = gl.to_tensor(True) if word + 32 <= COUNT else lane < COUNT - word
@@ -176,7 +212,7 @@ def _load_scales(
 def _row_of_scale(side: Side, place: Place, index: gl.tensor, TILE: gl.constexpr, LEFT: gl.constexpr) -> gl.tensor:
     """The operand's row whose scale is the stage's `index`-th."""
     if LEFT:
-        row = gl.minimum(place.row + index, place.row_end - 1)
+        row = gl.minimum(place.row + index, (place.row_end if TILE.depths is None else place.reach) - 1)
         if TILE.gathers:
             row = gl.load(side.sources + row)
     elif TILE.gating is not None:

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anygemm.core.integers import align, lowest_bit
-from anygemm.gemm.problem import K_BLOCK, LayoutKind
+from anygemm.gemm.problem import K_BLOCK, DepthKind, LayoutKind
 
+ROW_BYTES = 128  # Of a row of an operand in a stage. A stage's depth is called a K block.
+SQUARE = 64  # A transposed BF16 operand is loaded in squares with this side.
+MAP_BYTES = 128
 MAX_STAGES = 16
 QUEUE_SLOTS = 8
 SLOT_BYTES = 48  # Two barriers and a place.
@@ -22,6 +25,7 @@ FULL_BARRIERS = 0
 EMPTY_BARRIERS = FULL_BARRIERS + 8 * MAX_STAGES
 SPLIT_BARRIERS = EMPTY_BARRIERS + 8 * MAX_STAGES
 QUEUE = SPLIT_BARRIERS + 8 * 4  # For grouped tiles only. The scales follow.
+MAP_DRAFTS = align(QUEUE + QUEUE_SLOTS * SLOT_BYTES, MAP_BYTES)  # For K-grouped tiles only: one for each operand.
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,19 @@ class Tile:
     layout: LayoutKind | None = None  # Of a grouped GEMM.
     gathers: bool = False  # The left operand's rows are picked by `Side.sources`.
     gating: str | None = None  # The activation's form. The two passes are then gates and their ups.
+    depths: DepthKind | None = None  # Of a K-grouped GEMM.
+    is_scaled: bool = True  # Else BF16: one MMA spans all passes, which only divide the stores.
+    left_transposed: bool = False  # K is not the contiguous axis. Only in BF16.
+    right_transposed: bool = False
+
+    @property
+    def itemsize(self) -> int:
+        return 1 if self.is_scaled else 2
+
+    @property
+    def depth(self) -> int:
+        """Of a stage."""
+        return ROW_BYTES // self.itemsize
 
     @property
     def columns(self) -> int:
@@ -50,15 +67,19 @@ class Tile:
 
     @property
     def is_grouped(self) -> bool:
-        return self.layout is not None
+        return self.layout is not None or self.depths is not None
 
     @property
     def scales_start(self) -> int:
-        return QUEUE + QUEUE_SLOTS * SLOT_BYTES * self.is_grouped
+        return MAP_DRAFTS + 2 * MAP_BYTES if self.depths else QUEUE + QUEUE_SLOTS * SLOT_BYTES * self.is_grouped
 
     @property
     def warps(self) -> int:
         return self.rows // 16
+
+    @property
+    def loading_warps(self) -> int:
+        return 3 if self.is_scaled else 1
 
     @property
     def registers(self) -> int:
@@ -73,7 +94,7 @@ class Tile:
     @property
     def groups(self) -> int:
         """Pairs of scales in a stage."""
-        return K_BLOCK // self.scale_depth
+        return K_BLOCK // self.scale_depth if self.is_scaled else 0
 
     @property
     def column_scales(self) -> int:
@@ -82,7 +103,7 @@ class Tile:
     @property
     def operand_bytes(self) -> int:
         """Of one stage: the left tile, then the right."""
-        return (self.rows + self.columns) * K_BLOCK
+        return (self.rows + self.columns) * ROW_BYTES
 
     @property
     def group_scale_bytes(self) -> int:
@@ -96,7 +117,7 @@ class Tile:
     @property
     def takes_turns(self) -> bool:
         """Two warpgroups with one bank each would fall into step, and leave the tensor cores idle together."""
-        return self.warps == 8 and self.banks == 1
+        return self.is_scaled and self.warps == 8 and self.banks == 1
 
     @property
     def can_split(self) -> bool:
@@ -122,20 +143,22 @@ class Side(NamedTuple):
     """One operand. The scale of element (i, k) is at (i >> row_shift) * row_stride + (k >> k_shift) * k_stride."""
 
     map: Any
-    scales: Any
-    row_stride: Any
-    k_stride: Any
-    row_shift: Any
-    k_shift: Any
     policy: Any  # For L2.
-    box_rows: Any  # Of one TMA load. A grouped tile loads only as many boxes as its live rows need.
-    # With a matrix for each expert:
-    expert_stride: Any = None  # Of the scales.
+    box_rows: Any  # Of one load. A grouped tile loads only as many boxes as its live rows need.
+    by_expert: Any  # 1 with a matrix for each expert, else None.
+    # In FP8:
+    scales: Any = None
+    row_stride: Any = None
+    k_stride: Any = None
+    row_shift: Any = None
+    k_shift: Any = None
+    expert_stride: Any = None
     expert_shift: Any = None
     # In place of `map`, where live row i is row `sources[i]` of `data`:
     sources: Any = None
     data: Any = None
-    data_stride: Any = None
+    data_stride: Any = None  # Bytes. In a K-grouped GEMM, a group lies `start * data_stride` after `data`.
+    flat_size: Any = None  # Bytes of an element, where each group has its own row stride.
 
 
 class Work(NamedTuple):
@@ -146,6 +169,9 @@ class Work(NamedTuple):
     blocks_per_split: Any
     longer_splits: Any  # The first splits take one K block more.
     sharers: Any  # 2 when blocks with tiles one above the other each load half of their common right tile.
+    # In a K-grouped GEMM:
+    maps: Any = None  # Global memory for `QUEUE_SLOTS` pairs of tensor maps for each block.
+    least_size: Any = None  # Of a group that is stored. 1 where an empty one would change nothing.
 
 
 class DenseSchedule(NamedTuple):
@@ -171,6 +197,26 @@ class Place(NamedTuple):
     reach: Any  # The rows from `row_end` to here are written as zeros.
     expert: Any
     busy_end: Any  # A warpgroup whose rows start here or later stands by.
+    k: Any  # Of this tile's product.
+    scale_start: Any  # Where along K its scales start.
+    maps: Any  # In a K-grouped GEMM, which pair of `Work.maps` describes its operands.
+
+
+class State(NamedTuple):
+    """What the main loop carries."""
+
+    totals: Any  # For each pass, its chunks.
+    banks: Any
+    stage: Any
+    phase: Any
+
+
+class Seat(NamedTuple):
+    """A thread's place among the consumers."""
+
+    warp: Any
+    releases: Any  # The first of the empty barriers that it arrives on, if it `is_releaser`.
+    is_releaser: Any
 
 
 class Output(NamedTuple):
@@ -185,7 +231,14 @@ class Output(NamedTuple):
     addend_column_stride: Any
     bias: Any
     bias_stride: Any
-    expert_stride: Any  # With a matrix for each expert.
+    # With a matrix for each expert:
+    expert_stride: Any
+    addend_expert_stride: Any
+    alpha: Any
+    # Of `Gaps`, for staged stores:
+    gap_period: Any
+    gap_start: Any
+    gap_width: Any
 
 
 class GatedOutput(NamedTuple):

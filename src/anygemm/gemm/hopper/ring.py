@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.hopper import records, tile_queue
 from anygemm.gemm.hopper.records import Memory, Work
-from anygemm.primitives import sm90
+from anygemm.primitives import sm90, wgmma
 
 
 @gluon.jit
@@ -21,7 +21,7 @@ def locate_memory(offsets: Memory) -> Memory:
 @gluon.jit
 def init_barriers(work: Work, memory: Memory, warp: gl.tensor, TILE: gl.constexpr) -> None:
     """The first four warps take a quarter each."""
-    COPYING_LANES: gl.constexpr = 96 if TILE.gathers else 32 + min(TILE.column_scales, 32)
+    COPYING_LANES: gl.constexpr = (96 if TILE.gathers else 32 + min(TILE.column_scales, 32)) * TILE.is_scaled
     STAGES: gl.constexpr = records.MAX_STAGES
     if warp < 4:
         for stage in gl.static_range(0, STAGES, 4):
@@ -48,6 +48,15 @@ def empty_barrier(memory: Memory, stage: gl.tensor) -> gl.tensor:
 def split_barrier(memory: Memory, slot: gl.tensor) -> gl.tensor:
     """One for each warp whose rows the block sums, which is at most half of them."""
     return memory.base + records.SPLIT_BARRIERS + 8 * slot
+
+
+@gluon.jit
+def descriptors(
+    memory: Memory, stage: gl.tensor, warpgroup: gl.tensor, BYTE: gl.constexpr, COLUMN: gl.constexpr, TILE: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Of a warpgroup's left rows and of the right ones from COLUMN on, both from this BYTE of each row."""
+    tiles = wgmma.descriptor(memory.operands) + stage * (TILE.operand_bytes // 16) + BYTE // 16
+    return tiles + warpgroup * (64 * records.ROW_BYTES // 16), tiles + (TILE.rows + COLUMN) * records.ROW_BYTES // 16
 
 
 @gluon.jit

@@ -6,7 +6,7 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.hopper import tile_queue
+from anygemm.gemm.hopper import depth_queue, tile_queue
 from anygemm.gemm.hopper.records import DenseSchedule, Memory, Place, Work
 from anygemm.primitives import sm90
 
@@ -16,7 +16,7 @@ class Scheduler:
     has_tile: Any  # (schedule, memory, turn) -> whether there is one; it may wait to know
     locate: Any  # (schedule, work, memory, turn, TILE) -> Place
     release: Any = None  # (memory, turn): the warp will not locate this turn again, which may be -1
-    run: Any = None  # (schedule, memory, TILE): the work of the spare loader
+    run: Any = None  # (left, right, schedule, work, memory, TILE): the work of the spare loader
 
 
 @gluon.jit
@@ -37,15 +37,8 @@ def _locate_dense(schedule: DenseSchedule, work: Work, memory: Memory, turn: gl.
     across = _divide(within, gl.where(is_full, schedule.by_band, schedule.by_last_band))
     down = band * schedule.band + within - across * gl.where(is_full, schedule.band, schedule.last_band)
     down = down * work.sharers + (sm90.cluster_rank() & (work.sharers - 1))
-    return Place(
-        down * TILE.rows,
-        across * TILE.columns,
-        schedule.rows,
-        schedule.columns,
-        schedule.rows,
-        gl.to_tensor(0),
-        schedule.rows,
-    )
+    rows, zero = schedule.rows, gl.to_tensor(0)
+    return Place(down * TILE.rows, across * TILE.columns, rows, schedule.columns, rows, zero, rows, work.k, zero, zero)
 
 
 @gluon.jit
@@ -58,3 +51,4 @@ def _divide(x: gl.tensor, reciprocal: gl.tensor) -> gl.tensor:
 
 DENSE = gl.constexpr(Scheduler(_has_dense_tile, _locate_dense))
 GROUPED = gl.constexpr(Scheduler(tile_queue.has_tile, tile_queue.locate, tile_queue.release, tile_queue.fill))
+K_GROUPED = gl.constexpr(Scheduler(tile_queue.has_tile, depth_queue.locate, tile_queue.release, depth_queue.fill))

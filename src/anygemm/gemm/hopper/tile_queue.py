@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.hopper import records
-from anygemm.gemm.hopper.records import Memory, Place, Work
+from anygemm.gemm.hopper.records import Memory, Place, Side, Work
 from anygemm.gemm.layout import Layout
 from anygemm.gemm.segments import entry, read_segment
 from anygemm.primitives import lanes, sm90
@@ -27,20 +27,21 @@ def init_barriers(memory: Memory, warp: gl.tensor, TILE: gl.constexpr) -> None:
     """The first four warps take a quarter each."""
     for first in gl.static_range(0, SLOTS, 4):
         sm90.init_barrier(_slot(memory, first + warp) + FULL, 1)
-        sm90.init_barrier(_slot(memory, first + warp) + EMPTY, TILE.warps + records.LOADER_WARPS - 1)
+        sm90.init_barrier(_slot(memory, first + warp) + EMPTY, TILE.warps + TILE.loading_warps)
 
 
 @gluon.jit
 def has_tile(layout: Layout, memory: Memory, turn: gl.tensor) -> gl.tensor:
     sm90.wait(_slot(memory, turn) + FULL, _phase(turn))
-    return _field(memory, turn, 0) >= 0
+    return read_fields(memory, turn, 1)[0] >= 0
 
 
 @gluon.jit
 def locate(layout: Layout, work: Work, memory: Memory, turn: gl.tensor, TILE: gl.constexpr) -> Place:
-    row, column, row_end = _field(memory, turn, 1), _field(memory, turn, 2), _field(memory, turn, 3)
-    expert, reach, busy_end = _field(memory, turn, 0), _field(memory, turn, 4), _field(memory, turn, 5)
-    return Place(row, column, row_end, layout.columns, reach, expert, busy_end)
+    expert, row, column, row_end, reach, busy_end = read_fields(memory, turn, 6)
+    return Place(
+        row, column, row_end, layout.columns, reach, expert, busy_end, work.k, gl.to_tensor(0), gl.to_tensor(0)
+    )
 
 
 @gluon.jit
@@ -50,11 +51,12 @@ def release(memory: Memory, turn: gl.tensor) -> None:
 
 
 @gluon.jit
-def fill(layout: Layout, memory: Memory, TILE: gl.constexpr) -> None:
+def fill(left: Side, right: Side, layout: Layout, work: Work, memory: Memory, TILE: gl.constexpr) -> None:
     KIND: gl.constexpr = TILE.layout
     index, turn = gl.program_id(0), gl.to_tensor(0)
     sm90.follow_previous_kernel()
-    _prefetch(layout, KIND)
+    if layout.entries is not None:
+        _prefetch(layout, KIND)
     for start in range(0, layout.segments, 32):
         experts, firsts, ends, reaches = read_segment(layout, start + sm90.lane(), KIND)
         if KIND == "row_experts":
@@ -77,10 +79,10 @@ def fill(layout: Layout, memory: Memory, TILE: gl.constexpr) -> None:
             # Tiles that share weights must keep pace, or each reads them from DRAM instead of from L2.
             busy_end = gl.where((height > 1) & (row_end > row), row + TILE.rows, row_end)
             column = across * TILE.result_columns
-            _push(memory, turn, (lanes.take(experts, owner), row, column, row_end, reach, busy_end))
+            push(memory, turn, (lanes.take(experts, owner), row, column, row_end, reach, busy_end))
             index, turn = index + gl.num_programs(0), turn + 1
         index -= tiles
-    _push(memory, turn, (-1,))
+    push(memory, turn, (-1,))
 
 
 @gluon.jit
@@ -113,8 +115,14 @@ def _live_end(layout: Layout, row: gl.tensor, reach: gl.tensor, ROWS: gl.constex
 
 
 @gluon.jit
-def _push(memory: Memory, turn: gl.tensor, fields: gl.tuple) -> None:
+def wait_for_room(memory: Memory, turn: gl.tensor) -> None:
+    """Wait until the tile that had this turn's slot has been multiplied."""
     sm90.wait(_slot(memory, turn) + EMPTY, _phase(turn) ^ 1)
+
+
+@gluon.jit
+def push(memory: Memory, turn: gl.tensor, fields: gl.tuple) -> None:
+    wait_for_room(memory, turn)
     for field in gl.static_range(len(fields)):
         sm90.store_integer(_slot(memory, turn) + FIELDS + 4 * field, fields[field])
     sm90.sync_warp()
@@ -122,8 +130,11 @@ def _push(memory: Memory, turn: gl.tensor, fields: gl.tuple) -> None:
 
 
 @gluon.jit
-def _field(memory: Memory, turn: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
-    return sm90.load_integer(_slot(memory, turn) + FIELDS + 4 * INDEX)
+def read_fields(memory: Memory, turn: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
+    fields = ()
+    for field in gl.static_range(COUNT):
+        fields += (sm90.load_integer(_slot(memory, turn) + FIELDS + 4 * field),)
+    return fields
 
 
 @gluon.jit

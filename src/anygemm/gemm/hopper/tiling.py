@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from anygemm.core.device import Device
 from anygemm.core.integers import align, ceil_div, lowest_bit
-from anygemm.gemm.hopper.records import MAX_STAGES, Memory, Tile
+from anygemm.gemm.hopper.records import MAX_STAGES, ROW_BYTES, SQUARE, Memory, Tile
 from anygemm.gemm.problem import K_BLOCK
 
 # Each tile with its time for one K block. That follows the bytes that cross shared memory, not the tensor work.
@@ -28,7 +28,7 @@ BLOCK_TIMES = {
 BYTES_PER_MICROSECOND = 3.9e6
 _STORE_TIME = 0.46 / 16384  # For each element of the last tile, whose store nothing hides.
 _TILE_TIME = 0.63 / 16384  # For each element of every tile.
-_ODD_WIDTH = 1.25  # What that is multiplied by where the width is not 128.
+_ODD_WIDTH = 1.25  # What that is multiplied by where the columns are no multiple of 128.
 _SPLIT_TIME = 0.36
 _EXCHANGE_TIME = 1.65 / 65536  # For each byte that a block receives.
 
@@ -45,6 +45,8 @@ class Demands(NamedTuple):
     weight_block: int = 128  # Rows of the weight that share a scale, up to 128.
     staged_size: int = 2  # Bytes of an output element, or 0 where TMA cannot address the output.
     adds_twice: bool = False  # Both a bias and an addend, whose addresses crowd the largest tiles' registers.
+    can_swap: bool = True
+    transposes: tuple[bool, bool] | None = None  # In BF16, whether each operand is contiguous across K.
 
 
 class Tiling(NamedTuple):
@@ -80,33 +82,54 @@ def _choose(m: int, n: int, k: int, demands: Demands, device: Device, sms: int, 
     return tiling if sms == device.sms else best({tiling.tile: tiles[tiling.tile]}, sms)
 
 
+@functools.lru_cache(maxsize=4096)
+def choose_batch_tiling(count: int, m: int, n: int, k: int, demands: Demands, device: Device, sms: int) -> Tiling:
+    """For `count` products of one shape in one launch, which never splits K."""
+    tiles = fitted_tiles(demands)
+    tile = min(tiles, key=lambda tile: _time(Tiling(tile), tiles[tile], count * align(m, tile.rows), n, k, device.sms))
+    return Tiling(tile, sharers=2 if _pairs_up(tile, m, n, count, sms) else 1)
+
+
 @functools.cache
 def fitted_tiles(demands: Demands) -> dict[Tile, float]:
-    """The tiles that suit these scales and fit the registers, with their times for a K block."""
+    """The tiles that suit these operands and fit the registers, with their times for a K block."""
     fitted = {}
     for plain, time in BLOCK_TIMES.items():
-        span = min(lowest_bit(plain.width), demands.weight_block)
-        span = 1 if plain.swapped or span < 16 else span
-        unroll = max(plain.unroll * demands.scale_depth // K_BLOCK, 1)
-        tile = dataclasses.replace(plain, unroll=unroll, scale_depth=demands.scale_depth, scale_span=span)
-        scale_registers = tile.width // 4 if span == 1 else 0
-        if (
-            tile.columns // 2 + tile.banks * (tile.width // 2 + scale_registers)
-            <= _TENSOR_REGISTERS - demands.adds_twice
-        ):
+        tile = _fit_bf16(plain, demands, *demands.transposes) if demands.transposes else _fit_fp8(plain, demands)
+        if tile and (demands.can_swap or not tile.swapped):
             fitted[tile] = time
     return fitted
+
+
+def _fit_fp8(plain: Tile, demands: Demands) -> Tile | None:
+    span = min(lowest_bit(plain.width), demands.weight_block)
+    span = 1 if plain.swapped or span < 16 else span
+    bank_registers = plain.width // 2 + (plain.width // 4 if span == 1 else 0)
+    if plain.columns // 2 + plain.banks * bank_registers > _TENSOR_REGISTERS - demands.adds_twice:
+        return None
+    unroll = max(plain.unroll * demands.scale_depth // K_BLOCK, 1)
+    return dataclasses.replace(plain, unroll=unroll, scale_depth=demands.scale_depth, scale_span=span)
+
+
+def _fit_bf16(plain: Tile, demands: Demands, a_transposed: bool, b_transposed: bool) -> Tile | None:
+    """A stage has the bytes and the tensor time of an FP8 one. FP32 is stored in narrower passes, to keep 4 stages."""
+    left, right = (b_transposed, a_transposed) if plain.swapped else (a_transposed, b_transposed)
+    if right and plain.columns % SQUARE:
+        return None
+    parts = 2 if plain.passes > 1 and demands.staged_size == 4 else 1
+    shape = Tile(plain.rows, plain.width // parts, plain.passes * parts, swapped=plain.swapped)
+    return dataclasses.replace(shape, is_scaled=False, left_transposed=left, right_transposed=right)
 
 
 def tilings(tile: Tile, m: int, n: int, k: int, demands: Demands, device: Device, sms: int) -> Iterator[Tiling]:
     """The ways in which this tile can be run."""
     down, across = Tiling(tile).extent(m, n)
-    if tile.passes > 1 and down % 2 == 0 and sms % 2 == 0 and down * across > sms:
+    if _pairs_up(tile, m, n, 1, sms):
         yield Tiling(tile, sharers=2)  # First, so that it wins the tie: it moves a third less through L2.
     yield Tiling(tile)
     for splits in _SPLITS if tile.can_split else ():
         fits_at_once = down * across <= min(device.clusters[splits - 1], sms // splits)
-        if fits_at_once and 2 * splits * K_BLOCK <= k:
+        if fits_at_once and 2 * splits * tile.depth <= k:
             memory, _ = lay_out_memory(Tiling(tile, splits), demands, device.shared_memory)
             if memory.stages >= _MIN_STAGES:
                 yield Tiling(tile, splits)
@@ -118,7 +141,7 @@ def lay_out_memory(tiling: Tiling, demands: Demands, shared_memory: int) -> tupl
     tile = tiling.tile
     staging = 0 if tile.swapped else tile.rows * tile.width * demands.staged_size
     beyond = staging + _exchange_bytes(tiling)
-    stages = min(MAX_STAGES, max(_BYTES_IN_FLIGHT // (K_BLOCK * (tile.rows if tile.swapped else tile.columns)), 8))
+    stages = min(MAX_STAGES, max(_BYTES_IN_FLIGHT // (ROW_BYTES * (tile.rows if tile.swapped else tile.columns)), 8))
     while True:
         operands = align(tile.scales_start + stages * tile.scale_bytes, 1024)
         end = operands + stages * tile.operand_bytes
@@ -129,7 +152,12 @@ def lay_out_memory(tiling: Tiling, demands: Demands, shared_memory: int) -> tupl
 
 def tile_overhead(tile: Tile) -> float:
     """The time of a tile beyond its K blocks."""
-    return tile.rows * tile.columns * _TILE_TIME * (1 if tile.width == 128 else _ODD_WIDTH)
+    return tile.rows * tile.columns * _TILE_TIME * (_ODD_WIDTH if tile.columns % 128 else 1)
+
+
+def _pairs_up(tile: Tile, m: int, n: int, count: int, sms: int) -> bool:
+    down, across = Tiling(tile).extent(m, n)
+    return tile.passes > 1 and down % 2 == 0 and sms % 2 == 0 and count * down * across > sms
 
 
 def _exchange_bytes(tiling: Tiling) -> int:
@@ -141,8 +169,8 @@ def _time(tiling: Tiling, block_time: float, m: int, n: int, k: int, sms: int) -
     tile, (down, across) = tiling.tile, tiling.extent(m, n)
     area = tile.rows * tile.columns
     waves = ceil_div(down * across * tiling.sharers * tiling.splits, sms)
-    computing = waves * (ceil_div(ceil_div(k, K_BLOCK), tiling.splits) * block_time + tile_overhead(tile))
-    moving = ((m + n) * k + 2 * m * n) / BYTES_PER_MICROSECOND
+    computing = waves * (ceil_div(ceil_div(k, tile.depth), tiling.splits) * block_time + tile_overhead(tile))
+    moving = ((m + n) * k * tile.itemsize + 2 * m * n) / BYTES_PER_MICROSECOND
     exchanging = _SPLIT_TIME + _exchange_bytes(tiling) * _EXCHANGE_TIME if tiling.splits > 1 else 0
     overlapped: float = (computing**4 + moving**4) ** 0.25  # A maximum that is rounded where the two are close.
     return overlapped + area * _STORE_TIME + exchanging

@@ -71,7 +71,8 @@ def _load_box(
     BOX: gl.constexpr = TILE.box
     lane, place = sm90.lane(), stage * TILE.keys + place
     destination, full = base + TILE.stages_start + place * records.ROW_BYTES, base + records.STAGE_FULL + 8 * stage
-    sm90.load_box(destination, keys.map, (gl.to_tensor(0), position, gl.to_tensor(page)), full, keys.policy)
+    corner = (gl.to_tensor(0), position, gl.to_tensor(page))
+    sm90.load_box(destination, sm90.map_address(keys.map), corner, full, keys.policy)
     scales = keys.scales + gl.cast(page, gl.int64) * keys.scale_page_stride
     scales += (position + lane).to(gl.int64) * keys.scale_stride
     for word in gl.static_range(0, BOX, 32):
@@ -109,7 +110,7 @@ def load_queries(
     sm90.arrive_expecting(full, rows * (HEADS * records.ROW_BYTES))
     for query in range(rows):
         destination = base + TILE.slots_start + slot * TILE.slot_bytes + query * (HEADS * records.ROW_BYTES)
-        sm90.load_box(destination, queries.map, (zero, zero, top + query), full, queries.policy)
+        sm90.load_box(destination, sm90.map_address(queries.map), (zero, zero, top + query), full, queries.policy)
     start, end = row_range(ranges, run.segment, run.member + lane % TILE.rows)
     sm90.store_integer(notes + records.ROW_RANGES + 8 * (lane % TILE.rows), start)
     sm90.store_integer(notes + records.ROW_RANGES + 8 * (lane % TILE.rows) + 4, end - start)

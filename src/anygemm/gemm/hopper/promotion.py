@@ -1,0 +1,111 @@
+"""Multiply stages of FP8 operands.
+
+Tensor cores sum FP8 products with few bits, so each scale block's product goes to a bank of scratch registers, and is
+then scaled and added to FP32 totals. Another MMA runs meanwhile: the other warpgroup's, or one in a second bank.
+All else that a warp has to do is placed under an MMA of its own, and that includes storing the previous tile.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from anygemm.gemm.hopper import ring
+from anygemm.gemm.hopper.records import Memory, Seat, State
+from anygemm.primitives import sm90, wgmma
+
+
+@gluon.jit
+def multiply(
+    state: State,
+    remaining: gl.tensor,
+    memory: Memory,
+    seat: Seat,
+    BLOCKS: gl.constexpr,
+    TILE: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    previous: gl.tuple,
+) -> State:
+    """Take BLOCKS stages, of which the first is full, and wait for the next if the tile has any `remaining`.
+
+    With an EPILOGUE this is a tile's first block. `previous` is then the tile before: if any, its output and place.
+    """
+    GROUPS: gl.constexpr = TILE.groups
+    PER_BLOCK: gl.constexpr = TILE.passes * GROUPS
+    PRODUCTS: gl.constexpr = BLOCKS * PER_BLOCK
+    BANKS: gl.constexpr = TILE.banks
+    totals, banks, stage, phase = state
+    stages, scales = (), ()
+    for new in gl.static_range(PRODUCTS + BANKS - 1):
+        if new < PRODUCTS:
+            stages += (stage,)
+            pending = _start(banks[new % BANKS], memory, stage, seat.warp, new % PER_BLOCK, TILE)
+            banks = _replace(banks, new % BANKS, pending)
+            if EPILOGUE is not None and new % GROUPS == 0:
+                if previous[0]:
+                    EPILOGUE(previous[1], totals, previous[2], memory, seat.warp, new // GROUPS, TILE)
+                totals = _replace(totals, new // GROUPS, wgmma.zeros(TILE.rows, TILE.width))
+            scales += (_read_scales(ring.scales(memory, stage, new % GROUPS, TILE), new % PER_BLOCK // GROUPS, TILE),)
+            if new % PER_BLOCK == PER_BLOCK - 1:
+                stage, phase = sm90.advance(stage, phase, memory.stages)
+                sm90.wait(ring.full_barrier(memory, stage), phase, remaining == 0 if new == PRODUCTS - 1 else 0)
+        for old in gl.static_range(max(new - BANKS + 1, 0), new - BANKS + 2):  # The oldest in flight, if any is due.
+            partial = wgmma.finish(banks[old % BANKS], min(new, PRODUCTS - 1) - old)
+            banks = _replace(banks, old % BANKS, partial)
+            if old % PER_BLOCK == PER_BLOCK - 1:
+                sm90.arrive(seat.releases + 8 * stages[old], seat.is_releaser)
+            total = _promote(totals[old % PER_BLOCK // GROUPS], partial, *scales[old])
+            totals = _replace(totals, old % PER_BLOCK // GROUPS, total)
+    return State(totals, banks, stage, phase)
+
+
+@gluon.jit
+def _start(
+    bank: gl.tuple,
+    memory: Memory,
+    stage: gl.tensor,
+    warp: gl.tensor,
+    PRODUCT: gl.constexpr,
+    TILE: gl.constexpr,
+) -> gl.tuple:
+    warpgroup = warp >> 2
+    ALONG: gl.constexpr = PRODUCT % TILE.groups * TILE.scale_depth
+    left, right = ring.descriptors(memory, stage, warpgroup, ALONG, PRODUCT // TILE.groups * TILE.width, TILE)
+    if TILE.gathers and PRODUCT == 0:
+        sm90.publish_to_tensor_cores()
+    if TILE.takes_turns:
+        sm90.wait_for_turn(warpgroup)
+    pending = wgmma.start(left, right, bank, TILE.scale_depth)
+    if TILE.takes_turns:
+        sm90.give_turn(1 - warpgroup)
+    return pending
+
+
+@gluon.jit
+def _read_scales(address: gl.tensor, PASS: gl.constexpr, TILE: gl.constexpr) -> tuple[gl.tensor, gl.tuple]:
+    """The rows' scales, and for each chunk a scalar or a row of column scales."""
+    LAYOUT: gl.constexpr = wgmma.layout(TILE.rows)
+    WIDTH: gl.constexpr = TILE.width
+    row_scales = sm90.load_float(address + 4 * gl.arange(0, TILE.rows, gl.SliceLayout(1, LAYOUT)))[:, None]
+    address += 4 * (TILE.rows + PASS * WIDTH // TILE.scale_span)
+    column_scales = ()
+    if TILE.scale_span == 1:
+        for first in gl.static_range(0, WIDTH, wgmma.CHUNK):
+            columns = gl.arange(0, wgmma.CHUNK, gl.SliceLayout(0, LAYOUT))
+            column_scales += (sm90.load_float_pairs(address + 4 * columns + 4 * first)[None, :],)
+    else:
+        for span in gl.static_range(WIDTH // TILE.scale_span):
+            column_scales += (sm90.load_float(address + 4 * span),) * (TILE.scale_span // wgmma.CHUNK)
+    return row_scales, column_scales
+
+
+@gluon.jit
+def _promote(totals: gl.tuple, partials: gl.tuple, row_scales: gl.tensor, column_scales: gl.tuple) -> gl.tuple:
+    """Every tiling rounds alike here, which is what keeps a row's bits the same in any batch."""
+    promoted = ()
+    for chunk in gl.static_range(len(totals)):
+        promoted += (wgmma.promote(totals[chunk], partials[chunk], row_scales * column_scales[chunk]),)
+    return promoted
+
+
+@gluon.jit
+def _replace(items: gl.tuple, INDEX: gl.constexpr, item: gl.tuple) -> gl.tuple:
+    return items[:INDEX] + (item,) + items[INDEX + 1 :]
