@@ -1,5 +1,6 @@
 """Block-scaled FP8 GEMM for any shape, GPU and Python: a pure-Python replacement for DeepGEMM."""
 
+from anygemm import nn
 from anygemm.core.activations import SiTU, SwiGLU
 from anygemm.core.errors import AnygemmError, ArgumentError, KernelError, SlowPathError
 from anygemm.core.formats import Quantized
@@ -41,6 +42,7 @@ __all__ = [
     "linear",
     "moe",
     "moe_workspace_size",
+    "nn",
     "override",
     "paged_indexer_logits",
     "paged_indexer_topk",

@@ -1,0 +1,7 @@
+"""Layers that load block-FP8 checkpoints and train in FP8."""
+
+from anygemm.nn.conversion import convert
+from anygemm.nn.dense import linear
+from anygemm.nn.layer import Linear
+
+__all__ = ["Linear", "convert", "linear"]

@@ -1,0 +1,120 @@
+"""`convert`: turn a model's linears into `Linear`s."""
+
+import dis
+import fnmatch
+import functools
+import inspect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
+from typing import TypeVar, cast
+
+import torch
+from torch.nn import Module, Parameter
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import FLOAT_DTYPES, check_dtype
+from anygemm.core.settings import check_flag
+from anygemm.nn.layer import Linear, check_block, freeze
+from anygemm.nn.operands import WEIGHT_BLOCK
+from anygemm.runtime.operation import logger
+
+_NAME = "nn.convert"
+
+Model = TypeVar("Model", bound=Module)
+Skip = str | Iterable[str] | Callable[[str, torch.nn.Linear], bool]
+
+
+def convert(model: Model, *, trainable: bool = False, skip: Skip = (), block: tuple[int, int] = WEIGHT_BLOCK) -> Model:
+    """Turn each `torch.nn.Linear` of a model into an `anygemm.nn.Linear`, in place. An error changes nothing.
+
+    A linear that would no longer work, or no longer be tied, is left as it is and named in a warning.
+
+    Args:
+        model: Any module, on any device, the meta device included.
+        trainable: Keep the float parameters, and quantise them in each call. Otherwise they are frozen as FP8.
+        skip: Linears to leave alone. Names or shell patterns, each of which matches whole parts of a dotted name
+            ("lm_head", "layers.0", "*_gate"), or a function of the name and the linear.
+        block: The rows and columns that share a scale in a checkpoint, and in a frozen weight.
+
+    Returns:
+        `model`.
+    """
+    if not isinstance(model, Module):
+        raise bad_argument(_NAME, "model", "be a torch.nn.Module", type(model).__name__)
+    trainable, block = check_flag(_NAME, "trainable", trainable), check_block(_NAME, block)
+    is_skipped = _as_filter(skip)
+    names: dict[torch.nn.Linear, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        is_done = isinstance(module, Linear) and (trainable or module.weight_scale_inv is not None)
+        if isinstance(module, torch.nn.Linear) and not is_done:
+            names[module].append(name)
+    wanted = [layer for layer in names if not any(is_skipped(name, layer) for name in names[layer])]
+    obstacles = _find_obstacles(model, wanted, trainable)
+    layers = [layer for layer in wanted if layer not in obstacles]
+
+    for layer in layers:
+        for name, parameter in layer.named_parameters(names[layer][0], recurse=False):
+            check_dtype(_NAME, name, parameter.dtype, FLOAT_DTYPES)
+    frozen = {} if trainable else {weight: freeze(weight, block) for weight in {layer.weight for layer in layers}}
+    for layer in layers:
+        layer.__class__ = Linear  # Hooks, and every reference to the module, stay valid.
+        cast(Linear, layer)._adopt(block, frozen.get(layer.weight))
+    for obstacle in dict.fromkeys(obstacles.values()):
+        left = ", ".join(names[layer][0] or "the model" for layer in obstacles if obstacles[layer] == obstacle)
+        logger.warning("%s: not converted, as %s: %s. Pass them in skip to silence this.", _NAME, obstacle, left)
+    return model
+
+
+def _as_filter(skip: Skip) -> Callable[[str, torch.nn.Linear], bool]:
+    if callable(skip) and not isinstance(skip, (Module, type)):
+        return skip
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise bad_argument(_NAME, "skip", "be names or a function of (name, linear)", repr(skip))
+    return lambda name, _: any(fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+
+
+def _find_obstacles(model: Module, layers: list[torch.nn.Linear], trainable: bool) -> dict[Module, str]:
+    obstacles: dict[Module, str] = {}
+    for layer in layers:
+        if type(layer) not in (torch.nn.Linear, Linear) or "forward" in vars(layer):
+            obstacles[layer] = "they are subclasses or have a forward of their own"
+        elif type(layer.weight) is not Parameter:
+            obstacles[layer] = "their weights are not plain parameters"
+    if trainable:
+        return obstacles  # The parameters stay as they are for whoever else uses them.
+
+    converted = set(layers) - set(obstacles)
+    for parent in model.modules():
+        read = _children_whose_weight_is_read(type(parent))
+        for name, child in parent.named_modules(remove_duplicate=False) if read else ():
+            if child in converted and name.rpartition(".")[2] in read:
+                obstacles[child] = "their parents read their weights"
+    converted -= set(obstacles)
+    held = {tensor for module in model.modules() if module not in converted for tensor in module.parameters(False)}
+    tied = [layer for layer in layers if layer in converted and layer.weight in held]
+    return obstacles | dict.fromkeys(tied, "their weights are tied to modules that stay in floating point")
+
+
+@functools.lru_cache(maxsize=256)
+def _children_whose_weight_is_read(parent: type[Module]) -> frozenset[str]:
+    """Each `child` of a `child.weight` in the class's `forward`, or in a method that this names."""
+    children, seen, pending = set(), set(), ["forward"]
+    while pending:
+        seen.add(name := pending.pop())
+        for code in _definitions(parent, name):
+            pending += set(code.co_names) - seen
+            loads = [step.argval if step.opname == "LOAD_ATTR" else None for step in dis.get_instructions(code)]
+            children |= {child for child, attribute in itertools.pairwise(loads) if child and attribute == "weight"}
+    return frozenset(children)
+
+
+def _definitions(parent: type[Module], name: str) -> Iterator[CodeType]:
+    """Those of base classes too, which `super()` may call."""
+    for base in set(parent.__mro__) - set(Module.__mro__):
+        member = vars(base).get(name)
+        function = member.fget if isinstance(member, property) else member
+        if callable(function) and (code := getattr(inspect.unwrap(function), "__code__", None)):
+            yield code

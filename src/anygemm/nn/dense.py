@@ -1,0 +1,77 @@
+"""`linear` with an FP8 backward pass."""
+
+import math
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from anygemm.core.formats import Pair
+from anygemm.gemm import functions as gemm
+from anygemm.nn.autograd import check_frozen, needs_gradient, remember_settings, restore_settings, result_dtype
+from anygemm.nn.operands import (
+    check_tensor,
+    forward_operands,
+    pad_to_vectors,
+    quantize_columns,
+    split_weight,
+    transposed_weight,
+)
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor | Pair, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """Compute `x @ weight.T + bias` in block-scaled FP8, and its gradients too.
+
+    Args:
+        x: [..., K], in BF16, FP16 or FP32.
+        weight: [N, K]. A float tensor, which each call quantises in 128x128 blocks, or a frozen pair `(data, scales)`.
+        bias: [N], in BF16, FP16 or FP32.
+
+    Returns:
+        [..., N], in autocast's dtype or else in that of `x`.
+    """
+    name = "nn.linear"
+    data, scales = split_weight(name, x, weight, ("N", "K"))
+    check_frozen(name, data, scales)
+    if bias is not None:
+        check_tensor(name, "bias", bias)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    multiply = _Linear.apply if needs_gradient(x, data, bias) else _forward
+    y: torch.Tensor = multiply(rows, data, scales, bias, result_dtype(x))
+    return y.view(*x.shape[:-1], data.shape[0])
+
+
+def _forward(
+    x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor | None, bias: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    return gemm.linear(*forward_operands(x, data, scales), bias, out_dtype=dtype)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        data: torch.Tensor,
+        scales: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        dtype: torch.dtype,
+    ) -> torch.Tensor:
+        y = _forward(x, data, scales, bias, dtype)
+        ctx.save_for_backward(data, scales, *(quantize_columns(x) if data.requires_grad else ()))
+        ctx.settings, ctx.x_dtype, ctx.bias_dtype = remember_settings(), x.dtype, None if bias is None else bias.dtype
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        data, scales, *x_columns = ctx.saved_tensors
+        x_grad = weight_grad = bias_grad = None
+        with restore_settings(ctx.settings):
+            if ctx.needs_input_grad[0]:
+                x_grad = gemm.linear(pad_to_vectors(grad), transposed_weight(data, scales), out_dtype=ctx.x_dtype)
+            if ctx.needs_input_grad[1]:
+                weight_grad = gemm.linear(quantize_columns(grad), x_columns, out_dtype=data.dtype)
+        if ctx.needs_input_grad[3]:
+            bias_grad = grad.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+        return x_grad, weight_grad, None, bias_grad, None

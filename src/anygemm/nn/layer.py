@@ -1,0 +1,165 @@
+"""`Linear`: a module over `nn.linear` that reads and writes block-FP8 checkpoints."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+from typing_extensions import Self
+
+from anygemm.core.errors import ArgumentError, bad_argument
+from anygemm.core.formats import BLOCKS, FLOAT_DTYPES, FP8, UE8M0, Quantized, check_dtype
+from anygemm.core.integers import ceil_div
+from anygemm.core.settings import check_count, check_flag
+from anygemm.nn.dense import linear
+from anygemm.nn.operands import WEIGHT_BLOCK
+from anygemm.quant.functions import dequantize, quantize
+
+_NAME = "nn.Linear"
+_SCALES = "weight_scale_inv"
+
+
+class Linear(torch.nn.Linear):
+    """A `torch.nn.Linear` that multiplies in block-scaled FP8, backwards too.
+
+    Args:
+        dtype: That of the bias, and of a trainable weight.
+        block: The rows and columns that share a scale in a checkpoint, and in a frozen weight.
+        trainable: Hold a float `weight` and quantise it in each call. Otherwise `weight` is frozen FP8, with the
+            FP32 scales `weight_scale_inv`.
+    """
+
+    weight_scale_inv: Parameter | None
+    block: tuple[int, int]
+    _checkpoint_scale_dtype = torch.float32
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        block: tuple[int, int] = WEIGHT_BLOCK,
+        trainable: bool = False,
+    ) -> None:
+        sizes = check_count(_NAME, "in_features", in_features), check_count(_NAME, "out_features", out_features)
+        check_dtype(_NAME, "the parameters (dtype)", dtype or torch.get_default_dtype(), FLOAT_DTYPES)
+        block, trainable = check_block(_NAME, block), check_flag(_NAME, "trainable", trainable)
+        super().__init__(*sizes, bias, device, dtype)
+        self._adopt(block, None if trainable else freeze(self.weight, block))
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:  # noqa: A002 - torch's keyword.
+        scales = self.weight_scale_inv
+        return linear(input, self.weight if scales is None else (self.weight, scales), self.bias)
+
+    def reset_parameters(self) -> None:
+        scales = getattr(self, _SCALES, None)
+        if scales is None:
+            super().reset_parameters()
+            return
+        fresh = torch.nn.Linear(self.in_features, self.out_features, self.bias is not None, self.weight.device)
+        self.load_state_dict(fresh.state_dict())
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, block={self.block}, trainable={self.weight_scale_inv is None}"
+
+    def _adopt(self, block: tuple[int, int], frozen: tuple[Parameter, Parameter] | None) -> None:
+        """Set up what a `torch.nn.Linear` lacks."""
+        self.block = block
+        self.register_parameter(_SCALES, None)
+        if frozen is not None:
+            self.weight, self.weight_scale_inv = frozen
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Casts reach the bias. A frozen weight and its scales only follow it between devices."""
+        frozen = () if self.weight_scale_inv is None else (self.weight, self.weight_scale_inv)
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            if not any(tensor is kept for kept in frozen):
+                return fn(tensor)
+            probe = fn(tensor.new_empty(0))
+            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+        super()._apply(move, recurse)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        scales = self.weight_scale_inv
+        if scales is not None and scales.dtype != self._checkpoint_scale_dtype and not keep_vars:
+            narrow = scales.detach().to(self._checkpoint_scale_dtype)
+            if scales.is_meta or torch.equal(narrow.float(), scales):  # They may have been changed since.
+                destination[prefix + _SCALES] = narrow
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        weight, scales = state_dict.get(prefix + "weight"), state_dict.get(prefix + _SCALES)
+        try:
+            self._check_checkpoint(prefix, weight, scales)
+        except ArgumentError as error:
+            error_msgs.append(str(error))
+            return
+        entries = {key: value for key, value in state_dict.items() if key != prefix + _SCALES}
+        if self.weight_scale_inv is None:
+            if scales is not None:
+                entries[prefix + "weight"] = thaw(entries[prefix + "weight"], scales.float(), self.weight.dtype)
+        else:
+            if weight is not None and weight.dtype != FP8:
+                entries[prefix + "weight"], scales = freeze(weight, self.block)
+            if scales is not None:
+                entries[prefix + _SCALES], self._checkpoint_scale_dtype = scales.float(), scales.dtype
+        reports = missing_keys, unexpected_keys, error_msgs
+        super()._load_from_state_dict(entries, prefix, local_metadata, strict, *reports)
+
+    def _check_checkpoint(self, prefix: str, weight: torch.Tensor | None, scales: torch.Tensor | None) -> None:
+        """Torch would cast whatever it is given. A frozen layer's two tensors may come from different shards."""
+        weight_name, scales_name = prefix + "weight", prefix + _SCALES
+        if weight is not None:
+            shape = [self.out_features, self.in_features]
+            _check_entry(weight_name, weight, shape, (FP8, *FLOAT_DTYPES) if scales is None else (FP8,))
+        if scales is not None:
+            blocks = f" for block={self.block}"
+            _check_entry(scales_name, scales, _scale_shape(self.weight, self.block), (*FLOAT_DTYPES, UE8M0), blocks)
+        if self.weight_scale_inv is None and (weight is not None and weight.dtype == FP8) != (scales is not None):
+            expected = "come together, as a trainable layer holds their product"
+            raise bad_argument(_NAME, f"an FP8 {weight_name} and {scales_name}", expected, "only one")
+
+
+def check_block(operation: str, block: tuple[int, int]) -> tuple[int, int]:
+    if not (isinstance(block, (tuple, list)) and len(block) == 2 and all(side in BLOCKS for side in block)):
+        raise bad_argument(operation, "block", "be (rows, columns), each a power of two up to 128", repr(block))
+    return int(block[0]), int(block[1])
+
+
+def freeze(weight: torch.Tensor, block: tuple[int, int]) -> tuple[Parameter, Parameter]:
+    if weight.is_meta:
+        data, scales = weight.new_empty(weight.shape, dtype=FP8), weight.new_empty(_scale_shape(weight, block)).float()
+    else:
+        data, scales = quantize(weight.detach(), block)
+    return Parameter(data, requires_grad=False), Parameter(scales.contiguous(), requires_grad=False)
+
+
+def thaw(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return data.to(dtype) if data.is_meta else dequantize(Quantized(data, scales), dtype)
+
+
+def _scale_shape(weight: torch.Tensor, block: tuple[int, int]) -> list[int]:
+    return list(map(ceil_div, weight.shape, block))
+
+
+def _check_entry(name: str, entry: object, shape: list[int], dtypes: tuple[torch.dtype, ...], why: str = "") -> None:
+    if not isinstance(entry, torch.Tensor):
+        raise bad_argument(_NAME, name, "be a tensor", type(entry).__name__)
+    check_dtype(_NAME, name, entry.dtype, dtypes)
+    if list(entry.shape) != shape:
+        raise bad_argument(_NAME, name, f"have shape {shape}{why}", list(entry.shape))

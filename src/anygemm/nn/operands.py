@@ -1,0 +1,77 @@
+"""The operands of a layer's three products, each contiguous along its sum and padded with zeros to whole vectors."""
+
+import torch
+from torch.nn.functional import pad
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import FLOAT_DTYPES, FP8, PACKED_UE8M0, Pair, Quantized, check_dtype, split_pair
+from anygemm.core.integers import ceil_div
+from anygemm.core.views import ALIGNMENT
+from anygemm.gemm.problem import MMA_DEPTH
+from anygemm.quant.functions import dequantize, quantize
+
+TOKEN_BLOCK = (1, 128)
+WEIGHT_BLOCK = (128, 128)
+
+
+def split_weight(
+    operation: str, x: torch.Tensor, weight: torch.Tensor | Pair, axes: tuple[str, ...]
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Check `x` against the weight before padding can hide a difference. A master weight has no scales."""
+    if isinstance(weight, torch.Tensor):
+        data, scales = weight, None
+        check_dtype(operation, "weight, unless it is a pair (data, scales),", data.dtype, FLOAT_DTYPES)
+    else:
+        data, scales = split_pair(operation, "weight", weight)
+        check_tensor(operation, "the data of weight", data)
+        check_tensor(operation, "the scales of weight", scales)
+    if data.ndim != len(axes):
+        raise bad_argument(operation, "weight", f"have shape [{', '.join(axes)}]", list(data.shape))
+    check_tensor(operation, "x", x)
+    check_dtype(operation, "x", x.dtype, FLOAT_DTYPES)
+    if x.ndim == 0 or x.shape[-1] != data.shape[-1]:
+        expected = f"have {data.shape[-1]} columns like weight {list(data.shape)}"
+        raise bad_argument(operation, "x", expected, f"shape {list(x.shape)}")
+    return data, scales
+
+
+def check_tensor(operation: str, name: str, tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise bad_argument(operation, name, "be a tensor", type(tensor).__name__)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise bad_argument(operation, name, "be a dense tensor", "a sparse or nested one")
+
+
+def pad_to_vectors(x: torch.Tensor, axis: int = -1) -> torch.Tensor:
+    """The zeros join the last scale block and add nothing to a sum."""
+    missing = -x.shape[axis] % ALIGNMENT
+    if torch.compiler.is_compiling() or missing:  # To branch on a symbolic length would cost a second graph.
+        return pad(x, (0, 0) * (-1 - axis) + (0, missing))
+    return x
+
+
+def quantize_rows(x: torch.Tensor, block: tuple[int, int] = TOKEN_BLOCK) -> Quantized:
+    """For a sum along the last axis."""
+    return quantize(pad_to_vectors(x), block)
+
+
+def quantize_columns(x: torch.Tensor, block: tuple[int, int] = TOKEN_BLOCK) -> Quantized:
+    """For a sum along the last axis but one. The kernel transposes as it reads."""
+    return quantize(pad_to_vectors(x, -2).mT, block)
+
+
+def forward_operands(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor | None) -> tuple[torch.Tensor, Pair]:
+    if scales is None:
+        return pad_to_vectors(x), quantize_rows(data, WEIGHT_BLOCK)
+    return x, (data, scales)
+
+
+def transposed_weight(data: torch.Tensor, scales: torch.Tensor | None) -> Pair:
+    """The values that the forward pass used, unless their scales change too often along N for tensor cores."""
+    if scales is None:
+        return quantize_columns(data, WEIGHT_BLOCK)
+    if scales.numel() == 1:
+        scales = scales.reshape((1,) * data.ndim)
+    if scales.dtype == PACKED_UE8M0 or scales.shape[-2] > ceil_div(data.shape[-2], MMA_DEPTH):
+        return quantize_columns(dequantize((data, scales)), WEIGHT_BLOCK)
+    return pad_to_vectors(data.view(torch.uint8).mT).contiguous().view(FP8), scales.mT.contiguous()
