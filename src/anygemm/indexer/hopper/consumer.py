@@ -35,7 +35,7 @@ def consume(out: Matrices, base: gl.tensor, warp: gl.tensor, COMPRESSED: gl.cons
     own_place = first_place + (warp & 3) * 16 + (lane >> 2) + (lane & 1) * 8
     scores = (gl.to_tensor(0.0),) * (WIDTH // 2)
     stage, stage_phase, slot, slot_phase = zero, zero, zero, zero
-    if TILE.takes_turns and warpgroup == TILE.warpgroups - 1:
+    if warpgroup == 1:
         sm90.give_turn(0)
     end = _wait_for_run(base, slot, slot_phase, TILE)
     while end > 0:
@@ -61,7 +61,7 @@ def consume(out: Matrices, base: gl.tensor, warp: gl.tensor, COMPRESSED: gl.cons
         sm90.arrive(base + records.SLOT_EMPTY + 8 * slot, lane == 0)
         slot, slot_phase = sm90.advance(slot, slot_phase, TILE.slots)
         end = _wait_for_run(base, slot, slot_phase, TILE)
-    if TILE.takes_turns and warpgroup == 0:
+    if warpgroup == 0:
         sm90.wait_for_turn(0)  # The last turn that was given must be taken.
 
 
@@ -91,11 +91,9 @@ def _find_targets(
 
 @gluon.jit
 def _start(keys: gl.tensor, queries: gl.tensor, scores: gl.tuple, warpgroup: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
-    if TILE.takes_turns:
-        sm90.wait_for_turn(warpgroup)
+    sm90.wait_for_turn(warpgroup)
     pending = wgmma.start(wgmma.descriptor(keys), wgmma.descriptor(queries), scores, TILE.depth)
-    if TILE.takes_turns:
-        sm90.give_turn(gl.where(warpgroup == TILE.warpgroups - 1, 0, warpgroup + 1))
+    sm90.give_turn(1 - warpgroup)
     return pending
 
 

@@ -25,7 +25,7 @@ def hopper_logits(
     TILE: gl.constexpr,
 ) -> None:
     base, warp = sm90.shared_base(), sm90.warp()
-    role = warp - TILE.warps
+    role = warp - records.WARPS
     _init_barriers(base, warp, TILE)
     if role == 0:
         sm90.prefetch_map(keys.map)
@@ -34,7 +34,7 @@ def hopper_logits(
     _measure_segments(ranges, base, warp, TILE)
     sm90.sync_block()
     if role < 0:
-        sm90.set_registers(TILE.consumer_registers, True)
+        sm90.set_registers(records.CONSUMER_REGISTERS, True)
         consume(out, base, warp, COMPRESSED, TILE)
     else:
         sm90.set_registers(records.LOADER_REGISTERS, False)
@@ -55,22 +55,22 @@ def _init_barriers(base: gl.tensor, warp: gl.tensor, TILE: gl.constexpr) -> None
     if warp < 4:
         for stage in gl.static_range(0, STAGES, 4):
             sm90.init_barrier(base + records.STAGE_FULL + 8 * (stage + warp), 1 + 32)
-            sm90.init_barrier(base + records.STAGE_EMPTY + 8 * (stage + warp), TILE.warps)
+            sm90.init_barrier(base + records.STAGE_EMPTY + 8 * (stage + warp), records.WARPS)
         sm90.init_barrier(base + records.SLOT_FULL + 8 * warp, 2)
-        sm90.init_barrier(base + records.SLOT_EMPTY + 8 * warp, TILE.warps)
+        sm90.init_barrier(base + records.SLOT_EMPTY + 8 * warp, records.WARPS)
         sm90.publish_barriers()
 
 
 @gluon.jit
-def _segments_per_warp(ranges: Ranges, TILE: gl.constexpr) -> gl.tensor:
-    THREADS: gl.constexpr = 32 * (TILE.warps + records.LOADER_WARPS)
+def _segments_per_warp(ranges: Ranges) -> gl.tensor:
+    THREADS: gl.constexpr = 32 * (records.WARPS + records.LOADER_WARPS)
     return (ranges.segments + THREADS - 1) // THREADS * 32
 
 
 @gluon.jit
 def _measure_segments(ranges: Ranges, base: gl.tensor, warp: gl.tensor, TILE: gl.constexpr) -> None:
     """Every warp of every block sums the costs of a run of segments, so no launch has to come before this one."""
-    each, cost = _segments_per_warp(ranges, TILE), gl.to_tensor(0)
+    each, cost = _segments_per_warp(ranges), gl.to_tensor(0)
     for start in range(warp * each, gl.minimum((warp + 1) * each, ranges.segments), 32):
         cost += span_cost(*segment_span(ranges, start + sm90.lane()), TILE.keys)
     sm90.store_integer(base + records.WARP_COSTS + 4 * warp, lanes.total(cost))
@@ -89,7 +89,7 @@ def _walk(
     """Call LOAD for each of this block's runs. It takes and returns its place in its ring: an index and a phase."""
     lane = sm90.lane()
     costs = gl.where(
-        lane < TILE.warps + records.LOADER_WARPS, sm90.load_integer(base + records.WARP_COSTS + 4 * lane), 0
+        lane < records.WARPS + records.LOADER_WARPS, sm90.load_integer(base + records.WARP_COSTS + 4 * lane), 0
     )
     total = lanes.total(costs)
     share = (total + teams.count - 1) // teams.count
@@ -97,7 +97,7 @@ def _walk(
     end = gl.minimum(begin + share, total)
     is_before = lanes.running_total(costs) <= begin
     passed = lanes.total(gl.where(is_before, costs, 0))
-    start = lanes.lowest(lanes.where_true(~is_before)) * _segments_per_warp(ranges, TILE)
+    start = lanes.lowest(lanes.where_true(~is_before)) * _segments_per_warp(ranges)
     index, phase = gl.to_tensor(0), gl.to_tensor(1)
     while (begin < end) & (start < ranges.segments):
         firsts, reaches = segment_span(ranges, start + lane)

@@ -86,9 +86,9 @@ def plan_logits(plan: Plan, problem: Problem, logits: Logits) -> None:
         {"COMPRESSED": logits.compressed and keys.page_table is None, "TILE": tile},
         grid=blocks,
         warps=4,
-        registers=tile.registers,
+        registers=records.REGISTERS,
         shared_memory=tile.shared_memory,
-        extra_warps=tile.warps + records.LOADER_WARPS - 4,
+        extra_warps=records.WARPS + records.LOADER_WARPS - 4,
         summary=f"{tile.rows} queries of {tile.heads} heads by {tile.keys} keys, {tile.stages} stages",
     )
     plan.launch(call)

@@ -9,8 +9,12 @@ ROW_BYTES = 128  # Of a key or a head in shared memory, and so the largest head 
 MAX_WIDTH = 256  # Of an MMA.
 MAX_STAGES = 16
 MAX_SLOTS = 4
+WARPGROUPS = 2  # That multiply, in turns.
+WARPS = 4 * WARPGROUPS
 LOADER_WARPS = 4
-LOADER_REGISTERS = 56
+REGISTERS = 168  # Of each thread at launch. The loaders then give their spare ones to the others.
+LOADER_REGISTERS = 40
+CONSUMER_REGISTERS = REGISTERS + (REGISTERS - LOADER_REGISTERS) // WARPGROUPS // 8 * 8
 FILLING_WARPS = 2
 
 # Byte offsets in shared memory. A stage holds keys, and a slot the queries of one run of keys.
@@ -32,9 +36,7 @@ class Tile:
     depth: int  # The head size, as a multiple of 32.
     shares_keys: bool  # The warpgroups have different queries. Otherwise they have different keys.
     box: int  # Keys of one TMA load.
-    warpgroups: int = 2
     steps: int = 1  # MMAs of each warpgroup in a stage.
-    takes_turns: bool = True
     stages: int = 4
     slots: int = 2
 
@@ -45,27 +47,12 @@ class Tile:
     @property
     def rows(self) -> int:
         """Of the result."""
-        return self.queries * (self.warpgroups if self.shares_keys else 1)
+        return self.queries * (WARPGROUPS if self.shares_keys else 1)
 
     @property
     def keys(self) -> int:
         """Of a stage."""
-        return 64 * self.steps * (1 if self.shares_keys else self.warpgroups)
-
-    @property
-    def warps(self) -> int:
-        """That multiply."""
-        return 4 * self.warpgroups
-
-    @property
-    def registers(self) -> int:
-        """Of each thread at launch."""
-        return 2048 // (self.warps + LOADER_WARPS) // 8 * 8
-
-    @property
-    def consumer_registers(self) -> int:
-        """Once the loaders have given up their spare ones."""
-        return self.registers + (self.registers - LOADER_REGISTERS) // self.warpgroups // 8 * 8
+        return 64 * self.steps * (1 if self.shares_keys else WARPGROUPS)
 
     @property
     def weights_in_notes(self) -> int:
