@@ -66,6 +66,7 @@ def test_hints_change_no_setting():
         (compat.set_num_sms, -1),
         (compat.set_num_sms, 1.5),
         (compat.set_pdl, "yes"),
+        (compat.set_compile_mode, 2),
         (compat.use_deterministic_algorithms, None),
         (compat.set_mk_alignment_for_contiguous_layout, 0),
         (compat.set_mk_alignment_for_contiguous_layout, 2**15 + 1),

@@ -7,9 +7,8 @@ import torch
 
 from anygemm.core.device import TARGETS
 from anygemm.core.errors import bad_argument
-from anygemm.core.settings import check_count, check_flag, configure, current
+from anygemm.core.settings import Settings, assign, check_count, check_flag, configure, configured, current, is_number
 from anygemm.gemm.grouped import check_alignment
-from anygemm.runtime.backends import describe_device
 
 # vLLM takes this for its quantisation block too, and its Hopper kernels need rows padded to it.
 _CONTIGUOUS_ALIGNMENT = 128
@@ -33,10 +32,10 @@ def set_num_sms(num_sms: int) -> None:
 
 def get_num_sms() -> int:
     """The SMs that kernels may use on the current GPU. With no GPU, the limit that was set or else an H100's count."""
-    limit = current().num_sms
+    limit = _settings().num_sms
     if not torch.cuda.is_available():
         return limit or TARGETS["sm90"].sms  # Clients subtract the SMs that they reserve, so 1 would not do.
-    sms = describe_device(torch.device("cuda", torch.cuda.current_device())).sms
+    sms: int = torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
     return min(limit or sms, sms)
 
 
@@ -46,7 +45,7 @@ def set_pdl(enabled: bool) -> None:
 
 
 def get_pdl() -> bool:
-    return current().pdl
+    return _settings().pdl
 
 
 def use_deterministic_algorithms(enabled: bool) -> None:
@@ -55,7 +54,18 @@ def use_deterministic_algorithms(enabled: bool) -> None:
 
 
 def get_deterministic_algorithms() -> bool:
-    return current().deterministic
+    return _settings().deterministic
+
+
+def set_compile_mode(mode: int) -> None:
+    """In mode 1, calls in every thread compile their kernels and launch none: they write nothing. 0 is the default."""
+    if not is_number(mode) or mode not in (0, 1):
+        raise bad_argument("set_compile_mode", "mode", "be 0 or 1", repr(mode))
+    assign(compile_only=bool(mode))
+
+
+def get_compile_mode() -> int:
+    return int(_settings().compile_only)
 
 
 def set_mk_alignment_for_contiguous_layout(alignment: int) -> None:
@@ -101,6 +111,10 @@ def set_block_size_multiple_of(multiple: int | Sequence[int]) -> None:
 
 def shutdown() -> None:
     """Has no effect: anygemm holds nothing that must be released before the process ends."""
+
+
+def _settings() -> Settings:
+    return configured() if torch.compiler.is_dynamo_compiling() else current()
 
 
 def _check_positive(operation: str, name: str, value: object) -> int:

@@ -35,6 +35,7 @@ class Settings(NamedTuple):
     num_sms: int = 0
     pdl: bool = False
     deterministic: bool = False
+    compile_only: bool = False  # Check, plan and compile each call, but launch nothing. See `set_compile_mode`.
     # For tests and tools, through `scoped` only:
     target: Device | None = None  # Plan for this device, whatever the tensors are on.
     tiling: Hashable = None  # Use this tiling instead of the cost model's.
@@ -61,6 +62,11 @@ def current() -> Settings:
     return Settings(**{**_from_environment(), **dict(_configured), **dict(_overridden.get())})
 
 
+def configured() -> Settings:
+    """What `configure` alone has set. Dynamo can trace this, unlike `current`."""
+    return Settings(**dict(_configured))
+
+
 def configure(**changes: Unpack[Changes]) -> None:
     """Change settings for the whole process.
 
@@ -72,10 +78,14 @@ def configure(**changes: Unpack[Changes]) -> None:
         pdl: Let a kernel start while the one before it finishes (SM90 and later).
         deterministic: Make a row's bits independent of the other rows in its batch.
     """
+    assign(**_checked("configure", dict(changes)))
+
+
+def assign(**changes: Any) -> None:
+    """`configure` without its checks, for any field of `Settings`."""
     global _configured
-    checked = _checked("configure", dict(changes))
     with _configuring:
-        _configured = _merged(_configured, checked)
+        _configured = _merged(_configured, changes)
 
 
 def override(**changes: Unpack[Changes]) -> AbstractContextManager[None]:

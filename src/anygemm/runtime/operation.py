@@ -23,6 +23,7 @@ MAX_PROGRAMS = 8192  # Over all operations; the oldest goes first.
 
 logger = logging.getLogger("anygemm")
 _programs: OrderedDict[Hashable, Program] = OrderedDict()
+_compiled: set[Hashable] = set()  # Calls that return nothing, seen with `compile_only` set.
 _recording: ContextVar[list[Plan] | None] = ContextVar("anygemm_recording", default=None)
 _triton_failure: str | None = None  # Set once an untested Triton release has failed us.
 
@@ -124,12 +125,27 @@ class Operation:
         recording = _recording.get()
         if recording is not None:
             recording.append(self._plan(tensors, options))
-            return allocate_results(recording[-1], self._device_of(tensors))
+            return allocate_results(recording[-1].results, self._device_of(tensors))
         if program is None:
+            if settings.current().compile_only:
+                return self._compile(tensors, options)
             program = _programs[tuple(key)] = self._prepare(tensors, options)
             if len(_programs) > MAX_PROGRAMS:
                 _programs.popitem(last=False)
         return program.run(tensors, pointers)
+
+    def _compile(self, tensors: Sequence[Any], options: tuple[Hashable, ...]) -> Sequence[torch.Tensor]:
+        """Engines sweep every row count, so a call that is much like an earlier one is not even planned."""
+        device = self._device_of(tensors)
+        key = self, settings.fingerprint(), options, device, _likeness(tensors)
+        if key in _compiled:
+            return ()
+        results = self._prepare(tensors, options).empty_results()
+        if not results:
+            if len(_compiled) >= MAX_PROGRAMS:
+                _compiled.clear()
+            _compiled.add(key)
+        return results
 
     def _plan(self, tensors: Sequence[Any], options: Sequence[Hashable]) -> Plan:
         current = settings.current()
@@ -179,6 +195,27 @@ class Operation:
                 raise bad_argument(self.name, name, f"be on {tensors[0].device} like the other tensors", tensor.device)
         device: torch.device = tensors[0].device
         return device
+
+
+def _likeness(tensors: Sequence[torch.Tensor | None]) -> Hashable:
+    """Metadata, with the first tensor's row count and all strides known only as well as the choice of kernels needs."""
+    rows = tensors[0].shape[-2] if tensors[0] is not None and tensors[0].ndim > 1 else -1
+    return _roughly(rows), *(
+        (
+            tuple([None if size == rows else size for size in tensor.shape]),
+            tuple(map(_roughly, tensor.stride())),
+            tensor.dtype,
+            tensor.data_ptr() % ALIGNMENT,
+        )
+        if tensor is not None
+        else None
+        for tensor in tensors
+    )
+
+
+def _roughly(count: int) -> int:
+    """Small counts and multiples of 16 stand for themselves, and one count for all that lie between two multiples."""
+    return count if count <= 16 or count % 16 == 0 else count | 15
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:

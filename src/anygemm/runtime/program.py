@@ -17,7 +17,7 @@ class Program:
     def __init__(self, plan: Plan, device: torch.device, through_driver: bool) -> None:
         self._device = device
         self._buffers = [(view.shape, view.strides, view.dtype) for view in plan.buffers]
-        self._results = [view.slot for view in plan.results]
+        self._results = plan.results
         self._steps = [_prepare(step, plan, device, through_driver) for step in plan.steps]
 
     def run(self, tensors: Sequence[torch.Tensor], pointers: list[int]) -> Sequence[torch.Tensor]:
@@ -29,11 +29,14 @@ class Program:
                 pointers.append(buffer.data_ptr())
         for step in self._steps:
             step(tensors, pointers)
-        return [tensors[slot] for slot in self._results] if self._results else ()
+        return [tensors[view.slot] for view in self._results] if self._results else ()
+
+    def empty_results(self) -> list[torch.Tensor]:
+        return allocate_results(self._results, self._device)
 
 
-def allocate_results(plan: Plan, device: torch.device) -> list[torch.Tensor]:
-    return [torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device) for view in plan.results]
+def allocate_results(results: Sequence[View], device: torch.device) -> list[torch.Tensor]:
+    return [torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device) for view in results]
 
 
 def _prepare(step: KernelCall | TorchCall, plan: Plan, device: torch.device, through_driver: bool) -> Step:

@@ -91,8 +91,7 @@ def _infer(
     views = [None if t is None else View(slot, tuple(t.shape), t.stride(), t.dtype) for slot, t in enumerate(tensors)]
     plan = _blank_plan(name, len(tensors))
     try:
-        plan.results = tuple(operation.results(plan, *views, *decode(options, numbers)))
-        return allocate_results(plan, read[0].device)
+        return allocate_results(operation.results(plan, *views, *decode(options, numbers)), read[0].device)
     except Exception:
         examples = [view and _example(view) for view in views]
         operation.planner(_blank_plan(name, len(tensors)), *examples, *decode(options, [*map(_specialised, numbers)]))

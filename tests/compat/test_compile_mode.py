@@ -1,0 +1,86 @@
+import pytest
+import torch
+
+import anygemm
+from anygemm import compat
+from anygemm.core import settings
+from anygemm.core.device import TARGETS
+from anygemm.runtime import compiler, operation
+from oracle import assert_product, random_pair
+from planning import empty, pair, plan
+
+
+@pytest.fixture(autouse=True)
+def _nothing_seen(monkeypatch):
+    monkeypatch.setattr(operation, "_compiled", set())
+
+
+def test_mode_1_writes_nothing_and_mode_0_computes_again(device):
+    a, b = random_pair((20, 256), (1, 128), device), random_pair((64, 256), (128, 128), device)
+    d = torch.full((20, 64), 7.0, device=device)
+    assert compat.get_compile_mode() == 0
+    for _ in range(2):  # The second time, the call has run before.
+        compat.set_compile_mode(1)
+        compat.fp8_gemm_nt(a, b, d.fill_(7))
+        assert compat.get_compile_mode() == 1
+        assert (d == 7).all()
+        compat.set_compile_mode(0)
+        compat.fp8_gemm_nt(a, b, d)
+        assert_product(d, a, b, (1, 128), (128, 128))
+
+
+def test_results_keep_their_shapes(device):
+    compat.set_compile_mode(1)
+    for rows in (17, 18, 18):
+        data, scales = compat.per_token_cast_to_fp8(torch.empty(rows, 256, device=device), False)
+        assert (data.shape, scales.shape) == ((rows, 256), (rows, 2))
+
+
+def test_a_bad_call_is_refused_after_a_good_one_like_it():
+    compat.set_compile_mode(1)
+    a, b = random_pair((18, 256), (1, 128), "cpu"), random_pair((64, 256), (128, 128), "cpu")
+    compat.fp8_gemm_nt(a, b, torch.empty(18, 64))
+    with pytest.raises(anygemm.ArgumentError, match=r"expected d to have shape \[18, 64\]"):
+        compat.fp8_gemm_nt(a, b, torch.empty(19, 64))
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm90"])
+def test_a_sweep_meets_every_kernel_in_few_plans(monkeypatch, target):
+    prepared = []
+
+    class Program:
+        def __init__(self, plan, *_):
+            prepared.append(plan)
+
+        def empty_results(self):
+            return []
+
+    def variants(plans):
+        return {compiler.variant(step, each.device) for each in plans for step in each.steps}
+
+    b = pair(4096, 7168, (128, 128))
+    calls = [(pair(m, 7168, (1, 128)), b, empty(m, 4096, dtype=torch.bfloat16)) for m in range(1, 801)]
+    needed = variants(plan(compat.fp8_gemm_nt, *call, target=target) for call in calls)
+    monkeypatch.setattr(operation, "Program", Program)
+    compat.set_compile_mode(1)
+    with settings.scoped(target=TARGETS[target], backend=None, arch=None):
+        for call in calls:
+            compat.fp8_gemm_nt(*call)
+    assert variants(prepared) == needed
+    assert len(prepared) <= 16 + len(calls) // 8
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.version.hip is not None, reason="needs an NVIDIA GPU")
+def test_mode_1_leaves_nothing_to_compile(monkeypatch):
+    from anygemm.runtime import driver_launch
+
+    monkeypatch.setattr(driver_launch, "_loaded", {})
+    a, b = random_pair((41, 384), (1, 128), "cuda"), random_pair((72, 384), (128, 128), "cuda")
+    d = torch.empty(41, 72, device="cuda")
+    compat.set_compile_mode(1)
+    compat.fp8_gemm_nt(a, b, d)
+    compat.set_compile_mode(0)
+    monkeypatch.setattr(compiler, "compile_call", lambda call, _: pytest.fail(f"{call.name} was not compiled"))
+    compat.fp8_gemm_nt(a, b, d)
+    assert_product(d, a, b, (1, 128), (128, 128))
