@@ -11,11 +11,13 @@ from anygemm.experts.permutation import Permuted, permute, unpermute
 from anygemm.experts.workspace import moe_workspace_size
 from anygemm.gemm.functions import linear
 from anygemm.gemm.grouped import grouped_linear
+from anygemm.gemm.k_grouped import k_grouped_linear
 from anygemm.indexer.attention.functions import Attended, sparse_attention
 from anygemm.indexer.cache.functions import gather_keys, store_keys
 from anygemm.indexer.logits import indexer_logits, paged_indexer_logits
 from anygemm.indexer.selection.functions import indexer_topk, paged_indexer_topk, select_topk
 from anygemm.quant.functions import dequantize, quantize
+from anygemm.quant.sharding import shard
 from anygemm.runtime.explanation import Explanation, explain
 
 __version__ = "0.1.0"
@@ -39,6 +41,7 @@ __all__ = [
     "grouped_linear",
     "indexer_logits",
     "indexer_topk",
+    "k_grouped_linear",
     "linear",
     "moe",
     "moe_workspace_size",
@@ -49,6 +52,7 @@ __all__ = [
     "permute",
     "quantize",
     "select_topk",
+    "shard",
     "sparse_attention",
     "store_keys",
     "unpermute",

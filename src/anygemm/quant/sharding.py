@@ -1,0 +1,105 @@
+"""`shard`: one rank's part of a quantised weight, in plain PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import (
+    BLOCKS,
+    PACKED_UE8M0,
+    SCALES_PER_WORD,
+    UE8M0,
+    Pair,
+    Quantized,
+    describe_operand,
+    split_pair,
+)
+from anygemm.core.integers import ceil_div
+from anygemm.core.settings import check_count
+from anygemm.core.views import View
+
+
+def shard(weight: Pair, rank: int, world_size: int, *, dim: int, parts: int | Sequence[int] = 1) -> Quantized:
+    """Take one of `world_size` equal slices of a quantised weight, with exactly its values.
+
+    Where slices end inside a scale block, the scales are repeated for a finer block, the same on every rank.
+
+    Args:
+        weight: A pair `(data, scales)`, such as [N, K] or [experts, N, K].
+        rank: Which slice, from 0.
+        world_size: How many there are.
+        dim: The axis to split: -2 for outputs, -1 for inputs.
+        parts: For weights that are fused along `dim`: how many equal ones, or their lengths. Each is split by
+            itself, so 2 gives a rank its gate rows and then its up rows.
+
+    Returns:
+        A contiguous copy. Packed scales that are split along K come back as `float8_e8m0fnu`.
+    """
+    data, scales = split_pair("shard", "weight", weight)
+    block = describe_operand("shard", "weight", _metadata("data", data), _metadata("scales", scales)).block
+    if scales.device != data.device:
+        raise bad_argument("shard", "the scales of weight", f"be on {data.device} like its data", scales.device)
+    if not isinstance(dim, int) or isinstance(dim, bool) or not -data.ndim <= dim < data.ndim:
+        raise bad_argument("shard", "dim", f"be an axis of a weight of shape {list(data.shape)}", repr(dim))
+    dim %= data.ndim
+    slices = _slices(_part_lengths(parts, data.shape[dim]), rank, world_size)
+    keeps_block = world_size == 1 or data.shape[dim] <= block[dim]
+
+    data = torch.cat([_bits(data).narrow(dim, *piece) for piece in slices], dim).contiguous().view(data.dtype)
+    scales = scales.reshape((1,) * data.ndim) if scales.numel() == 1 else scales
+    if scales.dtype == PACKED_UE8M0 and dim == data.ndim - 1:
+        scales = _unpack(scales)  # The shape of packed scales cannot state a fine block along a short K.
+    if keeps_block:
+        kept = torch.arange(ceil_div(data.shape[dim], block[dim]), device=data.device)
+    else:
+        step = finer_block(block[dim], [length for _, length in slices])
+        firsts = [torch.arange(start, start + length, step, device=data.device) for start, length in slices]
+        kept = torch.cat(firsts) // block[dim]
+    return Quantized(data, _bits(scales).index_select(dim, kept).contiguous().view(scales.dtype))
+
+
+def finer_block(block: int, lengths: Sequence[int]) -> int:
+    """The largest block within `block` that divides all lengths. As it does, the scales' shape gives it back."""
+    return max(size for size in BLOCKS if size <= block and all(length % size == 0 for length in lengths))
+
+
+def _metadata(name: str, tensor: object) -> View:
+    if not isinstance(tensor, torch.Tensor):
+        raise bad_argument("shard", f"the {name} of weight", "be a tensor", type(tensor).__name__)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise bad_argument("shard", f"the {name} of weight", "be a dense tensor", "a sparse or nested one")
+    return View(0, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def _part_lengths(parts: int | Sequence[int], length: int) -> list[int]:
+    if isinstance(parts, (tuple, list)):
+        lengths = [check_count("shard", "each of parts", part) for part in parts]
+    else:
+        count = check_count("shard", "parts", parts)
+        lengths = [length // count for _ in range(count)]
+    if not lengths or sum(lengths) != length:
+        expected = f"be a count that divides the {length} along dim, or lengths that add up to it"
+        raise bad_argument("shard", "parts", expected, repr(parts))
+    return lengths
+
+
+def _slices(lengths: Sequence[int], rank: int, world_size: int) -> list[tuple[int, int]]:
+    """The start and length of the rank's slice of each part."""
+    rank, world_size = check_count("shard", "rank", rank), check_count("shard", "world_size", world_size)
+    if rank >= world_size:
+        raise bad_argument("shard", "rank", f"be below the world_size of {world_size}", rank)
+    if any(length % world_size for length in lengths):
+        raise bad_argument("shard", "world_size", f"divide the length of each part, {list(lengths)}", world_size)
+    shares = [length // world_size for length in lengths]
+    return [(sum(lengths[:index]) + rank * share, share) for index, share in enumerate(shares)]
+
+
+def _unpack(words: torch.Tensor) -> torch.Tensor:
+    codes = torch.stack([words >> 8 * byte & 0xFF for byte in range(SCALES_PER_WORD)], dim=-1)
+    return codes.flatten(-2).to(torch.uint8).view(UE8M0)
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Not every operation of torch takes 8-bit floats."""
+    return tensor.detach().view(torch.uint8) if tensor.dtype.itemsize == 1 else tensor.detach()
