@@ -18,6 +18,10 @@ def random_pair(shape, block, device, seed=0, power_of_two=False):
     return data, (scales.view(torch.int32) & 0x7F800000).view(torch.float32) if power_of_two else scales
 
 
+def random_values(shape, device, seed=0, dtype=torch.bfloat16):
+    return torch.randn(shape, generator=torch.Generator(device).manual_seed(seed), device=device).to(dtype)
+
+
 def exact_values(pair, block):
     data, scales = pair
     block = (1,) * (data.ndim - len(block)) + tuple(block)
@@ -28,11 +32,16 @@ def exact_values(pair, block):
 
 def assert_product(out, a, b, a_block, b_block, addend=None):
     """Hold each element of `out` to `a @ b.T + addend`, for pairs with FP32 scales."""
-    left, right = exact_values(a, a_block), exact_values(b, b_block)
-    exact = left @ right.T
+    assert_plain_product(out, exact_values(a, a_block), exact_values(b, b_block), addend)
+
+
+def assert_plain_product(out, a, b, addend=None):
+    """The same for tensors, which may be batches of matrices."""
+    left, right = a.double(), b.double()
+    exact = left @ right.mT
     if addend is not None:
         exact = exact + addend.double()
-    allowed = exact.abs() / 128 + 0.005 * (left.square() @ right.square().T).sqrt()
+    allowed = exact.abs() / 128 + 0.005 * (left.square() @ right.square().mT).sqrt()
     assert_within(out, exact, allowed)
 
 
@@ -85,6 +94,15 @@ def restride(matrix, layout):
     elements = rows * strides[0] + columns * strides[1] + offset + 1
     memory = torch.full((elements * matrix.element_size(),), 0xFF, dtype=torch.uint8, device=matrix.device)
     return memory.view(matrix.dtype).as_strided((rows, columns), strides, offset).copy_(matrix)
+
+
+def aligned(matrices, transposed=False):
+    """The same values in rows, or else columns, that are contiguous and aligned, with NaN between them."""
+    if transposed:
+        return aligned(matrices.mT).mT
+    *leading, columns = matrices.shape
+    memory = matrices.new_full((*leading, columns // 16 * 16 + 16), math.nan)
+    return memory[..., :columns].copy_(matrices)
 
 
 def pack_scales(scales):

@@ -40,6 +40,21 @@ def test_each_order_gives_the_same_product(device, order, layout):
     oracle.assert_product(d, a, b, TOKEN, TILE)
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype"),
+    [
+        (70, 40, 128, torch.bfloat16),
+        (3, 40, 1024, torch.float32),
+        pytest.param(2000, 4096, 2048, torch.float32, marks=pytest.mark.gpu),
+    ],
+)
+def test_alpha_scales_the_product_but_not_c(device, m, n, k, dtype):
+    (a, b), c = operands(m, n, k, device), oracle.random_values((m, n), device, dtype=dtype)
+    d = c.clone()
+    compat.fp8_gemm_nt(a, b, d, d, alpha=-0.3)
+    oracle.assert_product(d, (a[0], a[1] * -0.3), b, TOKEN, TILE, c)
+
+
 def test_packed_scales_are_transposed_with_their_data(device):
     a, b = operands(6, 10, 160, device, (1, 32), (1, 32), power_of_two=True)
     given = [transposed(packed(pair), "columns") for pair in (a, b)]
@@ -194,7 +209,8 @@ _FP4 = _zeros(8, 128, dtype=torch.int8), _zeros(8, 2, dtype=torch.int32)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"alpha": 1.0}, "alpha to be None.* got 1.0"),
+        ({"alpha": "half"}, "alpha to be a number.* got 'half'"),
+        ({"alpha": 1e39}, "alpha to be a number that is finite in FP32"),
         ({"epilogue": "identity"}, "epilogue to be None"),
         ({"b": _FP4}, "data of b .*does not support FP4.* got torch.int8"),
         ({"a": _zeros(2, 256)}, r"a to be a pair \(data, scales\), got Tensor"),

@@ -1,16 +1,36 @@
 """The arguments that DeepGEMM's functions share."""
 
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal
 
 import torch
 
 from anygemm.compat.recipes import Block, Recipe, stored_block
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FP8, Operand, describe_operand
+from anygemm.core.formats import FP8, check_dtype, describe_operand
 from anygemm.core.views import View
+from anygemm.gemm.problem import Factor, Unscaled
+from anygemm.runtime.operation import Operation, Planner
+from anygemm.runtime.plan import Plan
 
-TENSOR_NAMES = ("the data of a", "the scales of a", "the data of b", "the scales of b", "d")
+# What c has in common with d. A plan cannot see this, as it knows no addresses.
+Sharing = Literal["nothing", "storage", "address"]
+
+_SCALES = ("the scales of a", "the scales of b")
 _FP4_DTYPES = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
+
+
+def define(
+    name: str,
+    more_tensors: Sequence[str],
+    planner: Planner,
+    adapt: Callable[..., tuple[Hashable, ...]],
+    is_scaled: bool = True,
+) -> Operation:
+    """A GEMM whose tensors are a, its scales, b, its scales, d and `more_tensors`. BF16 operands' scales are None."""
+    a, b = ("the data of a", "the data of b") if is_scaled else ("a", "b")
+    names, optional = (a, _SCALES[0], b, _SCALES[1], "d", *more_tensors), ("c",) if is_scaled else ("c", *_SCALES)
+    return Operation(name, names, planner, optional, writes=("d",), adapt=adapt)
 
 
 def refuse_given(operation: str, **unsupported: object) -> None:
@@ -33,16 +53,59 @@ def hashable_recipes(recipe: Recipe | None, recipe_a: Recipe | None, recipe_b: R
 
 
 def describe_matrices(
-    operation: str, name: str, data: View, scales: View, block: Block | None, k_first: bool = False, rank: int = 2
-) -> tuple[str, Operand]:
+    operation: str,
+    name: str,
+    data: View,
+    scales: View | None,
+    block: Block | None,
+    k_first: bool = False,
+    rank: int = 2,
+) -> tuple[str, Factor]:
     """A matrix, or one for each group, with K last; and what messages call it in that form."""
-    refuse_fp4(operation, f"the data of {name}", data)
+    data_name = name if scales is None else f"the data of {name}"
+    if scales is None:
+        check_dtype(operation, name, data.dtype, (torch.bfloat16,))
+    refuse_fp4(operation, data_name, data)
     if data.ndim != rank:
-        raise bad_argument(operation, f"the data of {name}", f"have {rank} dimensions", f"shape {list(data.shape)}")
+        raise bad_argument(operation, data_name, f"have {rank} dimensions", f"shape {list(data.shape)}")
     if k_first:
         name = f"{name}.T" if rank == 2 else f"{name}.mT"
-        data, scales = data.transposed(), scales.transposed() if scales.ndim == rank else scales
+        data, scales = data.transposed(), scales.transposed() if scales and scales.ndim == rank else scales
+    if scales is None:
+        return name, Unscaled(data)
     if block is None:
         return name, describe_operand(operation, name, data, scales)
     block = stored_block(block, data.shape[-2], scales.shape, scales.dtype)
     return name, describe_operand(operation, name, data, scales, (1,) * (rank - 2) + block)
+
+
+def sharing(tensors: Sequence[Any]) -> Sharing:
+    """For the tensors of an operation from `define`, in which c follows d."""
+    d, c = tensors[4], tensors[5]
+    if c is None:
+        return "nothing"
+    try:
+        if c is d or c.data_ptr() == d.data_ptr():
+            return "address"
+        return "storage" if c.untyped_storage().data_ptr() == d.untyped_storage().data_ptr() else "nothing"
+    except (AttributeError, RuntimeError):
+        return "nothing"  # One is no dense tensor, and the operation's checks say which.
+
+
+def with_sharing(tensors: Sequence[Any], *options: Hashable) -> tuple[Hashable, ...]:
+    return sharing(tensors), *options
+
+
+def describe_addend(plan: Plan, c: View | None, d: View, shared: Sharing) -> View | None:
+    if c is None:
+        return None
+    check_dtype(plan.operation, "c, like d,", c.dtype, (d.dtype,))
+    if c.shape != d.shape:
+        raise bad_argument(plan.operation, "c", f"have shape {list(d.shape)} like d", list(c.shape))
+    if shared == "nothing":
+        return c
+    if shared == "address" and c.strides == d.strides:
+        return d
+    copy = plan.allocate(c.shape, c.dtype)
+    plan.copy("copy c, which writing d could change", copy, c)
+    return copy

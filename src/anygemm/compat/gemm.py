@@ -1,28 +1,33 @@
-"""The dense FP8 GEMMs, in DeepGEMM's four operand orders."""
+"""The dense GEMMs in FP8 and BF16, in DeepGEMM's four operand orders."""
 
 import functools
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Sequence
 
 import torch
 
-from anygemm.compat.arguments import TENSOR_NAMES, describe_matrices, hashable_recipes, refuse_given
+from anygemm.compat.arguments import (
+    Sharing,
+    define,
+    describe_addend,
+    describe_matrices,
+    hashable_recipes,
+    refuse_given,
+    with_sharing,
+)
 from anygemm.compat.recipes import Recipe, operand_blocks
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import Pair, check_dtype, check_output, split_pair
+from anygemm.core.formats import Pair, check_output, split_pair
+from anygemm.core.settings import check_count, is_number
 from anygemm.core.views import View
 from anygemm.gemm.functions import plan_gemm
-from anygemm.runtime.operation import Operation
+from anygemm.gemm.problem import Gaps
 from anygemm.runtime.plan import Plan
 
-# What c has in common with d. A plan cannot see this, as it knows no addresses.
-Sharing = Literal["nothing", "storage", "address"]
 
-
-def _define(order: str) -> Callable[..., None]:
+def _define_fp8(order: str) -> Callable[..., None]:
     """`order` has a letter for a and one for b. "nt" is K last in both."""
     name = f"fp8_gemm_{order}"
-    operation = Operation(name, (*TENSOR_NAMES, "c"), functools.partial(_plan, order), optional=("c",))
+    operation = define(name, ("c",), functools.partial(_plan, order), with_sharing)
 
     def gemm(
         a: Pair,
@@ -34,10 +39,10 @@ def _define(order: str) -> Callable[..., None]:
         recipe_b: Recipe | None = None,
         compiled_dims: str = "nk" if order[0] == "n" else "mn",
         disable_ue8m0_cast: bool = False,
-        alpha: None = None,
+        alpha: float | None = None,
         epilogue: None = None,
     ) -> None:
-        """Write `c + a @ b` into `d`.
+        """Write `c + alpha * a @ b` into `d`.
 
         Args:
             a: A pair `(data, scales)`: [M, K] for nt and nn, [K, M] for tn and tt.
@@ -49,68 +54,105 @@ def _define(order: str) -> Callable[..., None]:
             recipe_b: `(gran_n, gran_k)`.
             compiled_dims: Has no effect: it only tells DeepGEMM what to specialise for.
             disable_ue8m0_cast: Has no effect: scales are never rounded.
-            alpha: Must be None.
+            alpha: A number, 1 by default.
             epilogue: Must be None.
         """
-        if alpha is not None or epilogue is not None:
-            refuse_given(name, alpha=alpha, epilogue=epilogue)
-        operation(
-            (*split_pair(name, "a", a), *split_pair(name, "b", b), d, c),
-            "nothing" if c is None else _sharing(c, d),
-            *hashable_recipes(recipe, recipe_a, recipe_b),
-        )
+        if epilogue is not None:
+            refuse_given(name, epilogue=epilogue)
+        tensors = (*split_pair(name, "a", a), *split_pair(name, "b", b), d, c)
+        operation(tensors, alpha, None, *hashable_recipes(recipe, recipe_a, recipe_b))
 
     gemm.__name__ = gemm.__qualname__ = name
     return gemm
 
 
-def _sharing(c: torch.Tensor, d: torch.Tensor) -> Sharing:
-    try:
-        if c is d or c.data_ptr() == d.data_ptr():
-            return "address"
-        return "storage" if c.untyped_storage().data_ptr() == d.untyped_storage().data_ptr() else "nothing"
-    except (AttributeError, RuntimeError):
-        return "nothing"  # One is no dense tensor, and the operation's checks say which.
+def _define_bf16(order: str) -> Callable[..., None]:
+    name = f"bf16_gemm_{order}"
+    operation = define(name, ("c",), functools.partial(_plan, order), with_sharing, is_scaled=False)
+
+    def gemm(
+        a: torch.Tensor,
+        b: torch.Tensor,
+        d: torch.Tensor,
+        c: torch.Tensor | None = None,
+        compiled_dims: str = "nk" if order[0] == "n" else "mn",
+        alpha: float | None = None,
+        epilogue: None = None,
+    ) -> None:
+        """The FP8 GEMM of the same order, for BF16 tensors. Either axis of each may be the contiguous one."""
+        if epilogue is not None:
+            refuse_given(name, epilogue=epilogue)
+        operation((a, None, b, None, d, c), alpha, None, None, None, None)
+
+    gemm.__name__ = gemm.__qualname__ = name
+    return gemm
+
+
+def fp8_gemm_nt_skip_head_mid(
+    a: Pair,
+    b: Pair,
+    d: torch.Tensor,
+    head_splits: Sequence[int],
+    recipe: Recipe | None = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """`fp8_gemm_nt` into a wider `d`, whose heads of `(left, middle, right)` columns keep what their middles hold.
+
+    Each `left + right` columns of the product make one head.
+    """
+    name = _skip_head_mid.name
+    if not isinstance(head_splits, (tuple, list)) or len(head_splits) != 3:
+        raise bad_argument(name, "head_splits", "be (left, middle, right)", repr(head_splits))
+    tensors = (*split_pair(name, "a", a), *split_pair(name, "b", b), d, None)
+    _skip_head_mid(tensors, None, tuple(head_splits), *hashable_recipes(recipe, None, None))
 
 
 def _plan(
     order: str,
     plan: Plan,
     a_data: View,
-    a_scales: View,
+    a_scales: View | None,
     b_data: View,
-    b_scales: View,
+    b_scales: View | None,
     d: View,
     c: View | None,
-    sharing: Sharing,
+    shared: Sharing,
+    alpha: float | None,
+    head_splits: Sequence[int] | None,
     *recipes: Recipe | None,
 ) -> tuple[()]:
-    a_block, b_block = operand_blocks(plan.operation, *recipes)
-    a_name, a = describe_matrices(plan.operation, "a", a_data, a_scales, a_block, k_first=order[0] == "t")
-    b_name, b = describe_matrices(plan.operation, "b", b_data, b_scales, b_block, k_first=order[1] == "n")
+    name = plan.operation
+    a_block, b_block = operand_blocks(name, *recipes)
+    a_name, a = describe_matrices(name, "a", a_data, a_scales, a_block, k_first=order[0] == "t")
+    b_name, b = describe_matrices(name, "b", b_data, b_scales, b_block, k_first=order[1] == "n")
     (m, k), n = a.data.shape, b.data.shape[0]
     if b.data.shape[1] != k:
         expected = f"have K = {k} like a of shape {list(a_data.shape)}"
-        raise bad_argument(plan.operation, "b", expected, f"shape {list(b_data.shape)}")
-    check_output(plan.operation, "d", d, (m, n))
-    plan_gemm(plan, (a_name, b_name), a, b, d, None if c is None else _addend(plan, c, d, sharing))
+        raise bad_argument(name, "b", expected, f"shape {list(b_data.shape)}")
+    if alpha is not None and not (is_number(alpha) and abs(alpha) <= torch.finfo(torch.float32).max):
+        raise bad_argument(name, "alpha", "be a number that is finite in FP32, or None", repr(alpha))
+    gaps = None if head_splits is None else _describe_gaps(name, head_splits, n)
+    check_output(name, "d", d, (m, n // (gaps.left + gaps.right) * sum(gaps) if gaps else n))
+    factor = None if alpha is None or alpha == 1 else float(alpha)
+    plan_gemm(plan, (a_name, b_name), a, b, d, describe_addend(plan, c, d, shared), alpha=factor, gaps=gaps)
     return ()
 
 
-def _addend(plan: Plan, c: View, d: View, sharing: Sharing) -> View:
-    check_dtype(plan.operation, "c, like d,", c.dtype, (d.dtype,))
-    if c.shape != d.shape:
-        raise bad_argument(plan.operation, "c", f"have shape {list(d.shape)} like d", list(c.shape))
-    if sharing == "nothing":
-        return c
-    if sharing == "address" and c.strides == d.strides:
-        return d
-    copy = plan.allocate(c.shape, c.dtype)
-    plan.copy("copy c, which writing d could change", copy, c)
-    return copy
+def _describe_gaps(operation: str, head_splits: Sequence[int], n: int) -> Gaps | None:
+    gaps = Gaps(*(check_count(operation, "each of head_splits", width) for width in head_splits))
+    if gaps.left + gaps.right == 0 or n % (gaps.left + gaps.right):
+        raise bad_argument(operation, "head_splits", f"have outer parts whose sum divides N = {n}", head_splits)
+    return gaps if gaps.middle else None
 
 
-fp8_gemm_nt = fp8_fp4_gemm_nt = fp4_gemm_nt = _define("nt")
-fp8_gemm_nn = fp8_fp4_gemm_nn = _define("nn")
-fp8_gemm_tn = fp8_fp4_gemm_tn = _define("tn")
-fp8_gemm_tt = fp8_fp4_gemm_tt = _define("tt")
+_skip_head_mid = define("fp8_gemm_nt_skip_head_mid", ("c",), functools.partial(_plan, "nt"), with_sharing)
+
+fp8_gemm_nt = fp8_fp4_gemm_nt = fp4_gemm_nt = _define_fp8("nt")
+fp8_gemm_nn = fp8_fp4_gemm_nn = _define_fp8("nn")
+fp8_gemm_tn = fp8_fp4_gemm_tn = _define_fp8("tn")
+fp8_gemm_tt = fp8_fp4_gemm_tt = _define_fp8("tt")
+bf16_gemm_nt = _define_bf16("nt")
+bf16_gemm_nn = _define_bf16("nn")
+bf16_gemm_tn = _define_bf16("tn")
+bf16_gemm_tt = _define_bf16("tt")

@@ -1,12 +1,13 @@
-"""The FP8 GEMMs that group rows by expert: contiguous and masked."""
+"""The GEMMs in FP8 and BF16 that group rows by expert: contiguous and masked."""
 
 import functools
 import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
-from anygemm.compat.arguments import TENSOR_NAMES, describe_matrices, hashable_recipes, refuse_given
+from anygemm.compat.arguments import define, describe_matrices, hashable_recipes, refuse_given
 from anygemm.compat.recipes import Recipe, operand_blocks
 from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
 from anygemm.core.errors import bad_argument
@@ -19,6 +20,7 @@ from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
 _HINT_BITS = 3
+_NO_RECIPES = (None, None, None)
 
 
 def m_grouped_fp8_gemm_nt_contiguous(
@@ -49,8 +51,8 @@ def m_grouped_fp8_gemm_nt_contiguous(
         expected_m_for_psum_layout: A group's rows on average. It only picks the tiles.
         epilogue: Must be None.
     """
-    recipes = hashable_recipes(recipe, recipe_a, recipe_b)
-    _contiguous(_nt, a, b, d, grouped_layout, recipes, use_psum_layout, expected_m_for_psum_layout, epilogue)
+    tensors, recipes = (*_split(_nt, a, b), d, grouped_layout), hashable_recipes(recipe, recipe_a, recipe_b)
+    _contiguous(_nt, tensors, recipes, use_psum_layout, expected_m_for_psum_layout, epilogue)
 
 
 def m_grouped_fp8_gemm_nn_contiguous(
@@ -68,8 +70,8 @@ def m_grouped_fp8_gemm_nn_contiguous(
     epilogue: None = None,
 ) -> None:
     """`m_grouped_fp8_gemm_nt_contiguous` for a `b` of shape [G, K, N], whose scales are transposed with it."""
-    recipes = hashable_recipes(recipe, recipe_a, recipe_b)
-    _contiguous(_nn, a, b, d, grouped_layout, recipes, use_psum_layout, None, epilogue)
+    tensors, recipes = (*_split(_nn, a, b), d, grouped_layout), hashable_recipes(recipe, recipe_a, recipe_b)
+    _contiguous(_nn, tensors, recipes, use_psum_layout, None, epilogue)
 
 
 def m_grouped_fp8_gemm_nt_masked(
@@ -107,26 +109,73 @@ def m_grouped_fp8_gemm_nt_masked(
     if enable_overlap is not False and check_flag(name, "enable_overlap", enable_overlap):
         raise bad_argument(name, "enable_overlap", "be False, as anygemm does not support it", enable_overlap)
     refuse_given(name, epilogue=epilogue, signal=signal)
-    tensors = (*split_pair(name, "a", a), *split_pair(name, "b", b), d, masked_m)
-    _masked(tensors, "counts", 1, _coarse(expected_m), *hashable_recipes(recipe, recipe_a, recipe_b))
+    tensors = (*_split(_masked, a, b), d, masked_m)
+    _masked(tensors, expected_m, "counts", 1, *hashable_recipes(recipe, recipe_a, recipe_b))
+
+
+def m_grouped_bf16_gemm_nt_contiguous(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    d: torch.Tensor,
+    grouped_layout: torch.Tensor,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+    epilogue: None = None,
+) -> None:
+    """`m_grouped_fp8_gemm_nt_contiguous` for BF16 tensors."""
+    tensors = a, None, b, None, d, grouped_layout
+    _contiguous(_bf16_nt, tensors, _NO_RECIPES, use_psum_layout, expected_m_for_psum_layout, epilogue)
+
+
+def m_grouped_bf16_gemm_nn_contiguous(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    d: torch.Tensor,
+    grouped_layout: torch.Tensor,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    epilogue: None = None,
+) -> None:
+    """`m_grouped_fp8_gemm_nn_contiguous` for BF16 tensors."""
+    _contiguous(_bf16_nn, (a, None, b, None, d, grouped_layout), _NO_RECIPES, use_psum_layout, None, epilogue)
+
+
+def m_grouped_bf16_gemm_nt_masked(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    d: torch.Tensor,
+    masked_m: torch.Tensor,
+    expected_m: int,
+    compiled_dims: str = "nk",
+    epilogue: None = None,
+) -> None:
+    """`m_grouped_fp8_gemm_nt_masked` for BF16 tensors."""
+    refuse_given(_bf16_masked.name, epilogue=epilogue)
+    _bf16_masked((a, None, b, None, d, masked_m), expected_m, "counts", 1, *_NO_RECIPES)
+
+
+def _split(operation: Operation, a: Pair, b: Pair) -> tuple[torch.Tensor, ...]:
+    return *split_pair(operation.name, "a", a), *split_pair(operation.name, "b", b)
 
 
 def _contiguous(
     operation: Operation,
-    a: Pair,
-    b: Pair,
-    d: torch.Tensor,
-    layout: torch.Tensor,
+    tensors: Sequence[Any],
     recipes: tuple[Any, ...],
     use_psum_layout: bool,
     expected_m: int | None,
     epilogue: None,
 ) -> None:
-    name = operation.name
-    refuse_given(name, epilogue=epilogue)
-    kind = "ends" if check_flag(name, "use_psum_layout", use_psum_layout) else "row_experts"
-    tensors = (*split_pair(name, "a", a), *split_pair(name, "b", b), d, layout)
-    operation(tensors, kind, get_mk_alignment_for_contiguous_layout(), _coarse(expected_m), *recipes)
+    refuse_given(operation.name, epilogue=epilogue)
+    kind = "ends" if check_flag(operation.name, "use_psum_layout", use_psum_layout) else "row_experts"
+    operation(tensors, expected_m, kind, get_mk_alignment_for_contiguous_layout(), *recipes)
+
+
+def _with_coarse_hint(tensors: Sequence[Any], hint: float | None, *options: Hashable) -> tuple[Hashable, ...]:
+    return _coarse(hint), *options
 
 
 def _coarse(hint: float | None) -> float | None:
@@ -142,14 +191,14 @@ def _plan(
     b_is_k_first: bool,
     plan: Plan,
     a_data: View,
-    a_scales: View,
+    a_scales: View | None,
     b_data: View,
-    b_scales: View,
+    b_scales: View | None,
     d: View,
     layout: View,
+    expected_m: float | None,
     kind: LayoutKind,
     alignment: int,
-    expected_m: float | None,
     *recipes: Recipe | None,
 ) -> tuple[()]:
     name = plan.operation
@@ -162,15 +211,20 @@ def _plan(
     return ()
 
 
-def _define(name: str, layout_name: str, b_is_k_first: bool = False) -> Operation:
-    return Operation(name, (*TENSOR_NAMES, layout_name), functools.partial(_plan, layout_name, b_is_k_first))
+def _define(name: str, layout_name: str, b_is_k_first: bool = False, is_scaled: bool = True) -> Operation:
+    planner = functools.partial(_plan, layout_name, b_is_k_first)
+    return define(name, (layout_name,), planner, _with_coarse_hint, is_scaled)
 
 
 _nt = _define("m_grouped_fp8_gemm_nt_contiguous", "grouped_layout")
 _nn = _define("m_grouped_fp8_gemm_nn_contiguous", "grouped_layout", b_is_k_first=True)
 _masked = _define("m_grouped_fp8_gemm_nt_masked", "masked_m")
+_bf16_nt = _define("m_grouped_bf16_gemm_nt_contiguous", "grouped_layout", is_scaled=False)
+_bf16_nn = _define("m_grouped_bf16_gemm_nn_contiguous", "grouped_layout", b_is_k_first=True, is_scaled=False)
+_bf16_masked = _define("m_grouped_bf16_gemm_nt_masked", "masked_m", is_scaled=False)
 
 m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
 m_grouped_fp8_fp4_gemm_nn_contiguous = m_grouped_fp8_gemm_nn_contiguous
 m_grouped_fp8_fp4_gemm_nt_masked = m_grouped_fp4_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked

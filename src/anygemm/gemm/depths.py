@@ -23,7 +23,8 @@ def read_size(layout: DepthLayout, group: tl.tensor, KIND: tl.constexpr) -> tl.t
 @triton.jit
 def strides(layout: DepthLayout, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """How far a group of this size moves the next one's data, and its scales."""
-    return _round_up(size, layout.alignment), _round_up(size, tl.maximum(layout.scale_alignment, 1))
+    scaled = _round_up(size, layout.scale_padding)
+    return _round_up(size, layout.alignment), _round_up(scaled, tl.maximum(layout.scale_alignment, 1))
 
 
 @triton.jit

@@ -1,4 +1,6 @@
-"""`linear`, and the checks and planning that every dense FP8 GEMM goes through."""
+"""`linear`, and the checks and planning that every dense GEMM goes through."""
+
+from typing import Any, Literal
 
 import torch
 
@@ -13,17 +15,20 @@ from anygemm.core.formats import (
     describe_operand,
     split_pair,
 )
+from anygemm.core.integers import align
 from anygemm.core.settings import check_flag
 from anygemm.core.views import ALIGNMENT, View
 from anygemm.gemm import reference
 from anygemm.gemm.hopper import dense as hopper
 from anygemm.gemm.portable import dense as portable
-from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, Problem
+from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, Factor, Gaps, Problem, Unscaled, scale_depth
 from anygemm.quant.functions import describe_tokens, plan_quantize
 from anygemm.quant.operands import align_rows, flatten_operand
 from anygemm.quant.scheme import Scheme
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
+
+Order = Literal["either", "k_last", "k_first"]  # Which axis of BF16 matrices a kernel needs to be contiguous.
 
 _PLANNERS = {"hopper": hopper.plan_gemm, "portable": portable.plan_gemm, "reference": reference.plan_gemm}
 
@@ -58,30 +63,103 @@ def linear(
 def plan_gemm(
     plan: Plan,
     names: tuple[str, str],
-    a: Operand,
-    b: Operand,
+    a: Factor,
+    b: Factor,
     out: View,
     addend: View | None = None,
     bias: View | None = None,
+    alpha: float | None = None,
+    gaps: Gaps | None = None,
 ) -> None:
-    """Add `out = a @ b.T + addend + bias` to a plan. The shapes [..., K], [N, K] and [..., N] have been checked."""
+    """Add a `Problem` to a plan. The shapes [..., K], [N, K] and [..., N] have been checked."""
     if out.numel == 0:
         return
     if b.data.shape[1] == 0:
-        plan.compute("write the sum of no products", reference.store, out, None, addend, bias)
+        for part in gaps.parts(out) if gaps else (out,):
+            plan_no_products(plan, part, addend, bias)
         return
     check_lengths(plan.operation, names[0], (out.numel // out.shape[-1], a.data.shape[-1]))
-    check_lengths(plan.operation, names[1], b.data.shape)
+    check_lengths(plan.operation, names[1], (*b.data.shape, out.shape[-1]))
+    if gaps and plan.backend == "hopper" and not hopper.stores_gaps(gaps, out):
+        remedy = "Make the outer parts multiples of 64 and the gap one of 8, and align the result's rows to 16 bytes"
+        use_portable(plan, f"the Hopper kernel cannot store heads split as {tuple(gaps)} in this result", remedy)
     with plan.as_matrix(out) as matrix:
-        a, b = flatten_operand(plan, names[0], a), flatten_operand(plan, names[1], b)
+        a, b = flatten_factor(plan, names[0], a), flatten_factor(plan, names[1], b)
         shape = a.data.shape[0], b.data.shape[0], b.data.shape[1]
         a, b = prepare_operands(plan, names, a, b)
-        _PLANNERS[plan.backend](plan, Problem(shape, a, b, matrix, addend and plan.flatten("out", addend), bias))
+        problem = Problem(shape, a, b, matrix, addend and plan.flatten("out", addend), bias, alpha, gaps)
+        _PLANNERS[plan.backend](plan, problem)
 
 
-def prepare_operands(plan: Plan, names: tuple[str, str], a: Operand, b: Operand) -> tuple[Operand, Operand]:
-    scale_depth = min(a.block[-1], b.block[-1])
-    return loadable(plan, names[0], a, scale_depth), loadable(plan, names[1], b, scale_depth)
+def plan_summed(plan: Plan, names: tuple[str, str], a: View, b: View, out: View, addend: View | None) -> None:
+    """Add the sum of a batch of BF16 products to a plan. The shapes [B, M, K], [B, N, K] and [M, N] are checked."""
+    (batches, m, k), n = a.shape, b.shape[1]
+    if out.numel == 0:
+        return
+    if batches * k == 0:
+        plan_no_products(plan, out, addend)
+        return
+    check_lengths(plan.operation, f"the joined matrices of {names[0]}", (m, n, batches * align(k, K_BLOCK)))
+    if plan.backend == "hopper":
+        plan.backend, plan.reason = "portable", "a sum over batches has one kernel for all GPUs"
+    left, right = prepare_operands(plan, names, Unscaled(a), Unscaled(b))
+    _PLANNERS[plan.backend](plan, Problem((m, n, k), left, right, out, addend))
+
+
+def plan_no_products(plan: Plan, out: View, addend: View | None = None, bias: View | None = None) -> None:
+    plan.compute("write the sum of no products", reference.store, out, addend, bias)
+
+
+def plan_result(
+    plan: Plan, shape: tuple[int, ...], default: torch.dtype, out: View | None, dtype: torch.dtype | None, adds: bool
+) -> View:
+    """Check a native function's `out`, `out_dtype` and `accumulate`, and give the tensor to write."""
+    name = plan.operation
+    if dtype is not None:
+        check_dtype(name, "the result (out_dtype)", dtype, FLOAT_DTYPES)
+    if check_flag(name, "accumulate", adds) and out is None:
+        raise bad_argument(name, "out", "be given, as accumulate is True", None)
+    result = out or plan.allocate(shape, dtype or default)
+    check_output(name, "out", result, shape)
+    check_dtype(name, "out", result.dtype, (dtype or result.dtype,))
+    return result
+
+
+def use_portable(plan: Plan, reason: str, remedy: str) -> None:
+    if plan.backend != "reference":
+        plan.backend, plan.reason = "portable", reason
+        plan.miss_tuned_path(reason, remedy)
+
+
+def flatten_factor(plan: Plan, name: str, factor: Factor, keep: int = 1) -> Factor:
+    """BF16 operands come with no axes to merge."""
+    return flatten_operand(plan, name, factor, keep) if isinstance(factor, Operand) else factor
+
+
+def prepare_operands(
+    plan: Plan, names: tuple[str, str], a: Factor, b: Factor, orders: tuple[Order, Order] = ("either", "either")
+) -> tuple[Factor, Factor]:
+    a, b = (
+        loadable(plan, name, x, scale_depth(a, b)) if isinstance(x, Operand) else _loadable_values(plan, name, x, order)
+        for name, x, order in zip(names, (a, b), orders, strict=True)
+    )
+    return a, b
+
+
+def _loadable_values(plan: Plan, name: str, values: Unscaled, order: Order) -> Unscaled:
+    data = values.data
+    has_aligned_columns = values.is_transposed and data.transposed().has_aligned_rows
+    fits = (order != "k_first" and data.has_aligned_rows) or (order != "k_last" and has_aligned_columns)
+    if fits or plan.backend == "reference":
+        return values
+    along = {"either": "either axis", "k_last": "K", "k_first": "the axis other than K"}[order]
+    plan.miss_tuned_path(
+        f"{name} has no contiguous, 16-byte aligned runs along {along}, so each call copies it first",
+        "Make it contiguous and aligned",
+    )
+    source = data.transposed() if order == "k_first" else data
+    copy = align_rows(plan, f"copy {name} into aligned rows", source)._replace(shape=source.shape)
+    return Unscaled(copy.transposed() if order == "k_first" else copy)
 
 
 def loadable(plan: Plan, name: str, operand: Operand, scale_depth: int) -> Operand:
@@ -137,17 +215,16 @@ def _plan_linear(
         check_dtype(name, "bias", bias.dtype, FLOAT_DTYPES)
         if bias.shape != (n,):
             raise bad_argument(name, "bias", f"have shape {[n]}", list(bias.shape))
-    if out_dtype is not None:
-        check_dtype(name, "the result (out_dtype)", out_dtype, FLOAT_DTYPES)
-    if check_flag(name, "accumulate", accumulate) and out is None:
-        raise bad_argument(name, "out", "be given, as accumulate is True", None)
-
-    shape = (*x.shape[:-1], n)
-    result = out or plan.allocate(shape, out_dtype or (x.dtype if x_scales is None else torch.bfloat16))
-    check_output(name, "out", result, shape)
-    check_dtype(name, "out", result.dtype, (out_dtype or result.dtype,))
+    default = x.dtype if x_scales is None else torch.bfloat16
+    result = plan_result(plan, (*x.shape[:-1], n), default, out, out_dtype, accumulate)
     plan_gemm(plan, ("x", "weight"), a, weight, result, out if accumulate else None, bias)
     return (result,) if out is None else ()
+
+
+def _results(plan: Plan, x: View, *arguments: Any) -> list[View]:
+    x_scales, weight, *_, out_dtype, _ = arguments
+    default = x.dtype if x_scales is None else torch.bfloat16
+    return [plan.allocate((*x.shape[:-1], weight.shape[0]), out_dtype or default)]
 
 
 _linear = Operation(
@@ -155,4 +232,6 @@ _linear = Operation(
     ("x", "the scales of x", "the data of weight", "the scales of weight", "bias", "out"),
     _plan_linear,
     optional=("the scales of x", "bias", "out"),
+    writes=("out",),
+    results=_results,
 )

@@ -1,6 +1,7 @@
-"""`grouped_linear`, and the checks and planning that every grouped FP8 GEMM goes through."""
+"""`grouped_linear`, and the checks and planning that every GEMM with grouped rows goes through."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -18,11 +19,10 @@ from anygemm.core.formats import (
 from anygemm.core.settings import is_number
 from anygemm.core.views import View
 from anygemm.gemm import reference
-from anygemm.gemm.functions import prepare_operands
+from anygemm.gemm.functions import Order, flatten_factor, plan_gemm, plan_no_products, prepare_operands
 from anygemm.gemm.hopper import grouped as hopper
 from anygemm.gemm.portable import grouped as portable
-from anygemm.gemm.problem import Gating, GroupedProblem, Groups, LayoutKind
-from anygemm.quant.operands import flatten_operand
+from anygemm.gemm.problem import Factor, Gating, GroupedProblem, Groups, LayoutKind, Unscaled
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
@@ -123,25 +123,43 @@ def fuses_gating(plan: Plan, a_block: int, b: Operand, groups: Groups) -> bool:
 def plan_grouped(
     plan: Plan,
     names: tuple[str, str],
-    a: Operand,
-    b: Operand,
+    a: Factor,
+    b: Factor,
     out: View,
     groups: Groups,
     sources: View | None = None,
     gating: Gating | None = None,
+    addend: View | None = None,
 ) -> None:
     """Add a `GroupedProblem`, whose shapes have been checked, to a plan."""
     if out.numel == 0 or b.data.shape[0] == 0:
         return
     if b.data.shape[2] == 0:
-        plan.compute("write the sum of no products", reference.store, out)
+        plan_no_products(plan, out, addend)
         return
     check_lengths(plan.operation, names[0], a.data.shape + out.shape)
     check_lengths(plan.operation, names[1], b.data.shape)
     shape = out.shape[-2], *b.data.shape[1:]
-    a, b = flatten_operand(plan, names[0], a, a.data.ndim - 1), flatten_operand(plan, names[1], b, 2)
-    a, b = prepare_operands(plan, names, a, b)
-    _PLANNERS[plan.backend](plan, GroupedProblem(shape, a, b, out, groups, sources, gating))
+    a, b = flatten_factor(plan, names[0], a, a.data.ndim - 1), flatten_factor(plan, names[1], b, 2)
+    a_order: Order = "either" if groups.kind == "counts" else "k_last"
+    a, b = prepare_operands(plan, names, a, b, (a_order, "either"))
+    _PLANNERS[plan.backend](plan, GroupedProblem(shape, a, b, out, groups, sources, gating, addend))
+
+
+def plan_batched(plan: Plan, names: tuple[str, str], a: Factor, b: Factor, out: View, addend: View | None) -> None:
+    """Add `out[g] = a[g] @ b[g].T + addend[g]`, whose shapes have been checked, to a plan."""
+    if out.shape[0] != 1:
+        plan_grouped(plan, names, a, b, out, Groups("counts", None, 1, out.shape[1]), addend=addend)
+        return
+    a, b = (
+        Operand(_only(x.data), _only(x.scales), x.block[1:]) if isinstance(x, Operand) else Unscaled(_only(x.data))
+        for x in (a, b)
+    )
+    plan_gemm(plan, names, a, b, _only(out), addend and _only(addend))  # This one can split K.
+
+
+def _only(batch: View) -> View:
+    return batch._replace(shape=batch.shape[1:], strides=batch.strides[1:])
 
 
 def _plan_grouped_linear(
@@ -175,10 +193,17 @@ def _plan_grouped_linear(
     return (result,) if out is None else ()
 
 
+def _results(plan: Plan, x: View, *arguments: Any) -> list[View]:
+    _, weight, *_, out_dtype = arguments
+    return [plan.allocate((*x.shape[:-1], weight.shape[1]), out_dtype or torch.bfloat16)]
+
+
 _OPTIONAL = ("row_experts", "ends", "counts", "out")
 _grouped_linear = Operation(
     "grouped_linear",
     ("the data of x", "the scales of x", "the data of weight", "the scales of weight", *_OPTIONAL),
     _plan_grouped_linear,
     optional=_OPTIONAL,
+    writes=("out",),
+    results=_results,
 )

@@ -43,9 +43,11 @@ class DepthLayout(NamedTuple):
     scaled_depth: Any
     rows: Any
     columns: Any
+    scale_padding: Any  # A group has scales for a multiple of this length.
 
     @classmethod
     def of(cls, problem: KGroupedProblem) -> "DepthLayout":
-        (m, n, k), (_, layout, alignment, scale_alignment, is_flat) = problem.shape, problem.depths
+        (m, n, k), (_, layout, alignment, scale_alignment, is_flat, pads_scales) = problem.shape, problem.depths
         entries = Pointer(layout, hinted=False), Long(layout.strides[0]), layout.shape[0]
-        return cls(*entries, alignment, scale_alignment, k - k % alignment * is_flat, problem.scaled_depth, m, n)
+        lengths = k - k % alignment * is_flat, problem.scaled_depth, m, n
+        return cls(*entries, alignment, scale_alignment, *lengths, alignment if pads_scales else 1)

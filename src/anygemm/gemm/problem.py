@@ -1,5 +1,6 @@
 """The records that every back end takes."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from anygemm.core.activations import Activation
@@ -36,9 +37,19 @@ class Gaps(NamedTuple):
     middle: int
     right: int
 
+    def parts(self, out: View) -> tuple[View, View]:
+        """The left and the right parts of a matrix's columns, each as [rows, heads, width]."""
+        (rows, columns), (row_stride, stride), head = out.shape, out.strides, sum(self)
+        by_column = out._replace(shape=(head, rows, columns // head), strides=(stride, row_stride, head * stride))
+        left, right = by_column.rows(0, self.left), by_column.rows(head - self.right, self.right)
+        return permuted(left, (1, 2, 0)), permuted(right, (1, 2, 0))
+
 
 class Problem(NamedTuple):
-    """`out = alpha * a @ b.T + addend + bias`, with no empty axis and FP32 scales."""
+    """`out = alpha * a @ b.T + addend + bias`, with no empty axis and FP32 scales.
+
+    Except on Hopper, `Unscaled` operands may be batches of matrices, whose products are summed.
+    """
 
     shape: tuple[int, int, int]  # M, N and K. The data of an operand may be padded with zeros along K.
     a: Factor  # [M, K]
@@ -122,6 +133,7 @@ class Depths(NamedTuple):
     scale_alignment: int = 0
     # Each group's data is a contiguous [rows, align(size, alignment)] matrix, `start * rows` elements into the operand.
     is_flat: bool = False
+    pads_scales: bool = False  # With a `scale_alignment`: a group's scales first run on to its next `alignment`.
 
 
 class KGroupedProblem(NamedTuple):
@@ -145,6 +157,10 @@ class KGroupedProblem(NamedTuple):
         """The length of K for which both operands have scales."""
         reaches = [x.scales.shape[1] * x.block[1] for x in (self.a, self.b) if isinstance(x, Operand)]
         return min([MAX_LENGTH, *reaches])
+
+
+def permuted(view: View, order: Sequence[int]) -> View:
+    return view._replace(shape=tuple(view.shape[i] for i in order), strides=tuple(view.strides[i] for i in order))
 
 
 def scale_depth(a: Factor, b: Factor) -> int:

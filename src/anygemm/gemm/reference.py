@@ -1,30 +1,64 @@
 """The GEMM in plain PyTorch.
 
-FP8 products of one K block sum exactly in FP64, so the result does not depend on how the BLAS orders them.
+FP8 products of one K block sum exactly in FP64, so the result does not depend on how the BLAS orders them. So do BF16
+products, unless their magnitudes are more than 2^30 apart.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
+from anygemm.core.formats import WHOLE_AXIS, Operand
 from anygemm.core.integers import align
 from anygemm.core.views import View
-from anygemm.gemm.problem import GroupedProblem, Groups, Problem
+from anygemm.gemm.problem import Factor, GroupedProblem, Groups, KGroupedProblem, Problem
 from anygemm.runtime.plan import Plan
 
 _TILE = 512  # Rows and columns at a time: bounds the temporaries and keeps them in cache.
 
 
+class _Scaled(NamedTuple):
+    """Element (i, k) of a matrix takes the scale at (i // block[0], (k + start) // block[1])."""
+
+    data: torch.Tensor
+    scales: torch.Tensor
+    block: tuple[int, ...]
+    start: int = 0
+
+    @classmethod
+    def of(cls, factor: Factor, data: torch.Tensor, scales: torch.Tensor | None) -> "_Scaled":
+        if isinstance(factor, Operand) and scales is not None:
+            return cls(data, scales, factor.block)
+        return cls(data, data.new_ones((1,) * data.ndim), (WHOLE_AXIS,) * data.ndim)
+
+    def matrix(self, index: int) -> "_Scaled":
+        return _Scaled(self.data[index], self.scales[index // self.block[0]], self.block[1:])
+
+    def rows(self, indices: torch.Tensor) -> "_Scaled":
+        data = self.data.view(torch.uint8) if self.data.itemsize == 1 else self.data
+        scales = self.scales[indices // self.block[0]]
+        return _Scaled(data[indices].view(self.data.dtype), scales, (1, self.block[1]), self.start)
+
+
 def plan_gemm(plan: Plan, problem: Problem) -> None:
-    _, a, b, out, addend, bias, _, _ = problem
-    views: tuple[View | None, ...] = (a.data, a.scales, b.data, b.scales, out, addend, bias)
-    plan.compute("multiply in PyTorch, in FP64", multiply, *views, a.block, b.block, problem.scale_depth)
+    out, gaps = problem.out, problem.gaps
+    product = plan.allocate(problem.shape[:2], out.dtype) if gaps else out
+    views = *_views(problem.a), *_views(problem.b), product, problem.addend, problem.bias
+    plan.compute("multiply in PyTorch, in FP64", _multiply_dense, *views, problem)
+    if gaps:
+        for part, source in zip(gaps.parts(out), gaps._replace(middle=0).parts(product), strict=True):
+            plan.copy("store a part of each head", part, source)
 
 
 def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
-    _, a, b, out, groups, sources, _, _ = problem
-    views = a.data, a.scales, b.data, b.scales, out, groups.layout, sources
+    views = *_views(problem.a), *_views(problem.b), problem.out, problem.addend, problem.groups.layout, problem.sources
     plan.compute("multiply each expert's rows in PyTorch, in FP64", _multiply_groups, *views, problem)
+
+
+def plan_k_grouped(plan: Plan, problem: KGroupedProblem) -> None:
+    views = *_views(problem.a), *_views(problem.b), problem.out, problem.addend, problem.depths.layout
+    plan.compute("multiply each group's run of K in PyTorch, in FP64", _multiply_depths, *views, problem)
 
 
 def segments(groups: Groups, layout: list[int], rows: int, experts: int) -> Iterator[tuple[int, int, int, int]]:
@@ -43,54 +77,106 @@ def segments(groups: Groups, layout: list[int], rows: int, experts: int) -> Iter
             yield expert, first, end, min(align(end, alignment), rows)
 
 
-def _multiply_groups(
-    a: torch.Tensor,
-    a_scales: torch.Tensor,
-    b: torch.Tensor,
-    b_scales: torch.Tensor,
-    out: torch.Tensor,
-    layout: torch.Tensor,
-    sources: torch.Tensor | None,
-    problem: GroupedProblem,
-) -> None:
-    if a.ndim == 2:
-        a, a_scales, out = a[None], a_scales[None], out[None]
-    a_block, b_block = (1, *problem.a.block)[-3:], problem.b.block
-    for expert, first, end, reach in segments(problem.groups, layout.tolist(), problem.shape[0], len(b)):
-        matrix = expert if problem.groups.kind == "counts" else 0
-        rows = torch.arange(first, end, device=a.device) if sources is None else sources[first:end]
-        left = a[matrix].view(torch.uint8)[rows].view(a.dtype), a_scales[matrix // a_block[0], rows // a_block[1]]
-        right = b[expert], b_scales[expert // b_block[0]]
-        blocks = (1, a_block[2]), (b_block[1], b_block[2])
-        multiply(*left, *right, out[matrix, first:end], None, None, *blocks, problem.scale_depth)
-        out[matrix, end:reach] = 0
+def _views(factor: Factor) -> tuple[View, View | None]:
+    return factor.data, factor.scales if isinstance(factor, Operand) else None
 
 
-def multiply(
+def _multiply_dense(
     a: torch.Tensor,
-    a_scales: torch.Tensor,
+    a_scales: torch.Tensor | None,
     b: torch.Tensor,
-    b_scales: torch.Tensor,
+    b_scales: torch.Tensor | None,
     out: torch.Tensor,
     addend: torch.Tensor | None,
     bias: torch.Tensor | None,
-    a_block: tuple[int, int],
-    b_block: tuple[int, int],
-    depth: int,
+    problem: Problem,
 ) -> None:
-    (m, k), n = a.shape, len(b)
-    a_scale_rows = torch.arange(m, device=a.device) // a_block[0]
-    b_scale_rows = torch.arange(n, device=a.device) // b_block[0]
+    if a.ndim == 3:
+        a, b = a.transpose(0, 1).flatten(1), b.transpose(0, 1).flatten(1)
+    left, right = _Scaled.of(problem.a, a, a_scales), _Scaled.of(problem.b, b, b_scales)
+    _multiply(left, right, problem.scale_depth, out, addend, bias, problem.alpha)
+
+
+def _multiply_groups(
+    a: torch.Tensor,
+    a_scales: torch.Tensor | None,
+    b: torch.Tensor,
+    b_scales: torch.Tensor | None,
+    out: torch.Tensor,
+    addend: torch.Tensor | None,
+    layout: torch.Tensor | None,
+    sources: torch.Tensor | None,
+    problem: GroupedProblem,
+) -> None:
+    tokens, weights = _Scaled.of(problem.a, a, a_scales), _Scaled.of(problem.b, b, b_scales)
+    entries = [problem.shape[0]] * len(b) if layout is None else layout.tolist()
+    for expert, first, end, reach in segments(problem.groups, entries, problem.shape[0], len(b)):
+        left, result = (tokens.matrix(expert), out[expert]) if problem.groups.kind == "counts" else (tokens, out)
+        left = left.rows(torch.arange(first, end, device=a.device) if sources is None else sources[first:end])
+        added = None if addend is None else addend[expert, first:end]
+        _multiply(left, weights.matrix(expert), problem.scale_depth, result[first:end], added)
+        result[end:reach] = 0
+
+
+def _multiply_depths(
+    a: torch.Tensor,
+    a_scales: torch.Tensor | None,
+    b: torch.Tensor,
+    b_scales: torch.Tensor | None,
+    out: torch.Tensor,
+    addend: torch.Tensor | None,
+    layout: torch.Tensor,
+    problem: KGroupedProblem,
+) -> None:
+    def cut(whole: _Scaled, start: int, scale_start: int, size: int) -> _Scaled:
+        data, rows = whole.data[:, start:], len(whole.data)
+        if problem.depths.is_flat:
+            length = align(size, problem.depths.alignment)
+            data = whole.data.flatten()[start * rows : (start + length) * rows].view(rows, length)
+        return whole._replace(data=data[:, :size], start=scale_start)
+
+    left, right = _Scaled.of(problem.a, a, a_scales), _Scaled.of(problem.b, b, b_scales)
+    for group, run in enumerate(_runs_of_k(problem, layout.tolist())):
+        added = None if addend is None else addend[group]
+        _multiply(cut(left, *run), cut(right, *run), problem.scale_depth, out[group], added)
+
+
+def _runs_of_k(problem: KGroupedProblem, layout: list[int]) -> Iterator[tuple[int, int, int]]:
+    """Where each group's data starts, where its scales start, and its size as far as both exist."""
+    kind, _, alignment, scale_alignment, _, pads_scales = problem.depths
+    depth, start, scale_start = problem.shape[2], 0, 0
+    for entry in (min(max(entry, 0), depth) for entry in layout):
+        size = max(entry - start, 0) if kind == "ends" else entry
+        yield start, scale_start, max(min(size, depth - start, problem.scaled_depth - scale_start), 0)
+        start = align(entry if kind == "ends" else start + size, alignment)
+        scaled = align(size, alignment) if pads_scales else size
+        scale_start = scale_start + align(scaled, scale_alignment) if scale_alignment else start
+
+
+def _multiply(
+    a: _Scaled,
+    b: _Scaled,
+    depth: int,
+    out: torch.Tensor,
+    addend: torch.Tensor | None,
+    bias: torch.Tensor | None = None,
+    alpha: float | None = None,
+) -> None:
+    (m, k), n = a.data.shape, len(b.data)
+    a_scale_rows = torch.arange(m, device=out.device) // a.block[0]
+    b_scale_rows = torch.arange(n, device=out.device) // b.block[0]
     for columns in (slice(first, first + _TILE) for first in range(0, n, _TILE)):
-        right, right_scales = _widen(b[columns]), b_scales[b_scale_rows[columns]].double()
+        right, right_scales = _widen(b.data[columns]), b.scales[b_scale_rows[columns]].double()
         for rows in (slice(first, first + _TILE) for first in range(0, m, _TILE)):
-            left, left_scales = _widen(a[rows]), a_scales[a_scale_rows[rows]].double()
+            left, left_scales = _widen(a.data[rows]), a.scales[a_scale_rows[rows]].double()
             total = left.new_zeros(len(left), len(right), dtype=torch.float64)
             for start in range(0, k, depth):
                 partial = left[:, start : start + depth].double() @ right[:, start : start + depth].double().T
-                partial *= left_scales[:, start // a_block[1], None]
-                partial *= right_scales[:, start // b_block[1]]
+                partial *= left_scales[:, (a.start + start) // a.block[1], None]
+                partial *= right_scales[:, (b.start + start) // b.block[1]]
                 total += partial
+            if alpha is not None:
+                total *= alpha
             tile_addend = None if addend is None else addend[rows, columns]
             store(out[rows, columns], total, tile_addend, None if bias is None else bias[columns])
 
@@ -106,4 +192,4 @@ def store(out: torch.Tensor, *terms: torch.Tensor | None) -> None:
 
 def _widen(data: torch.Tensor) -> torch.Tensor:
     """FP16 holds every FP8 value, and converts onwards faster."""
-    return data.to(torch.float16)
+    return data.to(torch.float16) if data.itemsize == 1 else data

@@ -1,12 +1,15 @@
 """Turn a dense problem and its tiling into launches of the portable kernels."""
 
+import dataclasses
+from typing import Any
+
 import torch
 
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import View
 from anygemm.gemm.portable.records import Mode, Side
-from anygemm.gemm.portable.tiling import MAX_SPLITS, Tiling, choose_tiling
-from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, Problem
+from anygemm.gemm.portable.tiling import BF16_DEPTH, MAX_SPLITS, Tiling, choose_tiling
+from anygemm.gemm.problem import K_BLOCK, Gaps, Problem, Unscaled
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
@@ -15,11 +18,14 @@ _SUM_COLUMNS = 512
 
 
 def plan_gemm(plan: Plan, problem: Problem) -> None:
-    (m, n, _), a, b, out, addend, bias, _, _ = problem
-    k = a.data.shape[1]  # With its padding, which lies in the last scale block and keeps the loads whole.
+    (m, n, _), a, b, out, addend, bias, alpha, gaps = problem
+    k = matrix_depth = a.data.shape[-1]  # With its padding, which lies in the last scale block and keeps loads whole.
+    if is_summed := a.data.ndim == 3:
+        k = a.data.shape[0] * align(k, BF16_DEPTH)
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
-        tiling = choose_tiling(m, n, k, problem.scale_depth, plan.device, plan.settings.deterministic)
+        is_bf16 = isinstance(a, Unscaled)
+        tiling = choose_tiling(m, n, k, problem.scale_depth, plan.device, plan.settings.deterministic, is_bf16)
     split_depth = align(ceil_div(k, tiling.splits), K_BLOCK)
     splits = ceil_div(k, split_depth)
     final = {"out": out, "addend": addend, "bias": bias and bias._replace(shape=(m, n), strides=(0, *bias.strides))}
@@ -27,25 +33,30 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     targets = {"out": parts, "addend": None, "bias": None} if parts else final
 
     left, right = (b, a) if tiling.swapped else (a, b)
-    depth = max(problem.scale_depth, MMA_DEPTH)
+    mode = Mode.of(tiling, a, b, problem.scale_depth, plan.device)
+    if is_summed:
+        mode = dataclasses.replace(mode, summed=True, ragged_k=mode.peels, peels=False)
     left_side = Side.of(left, is_weight=tiling.swapped)
     if tiling.slabs:
-        wide = _widen(plan, left.data, tiling.rows, depth)
+        wide = _widen(plan, left.data, tiling.rows, mode.depth)
         left_side = left_side._replace(data=Pointer(wide), row_stride=Hinted(wide.shape[1]))
-    down, across = ceil_div(left.data.shape[0], tiling.rows), ceil_div(right.data.shape[0], tiling.columns)
+    down, across = ceil_div(left.data.shape[-2], tiling.rows), ceil_div(right.data.shape[-2], tiling.columns)
     arguments = {
         "left": left_side,
         "right": Side.of(right, is_weight=not tiling.swapped),
         **_matrices(targets, tiling.swapped),
+        "gaps": None if parts else _hinted(gaps),
+        "alpha": alpha,
         "k": Hinted(k, wide=False),
+        "matrix_depth": Hinted(matrix_depth, wide=False),
         "split_depth": Hinted(split_depth, wide=False),
         "band": min(down, _BAND_ROWS // tiling.rows),
     }
-    mode = Mode.of(tiling, k, problem.scale_depth, b.block[0])
+    tile = {"SWAPPED": tiling.swapped, "ROWS": tiling.rows, "COLUMNS": tiling.columns}
     call = KernelCall(
         "anygemm.gemm.portable.kernels:portable_gemm",
         arguments,
-        {"ROWS": tiling.rows, "COLUMNS": tiling.columns, "DEPTH": depth, "MODE": mode, "ARCH": plan.device.capability},
+        {**tile, "MODE": mode, "ARCH": plan.device.capability},
         grid=plan.grid(down * across * splits),
         warps=tiling.warps,
         stages=tiling.stages,
@@ -53,7 +64,7 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     )
     plan.launch(call)
     if parts:
-        _sum_splits(plan, parts, final)
+        _sum_splits(plan, parts, final, gaps)
 
 
 def _widen(plan: Plan, data: View, tile_rows: int, depth: int) -> View:
@@ -77,16 +88,22 @@ def _widen(plan: Plan, data: View, tile_rows: int, depth: int) -> View:
     return wide
 
 
-def _sum_splits(plan: Plan, parts: View, final: dict[str, View | None]) -> None:
+def _sum_splits(plan: Plan, parts: View, final: dict[str, View | None], gaps: Gaps | None) -> None:
     splits, m, n = parts.shape
+    extent = {"splits": splits, "rows": m, "columns": Hinted(n, wide=False)}
     call = KernelCall(
         "anygemm.gemm.portable.kernels:sum_splits",
-        {**_matrices({"parts": parts, **final}, False), "splits": splits, "rows": m, "columns": Hinted(n, wide=False)},
+        {**_matrices({"parts": parts, **final}, False), "gaps": _hinted(gaps), **extent},
         {"SPLITS": MAX_SPLITS, "COLUMNS": _SUM_COLUMNS, "ARCH": plan.device.capability},
         grid=plan.grid(m * ceil_div(n, _SUM_COLUMNS)),
         summary=f"add {splits} partial products",
     )
     plan.launch(call)
+
+
+def _hinted(gaps: Gaps | None) -> Gaps | None:
+    widths: list[Any] = [Hinted(width, wide=False) for width in gaps or ()]
+    return gaps and Gaps(*widths)
 
 
 def _matrices(views: dict[str, View | None], swapped: bool) -> dict[str, Matrices | None]:

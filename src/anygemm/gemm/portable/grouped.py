@@ -3,7 +3,7 @@
 from anygemm.gemm.layout import Layout
 from anygemm.gemm.portable.records import Mode, Side
 from anygemm.gemm.portable.tiling import Tiling, choose_grouped_tiling
-from anygemm.gemm.problem import MMA_DEPTH, GroupedProblem
+from anygemm.gemm.problem import GroupedProblem, Unscaled
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices
 from anygemm.runtime.plan import Plan
 
@@ -11,18 +11,19 @@ _BLOCKS_PER_SM = 12  # More than fit at once, so that the GPU's own scheduler ev
 
 
 def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
-    _, a, b, out, groups, sources, _, _ = problem
+    _, a, b, out, groups, sources, _, addend = problem
     (experts, n, k), scale_depth = b.data.shape, problem.scale_depth  # K with its padding, as in a dense product.
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
-        deterministic = plan.settings.deterministic
-        tiling = choose_grouped_tiling(groups.expected_rows, experts, n, scale_depth, plan.device, deterministic)
+        load, is_bf16 = (groups.expected_rows, experts, n), isinstance(a, Unscaled)
+        tiling = choose_grouped_tiling(*load, scale_depth, plan.device, plan.settings.deterministic, is_bf16)
     tokens, width = (tiling.columns, tiling.rows) if tiling.swapped else (tiling.rows, tiling.columns)
     layout = Layout.of_product(problem, width)
     arguments = {
         "tokens": Side.of(a, is_weight=False, sources=sources),
         "weights": Side.of(b, is_weight=True),
         "out": Matrices.vectorised(out),
+        "addend": Matrices.optional(addend),
         "layout": layout,
         "k": Hinted(k, wide=False),
     }
@@ -31,8 +32,7 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
         "SWAPPED": tiling.swapped,
         "TOKENS": tokens,
         "WIDTH": width,
-        "DEPTH": max(scale_depth, MMA_DEPTH),
-        "MODE": Mode.of(tiling, k, scale_depth, b.block[1]),
+        "MODE": Mode.of(tiling, a, b, scale_depth, plan.device),
         "ARCH": plan.device.capability,
     }
     call = KernelCall(

@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
-from anygemm.gemm.layout import Layout
+from anygemm.gemm.depths import locate, read_size, strides
+from anygemm.gemm.layout import DepthLayout, Layout
 from anygemm.gemm.portable.loops import multiply, multiply_widened
-from anygemm.gemm.portable.records import Run, Side
+from anygemm.gemm.portable.records import Run, Side, Span
+from anygemm.gemm.problem import Gaps
 from anygemm.gemm.segments import entry, read_segment
 from anygemm.primitives.dependent_launch import follow_previous_kernel
 from anygemm.primitives.fp8 import SOFTWARE_PRODUCT_FACTOR, split_pairs
@@ -23,12 +25,15 @@ def portable_gemm(
     out: Matrices,
     addend: Matrices,
     bias: Matrices,
+    gaps: Gaps,
+    alpha: tl.tensor,
     k: tl.tensor,
+    matrix_depth: tl.tensor,
     split_depth: tl.tensor,
     band: tl.tensor,
+    SWAPPED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
     MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
@@ -44,14 +49,22 @@ def portable_gemm(
         top, first = tile_row * ROWS, tile_column * COLUMNS
         down_run, across_run = Run(0, top, left.rows), Run(0, first, right.rows)
         if MODE.slabs:
-            slabs = multiply_widened(left, right, down_run, across_run, first_k, end_k, ROWS, COLUMNS, DEPTH, MODE)
+            slabs = multiply_widened(left, right, down_run, across_run, first_k, end_k, ROWS, COLUMNS, MODE)
         else:
-            slabs = (multiply(left, right, down_run, across_run, first_k, end_k, ROWS, COLUMNS, DEPTH, MODE, ARCH),)
+            span = Span(first_k, end_k, 0, 0, matrix_depth)
+            slabs = (multiply(left, right, down_run, across_run, span, ROWS, COLUMNS, MODE, ARCH),)
         for slab in tl.static_range(len(slabs)):
             total = slabs[slab] * SOFTWARE_PRODUCT_FACTOR if MODE.slabs else slabs[slab]
             rows = top + slab * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
             columns = first + tl.arange(0, COLUMNS)[None, :]
-            _store(total, out, addend, bias, split, rows, columns, (rows < left.rows) & (columns < right.rows))
+            inside = (rows < left.rows) & (columns < right.rows)
+            if alpha is not None:
+                total *= alpha
+            if SWAPPED:
+                rows = _past_gaps(rows, gaps)
+            else:
+                columns = _past_gaps(columns, gaps)
+            _store(total, out, addend, bias, split, rows, columns, inside)
 
 
 @triton.jit
@@ -85,13 +98,13 @@ def portable_grouped_gemm(
     tokens: Side,
     weights: Side,
     out: Matrices,
+    addend: Matrices,
     layout: Layout,
     k: tl.tensor,
     KIND: tl.constexpr,
     SWAPPED: tl.constexpr,
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
     MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
@@ -114,16 +127,53 @@ def portable_grouped_gemm(
                 is_live &= entry(layout, tl.minimum(rows, reach - 1)) >= 0
                 end = tl.max(tl.where(is_live, rows + 1, top))
             token_run, weight_run = Run(expert, top, end), Run(expert, left, weights.rows)
-            end_k = tl.where(top < end, k, 0)
+            span = Span(0, tl.where(top < end, k, 0), 0, 0, 0)
             if SWAPPED:
-                total = multiply(weights, tokens, weight_run, token_run, 0, end_k, WIDTH, TOKENS, DEPTH, MODE, ARCH).T
+                total = multiply(weights, tokens, weight_run, token_run, span, WIDTH, TOKENS, MODE, ARCH).T
             else:
-                total = multiply(tokens, weights, token_run, weight_run, 0, end_k, TOKENS, WIDTH, DEPTH, MODE, ARCH)
+                total = multiply(tokens, weights, token_run, weight_run, span, TOKENS, WIDTH, MODE, ARCH)
             inside = (rows < reach)[:, None] & (columns < weights.rows)[None, :]
             total = tl.where((rows < end)[:, None], total, 0.0)
-            tl.store(address(out, expert, rows[:, None], columns[None, :]), total, inside)
+            _store(total, out, addend, None, expert, rows[:, None], columns[None, :], inside)
             index += tl.num_programs(0)
         index -= tiles
+
+
+@triton.jit
+def portable_k_grouped_gemm(
+    left: Side,
+    right: Side,
+    out: Matrices,
+    addend: Matrices,
+    layout: DepthLayout,
+    KIND: tl.constexpr,
+    IN_PLACE: tl.constexpr,
+    GRAIN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    MODE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Each tile finds its group's run of K for itself. GRAIN divides the alignment, so that loads can be vectors."""
+    follow_previous_kernel(ARCH)
+    down, across = tl.cdiv(left.rows, ROWS), tl.cdiv(right.rows, COLUMNS)
+    for index in range(tl.program_id(0), layout.groups * down * across, tl.num_programs(0)):
+        group = tl.cast(index, tl.int32) // (down * across)
+        before, scales_before = group * 0, group * 0
+        for first in range(0, group, _SEGMENTS):
+            earlier = first + tl.arange(0, _SEGMENTS)
+            lengths, scale_lengths = strides(layout, tl.where(earlier < group, read_size(layout, earlier, KIND), 0))
+            before, scales_before = before + tl.sum(lengths), scales_before + tl.sum(scale_lengths)
+        start, scale_start, size = locate(layout, group, read_size(layout, group, KIND), before, scales_before, KIND)
+        if size > (0 if IN_PLACE else -1):
+            length, _ = strides(layout, size)
+            span = Span(0, size, start // GRAIN * GRAIN, scale_start, length // GRAIN * GRAIN)
+            tile_row, tile_column = banded(index % (down * across), down, across, 1024 // ROWS)
+            down_run, across_run = Run(0, tile_row * ROWS, left.rows), Run(0, tile_column * COLUMNS, right.rows)
+            total = multiply(left, right, down_run, across_run, span, ROWS, COLUMNS, MODE, ARCH)
+            rows = down_run.first + tl.arange(0, ROWS)[:, None]
+            columns = across_run.first + tl.arange(0, COLUMNS)[None, :]
+            _store(total, out, addend, None, group, rows, columns, (rows < left.rows) & (columns < right.rows))
 
 
 @triton.jit
@@ -132,6 +182,7 @@ def sum_splits(
     out: Matrices,
     addend: Matrices,
     bias: Matrices,
+    gaps: Gaps,
     splits: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -148,7 +199,14 @@ def sum_splits(
         for split in tl.static_range(SPLITS):
             exists = tl.full((COLUMNS,), split, tl.int32) < splits  # Triton 3.9's interpreter breaks a scalar mask.
             total += tl.load(address(parts, split, row, column), (column < columns) & exists, other=0.0)
-        _store(total, out, addend, bias, 0, row, column, column < columns)
+        _store(total, out, addend, bias, 0, row, _past_gaps(column, gaps), column < columns)
+
+
+@triton.jit
+def _past_gaps(columns: tl.tensor, gaps: Gaps) -> tl.tensor:
+    if gaps is not None:
+        columns += (columns + gaps.right) // (gaps.left + gaps.right) * gaps.middle
+    return columns
 
 
 @triton.jit
@@ -165,5 +223,5 @@ def _store(
     if bias is not None:
         total += tl.load(address(bias, 0, rows, columns), inside).to(tl.float32)
     if addend is not None:
-        total += tl.load(address(addend, 0, rows, columns), inside).to(tl.float32)
+        total += tl.load(address(addend, batch, rows, columns), inside).to(tl.float32)
     tl.store(address(out, batch, rows, columns), total, inside)

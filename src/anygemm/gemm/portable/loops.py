@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from anygemm.gemm.portable.records import Run, Side
+from anygemm.gemm.portable.records import Run, Side, Span
 from anygemm.primitives.fp8 import SOFTWARE_PRODUCT_FACTOR, decode_fp8, mma_pointer, split_pairs, to_mma_operand
 
 
@@ -13,18 +13,16 @@ def multiply(
     right: Side,
     down: Run,
     across: Run,
-    first_k: tl.tensor,
-    end_k: tl.tensor,
+    span: Span,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
     MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
     if MODE.fine_scales:
-        total = _multiply_dequantised(left, right, down, across, first_k, end_k, ROWS, COLUMNS, DEPTH, ARCH)
+        total = _multiply_dequantised(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
     else:
-        total = _multiply_blocks(left, right, down, across, first_k, end_k, ROWS, COLUMNS, DEPTH, MODE, ARCH)
+        total = _multiply_blocks(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
     return total
 
 
@@ -38,13 +36,13 @@ def multiply_widened(
     end_k: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
     MODE: tl.constexpr,
 ) -> tl.tuple:
     """For a left operand from `widen_tiles`. The totals come in slabs of rows.
 
     Triton sets the warps of a flat slab side by side, so that each code on the right is decoded by one warp only.
     """
+    DEPTH: tl.constexpr = MODE.depth
     SLABS: tl.constexpr = MODE.slabs
     SLAB: tl.constexpr = ROWS // SLABS
     PAIRS: tl.constexpr = DEPTH // 2
@@ -59,7 +57,8 @@ def multiply_widened(
     for step in tl.range(0, tl.cdiv(end_k - first_k, DEPTH), num_stages=MODE.stages):
         k = step * DEPTH
         right_scale = tl.load(right_scales + tl.cast(k >> right.k_shift, tl.int64) * right.scale_k_stride)
-        even, odd = split_pairs(_load(right_rows, step * PAIRS + pairs[:, None], (end_k - first_k) // 2, MODE))
+        along = step * PAIRS + pairs[:, None]
+        even, odd = split_pairs(_load(right_rows + along, along, (end_k - first_k) // 2, None, MODE.ragged_k))
         promoted = ()
         for slab in tl.static_range(SLABS):
             rows = _stored_rows(left, Run(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
@@ -87,36 +86,84 @@ def _multiply_blocks(
     right: Side,
     down: Run,
     across: Run,
-    first_k: tl.tensor,
-    end_k: tl.tensor,
+    span: Span,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
     MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
-    """Tensor cores sum one scale block at a time, which is then scaled and added in FP32."""
-    rows, columns = _stored_rows(left, down, ROWS)[:, None], _stored_rows(right, across, COLUMNS)[None, :]
-    left_rows = mma_pointer(left.data, ARCH) + _row_offsets(left, down, rows)
-    right_rows = mma_pointer(right.data, ARCH) + _row_offsets(right, across, columns)
-    left_scales = _scales_at(left, down, down.first if MODE.left_shares_scale else rows, 0)
-    right_scales = _scales_at(right, across, across.first if MODE.right_shares_scale else columns, 0)
+    DEPTH: tl.constexpr = MODE.depth
+    # Repeating the last row would hide that a transposed operand's rows are neighbours, so those are masked.
+    rows = down.first + tl.arange(0, ROWS) if MODE.left_transposed else _stored_rows(left, down, ROWS)
+    columns = across.first + tl.arange(0, COLUMNS) if MODE.right_transposed else _stored_rows(right, across, COLUMNS)
+    rows, columns = rows[:, None], columns[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in tl.range(first_k, end_k, DEPTH, num_stages=MODE.stages):  # Naming the stages prefetches the scales too.
-        start = tl.multiple_of(k, DEPTH)
-        left_scale = tl.load(left_scales + tl.cast(k >> left.k_shift, tl.int64) * left.scale_k_stride)
-        right_scale = tl.load(right_scales + tl.cast(k >> right.k_shift, tl.int64) * right.scale_k_stride)
-        along = start + tl.arange(0, DEPTH)
-        left_codes = _load(left_rows, along[None, :], end_k, MODE)
-        right_codes = _load(right_rows, along[:, None], end_k, MODE)
-        partial = tl.dot(to_mma_operand(left_codes, ARCH), to_mma_operand(right_codes, ARCH))
-        total += partial * (left_scale * right_scale)
-    return total if ARCH >= 89 else total * SOFTWARE_PRODUCT_FACTOR
+    end = span.end // DEPTH * DEPTH if MODE.peels else span.end
+    for k in tl.range(span.first, end, DEPTH, num_stages=MODE.stages):  # Naming the stages prefetches the scales too.
+        total = _add_step(total, left, right, down, across, rows, columns, span, k, MODE.ragged_k, MODE, ARCH)
+    if MODE.peels:
+        if end < span.end:
+            total = _add_step(total, left, right, down, across, rows, columns, span, end, True, MODE, ARCH)
+    if left.scales is not None and ARCH < 89:
+        total *= SOFTWARE_PRODUCT_FACTOR
+    return total
 
 
 @triton.jit
-def _load(rows: tl.tensor, along: tl.tensor, end: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
-    return tl.load(rows + along, along < end, other=0.0) if MODE.ragged_k else tl.load(rows + along)
+def _add_step(
+    total: tl.tensor,
+    left: Side,
+    right: Side,
+    down: Run,
+    across: Run,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    span: Span,
+    k: tl.tensor,
+    MASKED: tl.constexpr,
+    MODE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """In FP8, tensor cores sum one scale block, which is then scaled and added in FP32."""
+    DEPTH: tl.constexpr = MODE.depth
+    if MODE.summed:
+        steps = (span.length + DEPTH - 1) // DEPTH
+        batch, along, end = k // DEPTH // steps, k // DEPTH % steps * DEPTH + tl.arange(0, DEPTH), span.length
+    else:
+        batch, along, end = 0, tl.multiple_of(tl.cast(k, tl.int32), DEPTH) + tl.arange(0, DEPTH), span.end
+    if left.scales is not None:
+        left_scale = tl.load(
+            _scales_at(left, down, down.first if MODE.left_shares_scale else rows, span.scale_start + k)
+        )
+        scale_column = across.first if MODE.right_shares_scale else columns
+        right_scale = tl.load(_scales_at(right, across, scale_column, span.scale_start + k))
+    lefts = (
+        _addresses(left, down, rows, span, along[None, :], MODE, ARCH) + tl.cast(batch, tl.int64) * left.expert_stride
+    )
+    rights = _addresses(right, across, columns, span, along[:, None], MODE, ARCH)
+    rights += tl.cast(batch, tl.int64) * right.expert_stride
+    left_tile = _load(lefts, along[None, :], end, rows < left.rows if MODE.left_transposed else None, MASKED)
+    right_tile = _load(rights, along[:, None], end, columns < right.rows if MODE.right_transposed else None, MASKED)
+    if left.scales is not None:
+        partial = tl.dot(to_mma_operand(left_tile, ARCH), to_mma_operand(right_tile, ARCH))
+        total += partial * (left_scale * right_scale)
+    elif MODE.widens:
+        total = tl.dot(left_tile.to(tl.float32), right_tile.to(tl.float32), total)
+    else:
+        total = tl.dot(left_tile, right_tile, total)
+    return total
+
+
+@triton.jit
+def _load(addresses: tl.tensor, along: tl.tensor, end: tl.tensor, exists: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
+    """`exists` masks rows, unless it is None, and MASKED says to mask K."""
+    if MASKED:
+        values = tl.load(addresses, along < end if exists is None else (along < end) & exists, other=0.0)
+    elif exists is not None:
+        values = tl.load(addresses, exists, other=0.0)
+    else:
+        values = tl.load(addresses)
+    return values
 
 
 @triton.jit
@@ -125,31 +172,44 @@ def _multiply_dequantised(
     right: Side,
     down: Run,
     across: Run,
-    first_k: tl.tensor,
-    end_k: tl.tensor,
+    span: Span,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
     """For scales that change within one tensor-core instruction."""
+    DEPTH: tl.constexpr = MODE.depth
     rows, columns = _stored_rows(left, down, ROWS)[:, None], _stored_rows(right, across, COLUMNS)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(first_k, end_k, DEPTH):
+    for k in range(span.first, span.end, DEPTH):
         along = k + tl.arange(0, DEPTH)
-        left_values = _dequantise(left, down, rows, along[None, :], end_k, ARCH)
-        right_values = _dequantise(right, across, columns, along[:, None], end_k, ARCH)
+        left_values = _dequantise(left, down, rows, span, along[None, :], MODE, ARCH)
+        right_values = _dequantise(right, across, columns, span, along[:, None], MODE, ARCH)
         total = tl.dot(left_values, right_values, total, input_precision="ieee")
     return total
 
 
 @triton.jit
 def _dequantise(
-    side: Side, run: Run, rows: tl.tensor, along: tl.tensor, end_k: tl.tensor, ARCH: tl.constexpr
+    side: Side, run: Run, rows: tl.tensor, span: Span, along: tl.tensor, MODE: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
-    inside = along < end_k
-    scales = tl.load(_scales_at(side, run, rows, along), inside, other=0.0)
-    return decode_fp8(tl.load(side.data + _row_offsets(side, run, rows) + along, inside, other=0), ARCH) * scales
+    inside = along < span.end
+    scales = tl.load(_scales_at(side, run, rows, span.scale_start + along), inside, other=0.0)
+    return decode_fp8(tl.load(_addresses(side, run, rows, span, along, MODE, 0), inside, other=0), ARCH) * scales
+
+
+@triton.jit
+def _addresses(
+    side: Side, run: Run, rows: tl.tensor, span: Span, along: tl.tensor, MODE: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    data = side.data if side.scales is None else mma_pointer(side.data, ARCH)
+    start = tl.cast(span.start, tl.int64)
+    if MODE.flat:
+        starts = data + start * side.rows + rows.to(tl.int64) * span.length
+    else:
+        starts = data + start * side.k_stride + _row_offsets(side, run, rows)
+    return starts + along.to(tl.int64) * side.k_stride
 
 
 @triton.jit

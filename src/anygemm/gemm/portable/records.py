@@ -7,20 +7,21 @@ its columns.
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from anygemm.core.formats import Operand
+from anygemm.core.device import Device
 from anygemm.core.integers import log2
 from anygemm.core.views import View
-from anygemm.gemm.portable.tiling import Tiling
-from anygemm.gemm.problem import MMA_DEPTH
+from anygemm.gemm.portable.tiling import BF16_DEPTH, Tiling
+from anygemm.gemm.problem import MMA_DEPTH, Factor, Unscaled
 from anygemm.runtime.kernels import Hinted, Matrices, Pointer
 
 
 class Side(NamedTuple):
-    """One operand, contiguous along K. Element (i, k) takes the scale at (i >> row_shift, k >> k_shift)."""
+    """One operand. Element (i, k) takes the scale at (i >> row_shift, k >> k_shift)."""
 
     data: Any
     row_stride: Any
-    scales: Any
+    k_stride: Any  # 1, unless the data is BF16 and transposed.
+    scales: Any  # None with BF16 data.
     scale_row_stride: Any
     scale_k_stride: Any
     rows: Any
@@ -32,17 +33,21 @@ class Side(NamedTuple):
     expert_shift: Any
 
     @classmethod
-    def of(cls, operand: Operand, is_weight: bool, sources: View | None = None) -> "Side":
-        """Only a weight's row count is compiled for: a change of M must cost no kernel."""
-        (rows, k), block = operand.data.shape[-2:], (1, *operand.block)[-3:]
-        data, scales = Matrices.vectorised(operand.data), Matrices.scattered(operand.scales)
+    def of(cls, operand: Factor, is_weight: bool, sources: View | None = None) -> "Side":
+        """Only a weight's row count is compiled for, or a contiguous axis's: a change of M must cost no kernel."""
+        (rows, k), data = operand.data.shape[-2:], Matrices.vectorised(operand.data)
+        if isinstance(operand, Unscaled):
+            scales, block = Matrices(None, None, None, None), (1, 1, 1)
+        else:
+            scales, block = Matrices.scattered(operand.scales), (1, *operand.block)[-3:]
         return cls(
             data.pointer,
             Hinted(k) if rows == 1 else data.row_stride,
+            data.column_stride,
             scales.pointer,
             scales.row_stride,
             scales.column_stride,
-            Hinted(rows, wide=False) if is_weight else rows,
+            Hinted(rows, wide=False) if is_weight or _is_transposed(operand) else rows,
             log2(block[1]),
             log2(block[2]),
             sources and Pointer(sources, hinted=False),
@@ -60,24 +65,53 @@ class Run(NamedTuple):
     end: Any  # Of the live ones.
 
 
+class Span(NamedTuple):
+    """A tile's run of K, in a kernel. It counts from `start` in the data and from `scale_start` in the scales."""
+
+    first: Any
+    end: Any
+    start: Any
+    scale_start: Any
+    length: Any  # Of each matrix's rows, in a flat or a summed product.
+
+
 @dataclass(frozen=True)
 class Mode:
     """The main loop's compile-time switches."""
 
+    depth: int  # Of one step.
     fine_scales: bool
-    ragged_k: bool
+    ragged_k: bool  # Every step is masked.
+    peels: bool  # Only a last, partial step is. A mask that can end anywhere keeps loads from being vectors.
     left_shares_scale: bool  # All rows of a tile.
     right_shares_scale: bool
+    left_transposed: bool
+    right_transposed: bool
+    widens: bool  # Triton's interpreter cannot multiply BF16.
     slabs: int
     stages: int
+    flat: bool = False  # As in `Depths`.
+    summed: bool = False  # K runs through a batch of matrices, each rounded up to whole steps.
 
     @classmethod
-    def of(cls, tiling: Tiling, k: int, scale_depth: int, weight_block: int) -> "Mode":
+    def of(cls, tiling: Tiling, a: Factor, b: Factor, scale_depth: int, device: Device) -> "Mode":
+        depth = BF16_DEPTH if isinstance(b, Unscaled) else max(scale_depth, MMA_DEPTH)
+        weight_block = 1 if isinstance(b, Unscaled) else b.block[-2]
+        is_ragged = b.data.shape[-1] % depth != 0
         return cls(
+            depth=depth,
             fine_scales=scale_depth < MMA_DEPTH,
-            ragged_k=k % max(scale_depth, MMA_DEPTH) != 0,
+            ragged_k=is_ragged and not isinstance(b, Unscaled),
+            peels=is_ragged and isinstance(b, Unscaled),
             left_shares_scale=tiling.swapped and weight_block >= tiling.rows,
             right_shares_scale=not tiling.swapped and weight_block >= tiling.columns,
+            left_transposed=_is_transposed(b if tiling.swapped else a),
+            right_transposed=_is_transposed(a if tiling.swapped else b),
+            widens=not device.is_gpu,
             slabs=tiling.slabs,
             stages=tiling.stages,
         )
+
+
+def _is_transposed(operand: Factor) -> bool:
+    return isinstance(operand, Unscaled) and operand.is_transposed

@@ -8,6 +8,7 @@ from anygemm.core.integers import ceil_div, next_power_of_two
 from anygemm.gemm.problem import MMA_DEPTH
 
 MAX_SPLITS = 16
+BF16_DEPTH = 64  # As many bytes as the deepest step in FP8.
 _BLOCKS_PER_SM = 2  # What their registers allow.
 
 
@@ -41,12 +42,15 @@ _SPLIT_BYTES = 60_000_000
 _WIDENED_BYTES = 1 << 28
 
 
-def choose_tiling(m: int, n: int, k: int, scale_depth: int, device: Device, deterministic: bool) -> Tiling:
+def choose_tiling(
+    m: int, n: int, k: int, scale_depth: int, device: Device, deterministic: bool, is_bf16: bool = False
+) -> Tiling:
     """The SM budget plays no part, so that changing it compiles nothing."""
     if scale_depth < MMA_DEPTH:
         return Tiling(32, 32, stages=1)
-    tiling = _tile(m, n, device, deterministic)
-    if not deterministic and device.capability < 89 and tiling.tiles(m, n) > device.sms and not tiling.swapped:
+    tiling = _tile(m, n, device, deterministic, is_bf16)
+    decodes = device.capability < 89 and not is_bf16
+    if not deterministic and decodes and tiling.tiles(m, n) > device.sms and not tiling.swapped:
         tiling = _without_fp8(m, n, k, device)
     elif not deterministic:
         tiling = tiling._replace(splits=_splits(tiling.tiles(m, n), k, device))
@@ -54,13 +58,21 @@ def choose_tiling(m: int, n: int, k: int, scale_depth: int, device: Device, dete
 
 
 def choose_grouped_tiling(
-    rows: float, experts: int, n: int, scale_depth: int, device: Device, deterministic: bool
+    rows: float, experts: int, n: int, scale_depth: int, device: Device, deterministic: bool, is_bf16: bool = False
 ) -> Tiling:
     """For experts of `rows` rows on average."""
     if scale_depth < MMA_DEPTH:
         return Tiling(32, 32, stages=1)
     busy_experts = math.ceil(experts * min(rows, 1))
-    return _fit_stages(_tile(math.ceil(1.3 * rows), n * busy_experts, device, deterministic), scale_depth, device)
+    tiling = _tile(math.ceil(1.3 * rows), n * busy_experts, device, deterministic, is_bf16)
+    return _fit_stages(tiling, scale_depth, device)
+
+
+def choose_k_grouped_tiling(m: int, n: int, groups: int, scale_depth: int, device: Device, is_bf16: bool) -> Tiling:
+    """K plays no part, so a group's bits never depend on the other groups' sizes."""
+    if scale_depth < MMA_DEPTH:
+        return Tiling(32, 32, stages=1)
+    return _fit_stages(_tile(max(m, 128), n * groups, device, False, is_bf16), scale_depth, device)
 
 
 def _fit_stages(tiling: Tiling, scale_depth: int, device: Device) -> Tiling:
@@ -71,15 +83,16 @@ def _fit_stages(tiling: Tiling, scale_depth: int, device: Device) -> Tiling:
     return tiling._replace(stages=min(stages, 2) if device.kind == "amd" else stages)
 
 
-def _tile(m: int, n: int, device: Device, deterministic: bool) -> Tiling:
-    has_fp8 = device.capability >= 89
-    general = Tiling(64, 128) if has_fp8 else Tiling(128, 64, stages=3)
+def _tile(m: int, n: int, device: Device, deterministic: bool, is_bf16: bool) -> Tiling:
+    is_native = device.capability >= 89 or is_bf16
+    general = Tiling(64, 128) if is_native else Tiling(128, 64, stages=3)
     if deterministic:  # Another tile may sum a K block in another order.
         return general
     if m <= 64:
-        rows = 64 if has_fp8 or n < 32 * device.sms - 256 else 128  # A taller tile decodes the tokens less often.
+        rows = 64 if is_native or n < 32 * device.sms - 256 else 128  # A taller tile decodes tokens less often.
         return Tiling(rows, max(next_power_of_two(m), 16), swapped=True)
-    return general
+    square = Tiling(128, 128, warps=8, stages=3)  # With no scales to apply, there is no second accumulator.
+    return square if is_bf16 and device.kind != "amd" and square.tiles(m, n) >= device.sms else general
 
 
 def _splits(tiles: int, k: int, device: Device) -> int:

@@ -1,0 +1,173 @@
+"""`k_grouped_linear`, and the checks and planning that every GEMM with groups along K goes through."""
+
+from typing import Any
+
+import torch
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import (
+    PACKED_UE8M0,
+    SCALES_PER_WORD,
+    Operand,
+    Pair,
+    check_dtype,
+    check_lengths,
+    describe_operand,
+    split_pair,
+)
+from anygemm.core.views import ALIGNMENT, View
+from anygemm.gemm import reference
+from anygemm.gemm.functions import Order, plan_no_products, plan_result, prepare_operands, use_portable
+from anygemm.gemm.grouped import check_alignment
+from anygemm.gemm.hopper import k_grouped as hopper
+from anygemm.gemm.portable import k_grouped as portable
+from anygemm.gemm.problem import MMA_DEPTH, DepthKind, Depths, Factor, KGroupedProblem, Unscaled, scale_depth
+from anygemm.quant.operands import flatten_operand
+from anygemm.runtime.operation import Operation
+from anygemm.runtime.plan import Plan
+
+_PLANNERS = {
+    "hopper": hopper.plan_k_grouped,
+    "portable": portable.plan_k_grouped,
+    "reference": reference.plan_k_grouped,
+}
+
+
+def k_grouped_linear(
+    x: Pair,
+    weight: Pair,
+    *,
+    ends: torch.Tensor | None = None,
+    sizes: torch.Tensor | None = None,
+    alignment: int = 128,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    accumulate: bool = False,
+) -> torch.Tensor:
+    """Compute `x[:, run] @ weight[:, run].T` for each group's run of K, in block-scaled FP8.
+
+    This is the gradient of the experts' weights, where K counts tokens. One of `ends` and `sizes`, an int32 vector on
+    the device, says which columns are whose. The other columns may hold anything, and so may the scales of blocks
+    that lie wholly among them.
+
+    Args:
+        x: A pair `(data, scales)` of shape [M, K].
+        weight: A pair of shape [N, K].
+        ends: [G]. Group g has the columns from `ends[g - 1]`, rounded up to `alignment`, to `ends[g]`.
+        sizes: [G]. Group g has `sizes[g]` columns, from the end of the group before it, rounded up to `alignment`.
+        alignment: Groups start on its multiples. Tensor cores need a multiple of 32.
+        out: [G, M, N], in BF16, FP16 or FP32. It must not overlap the inputs.
+        out_dtype: The result's dtype. By default that of `out`, else FP32.
+        accumulate: Add the result to what `out` holds. Otherwise an empty group's result is zero.
+
+    Returns:
+        `out`, or a new contiguous tensor. No gradient is recorded.
+    """
+    name = "k_grouped_linear"
+    tensors = (*split_pair(name, "x", x), *split_pair(name, "weight", weight), ends, sizes)
+    return _k_grouped_linear.into(out, tensors, alignment, out_dtype, accumulate)
+
+
+def check_depth_layout(operation: str, name: str, layout: View) -> None:
+    check_dtype(operation, name, layout.dtype, (torch.int32,))
+    if layout.ndim != 1:
+        raise bad_argument(operation, name, "have 1 dimension, with an entry for each group", list(layout.shape))
+
+
+def plan_k_grouped(
+    plan: Plan, names: tuple[str, str], a: Factor, b: Factor, out: View, depths: Depths, addend: View | None
+) -> None:
+    """Add a `KGroupedProblem`, whose shapes have been checked, to a plan."""
+    (m, k), n = a.data.shape, b.data.shape[0]
+    if out.numel == 0:
+        return
+    if k == 0 or any(isinstance(x, Operand) and x.scales.numel == 0 for x in (a, b)):
+        plan_no_products(plan, out, addend)
+        return
+    check_lengths(plan.operation, names[0], (m, k))
+    check_lengths(plan.operation, names[1], (n, k))
+    problem = KGroupedProblem((m, n, k), _widened(plan, names[0], a), _widened(plan, names[1], b), out, depths, addend)
+    order: Order = "either"
+    starts_inside_vectors = depths.alignment * a.data.dtype.itemsize % ALIGNMENT != 0
+    if isinstance(a, Unscaled):
+        is_k_first = any(x.data.strides[1] != 1 for x in (a, b))
+        order = "k_first" if k > 1 and (is_k_first or starts_inside_vectors) else "k_last"
+    elif starts_inside_vectors or problem.scale_depth < MMA_DEPTH <= scale_depth(a, b):
+        reason = f"groups that start on multiples of {depths.alignment} along K miss the tuned kernel"
+        use_portable(plan, reason, "Align them to a multiple of 32")
+    if depths.is_flat:
+        a, b = _whole_buffer(plan, names[0], problem.a), _whole_buffer(plan, names[1], problem.b)
+    else:
+        a, b = prepare_operands(plan, names, problem.a, problem.b, (order, order))
+    if depths.is_flat and scale_depth(a, b) < MMA_DEPTH:
+        use_portable(plan, "the scale blocks are too fine for tensor cores", "Make them 32, 64 or 128 deep along K")
+    _PLANNERS[plan.backend](plan, problem._replace(a=a, b=b))
+
+
+def _widened(plan: Plan, name: str, operand: Factor) -> Factor:
+    """With FP32 scales. Their own shape says how many there are, as groups may each round theirs up."""
+    if isinstance(operand, Unscaled):
+        return operand
+    data, scales, block = operand
+    reach = scales.shape[1] * block[1] * (SCALES_PER_WORD if scales.dtype == PACKED_UE8M0 else 1)
+    covered = operand._replace(data=data._replace(shape=(data.shape[0], reach)))
+    return flatten_operand(plan, name, covered)._replace(data=data)
+
+
+def _whole_buffer(plan: Plan, name: str, operand: Factor) -> Factor:
+    """A flat operand's rows are not those of its view, so it must be contiguous, and a copy cannot be padded."""
+    data = operand.data
+    if data.aligned and data.strides == (data.shape[1], 1):
+        return operand
+    plan.miss_tuned_path(f"{name} is strided or not 16-byte aligned, so each call copies it first", "Clone it")
+    copy = plan.allocate(data.shape, data.dtype)
+    plan.copy(f"copy {name} into aligned memory", copy.as_bytes(), data.as_bytes())
+    return operand._replace(data=copy)
+
+
+def _plan_k_grouped_linear(
+    plan: Plan,
+    x_data: View,
+    x_scales: View,
+    weight_data: View,
+    weight_scales: View,
+    ends: View | None,
+    sizes: View | None,
+    out: View | None,
+    alignment: int,
+    out_dtype: torch.dtype | None,
+    accumulate: bool,
+) -> tuple[View, ...]:
+    name = plan.operation
+    layout = ends or sizes
+    if layout is None or (ends and sizes):
+        raise bad_argument(name, "exactly one of ends and sizes", "be given", "both" if layout else "none")
+    kind: DepthKind = "ends" if ends else "sizes"
+    check_depth_layout(name, kind, layout)
+    for operand, data in (("x", x_data), ("weight", weight_data)):
+        if data.ndim != 2:
+            raise bad_argument(name, operand, "have 2 dimensions", f"shape {list(data.shape)}")
+    (m, _), (n, k) = x_data.shape, weight_data.shape
+    if x_data.shape[1] != k:
+        raise bad_argument(name, "x", f"have {k} columns like weight {[n, k]}", f"shape {list(x_data.shape)}")
+    a, b = describe_operand(name, "x", x_data, x_scales), describe_operand(name, "weight", weight_data, weight_scales)
+    depths = Depths(kind, layout, check_alignment(name, alignment))
+    result = plan_result(plan, (layout.shape[0], m, n), torch.float32, out, out_dtype, accumulate)
+    plan_k_grouped(plan, ("x", "weight"), a, b, result, depths, out if accumulate else None)
+    return (result,) if out is None else ()
+
+
+def _results(plan: Plan, x: View, *arguments: Any) -> list[View]:
+    _, weight, _, ends, sizes, _, _, out_dtype, _ = arguments
+    return [plan.allocate(((ends or sizes).shape[0], x.shape[0], weight.shape[0]), out_dtype or torch.float32)]
+
+
+_OPTIONAL = ("ends", "sizes", "out")
+_k_grouped_linear = Operation(
+    "k_grouped_linear",
+    ("the data of x", "the scales of x", "the data of weight", "the scales of weight", *_OPTIONAL),
+    _plan_k_grouped_linear,
+    optional=_OPTIONAL,
+    writes=("out",),
+    results=_results,
+)
