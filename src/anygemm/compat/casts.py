@@ -10,13 +10,13 @@ from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FLOAT_DTYPES, FP8, FP8_MAX, PACKED_UE8M0, check_dtype, describe_operand
 from anygemm.core.settings import check_flag
 from anygemm.core.views import View
-from anygemm.quant.functions import check_float_input, plan_dequantize, plan_quantize
+from anygemm.quant.functions import allocate_quantized, check_float_input, plan_dequantize, plan_quantize
 from anygemm.quant.reference import round_up_to_power_of_two
 from anygemm.quant.scheme import Scheme
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
-_FLOOR = 1e-4
+SMALLEST_AMAX = 1e-4
 
 
 def per_token_cast_to_fp8(
@@ -53,7 +53,7 @@ def per_custom_dims_cast_to_fp8(
     for axis in set(range(x.ndim)) - {dim % x.ndim for dim in dims}:
         # `amax` refuses an empty axis, where `sum` gives the zeros that we want.
         largest = largest.amax(axis, keepdim=True) if x.shape[axis] else largest.sum(axis, keepdim=True)
-    scales = largest.clamp(min=_FLOOR) / torch.full_like(largest, FP8_MAX)  # Exact on a GPU too, unlike `/ 448`.
+    scales = largest.clamp(min=SMALLEST_AMAX) / torch.full_like(largest, FP8_MAX)  # Exact on a GPU too, unlike `/ 448`.
     if use_ue8m0:
         scales = round_up_to_power_of_two(scales)
     return (values * scales.reciprocal()).to(FP8).contiguous(), scales.squeeze().contiguous()
@@ -87,7 +87,7 @@ def _plan_cast(plan: Plan, x: View, block: Block, use_ue8m0: bool, scale_dtype: 
     power_of_two = check_flag(plan.operation, "use_ue8m0", use_ue8m0)
     if scale_dtype == PACKED_UE8M0 and not power_of_two:
         raise bad_argument(plan.operation, "use_ue8m0", "be True, as only powers of two can be packed", use_ue8m0)
-    return plan_quantize(plan, x, Scheme(block, scale_dtype, power_of_two, column_major=False, floor=_FLOOR))[:2]
+    return plan_quantize(plan, x, Scheme(block, scale_dtype, power_of_two, column_major=False, floor=SMALLEST_AMAX))[:2]
 
 
 def _plan_cast_back(plan: Plan, x: View, sf: View, gran_k: int, use_packed_ue8m0: bool) -> tuple[View]:
@@ -102,7 +102,32 @@ def _scale_dtype(operation: str, use_packed_ue8m0: bool) -> torch.dtype:
     return PACKED_UE8M0 if check_flag(operation, "use_packed_ue8m0", use_packed_ue8m0) else torch.float32
 
 
-_per_token = Operation("per_token_cast_to_fp8", ("x",), _plan_per_token)
-_per_block = Operation("per_block_cast_to_fp8", ("x",), _plan_per_block)
-_per_channel = Operation("per_channel_cast_to_fp8", ("x",), _plan_per_channel)
-_cast_back = Operation("cast_back_from_fp8", ("x", "sf"), _plan_cast_back)
+def _results(plan: Plan, x: View, block: Block, use_packed_ue8m0: bool = False) -> tuple[View, View]:
+    scheme = Scheme((int(block[0]), int(block[1])), _scale_dtype(plan.operation, use_packed_ue8m0), column_major=False)
+    return allocate_quantized(plan, x.shape, scheme)[:2]
+
+
+_per_token = Operation(
+    "per_token_cast_to_fp8",
+    ("x",),
+    _plan_per_token,
+    results=lambda plan, x, _, gran_k, use_packed_ue8m0: _results(plan, x, (1, gran_k), use_packed_ue8m0),
+)
+_per_block = Operation(
+    "per_block_cast_to_fp8",
+    ("x",),
+    _plan_per_block,
+    results=lambda plan, x, _, gran_k: _results(plan, x, (gran_k, gran_k)),
+)
+_per_channel = Operation(
+    "per_channel_cast_to_fp8",
+    ("x",),
+    _plan_per_channel,
+    results=lambda plan, x, _, gran_k: _results(plan, x, (gran_k, 1)),
+)
+_cast_back = Operation(
+    "cast_back_from_fp8",
+    ("x", "sf"),
+    _plan_cast_back,
+    results=lambda plan, x, *_: [plan.allocate(x.shape, torch.float32)],
+)

@@ -1,11 +1,10 @@
 """FP32 powers of two, and their exponents packed four to an int32. No value is checked, as that needs the host."""
 
 import torch
-from torch.nn.functional import pad
 
 from anygemm.compat.checks import check_tensor
-from anygemm.core.formats import FLOAT_DTYPES, PACKED_UE8M0, SCALES_PER_WORD
-from anygemm.core.integers import ceil_div
+from anygemm.compat.words import join_words, split_words
+from anygemm.core.formats import FLOAT_DTYPES, PACKED_UE8M0
 from anygemm.quant.reference import round_up_to_power_of_two
 
 _MANTISSA_BITS = 23
@@ -20,19 +19,10 @@ def ceil_to_ue8m0(x: torch.Tensor) -> torch.Tensor:
 def pack_ue8m0_to_int(x: torch.Tensor) -> torch.Tensor:
     """Pack the exponents of powers of two along the last axis, low byte first. Zeros fill the last word."""
     check_tensor("pack_ue8m0_to_int", "x", x, (torch.float32,), min_ndim=1)
-    words = ceil_div(x.shape[-1], SCALES_PER_WORD)
-    exponents = (x.view(torch.int32) >> _MANTISSA_BITS).to(torch.uint8)
-    padded = pad(exponents, (0, words * SCALES_PER_WORD - x.shape[-1]))
-    return _reinterpret(padded, PACKED_UE8M0, words)
+    return join_words((x.view(torch.int32) >> _MANTISSA_BITS).to(torch.uint8))
 
 
 def unpack_ue8m0_from_int(packed_sf: torch.Tensor) -> torch.Tensor:
     """The inverse of `pack_ue8m0_to_int`: four FP32 scales for each word."""
     check_tensor("unpack_ue8m0_from_int", "packed_sf", packed_sf, (PACKED_UE8M0,), min_ndim=1)
-    exponents = _reinterpret(packed_sf, torch.uint8, packed_sf.shape[-1] * SCALES_PER_WORD)
-    return (exponents.to(torch.int32) << _MANTISSA_BITS).view(torch.float32)
-
-
-def _reinterpret(x: torch.Tensor, dtype: torch.dtype, columns: int) -> torch.Tensor:
-    """`Tensor.view(dtype)` for any strides, which `contiguous` leaves as they are on an axis of length 0 or 1."""
-    return x.new_empty(x.shape).copy_(x).flatten().view(dtype).view(*x.shape[:-1], columns)
+    return (split_words(packed_sf).to(torch.int32) << _MANTISSA_BITS).view(torch.float32)

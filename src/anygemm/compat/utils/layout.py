@@ -1,5 +1,6 @@
 """The names of `deep_gemm.utils.layout`."""
 
+from anygemm.compat.k_grouped_scales import get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor
 from anygemm.compat.scale_layouts import (
     get_mn_major_tma_aligned_packed_ue8m0_tensor,
     get_mn_major_tma_aligned_tensor,
@@ -16,6 +17,7 @@ from anygemm.compat.settings import (
 
 __all__ = [
     "get_k_alignment_for_contiguous_layout",
+    "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
     "get_m_alignment_for_contiguous_layout",
     "get_mk_alignment_for_contiguous_layout",
     "get_mn_major_tma_aligned_packed_ue8m0_tensor",
