@@ -25,7 +25,12 @@ def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
     *groups, mn, n = sf.shape
     column = align(mn, ALIGNMENT // sf.element_size())
     strides = (*row_major((*groups, n * column))[:-1], 1, column) if groups else (1, column)
-    return sf if sf.stride() == strides else sf.new_empty_strided(sf.shape, strides).copy_(sf)
+    if sf.stride() == strides:
+        return sf
+    if torch.compiler.is_compiling():  # A copy would be compiled anew for columns with and without padding.
+        rows = torch.arange(column, device=sf.device).clamp(max=mn - 1)
+        return sf.mT.index_select(-1, rows).contiguous().as_strided(sf.shape, strides)
+    return sf.new_empty_strided(sf.shape, strides).copy_(sf)
 
 
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(

@@ -145,6 +145,8 @@ def is_number(value: object) -> bool:
 
 
 def check_count(operation: str, name: str, value: Any) -> int:
+    if type(value) is int and value >= 0:
+        return value  # `operator.index` would make a constant of a traced size.
     if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < 0:
         raise bad_argument(operation, name, "be an integer of 0 or more", repr(value))
     return operator.index(value)

@@ -89,4 +89,4 @@ class View(NamedTuple):
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(math.prod([max(size, 1) for size in shape[axis + 1 :]]) for axis in range(len(shape)))

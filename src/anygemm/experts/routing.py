@@ -46,7 +46,8 @@ def check_expert_count(operation: str, experts: int) -> None:
 
 def most_rows(slots: int, experts: int, alignment: int) -> int:
     """Enough sorted rows for any routing."""
-    return align(slots + torch.sym_min(slots, experts) * (alignment - 1), alignment)
+    busy = torch.sym_min(slots, experts) if isinstance(slots, torch.SymInt) else min(slots, experts)
+    return align(slots + busy * (alignment - 1), alignment)
 
 
 def run_counts_shape(slots: int, experts: int) -> tuple[int, int] | None:

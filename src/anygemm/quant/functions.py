@@ -71,7 +71,7 @@ def allocate_quantized(plan: Plan, shape: tuple[int, ...], scheme: Scheme) -> Op
         counts[-2] = ceil_div(counts[-2], block_rows)
     strides = row_major(counts)
     if block_rows == 1 and scheme.column_major:
-        strides = (*row_major(counts[:-1]), align(max(math.prod(counts[:-1]), 1), 4))
+        strides = (*row_major(counts[:-1]), align(torch.sym_max(math.prod(counts[:-1]), 1), 4))
     pitch = align(shape[-1], ALIGNMENT if scheme.aligned_rows else 1)
     data = plan.allocate(shape, FP8, row_major((*shape[:-1], pitch)))
     scales = plan.allocate(counts, scheme.scale_dtype, strides)

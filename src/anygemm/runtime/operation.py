@@ -37,7 +37,7 @@ class Operation:
     to the plan, and returns the views of the buffers that the call should return.
 
     To trace under `torch.compile`, an operation has a name of its own and declares `writes`, `results` or both. Its
-    options are then numbers, strings, dtypes, None, and tuples or dataclasses of them. Dynamo traces the public
+    options are then numbers, strings, dtypes, None, activations, and plain tuples of them. Dynamo traces the public
     function, so that reads no address or ContextVar, and does not branch on a size or hint that changes by batch.
 
     Args:

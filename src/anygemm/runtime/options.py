@@ -12,31 +12,23 @@ from typing import Any
 
 import torch
 
-from anygemm.core.errors import bad_argument
-
-_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+from anygemm.core.activations import SiTU, SwiGLU
 
 
-def encode(operation: str, value: Any, numbers: list[Any]) -> str:
-    """A Python literal with `...` for each number, which is added to `numbers`, and a dict for each named thing."""
+def encode(value: Any, numbers: list[Any]) -> str:
+    """A Python literal with a dict for each named thing, and `...` for anything else, which is added to `numbers`."""
     if value is None or isinstance(value, (bool, str)):
         return repr(value)
-    if isinstance(value, _NUMBERS):
-        numbers.append(value)
-        return "..."
     if isinstance(value, torch.dtype):
         return f"{{'{value}': None}}"
     if type(value) in (tuple, list):
-        items = "".join([f"{encode(operation, item, numbers)}," for item in value])
+        items = "".join([f"{encode(item, numbers)}," for item in value])
         return f"({items})" if type(value) is tuple else f"[{items}]"
-    if isinstance(value, tuple):
-        fields = tuple(value)
-    elif hasattr(value, "__dataclass_fields__") and not isinstance(value, type):
+    if type(value) in (SwiGLU, SiTU):
         fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
-    else:
-        expected = "be made of Python's numbers, strings and dtypes under torch.compile"
-        raise bad_argument(operation, "each option", expected, type(value).__name__)
-    return f"{{'{type(value).__module__}:{type(value).__name__}': {encode(operation, fields, numbers)}}}"
+        return f"{{'{type(value).__module__}:{type(value).__name__}': {encode(fields, numbers)}}}"
+    numbers.append(value)
+    return "..."
 
 
 def decode(text: str, numbers: Sequence[Any]) -> Any:

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from anygemm.runtime.operation import Operation
 
 # A call has one of these letters for each of its tensors.
-_ABSENT, _READ, _READ_UE8M0, _WRITTEN = "-rew"
+_ABSENT, _READ, _READ_UE8M0, _WRITTEN = "-", "r", "e", "w"
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 operations: dict[str, "Operation"] = {}
 
@@ -28,7 +29,7 @@ def register(operation: "Operation") -> None:
         raise ValueError(f"two operations are named {operation.name}, and a compiled graph knows them by name")
 
 
-def call(operation: "Operation", tensors: Sequence[Any], options: Sequence[Any]) -> Sequence[torch.Tensor]:
+def call(operation: "Operation", tensors: Sequence[Any], options: tuple[Any, ...]) -> Sequence[torch.Tensor]:
     """Dynamo traces this function."""
     roles, read, written = "", [], []
     for name, tensor in zip(operation.tensor_names, tensors, strict=True):
@@ -48,7 +49,13 @@ def call(operation: "Operation", tensors: Sequence[Any], options: Sequence[Any])
             roles += _READ
             read.append(plain)
     numbers: list[Any] = []
-    arguments = operation.name, roles, encode(operation.name, options, numbers), numbers, read
+    arguments = operation.name, roles, encode(options, numbers), numbers, read
+    for number in numbers:
+        if not isinstance(number, _NUMBERS):
+            expected = "expected the options to hold only Python's own numbers"
+            torch._dynamo.graph_break(f"{operation.name}: {expected}, got {type(number).__name__}")
+            untraced: Sequence[torch.Tensor] = torch.compiler.disable(operation.run)(tensors, options)
+            return untraced
     if not written:
         return list(torch.ops.anygemm.compute(*arguments))
     if operation.results is None or roles[operation.tensor_names.index(operation.writes[-1])] == _WRITTEN:
