@@ -6,10 +6,9 @@ A finished job leaves an empty marker in the library's cache, so that a warm cac
 import contextlib
 import hashlib
 import logging
-import multiprocessing
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,10 +18,10 @@ from anygemm.bench.case import Case
 from anygemm.bench.libraries import Library
 from anygemm.bench.report import triton_version
 from anygemm.bench.timing import synchronize
+from anygemm.core.processes import default_workers, run_in_processes
 from anygemm.runtime.backends import describe_device
 from anygemm.runtime.disk_cache import cache_dir
 
-_MAX_WORKERS = 16
 _WORKER_BYTES = 4 << 30  # GPU memory for a context and one case's operands.
 
 
@@ -48,20 +47,15 @@ def useful_workers(jobs: int, device: torch.device) -> int:
     """Zero where starting them would take longer than compiling in place."""
     if device.type != "cuda" or jobs < 3:
         return 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = min(jobs, cores, _MAX_WORKERS, torch.cuda.mem_get_info(device)[0] // _WORKER_BYTES)
+    workers = min(jobs, default_workers(), torch.cuda.mem_get_info(device)[0] // _WORKER_BYTES)
     return workers if workers > 1 else 0
 
 
 def run_jobs(jobs: Sequence[Job], workers: int, device: torch.device) -> Iterator[None]:
     """Yield as each job ends. A failure is left for the measurement to meet and report."""
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
-    try:
-        with contextlib.suppress(BrokenExecutor):
-            for _ in as_completed([pool.submit(_run_job, job, device) for job in jobs]):
-                yield
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with contextlib.suppress(BrokenExecutor):
+        for _ in run_in_processes(_run_job, [(job, device) for job in jobs], workers):
+            yield
 
 
 def _run_job(job: Job, device: torch.device) -> None:

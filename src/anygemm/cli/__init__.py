@@ -5,11 +5,11 @@ from typing import Annotated
 import typer
 
 import anygemm
-from anygemm.cli import bench, demo, doctor
+from anygemm.cli import bench, demo, doctor, warmup
 from anygemm.cli.terminal import without_traceback
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (demo.demo, doctor.doctor, bench.bench):
+for _command in (demo.demo, doctor.doctor, warmup.warmup, bench.bench):
     app.command()(without_traceback(_command))
 
 

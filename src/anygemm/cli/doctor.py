@@ -3,22 +3,57 @@
 import contextlib
 import os
 import platform
-import tempfile
+from pathlib import Path
+from typing import Annotated
 
 import torch
 
 import anygemm
 from anygemm.bench.report import installed_version, summarize, triton_version
 from anygemm.cli import selftest
+from anygemm.cli.files import why_unwritable
+from anygemm.cli.model import (
+    MODEL_OPTION,
+    ExpertRanks,
+    Targets,
+    TensorRanks,
+    chosen_devices,
+    print_heading,
+    print_layers,
+    visible_gpus,
+)
 from anygemm.cli.terminal import say
 from anygemm.compat.ownership import describe_owner
+from anygemm.models.families import describe_model
 from anygemm.runtime.backends import describe_device
 from anygemm.runtime.disk_cache import cache_dir
 
 
-def doctor() -> None:
-    """Report on this installation and test every device. Exits with 1 if a test fails."""
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
+def doctor(
+    model: Annotated[Path | None, MODEL_OPTION] = None, tp: TensorRanks = 1, ep: ExpertRanks = 1, target: Targets = None
+) -> None:
+    """Test this installation on every device, or give the back end of each layer of a model."""
+    if model is not None:
+        _check_model(model, tp, ep, target)
+    elif tp > 1 or ep > 1 or target:
+        raise anygemm.AnygemmError("doctor: --tp, --ep and --target need --model")
+    else:
+        _check_installation()
+
+
+def _check_model(path: Path, tp: int, ep: int, targets: list[str] | None) -> None:
+    model, gpus = describe_model(path, tp, ep), chosen_devices("doctor", targets)
+    print_heading(model, tp, ep)
+    devices = gpus or [describe_device(torch.device("cpu"))]
+    failed = dict.fromkeys(name for device in devices for name in print_layers(model, device))
+    say("" if gpus else "\nThere is no GPU here. To plan for one, add --target, such as --target sm90.")
+    if failed:
+        raise anygemm.AnygemmError(f"doctor: anygemm cannot run this model's {', '.join(failed)}")
+    say("Every layer has a back end.", "green")
+
+
+def _check_installation() -> None:
+    gpus = visible_gpus()
     variables = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("ANYGEMM_")]
     facts = {
         "anygemm": anygemm.__version__,
@@ -55,12 +90,9 @@ def _describe_cache() -> str:
     sizes = []
     with contextlib.suppress(OSError):
         sizes = [path.stat().st_size for path in folder.glob("*.kernel")]
-    try:
-        nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
-        with tempfile.TemporaryFile(dir=nearest):
-            access = "writable"
-    except OSError as error:
-        access = f"not writable ({error.strerror}), so each process compiles anew; set ANYGEMM_CACHE_DIR"
+    access = "writable"
+    if reason := why_unwritable(folder):
+        access = f"not writable ({reason}), so each process compiles anew; set ANYGEMM_CACHE_DIR"
     return f"{folder}: {len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB, {access}"
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,16 @@ from anygemm.core.errors import AnygemmError
 def check_writable(path: Path) -> None:
     with _draft_of(path) as (draft, _):
         draft.touch()
+
+
+def why_unwritable(folder: Path) -> str | None:
+    """The folder need not exist yet, and is not made."""
+    try:
+        nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+        with tempfile.TemporaryFile(dir=nearest):
+            return None
+    except OSError as error:
+        return error.strerror or str(error)
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -1,0 +1,114 @@
+"""`anygemm warmup`."""
+
+import logging.handlers
+import time
+from concurrent.futures import BrokenExecutor
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from anygemm.cli.files import why_unwritable
+from anygemm.cli.model import MODEL_OPTION, ExpertRanks, Targets, TensorRanks, chosen_devices, print_heading, refusal
+from anygemm.cli.terminal import progress_bar, say
+from anygemm.core import settings
+from anygemm.core.device import TARGETS, Device
+from anygemm.core.errors import AnygemmError
+from anygemm.core.processes import default_workers, run_in_processes
+from anygemm.models.calls import serving_calls
+from anygemm.models.families import describe_model
+from anygemm.models.layers import Model
+from anygemm.models.planning import Kernels, kernels_of
+from anygemm.runtime import disk_cache
+from anygemm.runtime.backends import is_installed, is_interpreting
+from anygemm.runtime.kernels import KernelCall
+
+# Tiles follow the count of SMs, so a target stands for these cards too: H20 and H100 PCIe, RTX 3090 and A40, and so on.
+_OTHER_SM_COUNTS = {90: (78, 114), 86: (82, 84), 89: (58, 128), 120: (188,)}
+_JOBS_HELP = "Compile in this many processes. By default one a core, up to 16."
+
+
+def warmup(
+    model: Annotated[Path, MODEL_OPTION],
+    tp: TensorRanks = 1,
+    ep: ExpertRanks = 1,
+    target: Targets = None,
+    deterministic: Annotated[bool, Option("--deterministic", help="Compile for deterministic mode.")] = False,
+    jobs: Annotated[int | None, Option(min=1, metavar="N", help=_JOBS_HELP)] = None,
+) -> None:
+    """Compile every kernel that serving a model needs into the cache. With --target, no GPU is needed."""
+    started, folder = time.monotonic(), disk_cache.cache_dir()
+    described, devices = describe_model(model, tp, ep), chosen_devices("warmup", target)
+    _check_can_compile(devices, folder)
+    print_heading(described, tp, ep)
+    for layer in described.layers:
+        if reason := refusal(layer):
+            say(f"No kernels for {layer.name}: {reason}.", "yellow")
+    with settings.scoped(deterministic=deterministic):
+        kernels = _plan(described, [card for device in devices for card in _cards(device, bool(target))])
+    if not kernels:
+        raise AnygemmError("warmup: no layer of this model runs on a kernel of ours, so there is nothing to compile")
+    before = set(folder.glob("*.kernel"))
+    _compile(kernels, min(jobs or default_workers(), len(kernels)))
+    new, cards = len(set(folder.glob("*.kernel")) - before), ", ".join(device.name for device in devices)
+    say(
+        f"{len(kernels)} kernels for {cards} are in {folder}: {new} new, in {time.monotonic() - started:.0f} s.",
+        "green",
+    )
+
+
+def _check_can_compile(devices: list[Device], folder: Path) -> None:
+    if not devices:
+        raise AnygemmError(f"warmup: there is no GPU, so name one with --target: {', '.join(TARGETS)}")
+    if not is_installed("triton"):
+        raise AnygemmError("warmup: Triton is not installed. Install the release that will serve the model")
+    if is_interpreting():
+        raise AnygemmError("warmup: TRITON_INTERPRET is set, and the interpreter compiles nothing")
+    if settings.current().backend == "reference":
+        raise AnygemmError("warmup: the reference back end is forced, and it has no kernels")
+    if reason := why_unwritable(folder):
+        raise AnygemmError(f"warmup: cannot write the cache {folder}: {reason}. Set ANYGEMM_CACHE_DIR")
+
+
+def _cards(device: Device, is_target: bool) -> list[Device]:
+    others = _OTHER_SM_COUNTS.get(device.capability, ()) if is_target else ()
+    return [device, *(device._replace(sms=sms) for sms in others)]
+
+
+def _plan(model: Model, devices: list[Device]) -> Kernels:
+    kernels: Kernels = {}
+    work = [(layer, device) for device in devices for layer in model.layers if not refusal(layer)]
+    with progress_bar() as bar:
+        task = bar.add_task("planning", total=len(work))
+        for layer, device in work:
+            kernels |= kernels_of(serving_calls(layer, model.dtype, device), device)
+            bar.update(task, advance=1, refresh=True)
+    return kernels
+
+
+def _compile(kernels: Kernels, workers: int) -> None:
+    with progress_bar() as bar:
+        task = bar.add_task(f"compiling in {workers} processes", total=len(kernels))
+        try:
+            for job in run_in_processes(_compile_and_save, kernels.values(), workers):
+                job.result()
+                bar.update(task, advance=1, refresh=True)
+        except BrokenExecutor as error:
+            raise AnygemmError("warmup: a compiling process died, perhaps out of memory; lower --jobs") from error
+
+
+def _compile_and_save(call: KernelCall, device: Device) -> None:
+    """A cache that fails is only a miss to a server, and is logged. Here it defeats the purpose."""
+    from anygemm.runtime.compiler import compile_call  # It imports Triton.
+
+    logger, log = disk_cache.logger, logging.handlers.BufferingHandler(capacity=1024)
+    level = logger.level
+    logger.addHandler(log)
+    logger.setLevel(logging.INFO)
+    try:
+        compile_call(call, device)
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(log)
+    if log.buffer:
+        raise AnygemmError(f"warmup: {log.buffer[0].getMessage()}")

@@ -1,0 +1,87 @@
+"""The families of models that anygemm knows, and `describe_model`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from anygemm.core.errors import ArgumentError
+from anygemm.models.blocks import Blocks
+from anygemm.models.config import Config, read_config
+from anygemm.models.layers import Layer, Model
+from anygemm.models.split import Split
+from anygemm.models.storage import dense_and_expert_storage
+
+
+class Family(NamedTuple):
+    attention: Callable[[Blocks], Iterator[Layer]]
+    defaults: Mapping[str, int]  # What transformers reads into an omitted key.
+
+
+def _sizes(hidden: int, heads: int, mlp: int, experts: int, expert_width: int, **others: int) -> dict[str, int]:
+    sizes = {"hidden_size": hidden, "num_attention_heads": heads, "intermediate_size": mlp}
+    return sizes | {"n_routed_experts": experts, "moe_intermediate_size": expert_width, **_ROUTING, **others}
+
+
+_ROUTING = {"num_experts_per_tok": 8, "n_shared_experts": 1, "first_k_dense_replace": 1}
+_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+_V3 = _sizes(7168, 128, 18432, 256, 2048, q_lora_rank=1536, **_LATENT)
+_V4 = _sizes(4096, 64, 2048, 256, 2048, head_dim=512, q_lora_rank=1024, o_groups=8, o_lora_rank=1024, **_INDEXER)
+_V4 |= {"num_experts_per_tok": 6, "first_k_dense_replace": 0, "index_topk": 512, "hc_mult": 4, "swiglu_limit": 10}
+_GLM5 = _sizes(6144, 64, 12288, 256, 2048, q_lora_rank=2048, **_LATENT, **_INDEXER)
+_GLM5 |= {"qk_nope_head_dim": 192, "v_head_dim": 256, "index_n_heads": 32}
+_KIMI = _sizes(2304, 32, 9216, 256, 1024, linear_num_heads=32, linear_head_dim=128, **_LATENT)
+_QWEN3 = _sizes(4096, 32, 22016, 0, 0, num_key_value_heads=32, head_dim=128)
+_QWEN3_MOE = _sizes(2048, 32, 6144, 128, 768, num_key_value_heads=4, n_shared_experts=0, first_k_dense_replace=0)
+
+FAMILIES = {
+    "deepseek_v3": Family(Blocks.latent_attention, _V3),
+    "deepseek_v32": Family(Blocks.latent_attention, _V3 | _INDEXER),
+    "deepseek_v4": Family(Blocks.compressed_attention, _V4),
+    "glm4_moe": Family(Blocks.grouped_query_attention, _sizes(4096, 96, 10944, 128, 1408, num_key_value_heads=8)),
+    "glm4v_moe_text": Family(Blocks.grouped_query_attention, {}),
+    "glm_moe_dsa": Family(Blocks.latent_attention, _GLM5),
+    "kimi_k2": Family(Blocks.latent_attention, _V3),
+    "kimi_linear": Family(Blocks.hybrid_attention, _KIMI),
+    "qwen3": Family(Blocks.grouped_query_attention, _QWEN3),
+    "qwen3_moe": Family(Blocks.grouped_query_attention, _QWEN3_MOE),
+    "qwen3_vl_moe_text": Family(Blocks.grouped_query_attention, {}),
+}
+# The family of a multimodal model's `text_config`, should that not say.
+_TEXT_FAMILIES = {
+    "glm4v_moe": "glm4v_moe_text",
+    "kimi_k25": "kimi_k2",
+    "kimi_k3": "kimi_linear",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
+}
+_SHARED_WITH_TEXT = ("quantization_config", "expert_dtype")
+
+
+def describe_model(path: Path, tp: int = 1, ep: int = 1) -> Model:
+    """The layers of one rank. Raises `ArgumentError` for a bad config or an impossible split."""
+    outer = read_config(path)
+    text = outer.section("text_config") if outer.get("text_config") else outer
+    name = _family_name(text, outer)
+    inherited = {key: outer.get(key) for key in _SHARED_WITH_TEXT if not text.get(key)}
+    config = Config(text.path, {**text.values, **inherited}, FAMILIES[name].defaults)
+    split, storages = Split(tp, ep), dense_and_expert_storage(config)
+    blocks = Blocks(config, split, *storages)
+    layers = [*FAMILIES[name].attention(blocks), *blocks.feed_forward()]
+    split.check()
+    dtype = torch.float16 if (text.get("dtype") or outer.get("dtype")) == "float16" else torch.bfloat16
+    return Model(name, dtype, *storages, layers)
+
+
+def _family_name(text: Config, outer: Config) -> str:
+    given = text.get("model_type") or outer.get("model_type") or next(iter(text.items("architectures")), None)
+    names = {name.replace("_", ""): name for name in FAMILIES} | {
+        name.replace("_", ""): family for name, family in _TEXT_FAMILIES.items()
+    }
+    spelling = str(given).lower().replace("_", "").removesuffix("forcausallm").removesuffix("forconditionalgeneration")
+    if spelling not in names:
+        found = "has neither model_type nor architectures" if given is None else f"has the unknown architecture {given}"
+        known = f"Shapes can be derived for {', '.join(FAMILIES)}, also as a text_config"
+        raise ArgumentError(f"{text.path} {found}. {known}. Other models still run, and compile at first use.")
+    return names[spelling]

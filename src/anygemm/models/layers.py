@@ -1,0 +1,83 @@
+"""One rank's part of a model: the layers that can reach an operation of ours."""
+
+from typing import NamedTuple
+
+import torch
+
+from anygemm.core.activations import Activation
+from anygemm.models.storage import Storage
+
+
+class Weight(NamedTuple):
+    n: int
+    k: int
+    storage: Storage  # With the block that the split leaves.
+
+    def __str__(self) -> str:
+        return f"({self.n}, {self.k})"
+
+
+class Linear(NamedTuple):
+    name: str
+    weight: Weight
+    parts: tuple[int, ...] = ()  # The rows of the weights that engines fuse into it, and others keep apart.
+    bias: bool = False
+    activation: Activation | None = None  # If its rows are gates and then ups.
+
+
+class BatchedLinear(NamedTuple):
+    name: str
+    batches: int
+    weight: Weight
+
+
+class Experts(NamedTuple):
+    name: str
+    local: int
+    total: int
+    top_k: int
+    w13: Weight
+    w2: Weight
+    activation: Activation
+
+
+class Prenorm(NamedTuple):
+    name: str
+    n: int
+    k: int
+
+
+class Indexer(NamedTuple):
+    name: str
+    heads: int
+    head_size: int
+    top_k: int
+
+
+class SparseAttention(NamedTuple):
+    name: str
+    heads: int
+    width: int
+    value_size: int
+    top_k: int
+
+
+Layer = Linear | BatchedLinear | Experts | Prenorm | Indexer | SparseAttention
+
+
+class Model(NamedTuple):
+    family: str
+    dtype: torch.dtype  # Of the activations.
+    dense_storage: Storage
+    expert_storage: Storage
+    layers: list[Layer]
+
+
+def weights_of(layer: Layer) -> tuple[Weight, ...]:
+    if isinstance(layer, Experts):
+        return layer.w13, layer.w2
+    return (layer.weight,) if isinstance(layer, (Linear, BatchedLinear)) else ()
+
+
+def unsupported_format(layer: Layer) -> str | None:
+    return next((weight.storage.label for weight in weights_of(layer) if weight.storage.block is None), None)

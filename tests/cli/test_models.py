@@ -1,0 +1,140 @@
+"""`doctor --model` and `warmup`."""
+
+import re
+from functools import partial
+
+import pytest
+import torch
+
+import anygemm
+import configs
+from anygemm.cli import warmup
+from anygemm.core.device import TARGETS
+from anygemm.runtime import compiler
+from configs import QWEN3_30B, V4_PRO, V32, save
+from planning import empty, plan
+
+SMALL = {"model_type": "qwen3", "hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 2}
+SMALL |= {"num_key_value_heads": 2}
+
+
+def lines(result):
+    return [re.sub(r" {2,}", " | ", line.strip()) for line in result.output.splitlines()]
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    return tmp_path / "cache"
+
+
+def test_doctor_gives_each_layers_shape_and_back_end(run, tmp_path):
+    save(tmp_path, V32)
+    result = run("doctor --model . --tp 8 --ep 8 --target sm90 --target SM_80")
+    assert result.exit_code == 0
+    for backend in ("hopper", "portable"):
+        assert f"q_b | (3072, 1536) | 128x128 | {backend}" in lines(result)
+        assert f"indexer | 64 heads of 128, top 2048 | {backend}" in lines(result)
+        assert f"experts | 32 x (4096, 7168) (7168, 2048), top 8 of 256 | 128x128 | {backend}" in lines(result)
+
+
+def test_doctor_plans_for_the_cpu_where_there_is_no_gpu(run, tmp_path):
+    save(tmp_path, QWEN3_30B)
+    result = run("doctor --model config.json --tp 8")
+    assert result.exit_code == 0
+    assert "experts | 128 x (192, 2048) (2048, 96), top 8 of 128 | 32x128 128x32 | reference" in lines(result)
+    assert "add --target" in result.output
+
+
+@pytest.mark.parametrize(("strict", "verdict"), [(False, "portable, on a slow path"), (True, "none: strict mode")])
+def test_doctor_tells_of_a_slow_path(run, tmp_path, strict, verdict):
+    save(tmp_path, QWEN3_30B)
+    with anygemm.override(strict=strict):
+        result = run("doctor --model . --tp 16 --target sm90")
+    assert result.exit_code == strict
+    assert f"16x128 128x16 | {verdict}" in "\n".join(lines(result))
+    assert "experts: scale blocks of 16 along K are too fine" in result.output
+
+
+def test_doctor_fails_on_mxfp4_experts(run, tmp_path):
+    save(tmp_path, V4_PRO)
+    result = run("doctor --model . --tp 8 --target sm90")
+    assert result.exit_code == 1
+    assert "experts | 384 x (768, 7168) (7168, 384), top 6 of 384 | none: MXFP4 is not supported yet" in lines(result)
+    assert result.output.endswith("cannot run this model's experts\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("doctor --tp 2", "need --model"),
+        ("doctor --model . --tp 3", "--tp 3 --ep 1 is impossible for this model: 32 attention heads"),
+        ("doctor --model org/name", "cannot read org/name"),
+        ("doctor --model . --target sm75", "--target to be one of sm80"),
+        ("warmup --model . --ep 3 --target sm90", "128 experts do not divide"),
+        ("warmup --model .", "there is no GPU, so name one with --target"),
+    ],
+)
+def test_a_bad_request_is_named(run, tmp_path, cache, command, words):
+    save(tmp_path, QWEN3_30B)
+    result = run(command)
+    assert (result.exit_code, words in result.output, cache.exists()) == (1, True, False), result.output
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "words"),
+    [
+        ("ANYGEMM_CACHE_DIR", "config.json/cache", "cannot write the cache"),
+        ("ANYGEMM_BACKEND", "reference", "it has no kernels"),
+        ("TRITON_INTERPRET", "1", "the interpreter compiles nothing"),
+    ],
+)
+def test_warmup_refuses_to_work_in_vain(run, tmp_path, cache, monkeypatch, variable, value, words):
+    save(tmp_path, QWEN3_30B)
+    monkeypatch.setenv(variable, value)
+    result = run("warmup --model . --target sm90")
+    assert (result.exit_code, words in result.output) == (1, True), result.output
+
+
+def test_warmup_has_nothing_to_do_for_another_format(run, tmp_path, cache):
+    save(tmp_path, QWEN3_30B | {"quantization_config": {"quant_method": "gptq"}})
+    result = run("warmup --model . --target sm90")
+    assert result.exit_code == 1
+    assert "No kernels for qkv: GPTQ is not supported." in result.output
+
+
+def test_warmup_leaves_kernels_that_another_process_finds(run, tmp_path, cache, monkeypatch):
+    """Every layer that has kernels gets one small one in place of its own."""
+    save(tmp_path, QWEN3_30B | {"expert_dtype": "fp4"})
+    monkeypatch.setattr(warmup, "serving_calls", lambda *_: [partial(anygemm.quantize, empty(4, 128))])
+    result = run("warmup --model . --target sm90")
+    assert result.exit_code == 0, result.output
+    assert "No kernels for experts: MXFP4 is not supported yet." in result.output
+    assert f"1 kernels for H100 are in {cache}: 1 new" in result.output
+
+    monkeypatch.setattr(compiler, "_compile", lambda *_: pytest.fail("the cache missed"))
+    served = plan(anygemm.quantize, empty(777, 7168))
+    assert compiler.compile_call(served.steps[0], served.device).code.startswith(b"\x7fELF")
+
+
+def test_a_kernel_that_is_not_saved_is_an_error(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path / "file"))
+    monkeypatch.setattr(compiler, "_compile", lambda *_: compiler.Binary("kernel", 128, 0, "", b""))
+    with pytest.raises(anygemm.AnygemmError, match="kernel was not saved"):
+        warmup._compile_and_save(plan(anygemm.quantize, empty(4, 128)).steps[0], TARGETS["sm90"])
+
+
+@pytest.mark.gpu
+def test_real_calls_compile_nothing_after_warmup(run, tmp_path, cache, monkeypatch):
+    model = configs.describe(tmp_path, SMALL)
+    assert run("doctor --model .").exit_code == 0
+    result = run("warmup --model . --jobs 4")
+    assert result.exit_code == 0, result.output
+
+    monkeypatch.setattr(compiler, "_compile", lambda call, _: pytest.fail(f"{call.name} ({call.summary}) is missing"))
+    for n, k, _ in (layer.weight for layer in model.layers):
+        weight = torch.ones(n, k, device="cuda").to(torch.float8_e4m3fn), torch.ones(n // 128, k // 128, device="cuda")
+        for rows in (1, 7, 100, 1234, 20000):
+            assert (anygemm.linear(torch.ones(rows, k, dtype=torch.bfloat16, device="cuda"), weight) == k).all()

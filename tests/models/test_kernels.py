@@ -1,0 +1,49 @@
+"""Two calls share a file of the cache exactly when their `compiler.variant`, the keys of `kernels_of`, are equal."""
+
+import functools
+import random
+
+import pytest
+import torch
+
+import anygemm
+import configs
+from anygemm.core.device import TARGETS
+from anygemm.models.calls import serving_calls
+from anygemm.models.planning import kernels_of
+from engines import batch_calls
+from planning import empty, pair
+
+
+def warmed(model, device):
+    calls = (call for layer in model.layers for call in serving_calls(layer, model.dtype, device))
+    return kernels_of(calls, device)
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "ep", "target", "deterministic"),
+    [
+        (configs.V32, 8, 8, "sm90", False),
+        (configs.V4_FLASH, 4, 1, "sm89", True),
+        (configs.GLM_45, 8, 1, "sm80", False),
+    ],
+)
+def test_serving_needs_no_other_kernel(tmp_path, config, tp, ep, target, deterministic):
+    model, device, draws = configs.describe(tmp_path, config, tp, ep), TARGETS[target], random.Random(0)
+    batches = [1, 2, 3, 16, 17, 8192, 100_001, *(int(2 ** draws.uniform(2, 15)) for _ in range(40))]
+    with anygemm.override(deterministic=deterministic):
+        ready = warmed(model, device)
+        for rows in batches:
+            calls = (call for layer in model.layers for call in batch_calls(layer, rows, draws))
+            with anygemm.override(num_sms=draws.choice([0, device.sms - 20])):
+                needed = kernels_of(calls, device)
+            assert needed
+            assert [(call.name, call.summary) for key, (call, _) in needed.items() if key not in ready] == [], rows
+
+
+def test_blackwell_is_ready_for_scales_that_are_packed_by_row(tmp_path):
+    model, device = configs.describe(tmp_path, {"model_type": "qwen3"}), TARGETS["sm100"]
+    ready = warmed(model._replace(layers=model.layers[1:2]), device)
+    for rows in (1, 40, 3000):
+        x, weight = ((pair(n, 4096, (1, 128))[0], empty(n, 8, dtype=torch.int32)) for n in (rows, 4096))
+        assert kernels_of([functools.partial(anygemm.linear, x, weight)], device).keys() <= ready.keys()
