@@ -44,10 +44,10 @@ def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
 
 
 class ExpectedProduct:
-    """`a @ b.T` of two quantised pairs in FP32, and how far each element of a result may be from it."""
+    """`a @ b.T` in FP32, and how far each element of a result may be from it. Each is a pair, or BF16 data alone."""
 
     def __init__(self, a: Sequence[torch.Tensor], b: Sequence[torch.Tensor]) -> None:
-        left, right = dequantized(a), dequantized(b)
+        left, right = (dequantized(x) if len(x) == 2 else x[0].float() for x in (a, b))
         self.exact = left @ right.T
         self.allowed = (left.square_() @ right.square_().T).sqrt_().mul_(0.005).add_(self.exact.abs(), alpha=1 / 128)
         self.allowed.clamp_(min=torch.finfo(torch.float32).tiny)

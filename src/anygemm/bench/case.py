@@ -24,6 +24,7 @@ _OUTPUT_BYTES = 1 << 30  # Each call has its own output, up to this total.
 class Work(NamedTuple):
     operations: int
     least_bytes: int
+    is_bf16: bool = False
 
 
 class Case(abc.ABC):

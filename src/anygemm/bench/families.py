@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from anygemm.bench import attention
+from anygemm.bench.bf16 import DenseBf16, GroupedBf16
 from anygemm.bench.case import Case
 from anygemm.bench.cold_sweep import ColdSweep
 from anygemm.bench.dense import Dense
@@ -16,6 +17,7 @@ from anygemm.bench.key_cache import GatherKeys, StoreKeys
 from anygemm.bench.moe import Moe
 from anygemm.bench.moe_steps import Activate, Permute, Unpermute
 from anygemm.bench.quantization import Quantization
+from anygemm.bench.weight_gradients import KGrouped, WeightGradient
 from anygemm.core.errors import AnygemmError, bad_argument
 
 _WEIGHTS = ((2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
@@ -45,6 +47,7 @@ _LAYERS = (
 )
 _PREFILL = ((2048, 8192, 64), (8192, 65536, 64), (2048, 8192, 32), (64, 65536, 64))
 _PAGED = ((256, 1, 8192), (256, 2, 8192), (64, 4, 16384), (4, 1, 65536), (16, 1, 4096))
+_BF16 = ((4096, 4096, 7168), (4096, 7168, 2048), (32, 4096, 7168), (128, 256, 7168))
 _TOP_K = 2048
 
 
@@ -59,6 +62,12 @@ FAMILIES: dict[str, list[Case]] = {
     "contiguous": [Grouped("row_experts", *shape) for shape in _CONTIGUOUS],
     "psum": [Grouped("ends", *shape) for shape in _CONTIGUOUS],
     "masked": [Grouped("counts", *shape) for shape in _MASKED],
+    "wgrad": [WeightGradient(4096, 4096, 7168), WeightGradient(7168, 4096, 2048)],
+    "k-grouped": [KGrouped(8, 4096, 7168, 4096)],
+    "bf16": [DenseBf16(*shape) for shape in _BF16],
+    "bf16-contiguous": [GroupedBf16("row_experts", *shape) for shape in _CONTIGUOUS],
+    "bf16-masked": [GroupedBf16("counts", *shape) for shape in _MASKED],
+    "bf16-k-grouped": [KGrouped(8, 4096, 7168, 4096, is_bf16=True)],
     "moe": [Moe(*shape) for shape in _LAYERS],
     "moe-steps": [
         Permute(4096, 256, 8, 7168),

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 import torch
 
-from anygemm.bench.case import Case, Trial, Work, output_rotation, race_trials, writing_trial
+from anygemm.bench.case import Work
 from anygemm.bench.layouts import ExpectedGroups, Layout
 from anygemm.bench.libraries import Library
 from anygemm.bench.random_data import random_activations, random_weights, varied_counts
-from anygemm.bench.report import Result
-from anygemm.bench.timing import Call, rotation
+from anygemm.bench.timing import Call
+from anygemm.bench.writing import WritingCase
 from anygemm.core.integers import ceil_div
 from anygemm.gemm.problem import LayoutKind
 
 
 @dataclass(frozen=True)
-class Grouped(Case):
+class Grouped(WritingCase):
     kind: LayoutKind
     experts: int
     mean_rows: int
@@ -35,6 +35,11 @@ class Grouped(Case):
         return Layout(self.kind, varied_counts(self.experts, self.mean_rows), self.mean_rows)
 
     @property
+    def psum(self) -> dict[str, int]:
+        """The options that tell a contiguous call its layout."""
+        return {"use_psum_layout": True, "expected_m_for_psum_layout": self.mean_rows} if self.kind == "ends" else {}
+
+    @property
     def work(self) -> Work:
         counts, n, k = self.layout.counts, self.n, self.k
         rows = sum(counts)
@@ -50,31 +55,14 @@ class Grouped(Case):
         return torch.empty(*self.layout.shape, self.n, dtype=torch.bfloat16, device=device)
 
     def bind(self, library: Library, operands: Sequence[torch.Tensor], out: torch.Tensor) -> Call:
-        """The library's public call."""
         a, a_scales, b, b_scales, layout = operands
         arguments = (a, a_scales), (b, b_scales), out, layout
         if self.kind == "counts":
             return functools.partial(library.module.fp8_m_grouped_gemm_nt_masked, *arguments, self.mean_rows)
-        psum = {"use_psum_layout": True, "expected_m_for_psum_layout": self.mean_rows} if self.kind == "ends" else {}
-        return functools.partial(library.module.m_grouped_fp8_gemm_nt_contiguous, *arguments, **psum)
+        return functools.partial(library.module.m_grouped_fp8_gemm_nt_contiguous, *arguments, **self.psum)
 
     def expected(self, operands: Sequence[torch.Tensor]) -> ExpectedGroups:
         return ExpectedGroups(self.layout, operands[:2], operands[2:4])
-
-    def call_once(self, library: Library, device: torch.device) -> None:
-        self.bind(library, self.operands(device), self.output(device))()
-
-    def measure(self, libraries: Sequence[Library], device: torch.device) -> dict[Library, Result]:
-        operands = self.operands(device)
-        sets = rotation(operands)
-        outputs = output_rotation(self.output(device), len(sets))
-        expected = functools.cache(lambda: self.expected(operands))  # Not before the timing.
-
-        def prepare(library: Library) -> Trial:
-            bind = functools.partial(self.bind, library)
-            return writing_trial(bind, sets, outputs, lambda written: expected().worst_error(written))
-
-        return race_trials(libraries, prepare, device)
 
 
 def row_bytes(k: int) -> int:

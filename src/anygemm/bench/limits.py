@@ -1,11 +1,12 @@
 """The hardware limit: the rates that cuBLAS and plain memory traffic reach on this card."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
 from anygemm.bench.report import Limits
-from anygemm.bench.timing import MIN_CALLS, time_calls
+from anygemm.bench.timing import MIN_CALLS, Call, time_calls
 from anygemm.core.formats import FP8
 
 _M, _N, _K = 4096, 8192, 8192
@@ -13,20 +14,24 @@ _TRAFFIC_BYTES = 1 << 30
 
 
 def measure_limits(device: torch.device) -> Limits:
-    precision, microseconds = _time_product(device)
-    return Limits(precision, 2 * _M * _N * _K / microseconds * 1e6, _bytes_a_second(device))
-
-
-def _time_product(device: torch.device) -> tuple[str, float]:
     a, b = (torch.randn(rows, _K, dtype=torch.bfloat16, device=device) for rows in (_M, _N))
     out = a.new_empty(_M, _N)
+    bf16_rate, bytes_a_second = (
+        _best_rate([functools.partial(torch.mm, a, b.T, out=out)], device),
+        _bytes_a_second(device),
+    )
     try:
         one = torch.ones((), device=device)
         product = functools.partial(torch._scaled_mm, a.to(FP8), b.to(FP8).T, one, one, out_dtype=out.dtype, out=out)
-        modes = {fast: [functools.partial(product, use_fast_accum=fast)] * MIN_CALLS for fast in (False, True)}
-        return "FP8", min(time_calls(modes, device).values())
+        modes = [functools.partial(product, use_fast_accum=fast) for fast in (False, True)]
+        return Limits("FP8", _best_rate(modes, device), bytes_a_second, bf16_rate)
     except (RuntimeError, ValueError):  # This GPU has no FP8 products.
-        return "BF16", time_calls({"mm": [functools.partial(torch.mm, a, b.T, out=out)] * MIN_CALLS}, device)["mm"]
+        return Limits("BF16", bf16_rate, bytes_a_second)
+
+
+def _best_rate(products: Sequence[Call], device: torch.device) -> float:
+    times = time_calls({index: [product] * MIN_CALLS for index, product in enumerate(products)}, device)
+    return 2 * _M * _N * _K / min(times.values()) * 1e6
 
 
 def _bytes_a_second(device: torch.device) -> float:

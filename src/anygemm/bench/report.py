@@ -66,9 +66,11 @@ class Limits:
     precision: str
     operations_a_second: float
     bytes_a_second: float
+    bf16_operations_a_second: float | None = None  # Where `precision` is another.
 
-    def microseconds(self, operations: int, least_bytes: int) -> float:
-        return max(operations / self.operations_a_second, least_bytes / self.bytes_a_second) * 1e6
+    def microseconds(self, operations: int, least_bytes: int, is_bf16: bool = False) -> float:
+        rate = (self.bf16_operations_a_second if is_bf16 else None) or self.operations_a_second
+        return max(operations / rate, least_bytes / self.bytes_a_second) * 1e6
 
 
 @dataclass
