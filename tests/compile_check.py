@@ -16,6 +16,7 @@ import torch
 import triton
 
 import anygemm
+from anygemm import compat
 from anygemm.runtime import compiler
 from anygemm.runtime.kernels import KernelCall
 from groups import KINDS
@@ -65,6 +66,9 @@ def portable_plans(target):
     for kind, rows in zip(KINDS, (1024, 20, 4), strict=True):
         yield plan_grouped(kind, 32, rows, 4096, 7168, target=target, backend="portable")
     yield plan(anygemm.linear, empty(300, 100, dtype=torch.bfloat16), pair(300, 100, (128, 128)), **options)
+    values, sizes = empty(1000, 4096, dtype=torch.bfloat16), empty(8, dtype=torch.int32)
+    yield plan(compat.bf16_gemm_tn, values, values, empty(4096, 4096), alpha=0.5, **options)
+    yield plan(anygemm.k_grouped_linear, *[pair(4096, 8192, (1, 128))] * 2, sizes=sizes, **options)
     yield plan(anygemm.quantize, empty(256, 256), (128, 128), scale_dtype=torch.float8_e8m0fnu, **options)
     yield plan(anygemm.dequantize, (empty(8, 512, dtype=FP8), empty(8, 4, dtype=torch.int32)), **options)
 

@@ -130,18 +130,17 @@ def _add_step(
         steps = (span.length + DEPTH - 1) // DEPTH
         batch, along, end = k // DEPTH // steps, k // DEPTH % steps * DEPTH + tl.arange(0, DEPTH), span.length
     else:
-        batch, along, end = 0, tl.multiple_of(tl.cast(k, tl.int32), DEPTH) + tl.arange(0, DEPTH), span.end
+        along, end = tl.multiple_of(tl.cast(k, tl.int32), DEPTH) + tl.arange(0, DEPTH), span.end
     if left.scales is not None:
-        left_scale = tl.load(
-            _scales_at(left, down, down.first if MODE.left_shares_scale else rows, span.scale_start + k)
-        )
-        scale_column = across.first if MODE.right_shares_scale else columns
-        right_scale = tl.load(_scales_at(right, across, scale_column, span.scale_start + k))
-    lefts = (
-        _addresses(left, down, rows, span, along[None, :], MODE, ARCH) + tl.cast(batch, tl.int64) * left.expert_stride
-    )
-    rights = _addresses(right, across, columns, span, along[:, None], MODE, ARCH)
-    rights += tl.cast(batch, tl.int64) * right.expert_stride
+        row = down.first if MODE.left_shares_scale else rows
+        column = across.first if MODE.right_shares_scale else columns
+        left_scale = tl.load(_scales_at(left, down, row, span.scale_start + k))
+        right_scale = tl.load(_scales_at(right, across, column, span.scale_start + k))
+    lefts = _addresses(left, down, rows, span, along[None, :], MODE.left_transposed, MODE, ARCH)
+    rights = _addresses(right, across, columns, span, along[:, None], MODE.right_transposed, MODE, ARCH)
+    if MODE.summed:
+        lefts += tl.cast(batch, tl.int64) * left.expert_stride
+        rights += tl.cast(batch, tl.int64) * right.expert_stride
     left_tile = _load(lefts, along[None, :], end, rows < left.rows if MODE.left_transposed else None, MASKED)
     right_tile = _load(rights, along[:, None], end, columns < right.rows if MODE.right_transposed else None, MASKED)
     if left.scales is not None:
@@ -196,17 +195,27 @@ def _dequantise(
 ) -> tl.tensor:
     inside = along < span.end
     scales = tl.load(_scales_at(side, run, rows, span.scale_start + along), inside, other=0.0)
-    return decode_fp8(tl.load(_addresses(side, run, rows, span, along, MODE, 0), inside, other=0), ARCH) * scales
+    codes = tl.load(_addresses(side, run, rows, span, along, False, MODE, 0), inside, other=0)
+    return decode_fp8(codes, ARCH) * scales
 
 
 @triton.jit
 def _addresses(
-    side: Side, run: Run, rows: tl.tensor, span: Span, along: tl.tensor, MODE: tl.constexpr, ARCH: tl.constexpr
+    side: Side,
+    run: Run,
+    rows: tl.tensor,
+    span: Span,
+    along: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+    MODE: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> tl.tensor:
     data = side.data if side.scales is None else mma_pointer(side.data, ARCH)
     start = tl.cast(span.start, tl.int64)
     if MODE.flat:
         starts = data + start * side.rows + rows.to(tl.int64) * span.length
+    elif side.scales is None and not TRANSPOSED:  # Rows are aligned at 8 elements, but Triton is only told of 16.
+        starts = data + start + _row_offsets(side, run, rows) // 8 * 8
     else:
         starts = data + start * side.k_stride + _row_offsets(side, run, rows)
     return starts + along.to(tl.int64) * side.k_stride
