@@ -52,7 +52,7 @@ def multiply(
             banks = _replace(banks, old % BANKS, partial)
             if old % PER_BLOCK == PER_BLOCK - 1:
                 sm90.arrive(seat.releases + 8 * stages[old], seat.is_releaser)
-            total = _promote(totals[old % PER_BLOCK // GROUPS], partial, *scales[old])
+            total = _promote(totals[old % PER_BLOCK // GROUPS], partial, *scales[old], TILE)
             totals = _replace(totals, old % PER_BLOCK // GROUPS, total)
     return State(totals, banks, stage, phase)
 
@@ -98,11 +98,19 @@ def _read_scales(address: gl.tensor, PASS: gl.constexpr, TILE: gl.constexpr) -> 
 
 
 @gluon.jit
-def _promote(totals: gl.tuple, partials: gl.tuple, row_scales: gl.tensor, column_scales: gl.tuple) -> gl.tuple:
-    """Every tiling rounds alike here, which is what keeps a row's bits the same in any batch."""
+def _promote(
+    totals: gl.tuple, partials: gl.tuple, row_scales: gl.tensor, column_scales: gl.tuple, TILE: gl.constexpr
+) -> gl.tuple:
+    """Every tiling of one weight rounds alike here, which is what keeps a row's bits the same in any batch."""
     promoted = ()
     for chunk in gl.static_range(len(totals)):
-        promoted += (wgmma.promote(totals[chunk], partials[chunk], row_scales * column_scales[chunk]),)
+        if not TILE.scales_in_turn:
+            partial, scale = partials[chunk], row_scales * column_scales[chunk]
+        elif TILE.swapped:
+            partial, scale = partials[chunk] * column_scales[chunk], row_scales
+        else:
+            partial, scale = partials[chunk] * row_scales, column_scales[chunk]
+        promoted += (wgmma.promote(totals[chunk], partial, scale),)
     return promoted
 
 

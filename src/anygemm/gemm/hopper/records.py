@@ -40,6 +40,7 @@ class Tile:
     swapped: bool = False  # The weights are the left operand, which suits few tokens.
     scale_depth: int = K_BLOCK  # How far along K a pair of scales holds.
     scale_span: int = 1  # Columns that share a scale: 1, or a power of two from 16 that divides `width`.
+    scales_in_turn: bool = False  # Apply the tokens' scales and then the weights', rather than their product.
     layout: LayoutKind | None = None  # Of a grouped GEMM.
     gathers: bool = False  # The left operand's rows are picked by `Side.sources`.
     gating: str | None = None  # The activation's form. The two passes are then gates and their ups.

@@ -108,7 +108,10 @@ def _fit_fp8(plain: Tile, demands: Demands) -> Tile | None:
     if plain.columns // 2 + plain.banks * bank_registers > _TENSOR_REGISTERS - demands.adds_twice:
         return None
     unroll = max(plain.unroll * demands.scale_depth // K_BLOCK, 1)
-    return dataclasses.replace(plain, unroll=unroll, scale_depth=demands.scale_depth, scale_span=span)
+    in_turn = demands.weight_block < 16  # A product of scales for each element would read more registers.
+    return dataclasses.replace(
+        plain, unroll=unroll, scale_depth=demands.scale_depth, scale_span=span, scales_in_turn=in_turn
+    )
 
 
 def _fit_bf16(plain: Tile, demands: Demands, a_transposed: bool, b_transposed: bool) -> Tile | None:

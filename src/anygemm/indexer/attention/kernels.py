@@ -128,21 +128,27 @@ def combine_splits(
     COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Average each head's partial results by their shares of the weight, in a fixed order."""
+    """Average each head's partial results by their shares of the weight. A thread sums its own columns."""
     follow_previous_kernel(ARCH)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        row = (tile // across).to(tl.int64)
-        first_part = row // heads * splits * heads + row % heads
+        token, head = tile // across // heads, tile // across % heads
+        row, first_part = token.to(tl.int64) * heads + head, token.to(tl.int64) * splits * heads + head
         column = tile % across * COLUMNS + tl.arange(0, COLUMNS)
-        split = tl.arange(0, SPLITS)
-        part = first_part + split * heads
-        exists = (split < splits)[:, None] & (column < value_size)[None, :]
-        values = tl.load(parts + part[:, None] * value_size + column[None, :], exists, other=0).to(tl.float32)
-        logs = tl.load(part_lse + part, split < splits, other=_NO_SCORE)
-        peak = tl.max(logs)
-        shares = tl.exp(logs - _shift(peak))
-        weight, total = _divisor(tl.sum(shares)), tl.sum(values * shares[:, None], 0)
-        tl.store(out + row * value_size + column, total / weight, column < value_size)
+        logs, values, peak = (), (), tl.full((), _NO_SCORE, tl.float32)
+        for split in tl.static_range(SPLITS):
+            part = first_part + split * heads
+            logs += (tl.load(part_lse + part, splits > split, other=_NO_SCORE),)
+            values += (
+                tl.load(parts + part * value_size + column, column < tl.where(splits > split, value_size, 0), 0),
+            )
+        for split in tl.static_range(SPLITS):
+            peak = tl.maximum(peak, logs[split])
+        weight, total = tl.zeros((), tl.float32), tl.zeros((COLUMNS,), tl.float32)
+        for split in tl.static_range(SPLITS):
+            share = tl.exp(logs[split] - _shift(peak))
+            weight, total = weight + share, total + values[split].to(tl.float32) * share
+        weight = _divisor(weight)
+        tl.store(out + row * value_size + column, total * (1 / weight), column < value_size)
         tl.store(lse + row, peak + tl.log(weight), tile % across == 0)
 
 

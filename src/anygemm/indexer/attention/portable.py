@@ -6,14 +6,14 @@ import math
 import torch
 
 from anygemm.core.formats import check_lengths
-from anygemm.core.integers import align, ceil_div
+from anygemm.core.integers import align, ceil_div, next_power_of_two
 from anygemm.core.views import View
 from anygemm.indexer.attention.problem import Problem
-from anygemm.indexer.attention.tiling import MAX_SPLITS, STREAMED, Columns, Tiling, choose_columns, choose_tiling
+from anygemm.indexer.attention.tiling import STREAMED, Columns, Tiling, choose_columns, choose_tiling
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
-_COMBINED = 4096  # Values that a block loads.
+_COMBINED = 512  # Columns of a block.
 _FEW_SPLITS = 8
 
 
@@ -103,8 +103,8 @@ def _columns(plan: Plan, width: int, value_size: int, is_vectorised: bool) -> Co
 
 def _combine(plan: Plan, parts: View, part_lse: View, out: View, lse: View, splits: int) -> None:
     _, heads, value_size = out.shape
-    rows = _FEW_SPLITS if splits <= _FEW_SPLITS else MAX_SPLITS
-    across = max(ceil_div(value_size, _COMBINED // rows), 1)
+    most_splits = max(next_power_of_two(splits), _FEW_SPLITS)
+    across = max(ceil_div(value_size, _COMBINED), 1)
     arguments = {
         "parts": Pointer(parts),
         "part_lse": Pointer(part_lse),
@@ -119,7 +119,7 @@ def _combine(plan: Plan, parts: View, part_lse: View, out: View, lse: View, spli
     call = KernelCall(
         "anygemm.indexer.attention.kernels:combine_splits",
         arguments,
-        {"SPLITS": rows, "COLUMNS": _COMBINED // rows, "ARCH": plan.device.capability},
+        {"SPLITS": most_splits, "COLUMNS": _COMBINED, "ARCH": plan.device.capability},
         grid=plan.grid(lse.numel * across),
         summary=f"combine {splits} partial results",
     )

@@ -26,9 +26,10 @@ def choose_tile(problem: Problem, device: Device) -> Tile:
         return Tile(128 if queries * heads <= 64 else 64, queries, heads, depth, blocks_per_sm=3)
     # The older MMA: each warp decodes 32 keys once, and takes the queries 64 columns at a time.
     queries = min(4 * 64 // heads if device.shared_memory > 1 << 17 else 2 * 64 // heads, wanted, 8)
-    if queries * heads <= 64:
-        return Tile(64, queries, heads, depth, warps=2, blocks_per_sm=4)
-    return Tile(128, queries, heads, depth, products=min(queries * heads // 64, queries))
+    products = min(max(queries * heads // 64, 1), queries)
+    if queries * heads <= (128 if device.shared_memory > 1 << 17 else 64):
+        return Tile(64, queries, heads, depth, warps=2, blocks_per_sm=4, products=products)
+    return Tile(128, queries, heads, depth, products=products)
 
 
 def plan_logits(plan: Plan, problem: Problem, logits: Logits) -> None:
