@@ -27,7 +27,8 @@ def quantize(plan: Plan, x: View, data: View, scales: View, scheme: Scheme) -> N
         "floor": scheme.floor,
     }
     constants = {"BLOCK_ROWS": block_rows, "BLOCK_COLUMNS": block_columns, "POWER_OF_TWO": scheme.power_of_two}
-    _launch(plan, "quantize_blocks", f"{block_rows}x{block_columns} scale blocks", x.shape, tile, arguments, constants)
+    summary = f"{block_rows}x{block_columns} scale blocks"
+    _launch(plan, "quantize_blocks", summary, x.shape, tile, arguments, constants, vectors_down=column_major)
 
 
 def dequantize(plan: Plan, operand: Operand, out: View) -> None:
@@ -64,10 +65,12 @@ def _launch(
     tile: tuple[int, int],
     arguments: dict[str, Any],
     constants: dict[str, Any],
+    vectors_down: bool = False,
 ) -> None:
     (batches, rows, columns), (tile_rows, tile_columns) = shape, tile
     tiles = batches * ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
-    extent = {"tiles": tiles, "rows": rows, "columns": Hinted(columns, wide=False)}
+    height = Hinted(rows, wide=False) if vectors_down else rows
+    extent = {"tiles": tiles, "rows": height, "columns": Hinted(columns, wide=False)}
     tiling: dict[str, Hashable] = {"ROWS": tile_rows, "COLUMNS": tile_columns, "ARCH": plan.device.capability}
     call = KernelCall(
         f"anygemm.quant.kernels:{kernel}",
