@@ -2,6 +2,7 @@
 
 from anygemm.nn.conversion import convert
 from anygemm.nn.dense import linear
+from anygemm.nn.grouped import grouped_linear
 from anygemm.nn.layer import Linear
 
-__all__ = ["Linear", "convert", "linear"]
+__all__ = ["Linear", "convert", "grouped_linear", "linear"]

@@ -5,10 +5,13 @@ from torch.nn.functional import pad
 
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FLOAT_DTYPES, FP8, PACKED_UE8M0, Pair, Quantized, check_dtype, split_pair
-from anygemm.core.integers import ceil_div
-from anygemm.core.views import ALIGNMENT
+from anygemm.core.integers import align, ceil_div
+from anygemm.core.views import ALIGNMENT, View
 from anygemm.gemm.problem import MMA_DEPTH
+from anygemm.quant import portable
 from anygemm.quant.functions import dequantize, quantize
+from anygemm.runtime.operation import Operation
+from anygemm.runtime.plan import Plan
 
 TOKEN_BLOCK = (1, 128)
 WEIGHT_BLOCK = (128, 128)
@@ -74,4 +77,24 @@ def transposed_weight(data: torch.Tensor, scales: torch.Tensor | None) -> Pair:
         scales = scales.reshape((1,) * data.ndim)
     if scales.dtype == PACKED_UE8M0 or scales.shape[-2] > ceil_div(data.shape[-2], MMA_DEPTH):
         return quantize_columns(dequantize((data, scales)), WEIGHT_BLOCK)
-    return pad_to_vectors(data.view(torch.uint8).mT).contiguous().view(FP8), scales.mT.contiguous()
+    return _transpose((data,))[0], scales.mT.contiguous()
+
+
+def _allocate_transposed(plan: Plan, data: View) -> tuple[View]:
+    return (plan.allocate((*data.shape[:-2], data.shape[-1], align(data.shape[-2], ALIGNMENT)), FP8),)
+
+
+def _plan_transpose(plan: Plan, data: View) -> tuple[View]:
+    (out,) = _allocate_transposed(plan, data)
+    if out.numel and plan.backend == "reference":
+        plan.compute("transpose the weight in PyTorch", _copy_padded, data.transposed().as_bytes(), out.as_bytes())
+    elif out.numel:
+        portable.copy_matrix(plan, "transpose the weight", data.transposed(), out)
+    return (out,)
+
+
+def _copy_padded(source: torch.Tensor, out: torch.Tensor) -> None:
+    out.copy_(pad_to_vectors(source))
+
+
+_transpose = Operation("transpose_weight", ("the data of weight",), _plan_transpose, results=_allocate_transposed)

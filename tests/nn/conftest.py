@@ -1,0 +1,9 @@
+import pytest
+
+import anygemm
+
+
+@pytest.fixture(autouse=True)
+def _no_slow_paths():
+    with anygemm.override(strict=True):
+        yield
