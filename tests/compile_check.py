@@ -51,6 +51,24 @@ def hopper_plans():
         yield plan_layer(tokens, block, anygemm.SwiGLU())
 
 
+def hopper_bf16_and_k_grouped_plans():
+    def values(*shape):
+        return empty(*shape, dtype=torch.bfloat16)
+
+    for m, n in ((1, 4096), (128, 256), (4096, 2112), (4096, 4096)):
+        yield plan(compat.bf16_gemm_nt, values(m, 7168), values(n, 7168), values(m, n))
+    yield plan(compat.bf16_gemm_tn, values(7168, 4096), values(7168, 4096), *[empty(4096, 4096)] * 2, alpha=0.5)
+    sizes, gradients = empty(8, dtype=torch.int32), empty(8, 4096, 4096)
+    yield plan(compat.m_grouped_bf16_gemm_nt_masked, *[values(8, 4096, 4096)] * 2, values(8, 4096, 4096), sizes, 4096)
+    operands = values(8192, 4096), values(8192, 4096), gradients
+    yield plan(compat.k_grouped_bf16_gemm_tn_contiguous, *operands, [1024] * 8, sizes, gradients)
+    for block, dtype in (((1, 128), torch.float32), ((128, 128), torch.float32), ((128, 128), torch.bfloat16)):
+        operands = pair(4096, 8192, (1, 128)), pair(4096, 8192, block)
+        yield plan(anygemm.k_grouped_linear, *operands, sizes=sizes, out=gradients.to(dtype), accumulate=True)
+    operands = pair(4096, 512, (1, 128)), pair(4096, 512, (128, 128))
+    yield plan(compat.fp8_gemm_nt_skip_head_mid, *operands, values(4096, 5120), (128, 64, 128))
+
+
 def plan_layer(tokens, block, activation):
     w13, w2 = ([part.repeat(64, 1, 1) for part in pair(*shape, block)] for shape in ((1536, 2048), (2048, 768)))
     routing = empty(tokens, 8, dtype=torch.int32), empty(tokens, 8)
@@ -109,6 +127,13 @@ def indexer_plans(target):
     yield plan(anygemm.sparse_attention, q, latent, indices, 0.1, **options)
 
 
+def prenorm_plans(target):
+    for m, splits in ((1, 64), (4096, 2), (16384, 1)) if target == "sm90" else ((16384, 1),):
+        operands = empty(m, 16384, dtype=torch.bfloat16), empty(24, 16384)
+        outputs = empty(splits, m, 24), empty(splits, m)
+        yield plan(compat.tf32_hc_prenorm_gemm, *operands, *outputs, splits, target=target)
+
+
 def spilled_bytes(code):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(code)
@@ -130,8 +155,9 @@ def fault(call, device):
 
 
 def main():
-    families = itertools.product((portable_plans, expert_plans, indexer_plans), PORTABLE_TARGETS)
-    plans = itertools.chain(hopper_plans(), hopper_indexer_plans(), *(family(target) for family, target in families))
+    families = itertools.product((portable_plans, prenorm_plans, expert_plans, indexer_plans), PORTABLE_TARGETS)
+    on_hopper = hopper_plans(), hopper_bf16_and_k_grouped_plans(), hopper_indexer_plans()
+    plans = itertools.chain(*on_hopper, *(family(target) for family, target in families))
     calls = [(step, planned.device) for planned in plans for step in planned.steps if isinstance(step, KernelCall)]
     kernels = list({compiler.variant(*call): call for call in calls}.values())
     with tempfile.TemporaryDirectory() as cache:

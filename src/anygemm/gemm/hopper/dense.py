@@ -17,9 +17,8 @@ def stores_gaps(gaps: Gaps, out: View) -> bool:
 
 def plan_gemm(plan: Plan, problem: Problem) -> None:
     (m, n, k), a, b, out, addend, bias, alpha, gaps = problem
-    demands = launch.demands(a, b, launch.staged_size(out))._replace(
-        adds_twice=bool(addend and bias), can_swap=not gaps
-    )
+    is_crowded = addend is not None and (bias is not None or alpha is not None)
+    demands = launch.demands(a, b, launch.staged_size(out), is_crowded, can_swap=gaps is None)
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
         tiling = choose_tiling(m, n, k, demands, plan.device, plan.sms, plan.settings.deterministic)

@@ -33,7 +33,7 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     (_, n, k), a, b, out, groups, sources, gating, addend = problem
     experts = b.data.shape[0]
     can_stage = groups.kind == "counts" or groups.alignment % 16 == 0  # A warp stores 16 rows, all of one expert.
-    demands = launch.demands(a, b, launch.staged_size(out) * can_stage)._replace(adds_twice=addend is not None)
+    demands = launch.demands(a, b, launch.staged_size(out) * can_stage, is_crowded=addend is not None)
     if gating and (fused := gating_tile(demands)):
         tile = fused
     elif isinstance(plan.settings.tiling, Tiling):

@@ -17,7 +17,8 @@ from anygemm.runtime.plan import Plan
 def plan_k_grouped(plan: Plan, problem: KGroupedProblem) -> None:
     (m, n, k), a, b, out, depths, addend = problem
     groups = out.shape[0]
-    demands = launch.demands(a, b, launch.staged_size(out))._replace(scale_depth=problem.scale_depth, can_swap=False)
+    is_crowded = addend is not None and not launch.adds_in_l2(out, addend)
+    demands = launch.demands(a, b, launch.staged_size(out), is_crowded)._replace(scale_depth=problem.scale_depth)
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
         tiling = choose_batch_tiling(groups, m, n, ceil_div(k, groups), demands, plan.device, plan.sms)

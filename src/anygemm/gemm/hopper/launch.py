@@ -18,10 +18,15 @@ def staged_size(out: View) -> int:
     return size if out.has_aligned_rows and out.shape[-1] * size % ALIGNMENT == 0 else 0
 
 
-def demands(a: Factor, b: Factor, staged_size: int) -> Demands:
+def adds_in_l2(out: View, addend: View | None) -> bool:
+    """Whether staged stores can add to the output, so that the kernel need not load it."""
+    return addend == out and out.dtype == torch.float32 and staged_size(out) > 0
+
+
+def demands(a: Factor, b: Factor, staged_size: int, is_crowded: bool, can_swap: bool = False) -> Demands:
     if isinstance(b, Unscaled):
-        return Demands(staged_size=staged_size, transposes=(_is_transposed(a), b.is_transposed))
-    return Demands(scale_depth(a, b), min(b.block[-2], 128), staged_size)
+        return Demands(staged_size=staged_size, can_swap=can_swap, transposes=(_is_transposed(a), b.is_transposed))
+    return Demands(scale_depth(a, b), min(b.block[-2], 128), staged_size, is_crowded, can_swap)
 
 
 def side(symbol: str, operand: Factor, box_rows: int, read_once: bool) -> Side:
@@ -53,11 +58,11 @@ def output(
 ) -> tuple[Output, str]:
     """The kernel's argument, and the epilogue that takes it."""
     epilogue = "store_staged" if staged else "store_direct"
-    if staged and addend == out and out.dtype == torch.float32 and bias is None:
+    if staged and bias is None and adds_in_l2(out, addend):
         epilogue, addend = "add_staged", None
     bias_pointer, _, bias_stride = _strided(bias, False)
     strided = *_strided(out, tile.swapped), *_strided(addend, tile.swapped), bias_pointer, bias_stride
-    experts = (Long(view.strides[0]) if view and view.ndim == 3 else None for view in (out, addend))
+    experts = _expert_stride(out), _expert_stride(addend)
     spacing = (gaps.left + gaps.right, gaps.left, gaps.middle) if gaps else (None, None, None)
     return Output(output_map(out, tile) if staged else None, *strided, *experts, alpha, *spacing), epilogue
 
@@ -77,6 +82,10 @@ def kernel_call(name: str, arguments: dict[str, Any], epilogue: str, tile: Tile,
 def _strided(view: View | None, transposed: bool) -> tuple[Any, Any, Any]:
     found = Matrices.optional(view, transposed)
     return (found.pointer, found.row_stride, found.column_stride) if found else (None, None, None)
+
+
+def _expert_stride(view: View | None) -> Long | None:
+    return Long(view.strides[0]) if view and view.ndim == 3 else None
 
 
 def _is_transposed(operand: Factor) -> bool:

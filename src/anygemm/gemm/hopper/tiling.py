@@ -44,7 +44,9 @@ class Demands(NamedTuple):
     scale_depth: int = K_BLOCK
     weight_block: int = 128  # Rows of the weight that share a scale, up to 128.
     staged_size: int = 2  # Bytes of an output element, or 0 where TMA cannot address the output.
-    adds_twice: bool = False  # Both a bias and an addend, whose addresses crowd the largest tiles' registers.
+    is_crowded: bool = (
+        False  # The epilogue loads an addend and does more, which the largest tiles' registers cannot hold.
+    )
     can_swap: bool = True
     transposes: tuple[bool, bool] | None = None  # In BF16, whether each operand is contiguous across K.
 
@@ -105,7 +107,7 @@ def _fit_fp8(plain: Tile, demands: Demands) -> Tile | None:
     span = min(lowest_bit(plain.width), demands.weight_block)
     span = 1 if plain.swapped or span < 16 else span
     bank_registers = plain.width // 2 + (plain.width // 4 if span == 1 else 0)
-    if plain.columns // 2 + plain.banks * bank_registers > _TENSOR_REGISTERS - demands.adds_twice:
+    if plain.columns // 2 + plain.banks * bank_registers > _TENSOR_REGISTERS - demands.is_crowded:
         return None
     unroll = max(plain.unroll * demands.scale_depth // K_BLOCK, 1)
     in_turn = demands.weight_block < 16  # A product of scales for each element would read more registers.

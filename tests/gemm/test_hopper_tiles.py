@@ -1,0 +1,57 @@
+"""Every BF16 and K-grouped tile of the Hopper kernel, whichever the cost model would choose."""
+
+import itertools
+
+import pytest
+import torch
+
+import anygemm
+from anygemm import compat
+from anygemm.core import settings
+from anygemm.gemm.hopper.tiling import Demands, Tiling, fitted_tiles, tilings
+from anygemm.runtime.backends import describe_device
+from depths import Runs, assert_products_of_runs, pair_in_runs
+from oracle import Guarded, aligned, assert_plain_product, random_values, same_bits
+
+pytestmark = pytest.mark.gpu
+BF16 = [Demands(transposes=(False, False)), Demands(staged_size=4, transposes=(True, True))]
+
+
+@pytest.fixture
+def card():
+    found = describe_device(torch.device("cuda", 0))
+    if found.arch != 90:
+        pytest.skip("needs an SM90 GPU")
+    with anygemm.override(backend="hopper"):
+        yield found
+
+
+@pytest.mark.parametrize(("demands", "tile"), [(demands, tile) for demands in BF16 for tile in fitted_tiles(demands)])
+def test_every_bf16_tiling(card, demands, tile):
+    few_tiles, many_waves = (13 if tile.swapped else 150, 328, 1203), (13 if tile.swapped else 500, 9000, 331)
+    for (m, n, k), sms in itertools.product((few_tiles, many_waves), (card.sms, 6)):
+        a, b = (aligned(random_values((rows, k), "cuda", rows), demands.transposes[0]) for rows in (m, n))
+        for tiling in tilings(tile, m, n, k, demands, card, sms):
+            out = Guarded((m, n), torch.float32 if demands.staged_size == 4 else torch.bfloat16, "cuda")
+            with settings.scoped(tiling=tiling, num_sms=sms):
+                compat.bf16_gemm_nt(a, b, out.tensor)
+            out.check()
+            assert_plain_product(out.tensor, a, b)
+
+
+@pytest.mark.parametrize(
+    ("block", "tile"),
+    [(block, tile) for block in (1, 128) for tile in fitted_tiles(Demands(128, block, 4, can_swap=False))],
+)
+def test_every_k_grouped_tile_as_its_tensor_maps_are_reused(card, block, tile):
+    runs = Runs([group * 53 % 300 * (group % 5 > 0) for group in range(40)])
+    (x, a), (weight, b) = pair_in_runs(runs, 200, (1, 128), "cuda", 1), pair_in_runs(runs, 264, (block, 128), "cuda", 2)
+    results = []
+    for sms, sharers in ((card.sms, 1), (1, 1), (2, 2 if tile.passes > 1 else 1)):
+        out = Guarded((len(runs.sizes), 200, 264), torch.float32, "cuda")
+        with settings.scoped(tiling=Tiling(tile, sharers=sharers), num_sms=sms):
+            anygemm.k_grouped_linear(x, weight, ends=runs.layout("ends", "cuda"), out=out.tensor)
+        out.check()
+        results.append(out.tensor)
+    assert_products_of_runs(results[0], runs, a, b, None)
+    assert all(same_bits(results[0], other) for other in results[1:])
