@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from anygemm.bench import attention
+from anygemm.bench import attention, prenorm
 from anygemm.bench.bf16 import DenseBf16, GroupedBf16
 from anygemm.bench.case import Case
 from anygemm.bench.cold_sweep import ColdSweep
@@ -68,6 +68,7 @@ FAMILIES: dict[str, list[Case]] = {
     "bf16-contiguous": [GroupedBf16("row_experts", *shape) for shape in _CONTIGUOUS],
     "bf16-masked": [GroupedBf16("counts", *shape) for shape in _MASKED],
     "bf16-k-grouped": [KGrouped(8, 4096, 7168, 4096, is_bf16=True)],
+    "prenorm": prenorm.CASES,
     "moe": [Moe(*shape) for shape in _LAYERS],
     "moe-steps": [
         Permute(4096, 256, 8, 7168),

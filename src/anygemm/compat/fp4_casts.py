@@ -95,7 +95,7 @@ def _blocks(operation: str, x: torch.Tensor, gran_k: int) -> torch.Tensor:
     if length % 2:
         raise bad_argument(operation, "x", "have an even number of columns", f"shape {list(x.shape)}")
     count = ceil_div(length, block)
-    return pad(x.detach().float(), (0, count * block - length)).unflatten(-1, (count, block))
+    return torch.unflatten(pad(x.detach().float(), (0, count * block - length)), -1, (count, block))
 
 
 def _encode(blocks: torch.Tensor, length: int, ties_to_even: bool) -> torch.Tensor:

@@ -63,9 +63,8 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     if is_psum:
         sizes = sizes - torch.cat([sizes.new_zeros(1), (sizes[:-1] + alignment - 1) // alignment * alignment])
     counts = ((sizes.clamp(min=0) + padding - 1) // padding * padding + block - 1) // block
-    rows, is_live, _ = lay_out_runs(
-        counts.cumsum(0) - counts, counts, SCALES_PER_WORD, words * SCALES_PER_WORD, len(sf)
-    )
+    firsts = counts.cumsum(0) - counts
+    rows, is_live, _ = lay_out_runs(firsts, counts, SCALES_PER_WORD, words * SCALES_PER_WORD, sf.shape[0])
     spread = sf.detach()[rows].where(is_live[:, None], 0.0)
     return pack_ue8m0_to_int(spread.T).T.contiguous()
 

@@ -71,7 +71,7 @@ def bench_kineto(
             profiler = _profile(fn, num_tests, flush_l2, barrier)
         if trace_path is not None:
             profiler.export_chrome_trace(str(trace_path))
-        kernels = [event for event in profiler.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA]
+        kernels = [event for event in profiler.key_averages() if event.device_type.name == "CUDA"]
         times = tuple(_mean_seconds(kernels, name, with_multiple_kernels) for name in names)
     return times[0] if isinstance(kernel_names, str) else times
 
@@ -89,7 +89,8 @@ def _profile(
     flushed = torch.empty(flushed_bytes // 4, dtype=torch.int32, device="cuda")
     schedule = torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1)
     activities = [torch.profiler.ProfilerActivity.CUDA]
-    with torch.profiler.profile(activities=activities, schedule=schedule, acc_events=True) as profiler:
+    profiler = torch.profiler.profile(activities=activities, schedule=schedule, acc_events=True)
+    with profiler:
         for _ in ("warm up", "record"):
             for _ in range(calls):
                 flushed.zero_()

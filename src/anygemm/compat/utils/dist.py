@@ -20,9 +20,8 @@ def init_dist(local_rank: int, num_local_ranks: int) -> tuple[int, int, "dist.Pr
     NCCL, and GPU `local_rank` becomes torch's default device. Without one it uses gloo.
     """
     global _local_rank
-    if check_count("init_dist", "local_rank", local_rank) >= check_count(
-        "init_dist", "num_local_ranks", num_local_ranks
-    ):
+    check_count("init_dist", "local_rank", local_rank)
+    if local_rank >= check_count("init_dist", "num_local_ranks", num_local_ranks):
         raise bad_argument("init_dist", "local_rank", f"be less than num_local_ranks, {num_local_ranks}", local_rank)
     ranks = int(os.environ.get("WORLD_SIZE", "1")) * num_local_ranks
     rank = int(os.environ.get("RANK", "0")) * num_local_ranks + local_rank

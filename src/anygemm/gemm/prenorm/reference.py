@@ -13,4 +13,5 @@ def project_and_sum_squares(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, s
         rows = slice(first, first + step)
         values = a[rows].double()
         d[0, rows], squares[0, rows] = values @ weights, values.square().sum(1)
-    d[1:], squares[1:] = 0, 0
+    d[1:].zero_()
+    squares[1:].zero_()
