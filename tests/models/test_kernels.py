@@ -41,6 +41,12 @@ def test_serving_needs_no_other_kernel(tmp_path, config, tp, ep, target, determi
             assert [(call.name, call.summary) for key, (call, _) in needed.items() if key not in ready] == [], rows
 
 
+def test_experts_that_are_split_inside_a_block_plan_for_blackwell(tmp_path):
+    model, device = configs.describe(tmp_path, configs.QWEN3_30B, 8), TARGETS["sm100"]
+    needed = kernels_of(batch_calls(model.layers[-1], 300, random.Random(0)), device)
+    assert needed.keys() <= warmed(model._replace(layers=model.layers[-1:]), device).keys()
+
+
 def test_blackwell_is_ready_for_scales_that_are_packed_by_row(tmp_path):
     model, device = configs.describe(tmp_path, {"model_type": "qwen3"}), TARGETS["sm100"]
     ready = warmed(model._replace(layers=model.layers[1:2]), device)

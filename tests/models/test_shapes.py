@@ -194,7 +194,7 @@ def test_other_formats_are_never_taken_for_fp8(tmp_path, config, dense, experts)
         ({"model_type": "qwen3"}, 1, 2, "for --ep 2"),
         ({"model_type": "mamba"}, 1, 1, "unknown architecture mamba. Shapes can be derived for deepseek_v3"),
         ({"dim": 7168}, 1, 1, "neither model_type nor architectures"),
-        ({"model_type": "qwen3_vl_moe", "text_config": {"head_dim": 128}}, 1, 1, "hidden_size to be .*, got none"),
+        (V3 | {"hidden_size": None}, 1, 1, "hidden_size to be .*, got none"),
         (V3 | {"hidden_size": "7168"}, 1, 1, 'hidden_size to be an integer from 1 to 1048576, got "7168"'),
         (V3 | {"v_head_dim": float("nan")}, 1, 1, "v_head_dim to be an integer .*, got NaN"),
         (V3 | {"num_attention_heads": 0}, 1, 1, "num_attention_heads to be an integer"),

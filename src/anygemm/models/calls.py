@@ -9,11 +9,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
 import anygemm
-from anygemm import compat
+from anygemm.compat.casts import per_token_cast_to_fp8
+from anygemm.compat.einsums import fp8_einsum
+from anygemm.compat.prenorm import tf32_hc_prenorm_gemm
 from anygemm.core.device import Device
 from anygemm.core.formats import FP8, INDEX_DTYPES, PACKED_UE8M0, SCALES_PER_WORD, UE8M0, Quantized
 from anygemm.core.integers import align, ceil_div
@@ -66,7 +69,7 @@ def _linear(layer: Linear, dtype: torch.dtype, device: Device) -> Iterator[Call]
     for rows in _FEW_ROWS:
         x = _empty(rows, k, dtype=dtype)
         yield partial(anygemm.quantize, x, power_of_two=rounds)
-        yield partial(compat.per_token_cast_to_fp8, x, rounds)
+        yield partial(per_token_cast_to_fp8, x, rounds)
         if layer.activation:
             yield partial(anygemm.activate, _empty(rows, layer.weight.n, dtype=dtype), activation=layer.activation)
 
@@ -76,12 +79,12 @@ def _batched_linear(layer: BatchedLinear, dtype: torch.dtype, device: Device) ->
     for weight, rows in itertools.product(_stored_forms(layer.weight, device, batches), _ROWS):
         x = Quantized(*(part.transpose(0, 1) for part in _tokens(batches, rows, k)))
         out = _empty(rows, batches, n, dtype=dtype)
-        yield partial(compat.fp8_einsum, "bhr,hdr->bhd", x, weight, out, recipe=None)
+        yield partial(fp8_einsum, "bhr,hdr->bhd", x, weight, out, recipe=None)
 
 
 def _moe(layer: Experts, dtype: torch.dtype, device: Device) -> Iterator[Call]:
-    forms = zip(*(_stored_forms(weight, device, layer.local) for weight in (layer.w13, layer.w2)), strict=True)
-    for w13, w2 in forms:
+    forms = [_stored_forms(weight, device, layer.local) for weight in (layer.w13, layer.w2)]
+    for w13, w2 in zip(*forms, strict=False):  # A split can leave only one of them a block that engines pack.
         for tokens, expert_map in itertools.product(_TOKENS, _expert_maps(layer, (torch.int32,))):
             x, ids = _empty(tokens, layer.w13.k, dtype=dtype), _empty(tokens, layer.top_k, dtype=torch.int32)
             yield partial(anygemm.moe, x, w13, w2, ids, _empty(*ids.shape), expert_map, activation=layer.activation)
@@ -89,10 +92,10 @@ def _moe(layer: Experts, dtype: torch.dtype, device: Device) -> Iterator[Call]:
     choices = _FEW_ROWS, INDEX_DTYPES, _expert_maps(layer, INDEX_DTYPES), (torch.float32, dtype)
     for tokens, id_dtype, expert_map, weight_dtype in itertools.product(*choices):
         routing = _empty(tokens, layer.top_k, dtype=id_dtype), _empty(tokens, layer.top_k, dtype=weight_dtype)
-        for x in (_empty(tokens, layer.w13.k, dtype=dtype), _tokens(tokens, layer.w13.k)):
-            out = _empty(tokens, layer.w13.k, dtype=dtype)
-            yield partial(anygemm.moe, x, w13, w2, *routing, expert_map, activation=layer.activation, out=out)
-            yield partial(anygemm.permute, x, routing[0], layer.local, expert_map=expert_map)
+        out = _empty(tokens, layer.w13.k, dtype=dtype)
+        for given in (_empty(*out.shape, dtype=dtype), _tokens(*out.shape)):
+            yield partial(anygemm.moe, given, w13, w2, *routing, expert_map, activation=layer.activation, out=out)
+            yield partial(anygemm.permute, given, routing[0], layer.local, expert_map=expert_map)
 
 
 def _grouped(layer: Experts, dtype: torch.dtype, device: Device) -> Iterator[Call]:
@@ -119,7 +122,7 @@ def _prenorm(layer: Prenorm) -> Iterator[Call]:
     for rows, splits in itertools.product(_TOKENS, (None, 1, 2, 16, 128)):
         leading = (splits, rows) if splits else (rows,)
         a, b = _empty(rows, layer.k, dtype=torch.bfloat16), _empty(layer.n, layer.k)
-        yield partial(compat.tf32_hc_prenorm_gemm, a, b, _empty(*leading, layer.n), _empty(*leading), splits)
+        yield partial(tf32_hc_prenorm_gemm, a, b, _empty(*leading, layer.n), _empty(*leading), splits)
 
 
 def _prefill(layer: Indexer) -> Iterator[Call]:
@@ -176,7 +179,7 @@ def _stored_forms(weight: Weight, device: Device, *leading: int) -> list[Quantiz
     return [Quantized(data, form) for form in scales]
 
 
-def _layouts(experts: int, rows_each: int) -> Iterator[tuple[tuple[int, ...], dict[str, torch.Tensor]]]:
+def _layouts(experts: int, rows_each: int) -> Iterator[tuple[tuple[int, ...], dict[str, Any]]]:
     """The leading axes of the tokens, and the argument that describes them."""
     rows = experts * rows_each
     yield (rows,), {"row_experts": _empty(rows, dtype=torch.int32)}

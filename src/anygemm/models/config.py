@@ -1,6 +1,7 @@
 """Read a `config.json`, and its values with checks."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -46,11 +47,13 @@ class Config:
 
     def number(self, key: str) -> float | None:
         value = self.get(key)
-        if isinstance(value, dict):  # Transformers 5 writes infinity as {"__float__": "Infinity"}.
-            value = {"Infinity": float("inf")}.get(str(value.get("__float__")))
-        if self.get(key) is not None and (type(value) not in (int, float) or not value >= 0):
+        if value is None:
+            return None
+        if value == {"__float__": "Infinity"}:  # As transformers 5 writes it.
+            return math.inf
+        if type(value) not in (int, float) or not value >= 0:
             raise self.fault(key, "be a number of 0 or more")
-        return value
+        return float(value)
 
     def items(self, key: str) -> list[Any]:
         value = self.get(key) or []

@@ -30,24 +30,27 @@ _INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 _V3 = _sizes(7168, 128, 18432, 256, 2048, q_lora_rank=1536, **_LATENT)
 _V4 = _sizes(4096, 64, 2048, 256, 2048, head_dim=512, q_lora_rank=1024, o_groups=8, o_lora_rank=1024, **_INDEXER)
 _V4 |= {"num_experts_per_tok": 6, "first_k_dense_replace": 0, "index_topk": 512, "hc_mult": 4, "swiglu_limit": 10}
+_GLM4 = _sizes(4096, 96, 10944, 128, 1408, num_key_value_heads=8)
 _GLM5 = _sizes(6144, 64, 12288, 256, 2048, q_lora_rank=2048, **_LATENT, **_INDEXER)
 _GLM5 |= {"qk_nope_head_dim": 192, "v_head_dim": 256, "index_n_heads": 32}
 _KIMI = _sizes(2304, 32, 9216, 256, 1024, linear_num_heads=32, linear_head_dim=128, **_LATENT)
 _QWEN3 = _sizes(4096, 32, 22016, 0, 0, num_key_value_heads=32, head_dim=128)
 _QWEN3_MOE = _sizes(2048, 32, 6144, 128, 768, num_key_value_heads=4, n_shared_experts=0, first_k_dense_replace=0)
+_QWEN3_VL = _sizes(2048, 16, 5632, 60, 1408, num_key_value_heads=16, n_shared_experts=0, first_k_dense_replace=0)
+_QWEN3_VL |= {"num_experts_per_tok": 4}
 
 FAMILIES = {
     "deepseek_v3": Family(Blocks.latent_attention, _V3),
     "deepseek_v32": Family(Blocks.latent_attention, _V3 | _INDEXER),
     "deepseek_v4": Family(Blocks.compressed_attention, _V4),
-    "glm4_moe": Family(Blocks.grouped_query_attention, _sizes(4096, 96, 10944, 128, 1408, num_key_value_heads=8)),
-    "glm4v_moe_text": Family(Blocks.grouped_query_attention, {}),
+    "glm4_moe": Family(Blocks.grouped_query_attention, _GLM4),
+    "glm4v_moe_text": Family(Blocks.grouped_query_attention, _GLM4 | {"attention_bias": True}),
     "glm_moe_dsa": Family(Blocks.latent_attention, _GLM5),
     "kimi_k2": Family(Blocks.latent_attention, _V3),
     "kimi_linear": Family(Blocks.hybrid_attention, _KIMI),
     "qwen3": Family(Blocks.grouped_query_attention, _QWEN3),
     "qwen3_moe": Family(Blocks.grouped_query_attention, _QWEN3_MOE),
-    "qwen3_vl_moe_text": Family(Blocks.grouped_query_attention, {}),
+    "qwen3_vl_moe_text": Family(Blocks.grouped_query_attention, _QWEN3_VL),
 }
 # The family of a multimodal model's `text_config`, should that not say.
 _TEXT_FAMILIES = {
