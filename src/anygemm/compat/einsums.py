@@ -84,7 +84,7 @@ def _plan(
     name, known = plan.operation, _EXPRESSIONS if a_scales is None else _PER_HEAD
     if not isinstance(expr, str) or expr not in known:
         raise bad_argument(name, "expr", f"be one of {', '.join(map(repr, known))}", repr(expr))
-    (batch, m, n, k), (a_axes, b_axes, d_axes) = known[expr], expr.replace("->", ",").split(",")
+    (batch, m, n, k), (a_axes, b_axes, d_axes) = list(known[expr]), expr.replace("->", ",").split(",")
     sizes = _sizes(name, {"a": (a_axes, a_data), "b": (b_axes, b_data)})
     check_output(name, "d", d, tuple(sizes[axis] for axis in d_axes))
     a_block, b_block = operand_blocks(name, recipe, None, None)

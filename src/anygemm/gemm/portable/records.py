@@ -36,6 +36,7 @@ class Side(NamedTuple):
     def of(cls, operand: Factor, is_weight: bool, sources: View | None = None) -> "Side":
         """Only a weight's row count is compiled for, or a contiguous axis's: a change of M must cost no kernel."""
         (rows, k), data = operand.data.shape[-2:], Matrices.vectorised(operand.data)
+        block: tuple[int, ...]
         if isinstance(operand, Unscaled):
             scales, block = Matrices(None, None, None, None), (1, 1, 1)
         else:
