@@ -11,6 +11,8 @@ from anygemm.core.views import View
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+FP4_PAIRS = torch.uint8  # How plans see FP4 data: two E2M1 codes a byte along K, the even one in the low half.
+MX_BLOCK = 32
 UE8M0 = torch.float8_e8m0fnu
 PACKED_UE8M0 = torch.int32
 SCALES_PER_WORD = 4
@@ -38,7 +40,16 @@ class Operand(NamedTuple):
 
     data: View
     scales: View
-    block: tuple[int, ...]
+    block: tuple[int, ...]  # In values, of which FP4 data has two a byte.
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.data.dtype == FP4_PAIRS
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In values."""
+        return (*self.data.shape[:-1], self.data.shape[-1] * (2 if self.is_fp4 else 1))
 
 
 def split_pair(operation: str, name: str, pair: Pair) -> Sequence[torch.Tensor]:
