@@ -16,6 +16,7 @@ from anygemm.runtime import operation
 from indexing import (
     EXAMPLES,
     GARBAGE,
+    INT32_MIN,
     assert_paged_topk,
     assert_prefill_topk,
     clamped,
@@ -23,6 +24,7 @@ from indexing import (
     random_paged,
     random_prefill,
     sorted_topk,
+    staggered,
     stepped,
 )
 from oracle import FP8, Guarded, restride
@@ -241,11 +243,22 @@ def test_a_prefill_goes_in_chunks_through_one_buffer(device):
 
 
 @pytest.mark.usefixtures("little_memory")
-@pytest.mark.parametrize(("table_columns", "expected"), [(2, 2), (9, 3)], ids=["two requests", "less than one"])
+@pytest.mark.parametrize(("table_columns", "expected"), [(2, 2), (5, 3), (17, 6)], ids=["4 rows", "2 rows", "no row"])
 def test_requests_go_in_chunks_through_one_buffer(device, table_columns, expected):
     call = random_paged([[59, 60], [0, 0], [3, 20]], device)
     call = call._replace(page_table=call.page_table[:, :1].repeat(1, table_columns))
     assert chunks(anygemm.paged_indexer_topk, *call, 7) == expected
+    assert_paged_topk(anygemm.paged_indexer_topk(*call, 7, as_slots=True), call, 7, as_slots=True)
+
+
+@pytest.mark.usefixtures("little_memory")
+@pytest.mark.parametrize("has_one_length", [False, True])
+def test_a_request_with_too_many_queries_goes_in_chunks_of_them(device, has_one_length):
+    call = random_paged(staggered([10, 3, 0], 5), device, page_size=16)
+    if has_one_length:
+        call = call._replace(lengths=call.lengths[:, -1])
+    call.lengths[2] = INT32_MIN  # Staggering must not wrap it around.
+    assert chunks(anygemm.paged_indexer_topk, *call, 7) == 6
     assert_paged_topk(anygemm.paged_indexer_topk(*call, 7, as_slots=True), call, 7, as_slots=True)
 
 
@@ -283,6 +296,7 @@ def test_8192_queries_over_a_million_keys_need_under_a_gib(target, k):
             target=target,
         ),
         plan(anygemm.paged_indexer_topk, q[:, None], cache, weights, bounds, table, k, target=target),
+        plan(anygemm.paged_indexer_topk, q[None], cache, weights, bounds[:1], table[:1], k, target=target),
     ):
         assert (
             sum(view.numel * view.dtype.itemsize for view in planned.buffers if view not in planned.results) < 1 << 30

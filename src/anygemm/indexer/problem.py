@@ -19,6 +19,10 @@ class Bounds(NamedTuple):
         starts, ends = (view and view.rows(first, count) for view in (self.starts, self.ends))
         return self._replace(starts=starts, ends=ends)
 
+    def of_queries(self, first: int, count: int) -> "Bounds":
+        starts, ends = (view and view.transposed().rows(first, count).transposed() for view in (self.starts, self.ends))
+        return self._replace(starts=starts, ends=ends)
+
 
 class Problem(NamedTuple):
     q: View  # [requests * queries, heads, head size]
@@ -36,6 +40,11 @@ class Problem(NamedTuple):
         table = self.keys.page_table
         keys = self.keys._replace(page_table=table and table.rows(first, count))
         return Problem(q, weights, keys, self.bounds.of_requests(first, count), self.queries)
+
+    def of_queries(self, first: int, count: int) -> "Problem":
+        """Of a single request, whose bounds are not staggered."""
+        q, weights = (view.rows(first, count) for view in (self.q, self.weights))
+        return Problem(q, weights, self.keys, self.bounds.of_queries(first, count), count)
 
 
 class Logits(NamedTuple):

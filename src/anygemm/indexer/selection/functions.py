@@ -7,7 +7,6 @@ import torch
 
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FLOAT_DTYPES, Pair, check_dtype, check_lengths, check_output, split_pair
-from anygemm.core.integers import ceil_div
 from anygemm.core.settings import check_flag
 from anygemm.core.views import View
 from anygemm.indexer.checks import (
@@ -21,11 +20,12 @@ from anygemm.indexer.checks import (
 from anygemm.indexer.logits import padded_columns, plan_logits, suit_backend
 from anygemm.indexer.problem import Bounds, Logits, Problem
 from anygemm.indexer.selection import launch, reference
+from anygemm.indexer.selection.chunks import split_rows
 from anygemm.indexer.selection.problem import MAX_TOP_K, Selection, Selector
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
-LOGITS_BYTES = 1 << 29  # Held at a time, unless one request needs more.
+LOGITS_BYTES = 1 << 29  # Held at a time, unless one row needs more.
 
 
 def select_topk(
@@ -130,26 +130,25 @@ def _plan_select(
 
 
 def _plan_from_queries(plan: Plan, problem: Problem, out: View | None, k: int, as_slots: bool) -> tuple[View, ...]:
-    """Requests go in even chunks, each through the same buffer of logits."""
-    name, queries = plan.operation, problem.queries
+    """Rows go in even chunks, each through the same buffer of logits."""
+    name = plan.operation
     result, as_slots = _result(plan, out, problem.q.shape[0], k), check_flag(name, "as_slots", as_slots)
     pages, page_size, _ = problem.keys.data.shape
     if as_slots:
         check_length(name, "the number of slots", pages * page_size)
     if not _is_settled(plan, result, problem.bounds):
-        problem = suit_backend(plan, problem)
         columns = padded_columns(problem.bounds.longest, torch.float32)
-        most = max(LOGITS_BYTES // (queries * columns * torch.float32.itemsize), 1)
-        step = ceil_div(problem.requests, ceil_div(problem.requests, most))
-        buffer, select = plan.allocate((step * queries, columns), torch.float32), None
-        for first in range(0, problem.requests, step):
-            chunk = problem.of_requests(first, min(step, problem.requests - first))
+        most_rows = max(LOGITS_BYTES // (columns * torch.float32.itemsize), 1)
+        chunks = split_rows(plan, suit_backend(plan, problem), most_rows)
+        buffer, select, first = plan.allocate((chunks[0].q.shape[0], columns), torch.float32), None, 0
+        for chunk in chunks:
             rows, table = chunk.q.shape[0], chunk.keys.page_table if as_slots else None
-            logits, indices = Logits(buffer.rows(0, rows), compressed=True), result.rows(first * queries, rows)
-            selection = Selection(logits, chunk.bounds, queries, indices, as_slots, table, (pages, page_size))
+            logits, indices = Logits(buffer.rows(0, rows), compressed=True), result.rows(first, rows)
+            selection = Selection(logits, chunk.bounds, chunk.queries, indices, as_slots, table, (pages, page_size))
             select = select or _plan_selections(plan, selection)
             plan_logits(plan, chunk, logits)
             select(selection)
+            first += rows
     return (result,) if out is None else ()
 
 
