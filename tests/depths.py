@@ -49,12 +49,12 @@ def pair_in_runs(runs, rows, block, device, seed):
     return (data, scales), values
 
 
-def pair_by_group(runs, rows, depth, device, seed, is_flat=False, is_padded=False, is_packed=False):
+def pair_by_group(runs, rows, depth, device, seed, is_flat=False, is_padded=False, is_packed=False, power_of_two=False):
     """A pair as DeepGEMM lays it out, each group with scale blocks of its own, and its exact values."""
     blocks, scale_blocks, values = [], [], []
     for group, size in enumerate(runs.sizes):
         length = rounded(size, runs.alignment)
-        data, scales = random_pair((rows, length), (1, depth), device, seed + 2 * group, power_of_two=is_packed)
+        data, scales = random_pair((rows, length), (1, depth), device, seed + 2 * group, power_of_two)
         values.append(exact_values((data, scales), (1, depth)))
         data.view(torch.uint8)[:, size:] = 0xFF
         scales[:, -(-size // depth) :] = torch.nan

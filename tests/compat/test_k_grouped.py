@@ -2,6 +2,7 @@ import inspect
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import anygemm
 from anygemm import compat
@@ -27,7 +28,7 @@ def run(gemm, a, b, exact, runs, kind, addend="d", **options):
 
 def run_fp8(device, gemm, runs, kind, m=24, n=40, depth=128, addend="d", is_padded=False, is_packed=False):
     (a, left), (b, right) = (
-        pair_by_group(runs, rows, depth, device, seed, gemm is NT, is_padded, is_packed)
+        pair_by_group(runs, rows, depth, device, seed, gemm is NT, is_padded, is_packed, power_of_two=is_packed)
         for rows, seed in ((m, 0), (n, 1))
     )
     run(gemm, a, b, (left, right), runs, kind, addend, recipe=(1, 1, depth), use_padded_sf_layout=is_padded)
@@ -81,7 +82,7 @@ def test_a_flat_operand_may_be_strided_or_misaligned(device):
     runs = Runs([128, 128])
     (a, left), (b, right) = (pair_by_group(runs, 8, 128, device, seed, is_flat=True) for seed in (0, 1))
     strided = a[0].view(torch.uint8).repeat_interleave(2)[::2].view(FP8)
-    shifted = torch.nn.functional.pad(b[0].view(torch.uint8), (1, 0))[1:].view(FP8)
+    shifted = pad(b[0].view(torch.uint8), (1, 0))[1:].view(FP8)
     run(NT, (strided, a[1]), (shifted, b[1]), (left, right), runs, "sizes")
 
 
@@ -105,6 +106,44 @@ def test_several_waves(device, gemm, kind, runs, m, n, addend):
         run_bf16(device, runs, kind, m, n, addend)
     else:
         run_fp8(device, gemm, runs, kind, m, n, addend=addend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gemm", [NT, BF16])
+def test_a_group_past_two_to_the_31_elements(device, gemm):
+    if torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("needs 12 GiB of GPU memory")
+    if anygemm.explain(anygemm.quantize, torch.empty(1, device=device)).backend == "reference":
+        pytest.skip("PyTorch does the addressing")
+    skipped, operands, exact = 299_648, [], []
+    for rows in (7168, 64):
+        (data, scales), values = pair_by_group(Runs([128]), rows, 128, device, rows, is_flat=True)
+        if gemm is BF16:
+            values = values.bfloat16()
+            operands.append(pad(values.T.contiguous(), (0, 0, skipped, 0)))
+        else:
+            operands.append(
+                (pad(data.view(torch.uint8), (skipped * rows, 0)).view(FP8), pad(scales, (skipped // 128, 0)))
+            )
+        exact.append(values)
+    d, runs = torch.full((2, 7168, 64), torch.nan, device=device), Runs([skipped, 128])
+    gemm(*operands, d, runs.sizes, runs.layout("sizes", device))
+    assert (d[0] == 0).all()
+    assert_products_of_runs(d[1:], Runs([128]), *exact)
+    del operands
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_scales_packed_by_the_utility_with_no_sizes_on_the_host(is_padded):
+    runs = Runs([400, 0, 130, 7], 384)
+    layout, operands, exact = runs.layout("ends", "cpu"), [], []
+    for rows in (8, 12):
+        (data, scales), values = pair_by_group(runs, rows, 128, "cpu", rows, is_padded=is_padded, power_of_two=True)
+        pack = compat.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor
+        operands.append((data, pack(scales, layout, None, 128, 384, True, is_padded)))
+        exact.append(values)
+    run(TN, *operands, exact, runs, "ends", use_padded_sf_layout=is_padded)
 
 
 @pytest.mark.parametrize("is_psum", [False, True])
