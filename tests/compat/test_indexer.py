@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -49,6 +50,7 @@ def test_the_fp8_forms_take_their_options_in_order(prefill, paged):
         ((True, 0, BF16), {}, None, True, BF16),
         ((True, 80, FP32, None), {}, 80, True, FP32),
         ((False, 1), {}, 1, False, FP32),
+        ((np.True_, np.int64(80)), {}, 80, True, FP32),
         ((0,), {}, None, True, FP32),
         ((80, BF16, TENSOR), {}, 80, False, BF16),
         ((200, TENSOR), {}, 200, False, FP32),
@@ -128,6 +130,7 @@ def test_legacy_names_are_aliases():
         (lambda call: {"ends": call.ends.float()}, (), "cu_seq_len_k_end to have dtype"),
         (lambda call: {"ends": None}, (), "cu_seq_len_k_end to be a tensor"),
         (lambda call: {}, (-1,), "max_seqlen_k to be an integer"),
+        (lambda call: {}, (torch.tensor(80),), "max_seqlen_k to be an integer .* got tensor"),
         (lambda call: {}, (4, 5), "max_seqlen_k to be given once"),
         (lambda call: {}, (torch.int32,), r"the result \(logits_dtype\) to have dtype"),
         (lambda call: {}, ("float32",), "each optional positional argument to have the type of"),
@@ -152,6 +155,12 @@ def test_prefill_refusals_use_deepgemms_names(prefill, change, rest, message):
 def test_paged_refusals_use_deepgemms_names(paged, change, rest, message):
     with pytest.raises(anygemm.ArgumentError, match=f"^fp8_fp4_paged_mqa_logits: expected {message}"):
         compat.fp8_fp4_paged_mqa_logits(*paged._replace(**change(paged)), None, *rest)
+
+
+@pytest.mark.parametrize("name", ["fp8_paged_mqa_logits", "fp8_fp4_paged_mqa_logits"])
+def test_a_call_that_leaves_out_the_schedule_is_refused(paged, name):
+    with pytest.raises(anygemm.ArgumentError, match=f"^{name}: expected schedule_meta to be a tensor or None, got int"):
+        getattr(compat, name)(*paged, 64, False)
 
 
 def test_a_bad_count_of_sms_is_refused(paged):

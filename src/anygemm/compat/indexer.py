@@ -102,8 +102,8 @@ def fp8_paged_mqa_logits(
         clean_logits: Write -inf past each length.
         indices: Has no effect: it only helps DeepGEMM to share out its work.
     """
-    tensors = _values(_fp8_paged.name, q), kv_cache, weights, context_lens, block_table
-    return _fp8_paged(tensors, max_context_len, clean_logits, torch.float32)[0][:, : int(max_context_len)]
+    tensors = kv_cache, weights, context_lens, block_table
+    return _paged(_fp8_paged, q, tensors, schedule_meta, max_context_len, clean_logits, torch.float32)
 
 
 def fp8_fp4_paged_mqa_logits(
@@ -123,8 +123,8 @@ def fp8_fp4_paged_mqa_logits(
     if rest:
         options = {"clean_logits": clean_logits, "logits_dtype": logits_dtype, "indices": indices}
         clean_logits, logits_dtype, _ = _bind(_mixed_paged.name, rest, options, "indices")
-    tensors = _values(_mixed_paged.name, q), kv_cache, weights, context_lens, block_table
-    return _mixed_paged(tensors, max_context_len, clean_logits, logits_dtype)[0][:, : int(max_context_len)]
+    tensors = kv_cache, weights, context_lens, block_table
+    return _paged(_mixed_paged, q, tensors, schedule_meta, max_context_len, clean_logits, logits_dtype)
 
 
 def get_paged_mqa_logits_metadata(
@@ -162,6 +162,22 @@ def _prefill(
     return logits[:, : int(max_seqlen_k or data.shape[0])]
 
 
+def _paged(
+    operation: Operation,
+    q: Queries,
+    tensors: Sequence[torch.Tensor],
+    schedule_meta: object,
+    max_context_len: int,
+    clean_logits: bool | None,
+    logits_dtype: torch.dtype | None,
+) -> torch.Tensor:
+    # Were it left out, the next argument would be taken for `max_context_len`.
+    if not (schedule_meta is None or isinstance(schedule_meta, torch.Tensor)):
+        raise bad_argument(operation.name, "schedule_meta", "be a tensor or None", type(schedule_meta).__name__)
+    (logits,) = operation((_values(operation.name, q), *tensors), max_context_len, clean_logits, logits_dtype)
+    return logits[:, : int(max_context_len)]
+
+
 def _values(operation: str, q: Any) -> Any:
     if not isinstance(q, (tuple, list)):
         return q
@@ -177,12 +193,12 @@ def _bind(operation: str, rest: Sequence[object], options: dict[str, Any], tenso
     for value in rest:
         if value is None:
             continue
-        if isinstance(value, bool):
+        if type(value).__name__ in ("bool", "bool_"):  # NumPy's too, which would pass for a number.
             name = "clean_logits"
         elif isinstance(value, torch.dtype):
             name = "logits_dtype"
         elif isinstance(value, torch.Tensor):
-            name = tensor_option
+            name = tensor_option if value.ndim else "max_seqlen_k"  # Such as lengths.max(): refused, not dropped.
         else:
             name = "max_seqlen_k" if is_number(value) else ""
         if name not in options:
