@@ -180,11 +180,11 @@ def test_an_unaligned_cache_warns_once_and_strict_mode_refuses_it(caplog):
         for max_length in (128, 100):
             assert_paged(anygemm.paged_indexer_logits(*call, max_length=max_length), call, None, max_length)
         (message,) = caplog.messages
-        assert message.startswith("paged_indexer_logits: the cache's keys are not 4-byte aligned")
+        assert message.startswith("paged_indexer_logits: the cache's keys are misaligned")
         assert "Align the cache" in message
         with anygemm.override(strict=True):
-            with pytest.raises(anygemm.SlowPathError, match=r"^paged_indexer_logits: .*not 4-byte aligned"):
+            with pytest.raises(anygemm.SlowPathError, match=r"^paged_indexer_logits: .*misaligned"):
                 anygemm.paged_indexer_logits(*call, out=out)
-            with pytest.raises(anygemm.SlowPathError, match=r"^paged_indexer_topk: .*not 4-byte aligned"):
+            with pytest.raises(anygemm.SlowPathError, match=r"^paged_indexer_topk: .*misaligned"):
                 anygemm.paged_indexer_topk(*call, 5)
     assert (out == 7).all()

@@ -114,7 +114,7 @@ def suit_backend(plan: Plan, problem: Problem) -> Problem:
         keys = keys._replace(data=_loadable(plan, "keys", keys.data))
     elif keys.data_alignment < 4:
         remedy = "Align the cache, its page stride and its head size to 16 bytes"
-        plan.miss_tuned_path("the cache's keys are not 4-byte aligned, so they are loaded byte by byte", remedy)
+        plan.miss_tuned_path("the cache's keys are misaligned, so they are loaded byte by byte", remedy)
     return problem._replace(q=_loadable(plan, "q", q), keys=keys)
 
 

@@ -64,7 +64,7 @@ def _tile(plan: Plan, cache: Keys, elements: int) -> tuple[int, dict[str, Hashab
     """The keys of a tile, and the constants that both kernels take."""
     if cache.data_alignment < 4:
         remedy = "Align the cache, its page stride and its head size to 16 bytes"
-        plan.miss_tuned_path("the cache's keys are not 4-byte aligned, so they are moved byte by byte", remedy)
+        plan.miss_tuned_path("the cache's keys are misaligned, so they are moved byte by byte", remedy)
     head_size = cache.data.shape[2]
     columns = min(next_power_of_two(head_size), elements)
     rows = min(elements // columns, _MAX_ROWS)
