@@ -15,7 +15,7 @@ _ONE_LANE = gl.constexpr(".reg .pred chosen; elect.sync _|chosen, 0xffffffff; @c
 
 
 @gluon.constexpr_function
-def _block(text: str) -> str:
+def scoped(text: str) -> str:
     """A scope of its own, on one line: newer releases of LLVM put debug directives between lines."""
     return "{ " + " ".join(text.split()) + " }"
 
@@ -23,7 +23,7 @@ def _block(text: str) -> str:
 @gluon.jit
 def execute(TEXT: gl.constexpr, CONSTRAINTS: gl.constexpr, operands: gl.tuple) -> None:
     """Run PTX for its effect. Its operands are $1 and on."""
-    gl.inline_asm_elementwise(_block(TEXT), f"=r{CONSTRAINTS}", operands, gl.int32, is_pure=False, pack=1)
+    gl.inline_asm_elementwise(scoped(TEXT), f"=r{CONSTRAINTS}", operands, gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -210,6 +210,17 @@ def store_integer(address: gl.tensor, value: gl.tensor) -> None:
 
 
 @gluon.jit
+def load_vector(address: gl.tensor) -> gl.tuple:
+    TEXT: gl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(TEXT, "=r,=r,=r,=r,r", [address], (gl.int32,) * 4, is_pure=False, pack=1)
+
+
+@gluon.jit
+def store_vector(address: gl.tensor, words: gl.tuple) -> None:
+    execute("st.shared.v4.b32 [$1], {$2, $3, $4, $5};", ",r,r,r,r,r", (address,) + words)
+
+
+@gluon.jit
 def store_global(pointer: gl.tensor, value: gl.tensor, enabled: gl.tensor) -> None:
     """Each enabled thread writes a float of 16 or 32 bits."""
     BITS: gl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
@@ -303,7 +314,7 @@ def publish_to_tensor_cores() -> None:
 
 @gluon.jit
 def publish_to_copy_engine() -> None:
-    """Order this warp's writes to shared memory before its next `store_box`."""
+    """Order this warp's writes to shared memory before its next `store_box`, or an MMA that waits for it."""
     execute("fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;", "", ())
 
 

@@ -61,6 +61,8 @@ def _time(tile: Tile, block_time: float, load: Load, sms: int) -> float:
     tile_time = ceil_div(k, tile.depth) * block_time * (1 - (1 - _HALF_TILE) * halves / down)
     tile_time += tile_overhead(tile)
     computing = max(tiles / sms, 1) * tile_time
-    moving = (tile.itemsize * (busy * n + experts * mean) * k + 2 * experts * mean * n) / BYTES_PER_MICROSECOND
+    moving = (
+        (tile.weight_size * busy * n + tile.itemsize * experts * mean) * k + 2 * experts * mean * n
+    ) / BYTES_PER_MICROSECOND
     overlapped: float = (computing**4 + moving**4) ** 0.25
     return overlapped + _TAIL * tile_time * (tiles > sms)

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.hopper import epilogues, ring, schedulers
+from anygemm.gemm.hopper import epilogues, expansion, records, ring, schedulers
 from anygemm.gemm.hopper.consumer import consume
 from anygemm.gemm.hopper.producer import produce
 from anygemm.gemm.hopper.records import DenseSchedule, Memory, Output, Side, Work
@@ -69,7 +69,9 @@ def _run_roles(
     warp = sm90.warp()
     if output.map is not None and warp == TILE.warps + 3:  # The spare loader.
         sm90.prefetch_map(output.map)
-    if warp >= TILE.warps:
+    if TILE.fp4 is not None and warp >= TILE.warps + records.LOADER_WARPS:
+        expansion.expand(schedule, work, memory, warp - (TILE.warps + records.LOADER_WARPS), SCHEDULER, TILE)
+    elif warp >= TILE.warps:
         produce(left, right, schedule, work, memory, warp - TILE.warps, SCHEDULER, TILE)
     else:
         consume(output, schedule, work, memory, warp, SCHEDULER, EPILOGUE, TILE)

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
+from anygemm.core.formats import PACKED_UE8M0
 from anygemm.core.integers import align, log2
 from anygemm.core.views import ALIGNMENT, View
-from anygemm.gemm.hopper.records import LOADER_WARPS, SQUARE, Output, Side, Tile
+from anygemm.gemm.hopper.records import SQUARE, Fp4Scales, Output, Side, Tile
 from anygemm.gemm.hopper.tiling import Demands
 from anygemm.gemm.problem import K_BLOCK, Factor, Gaps, Unscaled, scale_depth
 from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer, TensorMap, cache_policy
@@ -26,6 +27,9 @@ def adds_in_l2(out: View, addend: View | None) -> bool:
 def demands(a: Factor, b: Factor, staged_size: int, is_crowded: bool, can_swap: bool = False) -> Demands:
     if isinstance(b, Unscaled):
         return Demands(staged_size=staged_size, can_swap=can_swap, transposes=(_is_transposed(a), b.is_transposed))
+    if b.is_fp4:
+        fp4: Fp4Scales = "words" if b.scales.dtype == PACKED_UE8M0 else "floats"
+        return Demands(scale_depth(a, a), staged_size=staged_size, can_swap=False, fp4=fp4)
     return Demands(scale_depth(a, b), min(b.block[-2], 128), staged_size, is_crowded, can_swap)
 
 
@@ -34,10 +38,12 @@ def side(symbol: str, operand: Factor, box_rows: int, read_once: bool) -> Side:
     by_expert = Hinted(1) if data.ndim == 3 else None
     if _is_transposed(operand):
         return Side(TensorMap(symbol, data.transposed(), (SQUARE, SQUARE)), policy, align(box_rows, SQUARE), by_expert)
-    tensor_map = TensorMap(symbol, data, (box_rows, K_BLOCK // data.dtype.itemsize))
     if isinstance(operand, Unscaled):
-        return Side(tensor_map, policy, box_rows, by_expert)
+        return Side(TensorMap(symbol, data, (box_rows, SQUARE)), policy, box_rows, by_expert)
     _, scales, block = operand
+    tensor_map = TensorMap(symbol, data, (box_rows, K_BLOCK // 2 if operand.is_fp4 else K_BLOCK))
+    if scales.dtype == PACKED_UE8M0:
+        block = (*block[:-1], K_BLOCK)  # Of a word.
     matrix = Pointer(scales, hinted=False), *map(Long, scales.strides[-2:]), *map(log2, block[-2:])
     experts = (Long(scales.strides[0]), log2(block[0])) if by_expert else (None, None)
     return Side(tensor_map, policy, box_rows, by_expert, *matrix, *experts)
@@ -74,7 +80,7 @@ def kernel_call(name: str, arguments: dict[str, Any], epilogue: str, tile: Tile,
         {"EPILOGUE": epilogue, "TILE": tile},
         warps=tile.warps,
         registers=tile.registers,
-        extra_warps=LOADER_WARPS,
+        extra_warps=tile.extra_warps,
         **launch,
     )
 

@@ -1,14 +1,14 @@
 """The loading warpgroup: one warp brings the operands by TMA, and one for each side copies its scales.
 
-Scales travel word by word, so they may have any strides and block size and are never laid out anew.
 The two warps with the least to do also gather the left operand, where its rows are scattered.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.hopper import depth_queue, gather, records, ring
+from anygemm.gemm.hopper import depth_queue, expansion, gather, records, ring, scale_copies
 from anygemm.gemm.hopper.records import Memory, Place, Side, Work
+from anygemm.gemm.hopper.schedulers import take_tile
 from anygemm.primitives import sm90
 
 ROW_BYTES = gl.constexpr(records.ROW_BYTES)
@@ -31,7 +31,7 @@ def produce(
             sm90.prefetch_map(left.map)
         sm90.prefetch_map(right.map)
     sm90.sync_block()
-    sm90.set_registers(records.LOADER_REGISTERS, False)
+    sm90.set_registers(TILE.loader_registers, False)
     if ring.is_clustered(work):
         sm90.cluster_arrive()
     if work.sharers > 1:
@@ -43,28 +43,14 @@ def produce(
             if TILE.is_scaled:
                 _load_scales(left, left, schedule, work, memory, SCHEDULER, TILE, True)
         elif (role & 1) == 0:
-            if TILE.is_scaled:
+            if TILE.fp4 is not None:
+                expansion.load(right, schedule, work, memory, SCHEDULER, TILE)
+            elif TILE.is_scaled:
                 _load_scales(right, left, schedule, work, memory, SCHEDULER, TILE, False)
         elif SCHEDULER.run is not None:
             SCHEDULER.run(left, right, schedule, work, memory, TILE)
     if work.splits > 1:
         sm90.cluster_wait()
-
-
-@gluon.jit
-def _take_tile(
-    schedule: gl.tuple, work: Work, memory: Memory, turn: gl.tensor, SCHEDULER: gl.constexpr, TILE: gl.constexpr
-) -> Place:
-    place = SCHEDULER.locate(schedule, work, memory, turn, TILE)
-    if SCHEDULER.release is not None:
-        SCHEDULER.release(memory, turn)
-    return place
-
-
-@gluon.jit
-def _k_range(work: Work, place: Place, TILE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    first, end = ring.k_run(work)
-    return first * TILE.depth, end * TILE.depth if TILE.depths is None else place.k
 
 
 @gluon.jit
@@ -75,7 +61,7 @@ def _load_operands(
     stage, phase, turn, acquired = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0), gl.to_tensor(-1)
     sm90.follow_previous_kernel()
     while SCHEDULER.has_tile(schedule, memory, turn):
-        place = _take_tile(schedule, work, memory, turn, SCHEDULER, TILE)
+        place = take_tile(schedule, work, memory, turn, SCHEDULER, TILE)
         gathered = gather.find_rows(left, place, 1, TILE)
         if TILE.depths is None:
             maps = sm90.map_address(right.map if TILE.gathers else left.map), sm90.map_address(right.map)
@@ -85,7 +71,7 @@ def _load_operands(
                 sm90.acquire_map(maps[0])
                 sm90.acquire_map(maps[1])
             acquired = place.maps
-        first_k, end_k = _k_range(work, place, TILE)
+        first_k, end_k = ring.k_range(work, place, TILE)
         for k in range(first_k, end_k, DEPTH):
             sm90.wait(ring.empty_barrier(memory, stage), phase)
             _load_stage(left, right, maps, place, k, stage, work, memory, TILE)
@@ -119,7 +105,7 @@ def _load_stage(
     full = ring.full_barrier(memory, stage)
     left_tile = memory.operands + stage * TILE.operand_bytes
     right_tile = left_tile + TILE.rows * ROW_BYTES
-    right_rows = right.box_rows * work.sharers * (TILE.columns // TILE.result_columns)
+    right_rows = 0 if TILE.fp4 is not None else right.box_rows * work.sharers * (TILE.columns // TILE.result_columns)
     if TILE.gathers:
         sm90.arrive_expecting(full, right_rows * ROW_BYTES)
     elif TILE.is_grouped:
@@ -130,7 +116,9 @@ def _load_stage(
     else:
         sm90.arrive_expecting(full, (left.box_rows + right_rows) * ROW_BYTES)
         _load_box(left_tile, left, maps[0], place, place.row, k, full, LEFT, False)
-    if work.sharers > 1:
+    if TILE.fp4 is not None:
+        pass
+    elif work.sharers > 1:
         half = sm90.cluster_rank() * (TILE.columns // 2)
         _load_box(right_tile + half * ROW_BYTES, right, maps[1], place, place.column + half, k, full, RIGHT, True)
     else:
@@ -171,53 +159,26 @@ def _load_scales(
     TILE: gl.constexpr,
     LEFT: gl.constexpr,
 ) -> None:
-    """Rows and depths past the end take the last scale: their data is zero, or their result is never stored."""
     COUNT: gl.constexpr = TILE.rows if LEFT else TILE.column_scales
     OFFSET: gl.constexpr = 0 if LEFT else 4 * TILE.rows
     GROUPS: gl.constexpr = TILE.groups
-    GATHERS: gl.constexpr = TILE.gathers and not LEFT
+    GATHERS: gl.constexpr = TILE.gathers and (TILE.fp4 is not None or not LEFT)
     DEPTH: gl.constexpr = TILE.depth
-    lane = sm90.lane()
     stage, phase, turn = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
     sm90.follow_previous_kernel()
     while SCHEDULER.has_tile(schedule, memory, turn):
-        place = _take_tile(schedule, work, memory, turn, SCHEDULER, TILE)
-        scales = side.scales
-        if side.expert_stride is not None:
-            scales += (place.expert >> side.expert_shift).to(gl.int64) * side.expert_stride
+        place = take_tile(schedule, work, memory, turn, SCHEDULER, TILE)
         gathered = gather.find_rows(left, place, 0, TILE) if GATHERS else ()
-        sources = ()
-        for word in gl.static_range(0, COUNT, 32):
-            row = _row_of_scale(side, place, word + lane, TILE, LEFT)
-            sources += (scales + (row >> side.row_shift).to(gl.int64) * side.row_stride,)
-        first_k, end_k = _k_range(work, place, TILE)
+        sources = scale_copies.locate(side, place, COUNT, TILE.scale_span, TILE, LEFT)
+        first_k, end_k = ring.k_range(work, place, TILE)
         for k in range(first_k, end_k, DEPTH):
             sm90.wait(ring.empty_barrier(memory, stage), phase)
             if GATHERS:
                 gather.copy_rows(memory.operands + stage * TILE.operand_bytes, left, place, gathered, k, work.k, 0)
             for group in gl.static_range(GROUPS):
-                along = place.scale_start + gl.minimum(k + group * TILE.scale_depth, place.k - 1)
-                along = (along >> side.k_shift).to(gl.int64)
-                slot = ring.scales(memory, stage, group, TILE) + OFFSET + 4 * lane
-                for word in gl.static_range(0, COUNT, 32):
-                    enabled = gl.to_tensor(True) if word + 32 <= COUNT else lane < COUNT - word
-                    sm90.copy_word(slot + 4 * word, sources[word // 32] + along * side.k_stride, enabled)
-            sm90.arrive_after_copies(ring.full_barrier(memory, stage), lane < (32 if GATHERS else COUNT))
+                slot = ring.scales(memory, stage, group, TILE) + OFFSET
+                scale_copies.start(slot, sources, side, place, k + group * TILE.scale_depth, COUNT)
+            sm90.arrive_after_copies(ring.full_barrier(memory, stage), sm90.lane() < (32 if GATHERS else COUNT))
             stage, phase = sm90.advance(stage, phase, memory.stages)
         turn += 1
     sm90.wait_for_copies()
-
-
-@gluon.jit
-def _row_of_scale(side: Side, place: Place, index: gl.tensor, TILE: gl.constexpr, LEFT: gl.constexpr) -> gl.tensor:
-    """The operand's row whose scale is the stage's `index`-th."""
-    if LEFT:
-        row = gl.minimum(place.row + index, (place.row_end if TILE.depths is None else place.reach) - 1)
-        if TILE.gathers:
-            row = gl.load(side.sources + row)
-    elif TILE.gating is not None:
-        column = index * TILE.scale_span
-        row = place.column + column % TILE.width + gl.where(column < TILE.width, 0, place.column_end)
-    else:
-        row = gl.minimum(place.column + index * TILE.scale_span, place.column_end - 1)
-    return row

@@ -5,19 +5,22 @@ columns. On the host the fields of the named tuples are kernel arguments, and in
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from anygemm.core.formats import MX_BLOCK
 from anygemm.core.integers import align, lowest_bit
 from anygemm.gemm.problem import K_BLOCK, DepthKind, LayoutKind
 
 ROW_BYTES = 128  # Of a row of an operand in a stage. A stage's depth is called a K block.
 SQUARE = 64  # A transposed BF16 operand is loaded in squares with this side.
 MAP_BYTES = 128
+FP4_COLUMNS = 128  # Of a tile: a row of weights for each thread of an expanding warpgroup.
+FP4_BYTES = FP4_COLUMNS * K_BLOCK // 2  # Of a stage, as loaded.
+MX_BLOCKS = K_BLOCK // MX_BLOCK
 MAX_STAGES = 16
 QUEUE_SLOTS = 8
 SLOT_BYTES = 48  # Two barriers and a place.
 LOADER_WARPS = 4
-LOADER_REGISTERS = 40
 BAND_ROWS = 2048  # About the side of the square that one wave of the largest tiles covers.
 
 # Byte offsets in shared memory. The regions after the scales are placed by `Memory`.
@@ -26,6 +29,10 @@ EMPTY_BARRIERS = FULL_BARRIERS + 8 * MAX_STAGES
 SPLIT_BARRIERS = EMPTY_BARRIERS + 8 * MAX_STAGES
 QUEUE = SPLIT_BARRIERS + 8 * 4  # For grouped tiles only. The scales follow.
 MAP_DRAFTS = align(QUEUE + QUEUE_SLOTS * SLOT_BYTES, MAP_BYTES)  # For K-grouped tiles only: one for each operand.
+FP4_FULL_BARRIERS = MAP_DRAFTS  # For FP4 tiles only.
+FP4_EMPTY_BARRIERS = FP4_FULL_BARRIERS + 8 * MAX_STAGES
+
+Fp4Scales = Literal["words", "floats"]  # Four exponents in a word, or FP32.
 
 
 @dataclass(frozen=True)
@@ -48,10 +55,16 @@ class Tile:
     is_scaled: bool = True  # Else BF16: one MMA spans all passes, which only divide the stores.
     left_transposed: bool = False  # K is not the contiguous axis. Only in BF16.
     right_transposed: bool = False
+    fp4: Fp4Scales | None = None  # The right operand is FP4 with such scales, and is expanded to FP8 on its way.
+    expanders: int = 0  # Warpgroups that do so, taking the K blocks in turn.
 
     @property
     def itemsize(self) -> int:
         return 1 if self.is_scaled else 2
+
+    @property
+    def weight_size(self) -> float:
+        return 0.5 if self.fp4 else self.itemsize
 
     @property
     def depth(self) -> int:
@@ -72,6 +85,8 @@ class Tile:
 
     @property
     def scales_start(self) -> int:
+        if self.fp4:
+            return FP4_EMPTY_BARRIERS + 8 * MAX_STAGES
         return MAP_DRAFTS + 2 * MAP_BYTES if self.depths else QUEUE + QUEUE_SLOTS * SLOT_BYTES * self.is_grouped
 
     @property
@@ -80,17 +95,39 @@ class Tile:
 
     @property
     def loading_warps(self) -> int:
-        return 3 if self.is_scaled else 1
+        """Those that follow the tiles, besides the consumers."""
+        return (3 if self.is_scaled else 1) + 4 * self.expanders
+
+    @property
+    def extra_warps(self) -> int:
+        return LOADER_WARPS + 4 * self.expanders
+
+    @property
+    def arrivals(self) -> int:
+        """On a stage's full barrier: the TMA warp's, each copying lane's, and each expanding warp's."""
+        if not self.is_scaled:
+            return 1
+        right = 4 if self.fp4 else 32 if self.gathers else min(self.column_scales, 32)
+        return 1 + 32 + right + 32 * self.gathers
 
     @property
     def registers(self) -> int:
         """Of each thread at launch. With one consumer warpgroup, two blocks fit an SM."""
-        return 128 if self.rows == 64 else 168
+        return 128 if self.rows == 64 else 2048 // (self.warps + self.extra_warps) // 8 * 8
+
+    @property
+    def loader_registers(self) -> int:
+        return 40 if not self.fp4 else 56 if self.registers == 128 else 48
+
+    @property
+    def expander_registers(self) -> int:
+        return 112 if self.rows == 64 else 88 if self.registers == 128 else 48
 
     @property
     def consumer_registers(self) -> int:
         """Once the loaders have given up their spare ones."""
-        return self.registers + (self.registers - LOADER_REGISTERS) * LOADER_WARPS // self.warps
+        kept = self.loader_registers * LOADER_WARPS + self.expander_registers * 4 * self.expanders
+        return min((self.registers * (self.warps + self.extra_warps) - kept) // self.warps, 232)
 
     @property
     def groups(self) -> int:
@@ -113,7 +150,22 @@ class Tile:
 
     @property
     def scale_bytes(self) -> int:
-        return self.groups * self.group_scale_bytes
+        """In FP4, the groups are followed by room for the scale of each column in each block of 32."""
+        return self.groups * self.group_scale_bytes + (4 * MX_BLOCKS * FP4_COLUMNS if self.fp4 else 0)
+
+    @property
+    def fp4_scale_words(self) -> int:
+        """Of a column in a stage, as loaded."""
+        return 1 if self.fp4 == "words" else MX_BLOCKS
+
+    @property
+    def fp4_stage_bytes(self) -> int:
+        return FP4_BYTES + 4 * self.fp4_scale_words * FP4_COLUMNS if self.fp4 else 0
+
+    @property
+    def fp4_stages(self) -> int:
+        """Even, so that each belongs to one expanding warpgroup, which then sees all of its barriers' phases."""
+        return 8 if self.rows == 64 else 6
 
     @property
     def takes_turns(self) -> bool:
@@ -138,6 +190,7 @@ class Memory(NamedTuple):
     operands: Any
     staging: Any
     exchange: Any
+    fp4: Any
 
 
 class Side(NamedTuple):

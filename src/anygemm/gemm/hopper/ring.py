@@ -8,25 +8,28 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.hopper import records, tile_queue
-from anygemm.gemm.hopper.records import Memory, Work
+from anygemm.gemm.hopper.records import Memory, Place, Work
 from anygemm.primitives import sm90, wgmma
 
 
 @gluon.jit
 def locate_memory(offsets: Memory) -> Memory:
     base = sm90.shared_base()
-    return Memory(offsets.stages, base, base + offsets.operands, base + offsets.staging, base + offsets.exchange)
+    regions = base + offsets.operands, base + offsets.staging, base + offsets.exchange, base + offsets.fp4
+    return Memory(offsets.stages, base, *regions)
 
 
 @gluon.jit
 def init_barriers(work: Work, memory: Memory, warp: gl.tensor, TILE: gl.constexpr) -> None:
     """The first four warps take a quarter each."""
-    COPYING_LANES: gl.constexpr = (96 if TILE.gathers else 32 + min(TILE.column_scales, 32)) * TILE.is_scaled
     STAGES: gl.constexpr = records.MAX_STAGES
     if warp < 4:
         for stage in gl.static_range(0, STAGES, 4):
-            sm90.init_barrier(full_barrier(memory, stage + warp), 1 + COPYING_LANES)
+            sm90.init_barrier(full_barrier(memory, stage + warp), TILE.arrivals)
             sm90.init_barrier(empty_barrier(memory, stage + warp), TILE.warps * work.sharers)
+            if TILE.fp4 is not None and stage < TILE.fp4_stages:
+                sm90.init_barrier(memory.base + records.FP4_FULL_BARRIERS + 8 * (stage + warp), 1 + 32)
+                sm90.init_barrier(memory.base + records.FP4_EMPTY_BARRIERS + 8 * (stage + warp), 4)
         if TILE.can_split:
             sm90.init_barrier(split_barrier(memory, warp), 1)
         if TILE.is_grouped:
@@ -60,8 +63,23 @@ def descriptors(
 
 
 @gluon.jit
-def scales(memory: Memory, stage: gl.tensor, GROUP: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
-    return memory.base + TILE.scales_start + GROUP * TILE.group_scale_bytes + stage * TILE.scale_bytes
+def scales(memory: Memory, stage: gl.tensor, group: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    return memory.base + TILE.scales_start + group * TILE.group_scale_bytes + stage * TILE.scale_bytes
+
+
+@gluon.jit
+def fine_scales(memory: Memory, stage: gl.tensor, block: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    """Of FP4 columns whose scales could not be folded into their values, for a block of 32 along K."""
+    return scales(memory, stage, TILE.groups, TILE) + block * (4 * records.FP4_COLUMNS)
+
+
+@gluon.jit
+def pass_turns(warp: gl.tensor, TILE: gl.constexpr) -> None:
+    """A warpgroup takes a stage's turns without using them."""
+    if TILE.takes_turns:
+        for _ in gl.static_range(TILE.passes * TILE.groups):
+            sm90.wait_for_turn(warp >> 2)
+            sm90.give_turn(1 - (warp >> 2))
 
 
 @gluon.jit
@@ -75,3 +93,10 @@ def k_run(work: Work) -> tuple[gl.tensor, gl.tensor]:
     split = gl.where(work.splits > 1, sm90.cluster_rank(), 0)
     first = split * work.blocks_per_split + gl.minimum(split, work.longer_splits)
     return first, first + work.blocks_per_split + (split < work.longer_splits).to(gl.int32)
+
+
+@gluon.jit
+def k_range(work: Work, place: Place, TILE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The same for a tile, along K itself."""
+    first, end = k_run(work)
+    return first * TILE.depth, end * TILE.depth if TILE.depths is None else place.k

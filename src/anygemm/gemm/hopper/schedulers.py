@@ -20,6 +20,17 @@ class Scheduler:
 
 
 @gluon.jit
+def take_tile(
+    schedule: gl.tuple, work: Work, memory: Memory, turn: gl.tensor, SCHEDULER: gl.constexpr, TILE: gl.constexpr
+) -> Place:
+    """For a warp that locates each tile once."""
+    place = SCHEDULER.locate(schedule, work, memory, turn, TILE)
+    if SCHEDULER.release is not None:
+        SCHEDULER.release(memory, turn)
+    return place
+
+
+@gluon.jit
 def _has_dense_tile(schedule: DenseSchedule, memory: Memory, turn: gl.tensor) -> gl.tensor:
     return _dense_index(turn) < schedule.tiles
 

@@ -6,11 +6,11 @@ Times are in microseconds, fitted to an H200. Only their order matters, and that
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anygemm.core.device import Device
 from anygemm.core.integers import align, ceil_div, lowest_bit
-from anygemm.gemm.hopper.records import MAX_STAGES, ROW_BYTES, SQUARE, Memory, Tile
+from anygemm.gemm.hopper.records import FP4_COLUMNS, MAX_STAGES, ROW_BYTES, SQUARE, Fp4Scales, Memory, Tile
 from anygemm.gemm.problem import K_BLOCK
 
 # Each tile with its time for one K block. That follows the bytes that cross shared memory, not the tensor work.
@@ -24,6 +24,10 @@ BLOCK_TIMES = {
     Tile(128, 160): 0.435,
     Tile(128, 192): 0.514,
     Tile(128, 128, passes=2): 0.671,
+}
+FP4_BLOCK_TIMES = {
+    Tile(64, FP4_COLUMNS, scale_span=32, expanders=2): 0.35,
+    Tile(128, FP4_COLUMNS, scale_span=32, expanders=1): 0.48,
 }
 BYTES_PER_MICROSECOND = 3.9e6
 _STORE_TIME = 0.46 / 16384  # For each element of the last tile, whose store nothing hides.
@@ -49,6 +53,7 @@ class Demands(NamedTuple):
     )
     can_swap: bool = True
     transposes: tuple[bool, bool] | None = None  # In BF16, whether each operand is contiguous across K.
+    fp4: Fp4Scales | None = None
 
 
 class Tiling(NamedTuple):
@@ -95,6 +100,9 @@ def choose_batch_tiling(count: int, m: int, n: int, k: int, demands: Demands, de
 @functools.cache
 def fitted_tiles(demands: Demands) -> dict[Tile, float]:
     """The tiles that suit these operands and fit the registers, with their times for a K block."""
+    if demands.fp4:
+        changes: dict[str, Any] = {"fp4": demands.fp4, "scale_depth": demands.scale_depth}
+        return {dataclasses.replace(tile, **changes): time for tile, time in FP4_BLOCK_TIMES.items()}
     fitted = {}
     for plain, time in BLOCK_TIMES.items():
         tile = _fit_bf16(plain, demands, *demands.transposes) if demands.transposes else _fit_fp8(plain, demands)
@@ -149,9 +157,10 @@ def lay_out_memory(tiling: Tiling, demands: Demands, shared_memory: int) -> tupl
     stages = min(MAX_STAGES, max(_BYTES_IN_FLIGHT // (ROW_BYTES * (tile.rows if tile.swapped else tile.columns)), 8))
     while True:
         operands = align(tile.scales_start + stages * tile.scale_bytes, 1024)
-        end = operands + stages * tile.operand_bytes
+        fp4 = operands + stages * tile.operand_bytes
+        end = fp4 + tile.fp4_stages * tile.fp4_stage_bytes
         if end + beyond <= shared_memory:
-            return Memory(stages, 0, operands, end, end + staging), end + beyond
+            return Memory(stages, 0, operands, end, end + staging, fp4), end + beyond
         stages -= 1
 
 
@@ -175,7 +184,7 @@ def _time(tiling: Tiling, block_time: float, m: int, n: int, k: int, sms: int) -
     area = tile.rows * tile.columns
     waves = ceil_div(down * across * tiling.sharers * tiling.splits, sms)
     computing = waves * (ceil_div(ceil_div(k, tile.depth), tiling.splits) * block_time + tile_overhead(tile))
-    moving = ((m + n) * k * tile.itemsize + 2 * m * n) / BYTES_PER_MICROSECOND
+    moving = ((m * tile.itemsize + n * tile.weight_size) * k + 2 * m * n) / BYTES_PER_MICROSECOND
     exchanging = _SPLIT_TIME + _exchange_bytes(tiling) * _EXCHANGE_TIME if tiling.splits > 1 else 0
     overlapped: float = (computing**4 + moving**4) ** 0.25  # A maximum that is rounded where the two are close.
     return overlapped + area * _STORE_TIME + exchanging

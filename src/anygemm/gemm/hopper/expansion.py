@@ -1,0 +1,146 @@
+"""Expand FP4 weights to FP8 on their way to the stages, so that the main loop multiplies them like any others.
+
+One warp loads the codes and their scales into a ring of its own. An expanding warp then takes 32 rows, one for each
+lane. If their scales in a K block are close powers of two, it folds them into the values, which is exact, and leaves
+one scale for all. Otherwise it leaves each row's own, and a negative scale that sends the consumers to `unfolded`.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from anygemm.core import formats
+from anygemm.gemm.hopper import records, ring, scale_copies
+from anygemm.gemm.hopper.records import Memory, Side, Work
+from anygemm.gemm.hopper.schedulers import take_tile
+from anygemm.primitives import lanes, sm90
+from anygemm.primitives.fp8 import decode_ue8m0
+
+COLUMNS = gl.constexpr(records.FP4_COLUMNS)
+BLOCKS = gl.constexpr(records.MX_BLOCKS)
+MX_BLOCK = gl.constexpr(formats.MX_BLOCK)
+ROW_BYTES = gl.constexpr(records.ROW_BYTES)
+# E2M1 times a power of two in this range is a normal E4M3 number.
+LEAST_SHIFT = gl.constexpr(-5)
+MOST_SHIFT = gl.constexpr(6)
+UNFOLDED = gl.constexpr(-1 << 30)  # The bits of -2.0.
+
+
+@gluon.jit
+def load(
+    side: Side, schedule: gl.tuple, work: Work, memory: Memory, SCHEDULER: gl.constexpr, TILE: gl.constexpr
+) -> None:
+    WORDS: gl.constexpr = TILE.fp4_scale_words
+    stage, phase, turn = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
+    sm90.follow_previous_kernel()
+    while SCHEDULER.has_tile(schedule, memory, turn):
+        place = take_tile(schedule, work, memory, turn, SCHEDULER, TILE)
+        sources = scale_copies.locate(side, place, COLUMNS, 1, TILE, False)
+        matrix = () if side.by_expert is None else (place.expert,)
+        first_k, end_k = ring.k_range(work, place, TILE)
+        for k in range(first_k, end_k, BLOCKS * MX_BLOCK):
+            full, codes = memory.base + records.FP4_FULL_BARRIERS + 8 * stage, memory.fp4 + stage * TILE.fp4_stage_bytes
+            sm90.wait(memory.base + records.FP4_EMPTY_BARRIERS + 8 * stage, phase)
+            sm90.arrive_expecting(full, side.box_rows * (ROW_BYTES // 2))
+            sm90.load_box(codes, sm90.map_address(side.map), (k >> 1, place.column) + matrix, full, side.policy)
+            for word in gl.static_range(WORDS):
+                slot = codes + records.FP4_BYTES + 4 * COLUMNS * word
+                scale_copies.start(slot, sources, side, place, k + MX_BLOCK * word, COLUMNS)
+            sm90.arrive_after_copies(full, gl.to_tensor(True))
+            stage, phase = sm90.advance(stage, phase, TILE.fp4_stages)
+        turn += 1
+    sm90.wait_for_copies()
+
+
+@gluon.jit
+def expand(
+    schedule: gl.tuple, work: Work, memory: Memory, warp: gl.tensor, SCHEDULER: gl.constexpr, TILE: gl.constexpr
+) -> None:
+    """`warp` counts from the first expanding one."""
+    sm90.sync_block()
+    sm90.set_registers(TILE.expander_registers, False)
+    if ring.is_clustered(work):
+        sm90.cluster_arrive()
+    source, source_phase, stage, phase = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(1)
+    turn = gl.to_tensor(0)
+    while SCHEDULER.has_tile(schedule, memory, turn):
+        first_k, end_k = ring.k_range(work, take_tile(schedule, work, memory, turn, SCHEDULER, TILE), TILE)
+        for k in range(first_k, end_k, BLOCKS * MX_BLOCK):
+            if (source & (TILE.expanders - 1)) == warp >> 2:
+                sm90.wait(memory.base + records.FP4_FULL_BARRIERS + 8 * source, source_phase)
+                _expand_stage(memory, source, stage, phase, warp & 3, work.k - k, TILE)
+            source, source_phase = sm90.advance(source, source_phase, TILE.fp4_stages)
+            stage, phase = sm90.advance(stage, phase, memory.stages)
+        turn += 1
+    if work.splits > 1:
+        sm90.cluster_wait()
+
+
+@gluon.jit
+def _expand_stage(
+    memory: Memory,
+    source: gl.tensor,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    span: gl.tensor,
+    depth: gl.tensor,
+    TILE: gl.constexpr,
+) -> None:
+    """Both tiles are swizzled as TMA does it, which also keeps a warp's 32 rows out of each other's banks."""
+    GROUPS: gl.constexpr = TILE.groups
+    row, codes = 32 * span + sm90.lane(), memory.fp4 + source * TILE.fp4_stage_bytes
+    exponents, scales, are_powers = _read_scales(codes + records.FP4_BYTES + 4 * row, depth, TILE)
+    words = ()
+    for block in gl.static_range(BLOCKS):
+        words += (sm90.load_vector(codes + row * (ROW_BYTES // 2) + 16 * (block ^ (row >> 1 & 3))),)
+    top = lanes.largest(gl.maximum(gl.maximum(exponents[0], exponents[1]), gl.maximum(exponents[2], exponents[3])))
+    least = gl.minimum(gl.minimum(exponents[0], exponents[1]), gl.minimum(exponents[2], exponents[3]))
+    fits = are_powers & (least - top >= LEAST_SHIFT - MOST_SHIFT) & (top > MOST_SHIFT - LEAST_SHIFT) & (top < 255)
+    folds = lanes.where_true(~fits) == 0
+
+    sm90.wait(ring.empty_barrier(memory, stage), phase)
+    target = memory.operands + stage * TILE.operand_bytes + (TILE.rows + row) * ROW_BYTES
+    for block in gl.static_range(BLOCKS):
+        shift = gl.where(folds, exponents[block] - (top - MOST_SHIFT), 0)
+        table = 0x3C383000 + shift * 0x08080800, 0x4C484440 + shift * 0x08080808  # E2M1's magnitudes in E4M3.
+        for half in gl.static_range(2):
+            values = _to_fp8(words[block][2 * half], *table) + _to_fp8(words[block][2 * half + 1], *table)
+            sm90.store_vector(target + 16 * ((2 * block + half) ^ (row & 7)), values)
+    common = gl.where(folds, (top - MOST_SHIFT) << 23, UNFOLDED)
+    for group in gl.static_range(GROUPS):
+        sm90.store_integer(ring.scales(memory, stage, group, TILE) + 4 * (TILE.rows + span), common)
+    if not folds:
+        for block in gl.static_range(BLOCKS):
+            scale = decode_ue8m0(scales[block]).to(gl.int32, bitcast=True) if TILE.fp4 == "words" else scales[block]
+            sm90.store_integer(ring.fine_scales(memory, stage, block, TILE) + 4 * row, scale)
+    sm90.publish_to_copy_engine()
+    sm90.arrive(ring.full_barrier(memory, stage), sm90.lane() == 0)
+    sm90.arrive(memory.base + records.FP4_EMPTY_BARRIERS + 8 * source, sm90.lane() == 0)
+
+
+@gluon.jit
+def _read_scales(address: gl.tensor, depth: gl.tensor, TILE: gl.constexpr) -> tuple[gl.tuple, gl.tuple, gl.tensor]:
+    """A row's biased exponents, its scales as they were stored, and whether those are all powers of two."""
+    exponents, scales, others = (), (), gl.to_tensor(0)
+    word = sm90.load_integer(address)
+    for block in gl.static_range(BLOCKS):
+        if TILE.fp4 == "words":
+            scale = word >> gl.where(depth > block * MX_BLOCK, 8 * block, 0) & 255  # Past K, a byte may be anything.
+            exponents += (scale,)
+        else:
+            scale = sm90.load_integer(address + 4 * COLUMNS * block) if block else word
+            exponents += (scale >> 23 & 255,)
+            others |= scale
+        scales += (scale,)
+    return exponents, scales, (others & ~(255 << 23)) == 0
+
+
+@gluon.jit
+def _to_fp8(codes: gl.tensor, small: gl.tensor, large: gl.tensor) -> gl.tuple:
+    """Eight codes as two words. One permutation looks four magnitudes up, and another spreads their signs."""
+    TEXT: gl.constexpr = """.reg .b32 index, even, signs; and.b32 index, $2, 0x77777777; shl.b32 even, $2, 4;
+        prmt.b32 $0, $3, $4, index; prmt.b32 signs, even, $2, 0xd9c8; lop3.b32 $0, $0, signs, 0x80808080, 0xf8;
+        shr.u32 index, index, 16;
+        prmt.b32 $1, $3, $4, index; prmt.b32 signs, even, $2, 0xfbea; lop3.b32 $1, $1, signs, 0x80808080, 0xf8;"""
+    return gl.inline_asm_elementwise(
+        sm90.scoped(TEXT), "=r,=r,r,r,r", (codes, small, large), (gl.int32,) * 2, is_pure=True, pack=1
+    )
