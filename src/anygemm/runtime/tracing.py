@@ -7,7 +7,7 @@ import torch
 
 from anygemm.core.device import Device
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import UE8M0
+from anygemm.core.formats import FP8, UE8M0
 from anygemm.core.settings import Settings
 from anygemm.core.views import View
 from anygemm.runtime.options import decode, encode
@@ -17,8 +17,11 @@ from anygemm.runtime.program import allocate_results
 if TYPE_CHECKING:
     from anygemm.runtime.operation import Operation
 
-# A call has one of these letters for each of its tensors.
-_ABSENT, _READ, _READ_UE8M0, _WRITTEN = "-", "r", "e", "w"
+# A call has a letter for each of its tensors, in upper case if that is written. 8-bit floats travel as bytes, as
+# Inductor fails on an op that writes and has an argument of a type that the GPU cannot compute with.
+_ABSENT, _PLAIN = "-", "t"
+_BYTE_LETTERS = {FP8: "f", UE8M0: "e"}
+_BYTE_DTYPES = {letter: dtype for dtype, letter in _BYTE_LETTERS.items()}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 operations: dict[str, "Operation"] = {}
@@ -31,23 +34,19 @@ def register(operation: "Operation") -> None:
 
 def call(operation: "Operation", tensors: Sequence[Any], options: tuple[Any, ...]) -> Sequence[torch.Tensor]:
     """Dynamo traces this function."""
-    roles, read, written = "", [], []
+    roles = ""
+    read: list[torch.Tensor] = []
+    written: list[torch.Tensor] = []
     for name, tensor in zip(operation.tensor_names, tensors, strict=True):
         if tensor is None and name in operation.optional:
             roles += _ABSENT
             continue
         if not isinstance(tensor, torch.Tensor):
             raise bad_argument(operation.name, name, "be a tensor", type(tensor).__name__)
+        letter = _BYTE_LETTERS.get(tensor.dtype, _PLAIN)
         plain = tensor.detach() if tensor.requires_grad else tensor
-        if name in operation.writes:
-            roles += _WRITTEN
-            written.append(plain)
-        elif plain.dtype == UE8M0:  # Inductor fails on an op that writes one tensor and reads one of this type.
-            roles += _READ_UE8M0
-            read.append(plain.view(torch.uint8))
-        else:
-            roles += _READ
-            read.append(plain)
+        (written if name in operation.writes else read).append(plain if letter == _PLAIN else plain.view(torch.uint8))
+        roles += letter.upper() if name in operation.writes else letter
     numbers: list[Any] = []
     arguments = operation.name, roles, encode(options, numbers), numbers, read
     for number in numbers:
@@ -58,7 +57,7 @@ def call(operation: "Operation", tensors: Sequence[Any], options: tuple[Any, ...
             return untraced
     if not written:
         return list(torch.ops.anygemm.compute(*arguments))
-    if operation.results is None or roles[operation.tensor_names.index(operation.writes[-1])] == _WRITTEN:
+    if operation.results is None or roles[operation.tensor_names.index(operation.writes[-1])] != _ABSENT:
         torch.ops.anygemm.write(*arguments, written)
         return ()
     return [torch.ops.anygemm.compute_with_scratch(*arguments, written)]
@@ -66,8 +65,12 @@ def call(operation: "Operation", tensors: Sequence[Any], options: tuple[Any, ...
 
 def _tensors(roles: str, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
     reads, writes = iter(read), iter(written)
-    found = [None if role == _ABSENT else next(writes if role == _WRITTEN else reads) for role in roles]
-    return [t.view(UE8M0) if t is not None and role == _READ_UE8M0 else t for role, t in zip(roles, found, strict=True)]
+    tensors: list[torch.Tensor | None] = []
+    for letter in roles:
+        tensor = None if letter == _ABSENT else next(writes if letter.isupper() else reads)
+        dtype = _BYTE_DTYPES.get(letter.lower())
+        tensors.append(tensor if tensor is None or dtype is None else tensor.view(dtype))
+    return tensors
 
 
 def _run(
