@@ -146,6 +146,13 @@ def test_every_pattern_at_full_size(device, k, columns, is_sliced):
         check(logits, k)
 
 
+@pytest.mark.gpu
+def test_a_row_of_the_greatest_length():
+    logits = torch.zeros(1, 1, device="cuda").expand(1, (1 << 31) - (1 << 16))
+    with scoped(tiling=None):
+        assert sorted(anygemm.select_topk(logits, 4)[0].tolist()) == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("sms", [1, 3, 131])
 def test_any_budget_of_sms(device, sms):
     with many_sms(device, 132), anygemm.override(num_sms=sms):

@@ -38,8 +38,8 @@ def select_in_slices(
         row = index // slices
         start, end = row_range(ranges, row // ranges.segment_rows, row % ranges.segment_rows)
         length = _slice_length(end - start, slices, CAPACITY)
-        if index % slices < tl.cdiv(end - start, length):
-            first = index % slices * length
+        first = index % slices * length
+        if first < end - start:
             source = address(logits, 0, row, first if COMPRESSED else start + first)
             size = tl.minimum(length, end - start - first)
             count = _select(source, logits.column_stride, size, held, k, CAPACITY, THREADS, ARCH)
