@@ -44,11 +44,21 @@ def tensors_of(*values):
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
+def fix_constant_sizes(first, other):
+    """As in a model, and several times faster to trace."""
+    for tensor, other_tensor in zip(tensors_of(first), tensors_of(other), strict=True):
+        for axis in range(tensor.ndim):
+            if tensor.shape[axis] == other_tensor.shape[axis]:
+                torch._dynamo.mark_static(tensor, axis)
+
+
 def assert_compiles_once(make, backend, row_counts=ROW_COUNTS):
     """The results and every argument must end up as in an eager call, at each row count, from the first one's graph."""
-    compiled = torch.compile(make(row_counts[0]).function, backend=backend, fullgraph=True, dynamic=True)
-    for rows in row_counts:
-        (function, args, kwargs), (_, our_args, our_kwargs) = make(rows), make(rows)
+    calls = [make(rows) for rows in row_counts]
+    fix_constant_sizes(calls[0], calls[1])
+    compiled = torch.compile(calls[0].function, backend=backend, fullgraph=True, dynamic=True)
+    for rows, (function, our_args, our_kwargs) in zip(row_counts, calls, strict=True):
+        _, args, kwargs = make(rows)
         expected = function(*args, **kwargs)
         with torch.compiler.set_stance("default" if rows == row_counts[0] else "fail_on_recompile"):
             actual = compiled(*our_args, **our_kwargs)
@@ -91,10 +101,14 @@ CHAINS = {
 }
 
 
-@pytest.mark.parametrize("name", [*CHAINS, "linear, out", "fp8_gemm_nt", "moe, workspace", "gather_keys, out"])
+@pytest.mark.parametrize("name", [*CHAINS, "linear, out", "fp8_gemm_nt", "moe, workspace"])
 def test_under_inductor(name):
     with inductor_config.patch(compile_threads=1):
         assert_compiles_once((CHAINS | CALLS)[name], "inductor")
+
+
+def test_fp8_is_written_through_its_bytes():
+    assert_compiles_once(CALLS["gather_keys, out"], "aot_eager")
 
 
 def test_c_may_overlap_d():

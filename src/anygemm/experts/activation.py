@@ -124,8 +124,8 @@ def _plan_activate(
     row_experts: View | None,
     ends: View | None,
     counts: View | None,
-    data: View | None,
-    scales: View | None,
+    out_data: View | None,
+    out_scales: View | None,
     alignment: int,
     activation: Activation,
     block: int,
@@ -145,8 +145,8 @@ def _plan_activate(
     leading, columns = gate_up.shape[:-1], gate_up.shape[-1] // 2
     blocks = ceil_div(columns, scheme.block[1])
     if has_out:
-        data = _checked_part(name, "the data of out", data, (*leading, columns), FP8)
-        scales = _checked_part(name, "the scales of out", scales, (*leading, blocks), torch.float32)
+        data = _checked_part(name, "the data of out", out_data, (*leading, columns), FP8)
+        scales = _checked_part(name, "the scales of out", out_scales, (*leading, blocks), torch.float32)
     else:
         data, scales = _allocate_result(plan, gate_up, counts, scheme.block[1])
     if data.numel and (groups is None or groups.layout.numel):
