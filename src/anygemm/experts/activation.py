@@ -149,7 +149,7 @@ def _plan_activate(
         scales = _checked_part(name, "the scales of out", out_scales, (*leading, blocks), torch.float32)
     else:
         data, scales = _allocate_result(plan, gate_up, counts, scheme.block[1])
-    if data.numel and (groups is None or groups.layout.numel):
+    if data.numel and all(layout is None or layout.numel for layout in (row_experts, ends, counts)):
         views = [gate_up, data, scales]
         if groups is None and all(view.flattened(1) for view in views):
             views = [plan.flatten("gate_up", view) for view in views]
