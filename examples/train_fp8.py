@@ -28,7 +28,7 @@ class Size(NamedTuple):
     steps: int
 
 
-SIZES = {"cpu": Size(width=128, batch=256, steps=200), "cuda": Size(width=256, batch=1024, steps=300)}
+SIZES = {"cpu": Size(width=128, batch=256, steps=400), "cuda": Size(width=256, batch=1024, steps=300)}
 
 
 def bf16_grouped_linear(x: torch.Tensor, weight: torch.Tensor, *, ends: torch.Tensor) -> torch.Tensor:

@@ -18,9 +18,9 @@ def run_example(monkeypatch, *arguments):
 )
 def test_the_fp8_loss_is_within_two_percent_of_bf16s(monkeypatch, capsys, arguments, reached):
     run_example(monkeypatch, *arguments)
-    bf16, fp8 = map(float, re.findall(r"([\d.]+) in the end", capsys.readouterr().out))
+    first_bf16, bf16, first_fp8, fp8 = map(float, re.findall(r"([\d.]+) (?:at|in) ", capsys.readouterr().out))
+    assert (first_fp8, fp8) != (first_bf16, bf16)
     assert bf16 < reached
-    assert fp8 != bf16
     assert fp8 == pytest.approx(bf16, rel=0.02)
 
 

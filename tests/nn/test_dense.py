@@ -83,7 +83,7 @@ def test_autocast_picks_the_result_dtype_and_gradients_keep_theirs(device):
 def test_the_input_is_kept_in_fp8_and_only_for_the_weights_gradient():
     def saved_bytes(x, weight):
         saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None):
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
             nn.linear(x, weight)
         return sum(tensor.nbytes for tensor in saved) - weight.nbytes
 

@@ -8,7 +8,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
-from typing import TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module, Parameter
@@ -45,7 +45,7 @@ def convert(model: Model, *, trainable: bool = False, skip: Skip = (), block: tu
         raise bad_argument(_NAME, "model", "be a torch.nn.Module", type(model).__name__)
     trainable, block = check_flag(_NAME, "trainable", trainable), check_block(_NAME, block)
     is_skipped = _as_filter(skip)
-    names: dict[torch.nn.Linear, list[str]] = defaultdict(list)
+    names: dict[Any, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         is_done = isinstance(module, Linear) and (trainable or module.weight_scale_inv is not None)
         if isinstance(module, torch.nn.Linear) and not is_done:
@@ -60,7 +60,7 @@ def convert(model: Model, *, trainable: bool = False, skip: Skip = (), block: tu
     frozen = {} if trainable else {weight: freeze(weight, block) for weight in {layer.weight for layer in layers}}
     for layer in layers:
         layer.__class__ = Linear  # Hooks, and every reference to the module, stay valid.
-        cast(Linear, layer)._adopt(block, frozen.get(layer.weight))
+        layer._adopt(block, frozen.get(layer.weight))
     for obstacle in dict.fromkeys(obstacles.values()):
         left = ", ".join(names[layer][0] or "the model" for layer in obstacles if obstacles[layer] == obstacle)
         logger.warning("%s: not converted, as %s: %s. Pass them in skip to silence this.", _NAME, obstacle, left)
@@ -88,7 +88,8 @@ def _find_obstacles(model: Module, layers: list[torch.nn.Linear], trainable: boo
 
     converted = set(layers) - set(obstacles)
     for parent in model.modules():
-        read = _children_whose_weight_is_read(type(parent))
+        kind: type = type(parent)
+        read = _children_whose_weight_is_read(kind)
         for name, child in parent.named_modules(remove_duplicate=False) if read else ():
             if child in converted and name.rpartition(".")[2] in read:
                 obstacles[child] = "their parents read their weights"
@@ -99,7 +100,7 @@ def _find_obstacles(model: Module, layers: list[torch.nn.Linear], trainable: boo
 
 
 @functools.lru_cache(maxsize=256)
-def _children_whose_weight_is_read(parent: type[Module]) -> frozenset[str]:
+def _children_whose_weight_is_read(parent: type) -> frozenset[str]:
     """Each `child` of a `child.weight` in the class's `forward`, or in a method that this names."""
     children, seen, pending = set(), set(), ["forward"]
     while pending:
@@ -111,7 +112,7 @@ def _children_whose_weight_is_read(parent: type[Module]) -> frozenset[str]:
     return frozenset(children)
 
 
-def _definitions(parent: type[Module], name: str) -> Iterator[CodeType]:
+def _definitions(parent: type, name: str) -> Iterator[CodeType]:
     """Those of base classes too, which `super()` may call."""
     for base in set(parent.__mro__) - set(Module.__mro__):
         member = vars(base).get(name)
