@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.hopper import accumulation, promotion, ring, split_k, unfolded
+from anygemm.gemm.hopper import accumulation, promotion, ring, split_k
 from anygemm.gemm.hopper.records import Memory, Seat, State, Work
 from anygemm.primitives import sm90, wgmma
 
@@ -20,9 +20,7 @@ def consume(
     TILE: gl.constexpr,
 ) -> None:
     """`EPILOGUE(output, totals, place, memory, warp, PASS, TILE)` stores one pass; the later ones are still whole."""
-    MULTIPLY: gl.constexpr = (
-        unfolded.multiply if TILE.fp4 is not None else promotion.multiply if TILE.is_scaled else accumulation.multiply
-    )
+    MULTIPLY: gl.constexpr = promotion.multiply if TILE.is_scaled else accumulation.multiply
     PASSES: gl.constexpr = TILE.passes
     BANKS: gl.constexpr = TILE.banks if TILE.is_scaled else 0
     UNROLL: gl.constexpr = TILE.unroll
@@ -77,7 +75,10 @@ def _stand_by(
     """A warpgroup with no live row passes its stages and its turns on, and leaves the tensor cores to the other."""
     for remaining in range(blocks - 1, -1, -1):
         sm90.arrive(seat.releases + 8 * stage, seat.is_releaser)
-        ring.pass_turns(seat.warp, TILE)
+        if TILE.takes_turns:
+            for _ in gl.static_range(TILE.passes * TILE.groups):
+                sm90.wait_for_turn(seat.warp >> 2)
+                sm90.give_turn(1 - (seat.warp >> 2))
         stage, phase = sm90.advance(stage, phase, memory.stages)
         sm90.wait(ring.full_barrier(memory, stage), phase, remaining == 0)
     return stage, phase

@@ -8,7 +8,7 @@ All else that a warp has to do is placed under an MMA of its own, and that inclu
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.hopper import ring
+from anygemm.gemm.hopper import ring, unfolded
 from anygemm.gemm.hopper.records import Memory, Seat, State
 from anygemm.primitives import sm90, wgmma
 
@@ -49,12 +49,24 @@ def multiply(
                 sm90.wait(ring.full_barrier(memory, stage), phase, remaining == 0 if new == PRODUCTS - 1 else 0)
         for old in gl.static_range(max(new - BANKS + 1, 0), new - BANKS + 2):  # The oldest in flight, if any is due.
             partial = wgmma.finish(banks[old % BANKS], min(new, PRODUCTS - 1) - old)
+            total = totals[old % PER_BLOCK // GROUPS]
+            if TILE.fp4 is not None and unfolded.is_needed(scales[old][1]):  # Rare, so the product was tried anyway.
+                total, partial = unfolded.add_products(
+                    total, partial, scales[old][0], memory, stages[old], seat.warp, old % GROUPS, TILE
+                )
+                _release(seat, stages[old], old, PER_BLOCK)
+            else:
+                _release(seat, stages[old], old, PER_BLOCK)
+                total = _promote(total, partial, *scales[old], TILE)
             banks = _replace(banks, old % BANKS, partial)
-            if old % PER_BLOCK == PER_BLOCK - 1:
-                sm90.arrive(seat.releases + 8 * stages[old], seat.is_releaser)
-            total = _promote(totals[old % PER_BLOCK // GROUPS], partial, *scales[old], TILE)
             totals = _replace(totals, old % PER_BLOCK // GROUPS, total)
     return State(totals, banks, stage, phase)
+
+
+@gluon.jit
+def _release(seat: Seat, stage: gl.tensor, PRODUCT: gl.constexpr, PER_BLOCK: gl.constexpr) -> None:
+    if PRODUCT % PER_BLOCK == PER_BLOCK - 1:
+        sm90.arrive(seat.releases + 8 * stage, seat.is_releaser)
 
 
 @gluon.jit

@@ -74,15 +74,6 @@ def fine_scales(memory: Memory, stage: gl.tensor, block: gl.tensor, TILE: gl.con
 
 
 @gluon.jit
-def pass_turns(warp: gl.tensor, TILE: gl.constexpr) -> None:
-    """A warpgroup takes a stage's turns without using them."""
-    if TILE.takes_turns:
-        for _ in gl.static_range(TILE.passes * TILE.groups):
-            sm90.wait_for_turn(warp >> 2)
-            sm90.give_turn(1 - (warp >> 2))
-
-
-@gluon.jit
 def is_clustered(work: Work) -> gl.tensor:
     return work.splits * work.sharers > 1
 
