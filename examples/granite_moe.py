@@ -1,10 +1,12 @@
-"""Quantise a Granite MoE model's experts to FP8, run them through `anygemm.moe`, and compare perplexities.
+"""Quantise a Granite MoE model's experts to FP8 and MXFP4, run them through `anygemm.moe`, and compare perplexities.
 
 Needs the extra `anygemm[examples]`. The default text is from Isaac Newton's Opticks (1730), in the public domain.
 """
 
 import argparse
+import contextlib
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -16,23 +18,31 @@ import anygemm
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = Path(__file__).with_name("opticks.txt")
 WINDOW = 2048  # Tokens that are scored together.
+FORMATS = {"FP8": {"block": (128, 128)}, "MXFP4": {"dtype": torch.float4_e2m1fn_x2}}
 
 
-class FP8Experts(torch.nn.Module):
+class QuantizedExperts(torch.nn.Module):
     """Takes the place of a layer's experts. The model's own router still chooses among them."""
 
-    def __init__(self, experts: GraniteMoeExperts) -> None:
+    def __init__(self, experts: GraniteMoeExperts, format_name: str) -> None:
         super().__init__()
-        self.w13 = anygemm.quantize(experts.gate_up_proj, block=(128, 128))
-        self.w2 = anygemm.quantize(experts.down_proj, block=(128, 128))
+        self.w13 = anygemm.quantize(experts.gate_up_proj, **FORMATS[format_name])
+        self.w2 = anygemm.quantize(experts.down_proj, **FORMATS[format_name])
 
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         return anygemm.moe(x, self.w13, self.w2, topk_ids, topk_weights.float())
 
 
-def quantize_experts(model: PreTrainedModel) -> None:
-    for layer in model.model.layers:
-        layer.block_sparse_moe.experts = FP8Experts(layer.block_sparse_moe.experts)
+@contextlib.contextmanager
+def quantized_experts(model: PreTrainedModel, format_name: str) -> Iterator[None]:
+    originals = {layer.block_sparse_moe: layer.block_sparse_moe.experts for layer in model.model.layers}
+    try:
+        for block, experts in originals.items():
+            block.experts = QuantizedExperts(experts, format_name)
+        yield
+    finally:
+        for block, experts in originals.items():
+            block.experts = experts
 
 
 @torch.inference_mode()
@@ -67,9 +77,10 @@ def main() -> None:
     print(f"{options.model} on {device}, {len(tokens)} tokens of {options.text.name}", flush=True)
     before = perplexity(model, tokens)
     print(f"perplexity, unquantised: {before:.3f}", flush=True)
-    quantize_experts(model)
-    after = perplexity(model, tokens)
-    print(f"perplexity, FP8 experts: {after:.3f} ({after / before - 1:+.2%})")
+    for format_name in FORMATS:
+        with quantized_experts(model, format_name):
+            after = perplexity(model, tokens)
+        print(f"perplexity, {format_name} experts: {after:.3f} ({after / before - 1:+.2%})", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ from planning import empty, plan
 SMALL = {"model_type": "qwen3", "hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 2}
 SMALL |= {"num_key_value_heads": 2}
 
+NVFP4_EXPERTS = {"quantization_config": {"quant_algo": "NVFP4", "exclude_modules": ["*self_attn*"]}}
+
 
 def lines(result):
     return [re.sub(r" {2,}", " | ", line.strip()) for line in result.output.splitlines()]
@@ -57,11 +59,18 @@ def test_doctor_tells_of_a_slow_path(run, tmp_path, strict, verdict):
     assert "experts: scale blocks of 16 along K are too fine" in result.output
 
 
-def test_doctor_fails_on_mxfp4_experts(run, tmp_path):
+def test_doctor_finds_a_back_end_for_mxfp4_experts(run, tmp_path):
     save(tmp_path, V4_PRO)
     result = run("doctor --model . --tp 8 --target sm90")
+    assert result.exit_code == 0
+    assert "experts | 384 x (768, 7168) (7168, 384), top 6 of 384 | 1x32 | hopper" in lines(result)
+
+
+def test_doctor_fails_on_nvfp4_experts(run, tmp_path):
+    save(tmp_path, QWEN3_30B | NVFP4_EXPERTS)
+    result = run("doctor --model . --target sm90")
     assert result.exit_code == 1
-    assert "experts | 384 x (768, 7168) (7168, 384), top 6 of 384 | none: MXFP4 is not supported yet" in lines(result)
+    assert "experts | 128 x (1536, 2048) (2048, 768), top 8 of 128 | none: NVFP4 is not supported" in lines(result)
     assert result.output.endswith("cannot run this model's experts\n")
 
 
@@ -106,11 +115,11 @@ def test_warmup_has_nothing_to_do_for_another_format(run, tmp_path, cache):
 
 def test_warmup_leaves_kernels_that_another_process_finds(run, tmp_path, cache, monkeypatch):
     """Every layer that has kernels gets one small one in place of its own."""
-    save(tmp_path, QWEN3_30B | {"expert_dtype": "fp4"})
+    save(tmp_path, QWEN3_30B | NVFP4_EXPERTS)
     monkeypatch.setattr(warmup, "serving_calls", lambda *_: [partial(anygemm.quantize, empty(4, 128))])
     result = run("warmup --model . --target sm90")
     assert result.exit_code == 0, result.output
-    assert "No kernels for experts: MXFP4 is not supported yet." in result.output
+    assert "No kernels for experts: NVFP4 is not supported." in result.output
     assert f"1 kernels for H100 are in {cache}: 1 new" in result.output
 
     monkeypatch.setattr(compiler, "_compile", lambda *_: pytest.fail("the cache missed"))

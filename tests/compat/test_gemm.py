@@ -203,7 +203,7 @@ def _zeros(*shape, dtype=torch.bfloat16):
     return torch.zeros(shape, dtype=dtype)
 
 
-_FP4 = _zeros(8, 128, dtype=torch.int8), _zeros(8, 2, dtype=torch.int32)
+_FP4 = _zeros(8, 256, dtype=torch.int8), _zeros(8, 4, dtype=torch.int32)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ _FP4 = _zeros(8, 128, dtype=torch.int8), _zeros(8, 2, dtype=torch.int32)
         ({"alpha": "half"}, "alpha to be a number.* got 'half'"),
         ({"alpha": 1e39}, "alpha to be a number that is finite in FP32"),
         ({"epilogue": "identity"}, "epilogue to be None"),
-        ({"b": _FP4}, "data of b .*does not support FP4.* got torch.int8"),
+        ({"b": _FP4}, "b to have K = 256 .* FP4 with K = 512"),
         ({"a": _zeros(2, 256)}, r"a to be a pair \(data, scales\), got Tensor"),
         ({"a": (_zeros(4, 256), _zeros(4, 2, dtype=torch.float32))}, "data of a to have dtype"),
         ({"a": (_zeros(4, 256, dtype=oracle.FP8), None)}, "scales of a to be a tensor"),

@@ -143,7 +143,7 @@ def _ints(*shape, dtype=torch.int32):
         ("ends", {"use_psum_layout": False}, r"grouped_layout to have shape \[132\], one for each row"),
         ("ends", {"use_psum_layout": "yes"}, "use_psum_layout to be True or False"),
         ("ends", {"grouped_layout": _ints(2, dtype=torch.int64)}, "grouped_layout to have dtype torch.int32"),
-        ("ends", {"b": (_ints(2, 8, 64, dtype=torch.int8), _ints(2, 8, 1))}, "does not support FP4"),
+        ("ends", {"b": (_ints(2, 8, 128, dtype=torch.int8), _ints(2, 8, 2))}, "K = 256 .* FP4 values"),
         ("ends", {"b": oracle.random_pair((2, 8, 256), (128, 128), CPU)}, "a to have K = 256 like b"),
         ("ends", {"recipe": (1, 1, 128)}, r"scales of b to have shape \[2, 8, 1\]"),
     ],

@@ -182,7 +182,7 @@ _A, _B = (pair_by_group(Runs([128, 256]), rows, 128, "cpu", 0, is_flat=True)[0] 
         ({"a": (_A[0], _A[1][:, :2])}, "scales of a to number 4 across K and 3 to 6 along it"),
         ({"a": (_A[0], _A[1].repeat(1, 4))}, "scales of a to number"),
         ({"a": (_A[0], _A[1].int())}, "both be packed or neither"),
-        ({"a": (_A[0].view(torch.int8), _A[1])}, "does not support FP4"),
+        ({"a": (_A[0].view(torch.int8), _A[1])}, "data of a to have dtype torch.float8_e4m3fn, got"),
         ({"c": torch.empty(2, 4, 8).half()}, "c, like d, to have dtype"),
         ({"epilogue": "identity"}, "epilogue to be None"),
     ],

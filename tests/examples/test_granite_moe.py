@@ -30,13 +30,15 @@ def model():
     return transformers.GraniteMoeForCausalLM(config).to(device, torch.bfloat16).eval().requires_grad_(False)
 
 
-def test_every_layer_gives_what_its_own_experts_gave(example, model):
+@pytest.mark.parametrize(("format_name", "least", "most"), [("FP8", 0.01, 0.1), ("MXFP4", 0.1, 0.3)])
+def test_every_layer_gives_what_its_own_experts_gave(example, model, format_name, least, most):
     x = torch.randn(2, 10, 256).to(model.device, torch.bfloat16)
     blocks = [layer.block_sparse_moe for layer in model.model.layers]
     expected = [block(x).float() for block in blocks]
-    example.quantize_experts(model)
-    for block, before in zip(blocks, expected, strict=True):
-        assert 0.01 < (block(x) - before).norm() / before.norm() < 0.1
+    with example.quantized_experts(model, format_name):
+        for block, before in zip(blocks, expected, strict=True):
+            assert least < (block(x) - before).norm() / before.norm() < most
+    assert torch.equal(blocks[0](x).float(), expected[0])
 
 
 def test_perplexity_scores_each_token_once(example, model, monkeypatch):

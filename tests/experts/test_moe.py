@@ -189,7 +189,7 @@ def scratch(size):
         (lambda layer: {"x": layer.x.to(FP8)}, "x, unless it is a pair"),
         (lambda layer: {"w13": layer.w13[0]}, "w13 to be a pair"),
         (lambda layer: {"w13": [part[0] for part in layer.w13]}, r"w13 to have shape \[local experts, 2I, H\]"),
-        (lambda layer: {"w2": [part[:2] for part in layer.w2]}, r"w2 to have shape \[4, 160, 128\].*got \[2, "),
+        (lambda layer: {"w2": [part[:2] for part in layer.w2]}, r"w2 to have shape \[4, 160, 128\].*got shape \[2, "),
         (lambda layer: {"topk_ids": layer.topk_ids[:3]}, r"topk_ids to have shape \[9, top-k\]"),
         (lambda layer: {"topk_ids": layer.topk_weights}, "topk_ids to have dtype"),
         (lambda layer: {"topk_weights": layer.topk_weights[:, :1]}, r"topk_weights to have shape \[9, 2\]"),

@@ -20,7 +20,9 @@ BAD_CALLS = {
     "x, unless it is a pair .* got torch.float8_e4m3fn": {"x": X[0]},
     "x, unless it is a pair .* got torch.float64": {"x": X[0].double()},
     "x.* at least 1 dimension": {"x": torch.tensor(1.0)},
-    "data of x to have dtype torch.float8_e4m3fn, got torch.float8_e5m2": {"x": (X[0].view(torch.float8_e5m2), X[1])},
+    "data of x to have dtype torch.float8_e4m3fn or .*, got torch.float8_e5m2": {
+        "x": (X[0].view(torch.float8_e5m2), X[1])
+    },
     "data of x .* got torch.float8_e4m3fnuz": {"x": (X[0].view(torch.float8_e4m3fnuz), X[1])},
     "scales of x to have dtype .* got torch.float16": {"x": (X[0], X[1].half())},
     r"scales of x to split its shape \[4, 256\] .* got shape \[4, 3\]": {"x": (X[0], torch.ones(4, 3))},

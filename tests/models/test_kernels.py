@@ -47,6 +47,20 @@ def test_experts_that_are_split_inside_a_block_plan_for_blackwell(tmp_path):
     assert needed.keys() <= warmed(model._replace(layers=model.layers[-1:]), device).keys()
 
 
+@pytest.mark.parametrize("target", ["sm90", "sm80"])
+def test_mxfp4_experts_need_no_other_kernel(tmp_path, target):
+    model, device = configs.describe(tmp_path, configs.KIMI_K3, 8), TARGETS[target]
+    ready = warmed(model._replace(layers=[layer for layer in model.layers if layer.name == "experts"]), device)
+    w13, w2 = (
+        (empty(896, n, k // 2, dtype=torch.uint8), empty(896, n, k // 32, dtype=torch.uint8))
+        for n, k in ((768, 3584), (3584, 384))
+    )
+    for rows in (1, 37, 900, 5000):
+        x, ids = empty(rows, 3584, dtype=model.dtype), empty(rows, 16, dtype=torch.int32)
+        layer = functools.partial(anygemm.moe, x, w13, w2, ids, empty(rows, 16), activation=anygemm.SiTU())
+        assert kernels_of([layer], device).keys() <= ready.keys()
+
+
 def test_blackwell_is_ready_for_scales_that_are_packed_by_row(tmp_path):
     model, device = configs.describe(tmp_path, {"model_type": "qwen3"}), TARGETS["sm100"]
     ready = warmed(model._replace(layers=model.layers[1:2]), device)

@@ -168,11 +168,16 @@ def test_blocks_follow_the_checkpoint(tmp_path, quantization, block):
     )
 
 
+@pytest.mark.parametrize("config", [V4_PRO, KIMI_K3])
+def test_only_the_experts_are_mxfp4(tmp_path, config):
+    layers = by_name(describe(tmp_path, config, 8))
+    assert not layers["q_b"].weight.storage.is_fp4
+    assert layers["experts"].w13.storage == layers["experts"].w2.storage == ("MXFP4", (1, 32), True, True)
+
+
 @pytest.mark.parametrize(
     ("config", "dense", "experts"),
     [
-        (V4_PRO, None, "MXFP4"),
-        (KIMI_K3, None, "MXFP4"),
         (V3 | {"quantization_config": {"quant_method": "awq"}}, "AWQ", "AWQ"),
         (V3 | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4", "NVFP4"),
         (V3 | {"quantization_config": scheme(num_bits=8, type="int")}, "INT8", "INT8"),

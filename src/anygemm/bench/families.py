@@ -10,6 +10,7 @@ from anygemm.bench.bf16 import DenseBf16, GroupedBf16
 from anygemm.bench.case import Case
 from anygemm.bench.cold_sweep import ColdSweep
 from anygemm.bench.dense import Dense
+from anygemm.bench.fp4 import MaskedFp4
 from anygemm.bench.grouped import Grouped
 from anygemm.bench.host_time import HostTime
 from anygemm.bench.indexer import Paged, Prefill
@@ -48,6 +49,8 @@ _LAYERS = (
 _PREFILL = ((2048, 8192, 64), (8192, 65536, 64), (2048, 8192, 32), (64, 65536, 64))
 _PAGED = ((256, 1, 8192), (256, 2, 8192), (64, 4, 16384), (4, 1, 65536), (16, 1, 4096))
 _BF16 = ((4096, 4096, 7168), (4096, 7168, 2048), (32, 4096, 7168), (128, 256, 7168))
+_FP4_DECODE = ((32, 8, 6144, 3584), (32, 20, 3584, 3072), (48, 20, 6144, 7168))
+_FP4_PREFILL = ((8, 1024, 6144, 3584), (32, 192, 7168, 3072))
 _TOP_K = 2048
 
 
@@ -62,6 +65,8 @@ FAMILIES: dict[str, list[Case]] = {
     "contiguous": [Grouped("row_experts", *shape) for shape in _CONTIGUOUS],
     "psum": [Grouped("ends", *shape) for shape in _CONTIGUOUS],
     "masked": [Grouped("counts", *shape) for shape in _MASKED],
+    "fp4-decode": [MaskedFp4("counts", *shape) for shape in _FP4_DECODE],
+    "fp4-prefill": [MaskedFp4("counts", *shape) for shape in _FP4_PREFILL],
     "wgrad": [WeightGradient(4096, 4096, 7168), WeightGradient(7168, 4096, 2048)],
     "k-grouped": [KGrouped(8, 4096, 7168, 4096)],
     "bf16": [DenseBf16(*shape) for shape in _BF16],

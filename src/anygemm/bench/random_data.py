@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
-from anygemm.compat import get_mn_major_tma_aligned_tensor
-from anygemm.core.formats import FP8, FP8_MAX, Quantized
+from anygemm.compat import get_mn_major_tma_aligned_tensor, transform_sf_into_required_layout
+from anygemm.core.formats import FP4, FP8, FP8_MAX, MX_BLOCK, Quantized
 from anygemm.core.integers import ceil_div
+from anygemm.quant.functions import quantize
 
 HEAD_SIZE = 128
 PAGE_SIZE = 64
@@ -27,6 +28,18 @@ def random_weights(experts: int, n: int, k: int, generator: torch.Generator) -> 
     """In blocks of 128x128. Products with values of about 1 are about 1, where activations are not linear."""
     scales = _random_scales((experts, ceil_div(n, 128), ceil_div(k, 128)), k**-0.5, generator)
     return Quantized(_random_fp8((experts, n, k), generator), scales)
+
+
+def random_fp4_weights(experts: int, n: int, k: int, generator: torch.Generator) -> Quantized:
+    """MXFP4 of normal values whose rows differ up to threefold, with the scales laid out as engines load them."""
+    data, exponents = [], []
+    for _ in range(experts):
+        sizes = _random_scales((n, 1), _DEVIATION * k**-0.5, generator)
+        pair = quantize(random_bf16((n, k), generator) * sizes, dtype=FP4)
+        data.append(pair.data.view(torch.int8))
+        exponents.append(pair.scales.view(torch.uint8))
+    scales = transform_sf_into_required_layout(torch.stack(exponents), n, k, (1, MX_BLOCK), experts)
+    return Quantized(torch.stack(data), scales)
 
 
 def random_queries(rows: int, heads: int, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:

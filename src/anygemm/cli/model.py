@@ -46,7 +46,7 @@ def print_heading(model: Model, tp: int, ep: int) -> None:
 
 def refusal(layer: Layer) -> str | None:
     found = unsupported_format(layer)
-    return found and f"{found} is not supported{' yet' if found == 'MXFP4' else ''}"
+    return found and f"{found} is not supported"
 
 
 def print_layers(model: Model, device: Device) -> list[str]:

@@ -56,6 +56,7 @@ from anygemm.compat.indexer import (
 )
 from anygemm.compat.k_grouped import (
     k_grouped_bf16_gemm_tn_contiguous,
+    k_grouped_fp4_gemm_nt_contiguous,
     k_grouped_fp8_gemm_nt_contiguous,
     k_grouped_fp8_gemm_tn_contiguous,
 )

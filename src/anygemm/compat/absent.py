@@ -3,7 +3,7 @@
 from typing import NoReturn
 
 NAMES_BY_REASON = {
-    "anygemm does not multiply FP4": ("cublaslt_nvfp4_gemm_nt", "k_grouped_fp4_gemm_nt_contiguous"),
+    "anygemm does not read NVFP4's E4M3 scales": ("cublaslt_nvfp4_gemm_nt",),
     "anygemm has no Mega MoE": (
         "MegaMoECombineEpilogue",
         "NVFP4SymmBuffer",

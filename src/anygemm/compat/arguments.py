@@ -7,9 +7,10 @@ import torch
 
 from anygemm.compat.recipes import Block, Recipe, stored_block
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FP8, check_dtype, describe_operand
+from anygemm.core.formats import FP4_DTYPES, FP4_PAIRS, FP8, check_dtype, describe_operand
 from anygemm.core.views import View
 from anygemm.gemm.problem import Factor, Unscaled
+from anygemm.quant import e2m1
 from anygemm.runtime.operation import Operation, Planner
 from anygemm.runtime.plan import Plan
 
@@ -17,7 +18,6 @@ from anygemm.runtime.plan import Plan
 Sharing = Literal["nothing", "storage", "address"]
 
 _SCALES = ("the scales of a", "the scales of b")
-_FP4_DTYPES = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
 
 
 def define(
@@ -40,8 +40,28 @@ def refuse_given(operation: str, **unsupported: object) -> None:
 
 
 def refuse_fp4(operation: str, name: str, data: View) -> None:
-    if data.dtype in _FP4_DTYPES:
-        raise bad_argument(operation, name, f"be {FP8}, as anygemm does not support FP4", data.dtype)
+    if data.dtype in FP4_DTYPES:
+        raise bad_argument(operation, name, f"be {FP8}, as this function does not support FP4", data.dtype)
+
+
+def paired_along_k(plan: Plan, name: str, data: View, k_first: bool = False) -> View:
+    """DeepGEMM pairs FP4 codes along whichever axis is contiguous. Kernels need them paired along K."""
+    if data.dtype not in FP4_DTYPES or data.ndim < 2:
+        return data
+    k_last = data.transposed() if k_first else data
+    (*groups, pairs, k), (*_, row_stride, k_stride) = k_last.shape, k_last.strides
+    if k_stride == 1 or row_stride != 1 or k < 2:
+        return data
+    if k % 2:
+        raise bad_argument(plan.operation, f"the data of {name}", "have an even K in FP4", f"shape {list(data.shape)}")
+    plan.miss_tuned_path(f"{name} is FP4 that is not contiguous along K, so each call repacks it", "Store it K-major")
+    copy = plan.allocate((*groups, 2 * pairs, k // 2), FP4_PAIRS)
+    plan.compute(f"pair the codes of {name} along K in PyTorch", _transpose_codes, copy, k_last.transposed())
+    return copy.transposed() if k_first else copy
+
+
+def _transpose_codes(out: torch.Tensor, pairs: torch.Tensor) -> None:
+    out.copy_(e2m1.transpose(pairs))
 
 
 def hashable_recipes(recipe: Recipe | None, recipe_a: Recipe | None, recipe_b: Recipe | None) -> tuple[Any, ...]:
@@ -65,7 +85,6 @@ def describe_matrices(
     data_name = name if scales is None else f"the data of {name}"
     if scales is None:
         check_dtype(operation, name, data.dtype, (torch.bfloat16,))
-    refuse_fp4(operation, data_name, data)
     if data.ndim != rank:
         raise bad_argument(operation, data_name, f"have {rank} dimensions", f"shape {list(data.shape)}")
     if k_first:

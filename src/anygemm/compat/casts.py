@@ -94,6 +94,7 @@ def _plan_cast_back(plan: Plan, x: View, sf: View, gran_k: int, use_packed_ue8m0
     name = plan.operation
     scale_dtype = _scale_dtype(name, use_packed_ue8m0)
     check_dtype(name, f"sf, as use_packed_ue8m0 is {use_packed_ue8m0},", sf.dtype, (scale_dtype,))
+    check_dtype(name, "the data of x", x.dtype, (FP8,))
     block = (1,) * (x.ndim - 1) + (check_granularity(name, "gran_k", gran_k),)
     return (plan_dequantize(plan, "x", describe_operand(name, "x", x, sf, block), torch.float32),)
 

@@ -2,7 +2,15 @@
 
 import torch
 
-from anygemm.compat.arguments import Sharing, define, describe_addend, describe_matrices, refuse_given, with_sharing
+from anygemm.compat.arguments import (
+    Sharing,
+    define,
+    describe_addend,
+    describe_matrices,
+    refuse_fp4,
+    refuse_given,
+    with_sharing,
+)
 from anygemm.compat.recipes import Recipe, operand_blocks
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, check_output, split_pair
@@ -85,6 +93,9 @@ def _plan(
     if not isinstance(expr, str) or expr not in known:
         raise bad_argument(name, "expr", f"be one of {', '.join(map(repr, known))}", repr(expr))
     (batch, m, n, k), (a_axes, b_axes, d_axes) = list(known[expr]), expr.replace("->", ",").split(",")
+    if a_scales is not None:
+        refuse_fp4(name, "the data of a", a_data)
+        refuse_fp4(name, "the data of b", b_data)
     sizes = _sizes(name, {"a": (a_axes, a_data), "b": (b_axes, b_data)})
     check_output(name, "d", d, tuple(sizes[axis] for axis in d_axes))
     a_block, b_block = operand_blocks(name, recipe, None, None)

@@ -11,13 +11,10 @@ from anygemm.compat.recipes import check_granularity
 from anygemm.compat.ue4m3 import SMALLEST_UE4M3, cast_to_ue4m3, pack_ue4m3_to_int
 from anygemm.compat.ue8m0 import ceil_to_ue8m0, pack_ue8m0_to_int, unpack_ue8m0_from_int
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FLOAT_DTYPES, PACKED_UE8M0, SCALES_PER_WORD
+from anygemm.core.formats import FLOAT_DTYPES, FP4_DTYPES, FP4_MAX, PACKED_UE8M0, SCALES_PER_WORD
 from anygemm.core.integers import ceil_div
 from anygemm.core.settings import check_flag, is_number
-
-_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_SIGN = 8
-_BYTES = (torch.int8, torch.uint8)
+from anygemm.quant import e2m1
 
 
 def per_token_cast_to_fp4(
@@ -30,7 +27,7 @@ def per_token_cast_to_fp4(
     if check_flag(name, "use_packed_ue8m0", use_packed_ue8m0) and not use_ue8m0:
         raise bad_argument(name, "use_ue8m0", "be True, as only powers of two can be packed", use_ue8m0)
     largest = blocks.abs().amax(-1).clamp(min=SMALLEST_AMAX)
-    scales = largest / torch.full_like(largest, _MAGNITUDES[-1])  # Exact on a GPU too, unlike `/ 6`.
+    scales = largest / torch.full_like(largest, FP4_MAX)  # Exact on a GPU too, unlike `/ 6`.
     if use_ue8m0:
         scales = ceil_to_ue8m0(scales)
     data = _encode(blocks * scales.reciprocal()[..., None], x.shape[-1], ties_to_even=False)
@@ -58,7 +55,7 @@ def per_token_cast_to_nvfp4(
     outer = 1.0 if global_scale is None else global_scale
     if not (is_number(outer) and 0 < outer < math.inf):
         raise bad_argument(name, "global_scale", "be None or a positive, finite number", repr(global_scale))
-    wanted = blocks.abs().amax(-1) * (1 / _MAGNITUDES[-1]) * (1 / outer)
+    wanted = blocks.abs().amax(-1) * (1 / FP4_MAX) * (1 / outer)
     scales = cast_to_ue4m3(wanted.clamp(min=SMALLEST_UE4M3))
     data = _encode(blocks / (scales * outer)[..., None], x.shape[-1], ties_to_even=True)
     return data, pack_ue4m3_to_int(scales) if is_packed else scales.contiguous()
@@ -69,7 +66,7 @@ def cast_back_from_fp4(
 ) -> torch.Tensor:
     """The FP32 values of a result of `per_token_cast_to_fp4`, or of an NVFP4 cast with FP32 scales."""
     name = "cast_back_from_fp4"
-    check_tensor(name, "packed", packed, _BYTES, min_ndim=1)
+    check_tensor(name, "packed", packed, FP4_DTYPES, min_ndim=1)
     is_packed = check_flag(name, "use_packed_ue8m0", use_packed_ue8m0)
     check_tensor(name, f"sf, as use_packed_ue8m0 is {is_packed},", sf, (PACKED_UE8M0 if is_packed else torch.float32,))
     block, length = check_granularity(name, "gran_k", gran_k), 2 * packed.shape[-1]
@@ -77,15 +74,15 @@ def cast_back_from_fp4(
     if list(sf.shape) != shape:
         raise bad_argument(name, "sf", f"have shape {shape} for rows of {length} in blocks of {block}", list(sf.shape))
     scales = unpack_ue8m0_from_int(sf) if is_packed else sf
-    return _decode(_split_bytes(packed)) * scales.repeat_interleave(block, -1)[..., :length]
+    return e2m1.decode(packed).float() * scales.repeat_interleave(block, -1)[..., :length]
 
 
 def transpose_packed_fp4(a: torch.Tensor) -> torch.Tensor:
     """The codes of an [M, K] matrix, stored as [M, K / 2], as those of its transpose: [K, M / 2]."""
-    check_tensor("transpose_packed_fp4", "a", a, _BYTES, min_ndim=2)
+    check_tensor("transpose_packed_fp4", "a", a, FP4_DTYPES, min_ndim=2)
     if a.shape[-2] % 2:
         raise bad_argument("transpose_packed_fp4", "a", "have an even number of rows", f"shape {list(a.shape)}")
-    return _join_bytes(_split_bytes(a).mT).view(a.dtype)
+    return e2m1.transpose(a).view(a.dtype)
 
 
 def _blocks(operation: str, x: torch.Tensor, gran_k: int) -> torch.Tensor:
@@ -99,27 +96,4 @@ def _blocks(operation: str, x: torch.Tensor, gran_k: int) -> torch.Tensor:
 
 
 def _encode(blocks: torch.Tensor, length: int, ties_to_even: bool) -> torch.Tensor:
-    """A code counts the midpoints below its value. A table to search would have to be copied from the host."""
-    values = blocks.flatten(-2)[..., :length]
-    size = values.abs()
-    codes = torch.zeros_like(values, dtype=torch.uint8)
-    for code in range(1, len(_MAGNITUDES)):
-        midpoint = (_MAGNITUDES[code - 1] + _MAGNITUDES[code]) / 2
-        codes = codes + (size >= midpoint if ties_to_even and code % 2 == 0 else size > midpoint)
-    return _join_bytes(torch.where((values < 0) & (codes > 0), codes + _SIGN, codes)).view(torch.int8)
-
-
-def _decode(codes: torch.Tensor) -> torch.Tensor:
-    """In halves, the magnitudes rise by 1 up to code 4, then by 2, and last by 4."""
-    index = (codes % _SIGN).to(torch.int8)
-    halves = index + (index - 4).clamp(min=0) + 2 * (index == 7).to(torch.int8)
-    return torch.where(codes >= _SIGN, -halves, halves).float() / 2
-
-
-def _join_bytes(codes: torch.Tensor) -> torch.Tensor:
-    return (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous()
-
-
-def _split_bytes(packed: torch.Tensor) -> torch.Tensor:
-    unsigned = packed.view(torch.uint8)
-    return torch.stack([unsigned & 0xF, unsigned >> 4], -1).flatten(-2)
+    return e2m1.encode(blocks.flatten(-2)[..., :length], ties_to_even).view(torch.int8)

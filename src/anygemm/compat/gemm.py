@@ -1,4 +1,4 @@
-"""The dense GEMMs in FP8 and BF16, in DeepGEMM's four operand orders."""
+"""The dense GEMMs in FP8, FP4 and BF16, in DeepGEMM's four operand orders."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,6 +11,8 @@ from anygemm.compat.arguments import (
     describe_addend,
     describe_matrices,
     hashable_recipes,
+    paired_along_k,
+    refuse_fp4,
     refuse_given,
     with_sharing,
 )
@@ -47,6 +49,7 @@ def _define_fp8(order: str) -> Callable[..., None]:
         Args:
             a: A pair `(data, scales)`: [M, K] for nt and nn, [K, M] for tn and tt.
             b: A pair: [N, K] for nt and tt, [K, N] for nn and tn. Scales are transposed with their data.
+                Either may be FP4, which has two values in each byte along its contiguous axis.
             d: [M, N], in BF16, FP16 or FP32. It must not overlap a or b.
             c: Like `d`, and may be `d` or overlap it.
             recipe: The scale blocks `(gran_m, gran_n, gran_k)`. By default the shapes of the scales give them.
@@ -124,12 +127,18 @@ def _plan(
 ) -> tuple[()]:
     name = plan.operation
     a_block, b_block = operand_blocks(name, *recipes)
-    a_name, a = describe_matrices(name, "a", a_data, a_scales, a_block, k_first=order[0] == "t")
-    b_name, b = describe_matrices(name, "b", b_data, b_scales, b_block, k_first=order[1] == "n")
-    (m, k), n = a.data.shape, b.data.shape[0]
-    if b.data.shape[1] != k:
+    if head_splits is not None:
+        refuse_fp4(name, "the data of a", a_data)
+        refuse_fp4(name, "the data of b", b_data)
+    a_turned, b_turned = order[0] == "t", order[1] == "n"
+    a_name, a = describe_matrices(name, "a", paired_along_k(plan, "a", a_data, a_turned), a_scales, a_block, a_turned)
+    b_name, b = describe_matrices(name, "b", paired_along_k(plan, "b", b_data, b_turned), b_scales, b_block, b_turned)
+    (m, k), n = a.shape, b.shape[0]
+    if b.shape[1] != k:
         expected = f"have K = {k} like a of shape {list(a_data.shape)}"
-        raise bad_argument(name, "b", expected, f"shape {list(b_data.shape)}")
+        raise bad_argument(
+            name, "b", expected, f"shape {list(b_data.shape)}" + f", FP4 with K = {b.shape[1]}" * b.is_fp4
+        )
     if alpha is not None and not (is_number(alpha) and abs(alpha) <= torch.finfo(torch.float32).max):
         raise bad_argument(name, "alpha", "be a number that is finite in FP32, or None", repr(alpha))
     gaps = None if head_splits is None else _describe_gaps(name, head_splits, n)

@@ -1,4 +1,4 @@
-"""The GEMMs in FP8 and BF16 that group rows by expert: contiguous and masked."""
+"""The GEMMs in FP8, FP4 and BF16 that group rows by expert: contiguous and masked."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from anygemm.compat.arguments import define, describe_matrices, hashable_recipes, refuse_given
+from anygemm.compat.arguments import define, describe_matrices, hashable_recipes, paired_along_k, refuse_given
 from anygemm.compat.recipes import Recipe, operand_blocks
 from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
 from anygemm.core.errors import bad_argument
@@ -203,6 +203,7 @@ def _plan(
 ) -> tuple[()]:
     name = plan.operation
     a_block, b_block = operand_blocks(name, *recipes)
+    a_data, b_data = paired_along_k(plan, "a", a_data), paired_along_k(plan, "b", b_data, b_is_k_first)
     a_name, a = describe_matrices(name, "a", a_data, a_scales, a_block, rank=3 if kind == "counts" else 2)
     b_name, b = describe_matrices(name, "b", b_data, b_scales, b_block, b_is_k_first, rank=3)
     groups = describe_groups(name, (a_name, b_name, layout_name), a.data, b.data, kind, layout, alignment, expected_m)

@@ -12,7 +12,6 @@ from anygemm.compat.arguments import (
     define,
     describe_addend,
     describe_matrices,
-    refuse_fp4,
     refuse_given,
     sharing,
 )
@@ -20,15 +19,17 @@ from anygemm.compat.recipes import Block, Recipe, split_recipe, stored_block
 from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
+    FP4_DTYPES,
     FP8,
     PACKED_UE8M0,
-    SCALE_DTYPES,
     SCALES_PER_WORD,
     Operand,
     Pair,
     check_dtype,
+    check_formats,
     check_output,
     split_pair,
+    value_shape,
 )
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.settings import check_count, check_flag
@@ -86,6 +87,25 @@ def _define_fp8(order: str) -> Callable[..., None]:
     return gemm
 
 
+def k_grouped_fp4_gemm_nt_contiguous(
+    a: Pair,
+    b: Pair,
+    d: torch.Tensor,
+    ks_cpu: Sizes = None,
+    grouped_layout: torch.Tensor | None = None,
+    c: torch.Tensor | None = None,
+    recipe: Recipe = (1, 1, 32),
+    compiled_dims: str = "mn",
+    use_psum_layout: bool = False,
+    epilogue: None = None,
+    *,
+    ks: Sizes = None,
+) -> None:
+    """`k_grouped_fp8_gemm_tn_contiguous` for FP4 data of shapes [M, K / 2] and [N, K / 2]. Scales are as there."""
+    tensors = (*split_pair(_fp4.name, "a", a), *split_pair(_fp4.name, "b", b), d, c, grouped_layout)
+    _call(_fp4, tensors, ks_cpu, ks, use_psum_layout, False, recipe, epilogue)
+
+
 def k_grouped_bf16_gemm_tn_contiguous(
     a: torch.Tensor,
     b: torch.Tensor,
@@ -129,6 +149,7 @@ def _adapt(
 
 def _plan(
     is_flat: bool,
+    dtypes: Sequence[torch.dtype],
     plan: Plan,
     a_data: View,
     a_scales: View | None,
@@ -160,7 +181,10 @@ def _plan(
         a_name, a = describe_matrices(name, "a", a_data, None, None, k_first=True)
         b_name, b = describe_matrices(name, "b", b_data, None, None, k_first=True)
     else:
-        (a_name, b_name), (a_block, b_block) = ("a", "b") if is_flat else ("a.T", "b.T"), split_recipe(name, recipe)
+        check_dtype(name, "the data of a", a_data.dtype, dtypes)
+        check_dtype(name, "the data of b", b_data.dtype, dtypes)
+        a_name, b_name = ("a", "b") if is_flat or a_data.dtype != FP8 else ("a.T", "b.T")
+        a_block, b_block = split_recipe(name, recipe)
         if (a_scales.dtype == PACKED_UE8M0) != (b_scales.dtype == PACKED_UE8M0):
             raise bad_argument(name, "the scales of a and b", "both be packed or neither", a_scales.dtype)
         scale_alignment = a_block[1] * (SCALES_PER_WORD if a_scales.dtype == PACKED_UE8M0 else 1)
@@ -169,8 +193,8 @@ def _plan(
         least_depth = 0 if is_psum else listed_depth
         a = _describe_pair(name, "a", a_data, a_scales, a_block, d.shape[1], depths, least_depth)
         b = _describe_pair(name, "b", b_data, b_scales, b_block, d.shape[2], depths, least_depth)
-    (m, k), n = a.data.shape, b.data.shape[0]
-    if b.data.shape[1] != k:
+    (m, k), n = a.shape, b.shape[0]
+    if b.shape[1] != k:
         raise bad_argument(name, "b", f"have K = {k} like a of shape {list(a_data.shape)}", list(b_data.shape))
     if listed_depth > (align(k, alignment) if is_psum else k):
         raise bad_argument(name, "the sum of ks_cpu", f"be at most the operands' K = {k}", listed_depth)
@@ -183,9 +207,7 @@ def _describe_pair(
     operation: str, name: str, data: View, scales: View, block: Block, rows: int, depths: Depths, least_depth: int
 ) -> Operand:
     """With K last. Only the device knows how many scale blocks the groups have, so their count is held to bounds."""
-    refuse_fp4(operation, f"the data of {name}", data)
-    check_dtype(operation, f"the data of {name}", data.dtype, (FP8,))
-    check_dtype(operation, f"the scales of {name}", scales.dtype, SCALE_DTYPES)
+    data, scales = check_formats(operation, name, data, scales)
     given = f"shape {list(scales.shape)}"
     if scales.ndim != 2:
         raise bad_argument(operation, f"the scales of {name}", "have 2 dimensions", given)
@@ -197,10 +219,10 @@ def _describe_pair(
         k, step = data.numel // rows, vector.strides[0]
         data = data._replace(shape=(rows, k), strides=(k * step, step))
     elif data.ndim == 2:
-        data, scales = data.transposed(), scales.transposed()
+        data, scales = data.transposed() if data.dtype == FP8 else data, scales.transposed()
     else:
         raise bad_argument(operation, f"the data of {name}", "have 2 dimensions", f"shape {list(data.shape)}")
-    (rows, k), span = data.shape, depths.scale_alignment
+    (rows, k), span = value_shape(data), depths.scale_alignment
     block = stored_block(block, rows, scales.shape, scales.dtype)
     least, most = ceil_div(least_depth, span), ceil_div(align(k, depths.alignment), span) + depths.layout.numel + 1
     if scales.shape[0] != ceil_div(rows, block[0]) or not least <= scales.shape[1] <= most:
@@ -209,11 +231,13 @@ def _describe_pair(
     return Operand(data, scales, block)
 
 
-def _define(name: str, is_flat: bool = False, is_scaled: bool = True) -> Operation:
-    planner, adapt = functools.partial(_plan, is_flat), functools.partial(_adapt, name)
-    return define(name, ("c", "grouped_layout"), planner, adapt, is_scaled)
+def _define(name: str, is_flat: bool = False, dtypes: Sequence[torch.dtype] = (FP8,)) -> Operation:
+    """`dtypes` are those of a pair's data. BF16 has none."""
+    planner, adapt = functools.partial(_plan, is_flat, dtypes), functools.partial(_adapt, name)
+    return define(name, ("c", "grouped_layout"), planner, adapt, is_scaled=bool(dtypes))
 
 
-_bf16 = _define("k_grouped_bf16_gemm_tn_contiguous", is_scaled=False)
+_bf16 = _define("k_grouped_bf16_gemm_tn_contiguous", dtypes=())
+_fp4 = _define("k_grouped_fp4_gemm_nt_contiguous", dtypes=FP4_DTYPES)
 k_grouped_fp8_gemm_nt_contiguous = _define_fp8("nt")
 k_grouped_fp8_gemm_tn_contiguous = _define_fp8("tn")

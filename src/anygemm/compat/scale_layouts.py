@@ -5,8 +5,9 @@ import torch
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.recipes import Recipe, check_block, split_recipe, stored_block
 from anygemm.compat.ue8m0 import pack_ue8m0_to_int
+from anygemm.compat.words import join_words
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import PACKED_UE8M0, SCALE_DTYPES, SCALES_PER_WORD
+from anygemm.core.formats import MX_BLOCK, PACKED_UE8M0, SCALE_DTYPES, SCALES_PER_WORD, UE8M0
 from anygemm.core.integers import align, ceil_div, is_power_of_two
 from anygemm.core.settings import check_count, check_flag
 from anygemm.core.views import ALIGNMENT, row_major
@@ -56,11 +57,13 @@ def transform_sf_into_required_layout(
 ) -> torch.Tensor:
     """Check the scales of a [num_groups, mn, k] or [mn, k] operand, and make them column-major if they are per row.
 
-    Block scales are returned as they are, and on no GPU is a scale rounded or packed, so `disable_ue8m0_cast` and
-    `psum_layout` have no effect. `recipe` is `(gran_m, gran_n, gran_k)` with `is_sfa`, or `(gran_mn, gran_k)` without.
+    Exponents in blocks of 1x32 are also packed into words, which is the fastest form for MXFP4. Block scales are
+    returned as they are, and on no GPU is an FP32 scale rounded or packed, so `disable_ue8m0_cast` and `psum_layout`
+    have no effect. `recipe` is `(gran_m, gran_n, gran_k)` with `is_sfa`, or `(gran_mn, gran_k)` without.
     """
     name = "transform_sf_into_required_layout"
-    check_tensor(name, "sf", sf, SCALE_DTYPES, min_ndim=2)
+    check_tensor(name, "sf", sf, (*SCALE_DTYPES, torch.uint8), min_ndim=2)
+    sf = sf.view(UE8M0) if sf.dtype == torch.uint8 else sf
     mn, k = check_count(name, "mn", mn), check_count(name, "k", k)
     groups = [] if num_groups is None else [check_count(name, "num_groups", num_groups)]
     if is_sfa is None:
@@ -73,4 +76,8 @@ def transform_sf_into_required_layout(
     if list(sf.shape) != shape:
         expected = f"have shape {shape} for data of shape {[*groups, mn, k]} in blocks of {[rows, depth]}"
         raise bad_argument(name, "sf", expected, f"shape {list(sf.shape)}")
+    if sf.dtype == UE8M0 and (rows, depth) == (1, MX_BLOCK):
+        if shape[-1] <= SCALES_PER_WORD:
+            return sf  # The shape of a single word would not tell its block.
+        sf = join_words(sf.view(torch.uint8))
     return get_mn_major_tma_aligned_tensor(sf) if rows == 1 else sf

@@ -11,6 +11,9 @@ from anygemm.core.views import View
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+FP4 = torch.float4_e2m1fn_x2
+FP4_MAX = 6.0
+FP4_DTYPES = (FP4, torch.int8, torch.uint8)
 FP4_PAIRS = torch.uint8  # How plans see FP4 data: two E2M1 codes a byte along K, the even one in the low half.
 MX_BLOCK = 32
 UE8M0 = torch.float8_e8m0fnu
@@ -26,7 +29,7 @@ MAX_LENGTH = (1 << 31) - (1 << 16)  # Coordinates are 32-bit, and a tile may rea
 
 
 class Quantized(NamedTuple):
-    """FP8 data with one scale for each block of it."""
+    """FP8 or FP4 data with one scale for each block of it."""
 
     data: torch.Tensor
     scales: torch.Tensor
@@ -49,7 +52,19 @@ class Operand(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         """In values."""
-        return (*self.data.shape[:-1], self.data.shape[-1] * (2 if self.is_fp4 else 1))
+        return value_shape(self.data)
+
+
+def value_shape(data: View) -> tuple[int, ...]:
+    if data.dtype in FP4_DTYPES and data.ndim:
+        return (*data.shape[:-1], 2 * data.shape[-1])
+    return data.shape
+
+
+def shape_of(data: View) -> str:
+    """For messages."""
+    values = f", which holds {list(value_shape(data))} FP4 values" if data.dtype in FP4_DTYPES else ""
+    return f"shape {list(data.shape)}{values}"
 
 
 def split_pair(operation: str, name: str, pair: Pair) -> Sequence[torch.Tensor]:
@@ -81,12 +96,22 @@ def check_output(
         raise bad_argument(operation, name, expected, f"strides {list(out.strides)}")
 
 
+def check_formats(operation: str, name: str, data: View, scales: View) -> tuple[View, View]:
+    """Checkpoints hold FP4 and its exponents in several types. Plans see one."""
+    check_dtype(operation, f"the data of {name}", data.dtype, (FP8, *FP4_DTYPES))
+    if data.dtype != FP8:
+        data = data._replace(dtype=FP4_PAIRS)
+        check_dtype(operation, f"the scales of {name}", scales.dtype, (*SCALE_DTYPES, torch.uint8))
+        scales = scales._replace(dtype=UE8M0) if scales.dtype == torch.uint8 else scales
+    check_dtype(operation, f"the scales of {name}", scales.dtype, SCALE_DTYPES)
+    return data, scales
+
+
 def describe_operand(
     operation: str, name: str, data: View, scales: View, block: tuple[int, ...] | None = None
 ) -> Operand:
     """Check a pair, and take its blocks from the shape of its scales unless `block` gives them."""
-    check_dtype(operation, f"the data of {name}", data.dtype, (FP8,))
-    check_dtype(operation, f"the scales of {name}", scales.dtype, SCALE_DTYPES)
+    data, scales = check_formats(operation, name, data, scales)
     if data.ndim == 0:
         raise bad_argument(operation, f"the data of {name}", "have at least 1 dimension", "a scalar")
     given = f"shape {list(scales.shape)}"
@@ -96,15 +121,18 @@ def describe_operand(
         raise bad_argument(operation, f"the scales of {name}", f"have {data.ndim} dimensions like its data", given)
 
     packing = [1] * (data.ndim - 1) + [SCALES_PER_WORD if scales.dtype == PACKED_UE8M0 else 1]
+    values = value_shape(data)
     if block is None:
-        block = tuple(map(_infer_block, data.shape, scales.shape, packing))
+        block = tuple(map(_infer_block, values, scales.shape, packing))
+        if data.dtype == FP4_PAIRS and ceil_div(values[-1], MX_BLOCK * packing[-1]) == scales.shape[-1]:
+            block = (*block[:-1], MX_BLOCK)  # One word fits several blocks.
         if not all(block):
-            expected = f"split its shape {list(data.shape)} into blocks of a power of two up to 128, or be one per axis"
+            expected = f"split its shape {list(values)} into blocks of a power of two up to 128, or be one per axis"
             raise bad_argument(operation, f"the scales of {name}", expected, given)
     else:
-        shape = [ceil_div(n, b * p) for n, b, p in zip(data.shape, block, packing, strict=True)]
+        shape = [ceil_div(n, b * p) for n, b, p in zip(values, block, packing, strict=True)]
         if list(scales.shape) != shape:
-            expected = f"have shape {shape} for data of shape {list(data.shape)} in blocks of {list(block)}"
+            expected = f"have shape {shape} for data of shape {list(values)} in blocks of {list(block)}"
             raise bad_argument(operation, f"the scales of {name}", expected, given)
     return Operand(data, scales, block)
 

@@ -79,6 +79,15 @@ class View(NamedTuple):
         """The first byte of each element."""
         return self._replace(strides=tuple(s * self.dtype.itemsize for s in self.strides), dtype=torch.uint8)
 
+    def as_words(self) -> "View | None":
+        """Bytes as int32 along the last axis, or None where the layout does not allow that."""
+        (*outer, columns), (*outer_strides, column_stride), size = self.shape, self.strides, torch.int32.itemsize
+        spaced = all(length == 1 or stride % size == 0 for length, stride in zip(outer, outer_strides, strict=True))
+        if not (self.aligned and spaced and column_stride == 1 and columns % size == 0):
+            return None
+        strides = (*(stride // size for stride in outer_strides), 1)
+        return self._replace(shape=(*outer, columns // size), strides=strides, dtype=torch.int32)
+
     def bind(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         """The real tensor that this view describes in one call."""
         base = tensors[self.slot].detach()

@@ -4,14 +4,23 @@ import torch
 
 from anygemm.core.activations import Activation
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import Operand, Pair, check_lengths, check_output, describe_operand, split_pair
+from anygemm.core.formats import (
+    Operand,
+    Pair,
+    check_lengths,
+    check_output,
+    describe_operand,
+    shape_of,
+    split_pair,
+    value_shape,
+)
 from anygemm.core.views import View
 from anygemm.experts.activation import SILU, check_activation, plan_activate
 from anygemm.experts.permutation import ROW_SCHEME, check_routing_weights, plan_sum_slots
 from anygemm.experts.records import Choices
 from anygemm.experts.routing import describe_choices, plan_routes
 from anygemm.experts.workspace import Buffers, Sizes, carve, check_workspace, plan_chunks
-from anygemm.gemm.functions import loadable
+from anygemm.gemm.functions import loadable, route_tokens
 from anygemm.gemm.grouped import fuses_gating, plan_grouped
 from anygemm.gemm.problem import GATED_BLOCK, Gating, Groups
 from anygemm.quant.functions import describe_tokens, quantize_into
@@ -37,7 +46,7 @@ def moe(
 
     Args:
         x: [..., H]. A pair `(data, scales)`, or a float tensor, which is quantised per row in blocks of 128.
-        w13: A pair of shape [local experts, 2I, H], gate rows first. Scale blocks run over all 2I rows.
+        w13: A pair of shape [local experts, 2I, H] in FP8 or FP4, gate rows first. Scale blocks run over all 2I rows.
         w2: A pair of shape [local experts, H, I].
         topk_ids: [..., top-k], int32 or int64. A slot whose id leads to no local expert is skipped.
         topk_weights: [..., top-k], in a float type.
@@ -60,12 +69,12 @@ def moe(
 def _check_shapes(operation: str, x: View, w13: View, w2: View) -> None:
     if w13.ndim != 3 or w13.shape[1] % 2:
         raise bad_argument(operation, "w13", "have shape [local experts, 2I, H]", list(w13.shape))
-    (experts, rows, hidden), for_w13 = w13.shape, f"for w13 of shape {list(w13.shape)}"
-    if w2.shape != (experts, hidden, rows // 2):
-        raise bad_argument(operation, "w2", f"have shape {[experts, hidden, rows // 2]} {for_w13}", list(w2.shape))
-    if x.shape[-1] != hidden:
-        raise bad_argument(operation, "x", f"have {hidden} columns {for_w13}", f"shape {list(x.shape)}")
-    check_lengths(operation, "w13", w13.shape)
+    (experts, rows, hidden), for_w13 = value_shape(w13), f"for w13 of {shape_of(w13)}"
+    if value_shape(w2) != (experts, hidden, rows // 2):
+        raise bad_argument(operation, "w2", f"have shape {[experts, hidden, rows // 2]} {for_w13}", shape_of(w2))
+    if value_shape(x)[-1] != hidden:
+        raise bad_argument(operation, "x", f"have {hidden} columns {for_w13}", shape_of(x))
+    check_lengths(operation, "w13", (experts, rows, hidden))
 
 
 def _prepared(plan: Plan, name: str, operand: Operand, keep: int, other_block: int) -> Operand:
@@ -73,9 +82,9 @@ def _prepared(plan: Plan, name: str, operand: Operand, keep: int, other_block: i
 
     `other_block` is the scale block along K of what it is multiplied by.
     """
-    operand = flatten_operand(plan, name, operand, keep)
+    operand = flatten_operand(plan, name, operand, keep, keeps_words=True)
     shape = operand.data.shape
-    operand = loadable(plan, name, operand, min(operand.block[-1], other_block))
+    operand = loadable(plan, name, operand, min(operand.block[-1], other_block), operand.is_fp4)
     if plan.backend != "hopper":  # The portable kernel reads the padding of both operands.
         return operand
     if keep == 2:  # The weights' shape gives K.
@@ -96,14 +105,15 @@ def _plan_experts(
         )
     else:
         plan_grouped(plan, ("x", "w13"), x, w13, gate_up, groups, routes.sources)
-        padded = activated.data._replace(shape=(gate_up.shape[0], w2.data.shape[2]))
+        width = activated.shape[1] if w2.is_fp4 else w2.shape[2]  # The buffer has no room for FP4's padding.
+        padded = activated.data._replace(shape=(gate_up.shape[0], width))
         activated = activated._replace(data=padded)
         plan_activate(plan, gate_up, padded, activated.scales, groups, activation, ROW_SCHEME)
     plan_grouped(plan, ("the activation", "w2"), activated, w2, y, groups)
 
 
 def _results(plan: Plan, x: View, x_scales: View | None, *_: object) -> tuple[View]:
-    return (plan.allocate(x.shape, x.dtype if x_scales is None else torch.bfloat16),)
+    return (plan.allocate(value_shape(x), x.dtype if x_scales is None else torch.bfloat16),)
 
 
 def _plan_moe(
@@ -131,15 +141,17 @@ def _plan_moe(
     if workspace is not None:
         check_workspace(name, workspace)
     result = out or _results(plan, x, x_scales)[0]
-    check_output(name, "out", result, x.shape)
+    check_output(name, "out", result, value_shape(x))
     results = (result,) if out is None else ()
     if not (ids.numel and w13_data.numel):
         if result.numel:
             plan.compute("write the sum of no experts", torch.Tensor.zero_, result)
         return results
 
-    tokens, sizes = choices.ids.shape[0], Sizes(ids.shape[-1], *w2_data.shape)
+    tokens, sizes = choices.ids.shape[0], Sizes(ids.shape[-1], *w2.shape)
     memory, chunk = plan_chunks(plan, tokens, sizes, workspace)
+    if pair:
+        route_tokens(plan, "x", pair)
     w2 = _prepared(plan, "w2", w2, 2, GATED_BLOCK)
     w13 = _prepared(plan, "w13", w13, 2, (pair or ROW_SCHEME).block[-1])
     source = _prepared(plan, "x", pair, 1, w13.block[-1]) if pair else plan.flatten("x", x)

@@ -123,6 +123,8 @@ def _plan_permute(
 ) -> tuple[View, ...]:
     name = plan.operation
     pair = describe_tokens(name, x, x_scales)
+    if pair:
+        check_dtype(name, "the data of x", x.dtype, (FP8,))
     if not is_number(experts) or experts not in range(1, MAX_EXPERTS + 1):
         raise bad_argument(name, "num_experts", f"be an integer from 1 to {MAX_EXPERTS}", repr(experts))
     choices, alignment = describe_choices(plan, x, ids, expert_map, int(experts)), check_alignment(name, alignment)

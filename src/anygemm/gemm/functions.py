@@ -7,13 +7,16 @@ import torch
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     FLOAT_DTYPES,
+    MX_BLOCK,
     Operand,
     Pair,
     check_dtype,
     check_lengths,
     check_output,
     describe_operand,
+    shape_of,
     split_pair,
+    value_shape,
 )
 from anygemm.core.integers import align
 from anygemm.core.settings import check_flag
@@ -46,8 +49,8 @@ def linear(
 
     Args:
         x: [..., K]. A pair `(data, scales)`, or a float tensor, which is quantised per row in the weight's
-            blocks along K.
-        weight: A pair of shape [N, K].
+            blocks along K, or in blocks of 128 for an FP4 weight.
+        weight: A pair of shape [N, K], in FP8 or FP4.
         bias: [N], in BF16, FP16 or FP32.
         out: [..., N], in BF16, FP16 or FP32, with any strides. It must not overlap the inputs.
         out_dtype: The result's dtype. By default that of `out`, else that of a float `x`, else BF16.
@@ -78,14 +81,15 @@ def plan_gemm(
         for part in gaps.parts(out) if gaps else (out,):
             plan_no_products(plan, part, addend, bias)
         return
-    check_lengths(plan.operation, names[0], (out.numel // out.shape[-1], a.data.shape[-1]))
-    check_lengths(plan.operation, names[1], (*b.data.shape, out.shape[-1]))
+    check_lengths(plan.operation, names[0], (out.numel // out.shape[-1], a.shape[-1]))
+    check_lengths(plan.operation, names[1], (*b.shape, out.shape[-1]))
+    route_tokens(plan, names[0], a)
     if gaps and plan.backend == "hopper" and not hopper.stores_gaps(gaps, out):
         remedy = "Make the outer parts multiples of 64 and the gap one of 8, and align the result's rows to 16 bytes"
         use_portable(plan, f"the Hopper kernel cannot store heads split as {tuple(gaps)} in this result", remedy)
     with plan.as_matrix(out) as matrix:
         a, b = flatten_factor(plan, names[0], a), flatten_factor(plan, names[1], b)
-        shape = a.data.shape[0], b.data.shape[0], b.data.shape[1]
+        shape = a.shape[0], b.shape[0], b.shape[1]
         a, b = prepare_operands(plan, names, a, b)
         problem = Problem(shape, a, b, matrix, addend and plan.flatten("out", addend), bias, alpha, gaps)
         _PLANNERS[plan.backend](plan, problem)
@@ -131,16 +135,22 @@ def use_portable(plan: Plan, reason: str, remedy: str) -> None:
         plan.miss_tuned_path(reason, remedy)
 
 
+def route_tokens(plan: Plan, name: str, tokens: Factor) -> None:
+    if tokens.is_fp4 and plan.backend == "hopper":
+        use_portable(plan, f"{name} is FP4, which the Hopper kernel takes only as weights", "Quantise it to FP8")
+
+
 def flatten_factor(plan: Plan, name: str, factor: Factor, keep: int = 1) -> Factor:
     """BF16 operands come with no axes to merge."""
-    return flatten_operand(plan, name, factor, keep) if isinstance(factor, Operand) else factor
+    return flatten_operand(plan, name, factor, keep, keeps_words=True) if isinstance(factor, Operand) else factor
 
 
 def prepare_operands(
     plan: Plan, names: tuple[str, str], a: Factor, b: Factor, orders: tuple[Order, Order] = ("either", "either")
 ) -> tuple[Factor, Factor]:
+    depth, has_fp4 = scale_depth(a, b), a.is_fp4 or b.is_fp4
     a, b = (
-        loadable(plan, name, x, scale_depth(a, b)) if isinstance(x, Operand) else _loadable_values(plan, name, x, order)
+        loadable(plan, name, x, depth, has_fp4) if isinstance(x, Operand) else _loadable_values(plan, name, x, order)
         for name, x, order in zip(names, (a, b), orders, strict=True)
     )
     return a, b
@@ -162,12 +172,14 @@ def _loadable_values(plan: Plan, name: str, values: Unscaled, order: Order) -> U
     return Unscaled(copy.transposed() if order == "k_first" else copy)
 
 
-def loadable(plan: Plan, name: str, operand: Operand, scale_depth: int) -> Operand:
+def loadable(plan: Plan, name: str, operand: Operand, scale_depth: int, has_fp4: bool) -> Operand:
     """Kernels load 16 bytes at a time along K. Copying what they cannot is far cheaper than loading it bytewise.
 
-    A copy is padded with zeros along K. `scale_depth` is the finer of both operands' scale blocks along K.
+    A copy is padded with zeros along K. `scale_depth` is the finer of both operands' scale blocks along K, and
+    `has_fp4` says that either is FP4.
     """
     data, is_bytewise = operand.data, scale_depth < MMA_DEPTH
+    grain = MX_BLOCK if has_fp4 and plan.backend == "portable" else ALIGNMENT  # The values in 16 bytes.
     if plan.backend == "reference":
         return operand
     if is_bytewise:
@@ -180,14 +192,14 @@ def loadable(plan: Plan, name: str, operand: Operand, scale_depth: int) -> Opera
         fault, remedy = "is not contiguous along K", "Store it with unit stride along K"
     elif is_bytewise:
         return operand
-    elif plan.backend == "portable" and data.shape[-1] % ALIGNMENT:  # TMA fills a row's end with zeros by itself.
-        fault, remedy = "has a K that is not a multiple of 16", "Pad K with zeros"
+    elif plan.backend == "portable" and operand.shape[-1] % grain:  # TMA fills a row's end with zeros by itself.
+        fault, remedy = f"has a K that is not a multiple of {grain}", "Pad K with zeros"
     elif not data.has_aligned_rows:
         fault, remedy = "has rows that are not 16-byte aligned, or that overlap", "Make it contiguous and aligned"
     else:
         return operand
     plan.miss_tuned_path(f"{name} {fault}, so each call copies it first", remedy)
-    copy = align_rows(plan, f"copy {name} into aligned rows", data)
+    copy = align_rows(plan, f"copy {name} into aligned rows", data, ALIGNMENT if operand.is_fp4 else grain)
     return operand._replace(data=copy._replace(shape=data.shape) if is_bytewise else copy)  # Padding has no scale.
 
 
@@ -206,11 +218,12 @@ def _plan_linear(
     if weight_data.ndim != 2:
         raise bad_argument(name, "weight", "have 2 dimensions", f"shape {list(weight_data.shape)}")
     weight = describe_operand(name, "weight", weight_data, weight_scales)
-    n, k = weight_data.shape
-    scheme = Scheme((1, min(max(weight.block[1], MMA_DEPTH), K_BLOCK)), aligned_rows=True)
-    a = describe_tokens(name, x, x_scales) or plan_quantize(plan, x, scheme)
-    if x.shape[-1] != k:
-        raise bad_argument(name, "x", f"have {k} columns like weight {[n, k]}", f"shape {list(x.shape)}")
+    n, k = weight.shape
+    depth = K_BLOCK if weight.is_fp4 else min(max(weight.block[1], MMA_DEPTH), K_BLOCK)
+    a = describe_tokens(name, x, x_scales) or plan_quantize(plan, x, Scheme((1, depth), aligned_rows=True))
+    if value_shape(x)[-1] != k:
+        like = f"FP4 weight {[n, k]}" if weight.is_fp4 else f"weight {[n, k]}"
+        raise bad_argument(name, "x", f"have {k} columns like {like}", shape_of(x))
     if bias is not None:
         check_dtype(name, "bias", bias.dtype, FLOAT_DTYPES)
         if bias.shape != (n,):

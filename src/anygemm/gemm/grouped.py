@@ -14,12 +14,14 @@ from anygemm.core.formats import (
     check_lengths,
     check_output,
     describe_operand,
+    shape_of,
     split_pair,
+    value_shape,
 )
 from anygemm.core.settings import is_number
 from anygemm.core.views import View
 from anygemm.gemm import reference
-from anygemm.gemm.functions import Order, flatten_factor, plan_gemm, plan_no_products, prepare_operands
+from anygemm.gemm.functions import Order, flatten_factor, plan_gemm, plan_no_products, prepare_operands, route_tokens
 from anygemm.gemm.hopper import grouped as hopper
 from anygemm.gemm.portable import grouped as portable
 from anygemm.gemm.problem import Factor, Gating, GroupedProblem, Groups, LayoutKind, Unscaled
@@ -50,7 +52,7 @@ def grouped_linear(
 
     Args:
         x: A pair `(data, scales)` of shape [M, K], or [G, M, K] with `counts`.
-        weight: A pair of shape [G, N, K].
+        weight: A pair of shape [G, N, K], in FP8 or FP4.
         row_experts: [M], each row's expert or -1. A block of `alignment` rows has one expert, and its -1s come last.
         ends: [G]. Expert g has the rows from `ends[g - 1]`, rounded up to `alignment`, to `ends[g]`.
         counts: [G]. Expert g has the first `counts[g]` rows of `x[g]`.
@@ -89,9 +91,9 @@ def describe_groups(
         raise bad_argument(operation, b_name, "have 3 dimensions, [experts, N, K]", f"shape {list(b.shape)}")
     if a.ndim != rank:
         raise bad_argument(operation, a_name, f"have {rank} dimensions", f"shape {list(a.shape)}")
-    (experts, _, k), rows, like_b = b.shape, a.shape[-2], f"like {b_name} of shape {list(b.shape)}"
-    if a.shape[-1] != k:
-        raise bad_argument(operation, a_name, f"have K = {k} {like_b}", f"shape {list(a.shape)}")
+    (experts, _, k), rows, like_b = value_shape(b), a.shape[-2], f"like {b_name} of {shape_of(b)}"
+    if value_shape(a)[-1] != k:
+        raise bad_argument(operation, a_name, f"have K = {k} {like_b}", shape_of(a))
     if rank == 3 and a.shape[0] != experts:
         raise bad_argument(operation, a_name, f"have {experts} groups {like_b}", f"shape {list(a.shape)}")
     check_dtype(operation, layout_name, layout.dtype, (torch.int32,))
@@ -117,7 +119,7 @@ def check_grouped_output(operation: str, names: tuple[str, str, str], a: View, b
 
 def fuses_gating(plan: Plan, a_block: int, b: Operand, groups: Groups) -> bool:
     """Whether `plan_grouped` takes a `gating` here, and is faster with it than a separate activation would be."""
-    return plan.backend == "hopper" and hopper.fuses_gating(plan, a_block, b, groups)
+    return plan.backend == "hopper" and not b.is_fp4 and hopper.fuses_gating(plan, a_block, b, groups)
 
 
 def plan_grouped(
@@ -137,9 +139,10 @@ def plan_grouped(
     if b.data.shape[2] == 0:
         plan_no_products(plan, out, addend)
         return
-    check_lengths(plan.operation, names[0], a.data.shape + out.shape)
-    check_lengths(plan.operation, names[1], b.data.shape)
-    shape = out.shape[-2], *b.data.shape[1:]
+    check_lengths(plan.operation, names[0], a.shape + out.shape)
+    check_lengths(plan.operation, names[1], b.shape)
+    route_tokens(plan, names[0], a)
+    shape = out.shape[-2], *b.shape[1:]
     a, b = flatten_factor(plan, names[0], a, a.data.ndim - 1), flatten_factor(plan, names[1], b, 2)
     a_order: Order = "either" if groups.kind == "counts" else "k_last"
     a, b = prepare_operands(plan, names, a, b, (a_order, "either"))

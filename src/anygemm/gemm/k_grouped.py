@@ -6,6 +6,7 @@ import torch
 
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
+    FP8,
     PACKED_UE8M0,
     SCALES_PER_WORD,
     Operand,
@@ -13,7 +14,9 @@ from anygemm.core.formats import (
     check_dtype,
     check_lengths,
     describe_operand,
+    shape_of,
     split_pair,
+    value_shape,
 )
 from anygemm.core.views import ALIGNMENT, View
 from anygemm.gemm import reference
@@ -78,7 +81,7 @@ def plan_k_grouped(
     plan: Plan, names: tuple[str, str], a: Factor, b: Factor, out: View, depths: Depths, addend: View | None
 ) -> None:
     """Add a `KGroupedProblem`, whose shapes have been checked, to a plan."""
-    (m, k), n = a.data.shape, b.data.shape[0]
+    (m, k), n = a.shape, b.shape[0]
     if out.numel == 0:
         return
     if k == 0 or any(isinstance(x, Operand) and x.scales.numel == 0 for x in (a, b)):
@@ -92,7 +95,9 @@ def plan_k_grouped(
     if isinstance(a, Unscaled):
         is_k_first = any(x.data.strides[1] != 1 for x in (a, b))
         order = "k_first" if k > 1 and (is_k_first or starts_inside_vectors) else "k_last"
-    elif starts_inside_vectors or problem.scale_depth < MMA_DEPTH <= scale_depth(a, b):
+    elif (a.is_fp4 or b.is_fp4) and plan.backend == "hopper":
+        use_portable(plan, "the Hopper kernel takes no FP4 in groups along K", "Quantise to FP8")
+    if isinstance(a, Operand) and (starts_inside_vectors or problem.scale_depth < MMA_DEPTH <= scale_depth(a, b)):
         reason = f"groups that start on multiples of {depths.alignment} along K miss the tuned kernel"
         use_portable(plan, reason, "Align them to a multiple of 32")
     if depths.is_flat:
@@ -110,7 +115,7 @@ def _widened(plan: Plan, name: str, operand: Factor) -> Factor:
         return operand
     data, scales, block = operand
     reach = scales.shape[1] * block[1] * (SCALES_PER_WORD if scales.dtype == PACKED_UE8M0 else 1)
-    covered = operand._replace(data=data._replace(shape=(data.shape[0], reach)))
+    covered = operand._replace(data=data._replace(shape=(data.shape[0], reach), dtype=FP8))
     return flatten_operand(plan, name, covered)._replace(data=data)
 
 
@@ -147,9 +152,9 @@ def _plan_k_grouped_linear(
     for operand, data in (("x", x_data), ("weight", weight_data)):
         if data.ndim != 2:
             raise bad_argument(name, operand, "have 2 dimensions", f"shape {list(data.shape)}")
-    (m, _), (n, k) = x_data.shape, weight_data.shape
-    if x_data.shape[1] != k:
-        raise bad_argument(name, "x", f"have {k} columns like weight {[n, k]}", f"shape {list(x_data.shape)}")
+    (m, _), (n, k) = x_data.shape, value_shape(weight_data)
+    if value_shape(x_data)[1] != k:
+        raise bad_argument(name, "x", f"have {k} columns like weight {[n, k]}", shape_of(x_data))
     a, b = describe_operand(name, "x", x_data, x_scales), describe_operand(name, "weight", weight_data, weight_scales)
     depths = Depths(kind, layout, check_alignment(name, alignment))
     result = plan_result(plan, (layout.shape[0], m, n), torch.float32, out, out_dtype, accumulate)

@@ -26,6 +26,14 @@ class Unscaled(NamedTuple):
         """K is not the contiguous axis."""
         return not self.data.has_aligned_rows
 
+    @property
+    def is_fp4(self) -> bool:
+        return False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
 
 Factor = Operand | Unscaled  # Both of a product are of one kind.
 
@@ -46,8 +54,9 @@ class Gaps(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """`out = alpha * a @ b.T + addend + bias`, with no empty axis and FP32 scales.
+    """`out = alpha * a @ b.T + addend + bias`, with no empty axis.
 
+    Scales are FP32, or for FP4 in blocks of 1x32 they may be packed words. Hopper gets FP4 only as `b`.
     Except on Hopper, `Unscaled` operands may be batches of matrices, whose products are summed.
     """
 
@@ -96,7 +105,7 @@ class Gating(NamedTuple):
 
 
 class GroupedProblem(NamedTuple):
-    """`out[rows of g] = a[rows of g] @ b[g].T`, with no empty axis and FP32 scales."""
+    """`out[rows of g] = a[rows of g] @ b[g].T`, with no empty axis, and scales as in a `Problem`."""
 
     shape: tuple[int, ...]  # M, N and K. With "counts", M is one expert's capacity.
     a: Factor  # [M, K], or [G, M, K] with "counts".

@@ -1,7 +1,7 @@
 """The GEMM in plain PyTorch.
 
-FP8 products of one K block sum exactly in FP64, so the result does not depend on how the BLAS orders them. So do BF16
-products, unless their magnitudes are more than 2^30 apart.
+FP8 and FP4 products of one K block sum exactly in FP64, so the result does not depend on how the BLAS orders them. So
+do BF16 products, unless their magnitudes are more than 2^30 apart.
 """
 
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from anygemm.core.formats import WHOLE_AXIS, Operand
 from anygemm.core.integers import align
 from anygemm.core.views import View
 from anygemm.gemm.problem import Factor, GroupedProblem, Groups, KGroupedProblem, Problem
+from anygemm.quant.reference import decode, decode_scales
 from anygemm.runtime.plan import Plan
 
 _TILE = 512  # Rows and columns at a time: bounds the temporaries and keeps them in cache.
@@ -135,6 +136,7 @@ def _multiply_depths(
             data = whole.data.flatten()[start * rows : (start + length) * rows].view(rows, length)
         return whole._replace(data=data[:, :size], start=scale_start)
 
+    a, b = (decode(data) if factor.is_fp4 else data for factor, data in ((problem.a, a), (problem.b, b)))
     left, right = _Scaled.of(problem.a, a, a_scales), _Scaled.of(problem.b, b, b_scales)
     for group, run in enumerate(_runs_of_k(problem, layout.tolist())):
         added = None if addend is None else addend[group]
@@ -162,15 +164,15 @@ def _multiply(
     bias: torch.Tensor | None = None,
     alpha: float | None = None,
 ) -> None:
-    (m, k), n = a.data.shape, len(b.data)
+    m, n = len(a.data), len(b.data)
     a_scale_rows = torch.arange(m, device=out.device) // a.block[0]
     b_scale_rows = torch.arange(n, device=out.device) // b.block[0]
     for columns in (slice(first, first + _TILE) for first in range(0, n, _TILE)):
-        right, right_scales = _widen(b.data[columns]), b.scales[b_scale_rows[columns]].double()
+        right, right_scales = _widen(b.data[columns]), decode_scales(b.scales[b_scale_rows[columns]]).double()
         for rows in (slice(first, first + _TILE) for first in range(0, m, _TILE)):
-            left, left_scales = _widen(a.data[rows]), a.scales[a_scale_rows[rows]].double()
+            left, left_scales = _widen(a.data[rows]), decode_scales(a.scales[a_scale_rows[rows]]).double()
             total = left.new_zeros(len(left), len(right), dtype=torch.float64)
-            for start in range(0, k, depth):
+            for start in range(0, left.shape[1], depth):
                 partial = left[:, start : start + depth].double() @ right[:, start : start + depth].double().T
                 partial *= left_scales[:, (a.start + start) // a.block[1], None]
                 partial *= right_scales[:, (b.start + start) // b.block[1]]
@@ -191,5 +193,4 @@ def store(out: torch.Tensor, *terms: torch.Tensor | None) -> None:
 
 
 def _widen(data: torch.Tensor) -> torch.Tensor:
-    """FP16 holds every FP8 value, and converts onwards faster."""
-    return data.to(torch.float16) if data.itemsize == 1 else data
+    return decode(data) if data.itemsize == 1 else data

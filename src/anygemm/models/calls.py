@@ -18,7 +18,7 @@ from anygemm.compat.casts import per_token_cast_to_fp8
 from anygemm.compat.einsums import fp8_einsum
 from anygemm.compat.prenorm import tf32_hc_prenorm_gemm
 from anygemm.core.device import Device
-from anygemm.core.formats import FP8, INDEX_DTYPES, PACKED_UE8M0, SCALES_PER_WORD, UE8M0, Quantized
+from anygemm.core.formats import FP4, FP8, INDEX_DTYPES, MX_BLOCK, PACKED_UE8M0, SCALES_PER_WORD, UE8M0, Quantized
 from anygemm.core.integers import align, ceil_div
 from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Prenorm, SparseAttention, Weight
 
@@ -64,7 +64,7 @@ def _linear(layer: Linear, dtype: torch.dtype, device: Device) -> Iterator[Call]
         for weight, bias in itertools.product(forms, [None] + [_empty(n, dtype=dtype)] * layer.bias):
             for rows in _FEW_ROWS:
                 yield partial(anygemm.linear, _empty(rows, k, dtype=dtype), weight, bias)
-            for rows in _FEW_ROWS if weight.scales.dtype == UE8M0 else _ROWS:  # Only its widening is its own.
+            for rows in _FEW_ROWS if _is_widened(weight) else _ROWS:
                 yield partial(anygemm.linear, _tokens(rows, k), weight, bias, out_dtype=dtype)
     for rows in _FEW_ROWS:
         x = _empty(rows, k, dtype=dtype)
@@ -102,7 +102,7 @@ def _grouped(layer: Experts, dtype: torch.dtype, device: Device) -> Iterator[Cal
     experts = layer.local
     for part in (layer.w13, layer.w2):
         for weight in _stored_forms(part, device, experts):
-            for mean in _FEW_ROWS if weight.scales.dtype == UE8M0 else _EXPERT_ROWS:
+            for mean in _FEW_ROWS if _is_widened(weight) else _EXPERT_ROWS:
                 product = partial(anygemm.grouped_linear, expected_rows=mean, out_dtype=dtype)
                 for shape, layout in _layouts(experts, align(int(mean) + 1, 128)):
                     yield partial(product, _tokens(*shape, part.k), weight, **layout)
@@ -168,15 +168,25 @@ def _attention(layer: SparseAttention, dtype: torch.dtype) -> Iterator[Call]:
 
 def _stored_forms(weight: Weight, device: Device, *leading: int) -> list[Quantized]:
     """With the scales of the checkpoint, and with those that engines make of them."""
-    n, k, (_, block, power_of_two) = weight
+    n, k, (_, block, power_of_two, is_fp4) = weight
     assert block is not None
     data, counts = _empty(*leading, n, k, dtype=FP8), (ceil_div(n, block[0]), ceil_div(k, block[1]))
     scales = [_empty(*leading, *counts)]
+    if is_fp4:  # The checkpoint's form comes first, as the typical one.
+        data = _empty(*leading, n, k // 2, dtype=FP4)
+        words = _empty(*leading, n, ceil_div(counts[1], SCALES_PER_WORD), dtype=PACKED_UE8M0)
+        forms = [_empty(*leading, *counts, dtype=UE8M0), *scales, *[words] * (block[1] == MX_BLOCK)]
+        return [Quantized(data, form) for form in forms]
     if power_of_two:
         scales.append(_empty(*leading, *counts, dtype=UE8M0))
     if device.capability >= 100 and block[1] == 128:
         scales.append(_empty(*leading, n, ceil_div(counts[1], SCALES_PER_WORD), dtype=PACKED_UE8M0))
     return [Quantized(data, form) for form in scales]
+
+
+def _is_widened(weight: Quantized) -> bool:
+    """Whether the scales become FP32 first, so that only that step has a kernel of its own."""
+    return weight.scales.dtype == UE8M0 and weight.data.dtype == FP8
 
 
 def _layouts(experts: int, rows_each: int) -> Iterator[tuple[tuple[int, ...], dict[str, Any]]]:

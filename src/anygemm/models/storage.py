@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from anygemm.core.formats import BLOCKS, WHOLE_AXIS
+from anygemm.core.formats import BLOCKS, MX_BLOCK, WHOLE_AXIS
 from anygemm.models.config import Config
 
 
@@ -11,9 +11,11 @@ class Storage(NamedTuple):
     label: str
     block: tuple[int, int] | None = None  # None where anygemm cannot multiply it.
     power_of_two: bool = False
+    is_fp4: bool = False
 
 
 _UNQUANTISED = Storage("not quantised, so taken as FP8 in blocks of 128x128", (128, 128))
+_MXFP4 = Storage("MXFP4", (1, MX_BLOCK), power_of_two=True, is_fp4=True)
 
 
 def dense_and_expert_storage(config: Config) -> tuple[Storage, Storage]:
@@ -26,14 +28,15 @@ def dense_and_expert_storage(config: Config) -> tuple[Storage, Storage]:
         dense = experts = _of_method(quantization)
     expert_dtype = str(quantization.get("expert_dtype") or config.get("expert_dtype") or "fp8").lower()
     if expert_dtype in ("fp4", "mxfp4") or quantization.get("store_dtype") == "mxfp4":
-        experts = Storage("MXFP4")
-    return _UNQUANTISED if dense.block is None and _spares_attention(quantization) else dense, experts
+        experts = _MXFP4
+    is_spared = (dense.block is None or dense.is_fp4) and _spares_attention(quantization)
+    return _UNQUANTISED if is_spared else dense, experts
 
 
 def _of_method(quantization: Config) -> Storage:
     method = str(quantization.get("quant_algo") or quantization.get("quant_method") or "an unnamed format").upper()
     if method != "FP8":
-        return Storage(method)
+        return _MXFP4 if method == "MXFP4" else Storage(method)
     # Only transformers' own method has blocks by default.
     defaults = {} if quantization.get("quant_algo") else {"weight_block_size": [128, 128]}
     quantization = Config(quantization.path, quantization.values, defaults)
@@ -52,7 +55,8 @@ def _of_scheme(weights: Config) -> Storage:
     if not is_float:
         return Storage(f"INT{bits}")
     if bits != 8:
-        return Storage({(4, 32): "MXFP4", (4, 16): "NVFP4"}.get((bits, weights.count("group_size")), f"FP{bits}"))
+        formats = {(4, MX_BLOCK): _MXFP4, (4, 16): Storage("NVFP4")}
+        return formats.get((bits, weights.count("group_size")), Storage(f"FP{bits}"))
     if weights.get("strategy") == "channel":
         return Storage("FP8 with a scale for each row", (1, WHOLE_AXIS))
     if weights.get("strategy") == "group":

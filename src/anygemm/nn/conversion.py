@@ -14,10 +14,9 @@ import torch
 from torch.nn import Module, Parameter
 
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FLOAT_DTYPES, check_dtype
+from anygemm.core.formats import FLOAT_DTYPES, FP8, check_dtype
 from anygemm.core.settings import check_flag
-from anygemm.nn.layer import Linear, check_block, freeze
-from anygemm.nn.operands import WEIGHT_BLOCK
+from anygemm.nn.layer import Linear, check_format, freeze
 from anygemm.runtime.operation import logger
 
 _NAME = "nn.convert"
@@ -26,7 +25,14 @@ Model = TypeVar("Model", bound=Module)
 Skip = str | Iterable[str] | Callable[[str, torch.nn.Linear], bool]
 
 
-def convert(model: Model, *, trainable: bool = False, skip: Skip = (), block: tuple[int, int] = WEIGHT_BLOCK) -> Model:
+def convert(
+    model: Model,
+    *,
+    trainable: bool = False,
+    skip: Skip = (),
+    block: tuple[int, int] | None = None,
+    weight_dtype: torch.dtype = FP8,
+) -> Model:
     """Turn each `torch.nn.Linear` of a model into an `anygemm.nn.Linear`, in place. An error changes nothing.
 
     A linear that would no longer work, or no longer be tied, is left as it is and named in a warning.
@@ -36,14 +42,17 @@ def convert(model: Model, *, trainable: bool = False, skip: Skip = (), block: tu
         trainable: Keep the float parameters, and quantise them in each call. Otherwise they are frozen as FP8.
         skip: Linears to leave alone. Names or shell patterns, each of which matches whole parts of a dotted name
             ("lm_head", "layers.0", "*_gate"), or a function of the name and the linear.
-        block: The rows and columns that share a scale in a checkpoint, and in a frozen weight.
+        block: The rows and columns that share a scale in a checkpoint, and in a frozen weight. By default 128x128,
+            and 1x32 for FP4.
+        weight_dtype: `torch.float4_e2m1fn_x2` freezes them as MXFP4 instead.
 
     Returns:
         `model`.
     """
     if not isinstance(model, Module):
         raise bad_argument(_NAME, "model", "be a torch.nn.Module", type(model).__name__)
-    trainable, block = check_flag(_NAME, "trainable", trainable), check_block(_NAME, block)
+    trainable = check_flag(_NAME, "trainable", trainable)
+    block = check_format(_NAME, block, weight_dtype, trainable)
     is_skipped = _as_filter(skip)
     names: dict[Any, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -57,7 +66,8 @@ def convert(model: Model, *, trainable: bool = False, skip: Skip = (), block: tu
     for layer in layers:
         for name, parameter in layer.named_parameters(names[layer][0], recurse=False):
             check_dtype(_NAME, name, parameter.dtype, FLOAT_DTYPES)
-    frozen = {} if trainable else {weight: freeze(weight, block) for weight in {layer.weight for layer in layers}}
+    weights = set() if trainable else {layer.weight for layer in layers}
+    frozen = {weight: freeze(weight, block, weight_dtype) for weight in weights}
     for layer in layers:
         layer.__class__ = Linear  # Hooks, and every reference to the module, stay valid.
         layer._adopt(block, frozen.get(layer.weight))

@@ -1,4 +1,4 @@
-"""`Linear`: a module over `nn.linear` that reads and writes block-FP8 checkpoints."""
+"""`Linear`: a module over `nn.linear` that reads and writes block-FP8 and MXFP4 checkpoints."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,20 @@ from torch.nn import Parameter
 from typing_extensions import Self
 
 from anygemm.core.errors import ArgumentError, bad_argument
-from anygemm.core.formats import BLOCKS, FLOAT_DTYPES, FP8, UE8M0, Quantized, check_dtype
+from anygemm.core.formats import (
+    BLOCKS,
+    FLOAT_DTYPES,
+    FP4,
+    FP4_DTYPES,
+    FP8,
+    MX_BLOCK,
+    PACKED_UE8M0,
+    SCALE_DTYPES,
+    SCALES_PER_WORD,
+    UE8M0,
+    Quantized,
+    check_dtype,
+)
 from anygemm.core.integers import ceil_div
 from anygemm.core.settings import check_count, check_flag
 from anygemm.nn.dense import linear
@@ -24,7 +37,10 @@ class Linear(torch.nn.Linear):
 
     Args:
         dtype: That of the bias, and of a trainable weight.
-        block: The rows and columns that share a scale in a checkpoint, and in a frozen weight.
+        block: The rows and columns that share a scale in a checkpoint, and in a frozen weight. By default 128x128,
+            and 1x32 for FP4.
+        weight_dtype: `torch.float4_e2m1fn_x2` freezes the weight as MXFP4. It and its scales are then uint8, or
+            of the types of the checkpoint that is loaded.
         trainable: Hold a float `weight` and quantise it in each call. Otherwise `weight` is frozen FP8, with the
             FP32 scales `weight_scale_inv`.
     """
@@ -41,14 +57,16 @@ class Linear(torch.nn.Linear):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
-        block: tuple[int, int] = WEIGHT_BLOCK,
+        block: tuple[int, int] | None = None,
+        weight_dtype: torch.dtype = FP8,
         trainable: bool = False,
     ) -> None:
         sizes = check_count(_NAME, "in_features", in_features), check_count(_NAME, "out_features", out_features)
         check_dtype(_NAME, "the parameters (dtype)", dtype or torch.get_default_dtype(), FLOAT_DTYPES)
-        block, trainable = check_block(_NAME, block), check_flag(_NAME, "trainable", trainable)
+        trainable = check_flag(_NAME, "trainable", trainable)
+        block = check_format(_NAME, block, weight_dtype, trainable)
         super().__init__(*sizes, bias, device, dtype)
-        self._adopt(block, None if trainable else freeze(self.weight, block))
+        self._adopt(block, None if trainable else freeze(self.weight, block, weight_dtype))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:  # noqa: A002 - torch's keyword.
         scales = self.weight_scale_inv
@@ -63,7 +81,12 @@ class Linear(torch.nn.Linear):
         self.load_state_dict(fresh.state_dict())
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, block={self.block}, trainable={self.weight_scale_inv is None}"
+        fp4 = f", weight_dtype={FP4}" * self._is_fp4
+        return f"{super().extra_repr()}, block={self.block}, trainable={self.weight_scale_inv is None}" + fp4
+
+    @property
+    def _is_fp4(self) -> bool:
+        return self.weight.dtype in FP4_DTYPES
 
     def _adopt(self, block: tuple[int, int], frozen: tuple[Parameter, Parameter] | None) -> None:
         """Set up what a `torch.nn.Linear` lacks."""
@@ -88,7 +111,7 @@ class Linear(torch.nn.Linear):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         scales = self.weight_scale_inv
-        if scales is not None and scales.dtype != self._checkpoint_scale_dtype and not keep_vars:
+        if scales is not None and scales.dtype != self._checkpoint_scale_dtype and not (keep_vars or self._is_fp4):
             narrow = scales.detach().to(self._checkpoint_scale_dtype)
             if scales.is_meta or torch.equal(narrow.float(), scales):  # They may have been changed since.
                 destination[prefix + _SCALES] = narrow
@@ -105,7 +128,7 @@ class Linear(torch.nn.Linear):
     ) -> None:
         weight, scales = state_dict.get(prefix + "weight"), state_dict.get(prefix + _SCALES)
         try:
-            self._check_checkpoint(prefix, weight, scales)
+            (self._check_fp4_checkpoint if self._is_fp4 else self._check_checkpoint)(prefix, weight, scales)
         except ArgumentError as error:
             error_msgs.append(str(error))
             return
@@ -113,6 +136,13 @@ class Linear(torch.nn.Linear):
         if self.weight_scale_inv is None:
             if scales is not None:
                 entries[prefix + "weight"] = thaw(entries[prefix + "weight"], scales.float(), self.weight.dtype)
+        elif self._is_fp4:
+            if weight is not None and weight.dtype in FLOAT_DTYPES:
+                weight, scales = freeze(weight, self.block, FP4)
+            for name, entry in (("weight", weight), (_SCALES, scales)):
+                if entry is not None:
+                    entries[prefix + name] = entry
+                    _take_form(getattr(self, name), entry)
         else:
             if weight is not None and weight.dtype != FP8:
                 entries[prefix + "weight"], scales = freeze(weight, self.block)
@@ -134,15 +164,35 @@ class Linear(torch.nn.Linear):
             expected = "come together, as a trainable layer holds their product"
             raise bad_argument(_NAME, f"an FP8 {weight_name} and {scales_name}", expected, "only one")
 
+    def _check_fp4_checkpoint(self, prefix: str, weight: torch.Tensor | None, scales: torch.Tensor | None) -> None:
+        shape = [self.out_features, self.in_features]
+        if weight is not None and scales is None and getattr(weight, "dtype", None) in FLOAT_DTYPES:
+            _check_entry(prefix + "weight", weight, shape, FLOAT_DTYPES)
+        elif weight is not None:
+            _check_entry(prefix + "weight", weight, list(self.weight.shape), FP4_DTYPES)
+        if scales is not None:
+            rows, depth = self.block
+            depth *= SCALES_PER_WORD if getattr(scales, "dtype", None) == PACKED_UE8M0 else 1
+            counts = list(map(ceil_div, shape, (rows, depth)))
+            _check_entry(prefix + _SCALES, scales, counts, (*SCALE_DTYPES, torch.uint8), f" for block={self.block}")
 
-def check_block(operation: str, block: tuple[int, int]) -> tuple[int, int]:
+
+def check_format(operation: str, block: tuple[int, int] | None, dtype: torch.dtype, trainable: bool) -> tuple[int, int]:
+    """Check how a weight is to be held, and give its block."""
+    check_dtype(operation, "the frozen weights (weight_dtype)", dtype, (FP8, FP4))
+    if trainable and dtype == FP4:
+        raise bad_argument(operation, "trainable", "be False, as only frozen weights can be FP4", trainable)
+    if block is None:
+        return (1, MX_BLOCK) if dtype == FP4 else WEIGHT_BLOCK
     if not (isinstance(block, (tuple, list)) and len(block) == 2 and all(side in BLOCKS for side in block)):
         raise bad_argument(operation, "block", "be (rows, columns), each a power of two up to 128", repr(block))
     return int(block[0]), int(block[1])
 
 
-def freeze(weight: torch.Tensor, block: tuple[int, int]) -> tuple[Parameter, Parameter]:
-    if weight.is_meta:
+def freeze(weight: torch.Tensor, block: tuple[int, int], dtype: torch.dtype = FP8) -> tuple[Parameter, Parameter]:
+    if dtype == FP4:
+        data, scales = _fp4_bytes(weight, block)
+    elif weight.is_meta:
         data, scales = weight.new_empty(weight.shape, dtype=FP8), weight.new_empty(_scale_shape(weight, block)).float()
     else:
         data, scales = quantize(weight.detach(), block)
@@ -151,6 +201,23 @@ def freeze(weight: torch.Tensor, block: tuple[int, int]) -> tuple[Parameter, Par
 
 def thaw(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return data.to(dtype) if data.is_meta else dequantize(Quantized(data, scales), dtype)
+
+
+def _fp4_bytes(weight: torch.Tensor, block: tuple[int, int]) -> list[torch.Tensor]:
+    """As uint8, which all of torch's copies and collectives take."""
+    rows, columns = weight.shape
+    if columns % 2:
+        raise bad_argument(_NAME, "in_features", "be even for FP4", columns)
+    if weight.is_meta:
+        shapes = [rows, columns // 2], _scale_shape(weight, block)
+        return [weight.new_empty(shape, dtype=torch.uint8) for shape in shapes]
+    return [part.view(torch.uint8) for part in quantize(weight.detach(), block, dtype=FP4)]
+
+
+def _take_form(parameter: Parameter, entry: torch.Tensor) -> None:
+    """Torch would convert the entry to the parameter's type, which means something else."""
+    if (parameter.dtype, parameter.shape) != (entry.dtype, entry.shape):
+        parameter.data = parameter.new_empty(entry.shape, dtype=entry.dtype)
 
 
 def _scale_shape(weight: torch.Tensor, block: tuple[int, int]) -> list[int]:

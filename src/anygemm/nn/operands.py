@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import pad
 
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FLOAT_DTYPES, FP8, PACKED_UE8M0, Pair, Quantized, check_dtype, split_pair
+from anygemm.core.formats import FLOAT_DTYPES, FP4_DTYPES, FP8, PACKED_UE8M0, Pair, Quantized, check_dtype, split_pair
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import ALIGNMENT, View
 from anygemm.gemm.problem import MMA_DEPTH
@@ -32,8 +32,9 @@ def split_weight(
         raise bad_argument(operation, "weight", f"have shape [{', '.join(axes)}]", list(data.shape))
     check_tensor(operation, "x", x)
     check_dtype(operation, "x", x.dtype, FLOAT_DTYPES)
-    if x.ndim == 0 or x.shape[-1] != data.shape[-1]:
-        expected = f"have {data.shape[-1]} columns like weight {list(data.shape)}"
+    columns = data.shape[-1] * (2 if data.dtype in FP4_DTYPES else 1)
+    if x.ndim == 0 or x.shape[-1] != columns:
+        expected = f"have {columns} columns like weight {list(data.shape)}"
         raise bad_argument(operation, "x", expected, f"shape {list(x.shape)}")
     return data, scales
 
@@ -70,12 +71,12 @@ def forward_operands(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor |
 
 
 def transposed_weight(data: torch.Tensor, scales: torch.Tensor | None) -> Pair:
-    """The values that the forward pass used, unless their scales change too often along N for tensor cores."""
+    """The values that the forward pass used, unless they are FP4 or their scales change too often along N."""
     if scales is None:
         return quantize_columns(data, WEIGHT_BLOCK)
     if scales.numel() == 1:
         scales = scales.reshape((1,) * data.ndim)
-    if scales.dtype == PACKED_UE8M0 or scales.shape[-2] > ceil_div(data.shape[-2], MMA_DEPTH):
+    if data.dtype != FP8 or scales.dtype == PACKED_UE8M0 or scales.shape[-2] > ceil_div(data.shape[-2], MMA_DEPTH):
         return quantize_columns(dequantize((data, scales)), WEIGHT_BLOCK)
     return _transpose((data,))[0], scales.mT.contiguous()
 

@@ -8,7 +8,9 @@ from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     BLOCKS,
     FLOAT_DTYPES,
+    FP4,
     FP8,
+    MX_BLOCK,
     UE8M0,
     Operand,
     Pair,
@@ -17,6 +19,7 @@ from anygemm.core.formats import (
     check_lengths,
     describe_operand,
     split_pair,
+    value_shape,
 )
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.settings import check_flag, is_number
@@ -30,25 +33,31 @@ from anygemm.runtime.plan import Plan
 
 def quantize(
     x: torch.Tensor,
-    block: tuple[int, int] = (1, 128),
+    block: tuple[int, int] | None = None,
     *,
-    scale_dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype = FP8,
+    scale_dtype: torch.dtype | None = None,
     power_of_two: bool = False,
 ) -> Quantized:
-    """Quantise to FP8 (E4M3), with one scale for each block of the last two axes.
+    """Quantise to FP8 (E4M3) or FP4 (E2M1), with one scale for each block of the last two axes.
 
     Args:
         x: BF16, FP16 or FP32, with any shape and strides.
-        block: Rows and columns that share a scale, each a power of two up to 128. Activations usually take
-            (1, 128) and weights (128, 128). Blocks at the edges may be partial.
-        scale_dtype: `torch.float32` or `torch.float8_e8m0fnu`.
+        block: Rows and columns that share a scale, each a power of two up to 128. By default (1, 128), and
+            (1, 32) for FP4. FP8 weights usually take (128, 128). Blocks at the edges may be partial.
+        dtype: `torch.float8_e4m3fn`, or `torch.float4_e2m1fn_x2`, which has two columns in each byte.
+        scale_dtype: `torch.float32` or `torch.float8_e8m0fnu`. By default the first for FP8 and the second for FP4.
         power_of_two: Round FP32 scales up to powers of two, as `float8_e8m0fnu` scales always are.
 
     Returns:
-        Contiguous data and its scales. Per-row scales are column-major, which `linear` reads fastest.
+        Contiguous data and its scales. Per-row scales of FP8 are column-major, which `linear` reads fastest.
     """
+    if block is None:
+        block = (1, MX_BLOCK if dtype == FP4 else 128)
+    if scale_dtype is None:
+        scale_dtype = UE8M0 if dtype == FP4 else torch.float32
     block = tuple(block) if isinstance(block, list) else block
-    return Quantized(*_quantize((x,), block, scale_dtype, power_of_two))
+    return Quantized(*_quantize((x,), block, dtype, scale_dtype, power_of_two))
 
 
 def dequantize(quantized: Pair, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -72,8 +81,9 @@ def allocate_quantized(plan: Plan, shape: tuple[int, ...], scheme: Scheme) -> Op
     strides = row_major(counts)
     if block_rows == 1 and scheme.column_major:
         strides = (*row_major(counts[:-1]), align(torch.sym_max(math.prod(counts[:-1]), 1), 4))
-    pitch = align(shape[-1], ALIGNMENT if scheme.aligned_rows else 1)
-    data = plan.allocate(shape, FP8, row_major((*shape[:-1], pitch)))
+    columns = shape[-1] // 2 if scheme.is_fp4 else shape[-1]
+    pitch = align(columns, ALIGNMENT if scheme.aligned_rows else 1)
+    data = plan.allocate((*shape[:-1], columns), scheme.dtype, row_major((*shape[:-1], pitch)))
     scales = plan.allocate(counts, scheme.scale_dtype, strides)
     return Operand(data, scales, ((1,) * len(shape) + scheme.block)[-len(shape) :])
 
@@ -90,11 +100,11 @@ def quantize_into(plan: Plan, x: View, out: Operand, scheme: Scheme) -> None:
 
 
 def plan_dequantize(plan: Plan, name: str, operand: Operand, dtype: torch.dtype) -> View:
-    out = plan.allocate(operand.data.shape, dtype)
+    out = plan.allocate(operand.shape, dtype)
     if out.numel:
         data, scales, block = flatten_operand(plan, name, operand, keep=2)
-        check_lengths(plan.operation, name, data.shape)
         flat_out = plan.flatten("out", out, 2)
+        check_lengths(plan.operation, name, flat_out.shape)
         if plan.backend == "reference":
             plan.compute("dequantise in PyTorch", reference.dequantize, data, scales, flat_out, block)
         else:
@@ -116,15 +126,23 @@ def check_float_input(operation: str, name: str, x: View) -> None:
         raise bad_argument(operation, name, "have at least 1 dimension", "a scalar")
 
 
+def _scheme(block: tuple[int, int], dtype: torch.dtype, scale_dtype: torch.dtype, power_of_two: bool) -> Scheme:
+    """FP4's scales are row-major, as in checkpoints, so that kernels can read four exponents as a word."""
+    return Scheme(block, scale_dtype, power_of_two, column_major=dtype != FP4, dtype=dtype)
+
+
 def _plan_quantize(
-    plan: Plan, x: View, block: tuple[int, int], scale_dtype: torch.dtype, power_of_two: bool
+    plan: Plan, x: View, block: tuple[int, int], dtype: torch.dtype, scale_dtype: torch.dtype, power_of_two: bool
 ) -> tuple[View, View]:
     check_float_input(plan.operation, "x", x)
     if not (isinstance(block, tuple) and len(block) == 2 and all(is_number(n) and n in BLOCKS for n in block)):
         raise bad_argument(plan.operation, "block", "be (rows, columns), each a power of two up to 128", repr(block))
+    check_dtype(plan.operation, "the data (dtype)", dtype, (FP8, FP4))
+    if dtype == FP4 and x.shape[-1] % 2:
+        raise bad_argument(plan.operation, "x", "have an even number of columns for FP4", f"shape {list(x.shape)}")
     check_dtype(plan.operation, "the scales (scale_dtype)", scale_dtype, (torch.float32, UE8M0))
     rounded = check_flag(plan.operation, "power_of_two", power_of_two) or scale_dtype == UE8M0
-    return plan_quantize(plan, x, Scheme((int(block[0]), int(block[1])), scale_dtype, rounded))[:2]
+    return plan_quantize(plan, x, _scheme((int(block[0]), int(block[1])), dtype, scale_dtype, rounded))[:2]
 
 
 def _plan_dequantize(plan: Plan, data: View, scales: View, dtype: torch.dtype) -> tuple[View]:
@@ -136,11 +154,11 @@ _quantize = Operation(
     "quantize",
     ("x",),
     _plan_quantize,
-    results=lambda plan, x, block, scale_dtype, _: allocate_quantized(plan, x.shape, Scheme(block, scale_dtype))[:2],
+    results=lambda plan, x, *options: allocate_quantized(plan, x.shape, _scheme(*options))[:2],
 )
 _dequantize = Operation(
     "dequantize",
     ("the data of quantized", "the scales of quantized"),
     _plan_dequantize,
-    results=lambda plan, data, _, dtype: [plan.allocate(data.shape, dtype)],
+    results=lambda plan, data, _, dtype: [plan.allocate(value_shape(data), dtype)],
 )

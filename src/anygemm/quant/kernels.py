@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from anygemm.primitives.dependent_launch import follow_previous_kernel
+from anygemm.primitives.fp4 import decode_fp4, encode_fp4
 from anygemm.primitives.fp8 import decode_fp8, decode_ue8m0, encode_fp8
 from anygemm.primitives.matrices import address
 from anygemm.runtime.kernels import Matrices
@@ -22,6 +23,7 @@ def quantize_blocks(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
+    FP4: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
@@ -33,7 +35,13 @@ def quantize_blocks(
         batch, top, left = _locate(tile, rows, columns, ROWS, COLUMNS)
         row, column, inside = _cover(top, left, rows, columns, ROWS, COLUMNS)
         values = tl.load(address(x, batch, row, column), inside, other=0.0).to(tl.float32)
-        codes, scale = quantize_tile(values, floor, BLOCK_ROWS, BLOCK_COLUMNS, POWER_OF_TWO, ARCH)
+        if FP4:
+            scaled, scale = _scale_tile(values, floor, 6.0, BLOCK_ROWS, BLOCK_COLUMNS, POWER_OF_TWO)
+            even, odd = encode_fp4(scaled).reshape(ROWS, COLUMNS // 2, 2).split()
+            codes = (even | (odd << 4)).to(tl.uint8)
+            row, column, inside = _cover(top, left // 2, rows, columns // 2, ROWS, COLUMNS // 2)
+        else:
+            codes, scale = quantize_tile(values, floor, BLOCK_ROWS, BLOCK_COLUMNS, POWER_OF_TWO, ARCH)
         tl.store(address(data, batch, row, column), codes, inside)
 
         scale_rows = tl.cdiv(rows, BLOCK_ROWS)
@@ -56,18 +64,31 @@ def quantize_tile(
     ARCH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The codes and the scales of an FP32 matrix of whole blocks."""
+    scaled, scale = _scale_tile(values, floor, 448.0, BLOCK_ROWS, BLOCK_COLUMNS, POWER_OF_TWO)
+    return encode_fp8(scaled, ARCH), scale
+
+
+@triton.jit
+def _scale_tile(
+    values: tl.tensor,
+    floor: tl.tensor,
+    LIMIT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     ROWS: tl.constexpr = values.shape[0]
     COLUMNS: tl.constexpr = values.shape[1]
     blocks = values.reshape(ROWS // BLOCK_ROWS, BLOCK_ROWS, COLUMNS // BLOCK_COLUMNS, BLOCK_COLUMNS)
     # Magnitudes order like their bits, and as integers a NaN wins the maximum instead of vanishing.
     largest = tl.max(tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=3), axis=1)
     largest = largest.to(tl.float32, bitcast=True)
-    scale = tl.div_rn(tl.where(largest < floor, floor, largest), 448.0)
+    scale = tl.div_rn(tl.where(largest < floor, floor, largest), LIMIT)
     if POWER_OF_TWO:
         bits = tl.minimum(scale.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x7F800000)
         scale = ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     scaled = blocks * tl.div_rn(1.0, scale)[:, None, :, None]
-    return encode_fp8(scaled.reshape(ROWS, COLUMNS), ARCH), scale
+    return scaled.reshape(ROWS, COLUMNS), scale
 
 
 @triton.jit
@@ -81,6 +102,7 @@ def dequantize_blocks(
     rows: tl.tensor,
     columns: tl.tensor,
     COLUMN_SHIFT: tl.constexpr,
+    FP4: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
@@ -89,7 +111,12 @@ def dequantize_blocks(
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         batch, top, left = _locate(tile, rows, columns, ROWS, COLUMNS)
         row, column, inside = _cover(top, left, rows, columns, ROWS, COLUMNS)
-        values = decode_fp8(tl.load(address(data, batch, row, column), inside), ARCH)
+        if FP4:
+            _, byte, has_byte = _cover(top, left // 2, rows, columns // 2, ROWS, COLUMNS // 2)
+            pairs = tl.load(address(data, batch, row, byte), has_byte)
+            values = decode_fp4(tl.interleave(pairs, pairs >> 4))
+        else:
+            values = decode_fp8(tl.load(address(data, batch, row, column), inside), ARCH)
         if (1 << COLUMN_SHIFT) >= COLUMNS:
             scale = tl.load(address(scales, batch >> batch_shift, row >> row_shift, left >> COLUMN_SHIFT), row < rows)
         else:

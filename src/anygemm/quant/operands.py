@@ -1,19 +1,24 @@
-"""Bring a quantised pair of any format into the one that kernels read: merged axes and FP32 scales."""
+"""Bring a quantised pair of any format into the one that kernels read: merged axes, and FP32 or MX scales."""
 
 import torch
 
-from anygemm.core.formats import MAX_LENGTH, WHOLE_AXIS, Operand
+from anygemm.core.formats import MAX_LENGTH, MX_BLOCK, PACKED_UE8M0, UE8M0, WHOLE_AXIS, Operand
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import ALIGNMENT, View
 from anygemm.quant import portable, reference
 from anygemm.runtime.plan import Plan
 
 
-def flatten_operand(plan: Plan, name: str, operand: Operand, keep: int = 1) -> Operand:
-    """Merge all but the last `keep` axes of a non-empty operand into one, and make its scales FP32."""
+def flatten_operand(plan: Plan, name: str, operand: Operand, keep: int = 1, keeps_words: bool = False) -> Operand:
+    """Merge all but the last `keep` axes of a non-empty operand into one, and make its scales FP32.
+
+    With `keeps_words`, MXFP4's exponents become packed words instead, where that takes no copy.
+    """
     data, scales, block = operand
-    if scales.dtype != torch.float32:
-        scales = _widen_scales(plan, name, scales, ceil_div(data.shape[-1], block[-1]))
+    if keeps_words and (words := _mx_words(operand)):
+        scales, block = words, (1,) * (data.ndim - 1) + (MX_BLOCK,)
+    elif scales.dtype != torch.float32:
+        scales = _widen_scales(plan, name, scales, ceil_div(operand.shape[-1], block[-1]))
     leading, counts = data.shape[:-keep], scales.shape[:-keep]
     if counts == leading:
         merged_block = 1
@@ -29,9 +34,9 @@ def flatten_operand(plan: Plan, name: str, operand: Operand, keep: int = 1) -> O
     return Operand(plan.flatten(name, data, keep), flat_scales, (merged_block, *((1,) * keep + block)[-keep:]))
 
 
-def align_rows(plan: Plan, summary: str, data: View) -> View:
-    """Copy FP8 matrices into contiguous rows, padded with zeros to a multiple of 16."""
-    copy = plan.allocate((*data.shape[:-1], align(data.shape[-1], ALIGNMENT)), data.dtype)
+def align_rows(plan: Plan, summary: str, data: View, multiple: int = ALIGNMENT) -> View:
+    """Copy matrices into contiguous rows, padded with zeros to a multiple of elements."""
+    copy = plan.allocate((*data.shape[:-1], align(data.shape[-1], multiple)), data.dtype)
     portable.copy_matrix(plan, summary, data, copy)
     return copy
 
@@ -43,9 +48,17 @@ def gatherable(plan: Plan, data: View) -> View:
     return data
 
 
+def _mx_words(operand: Operand) -> View | None:
+    data, scales, block = operand
+    if not (operand.is_fp4 and block[-1] == MX_BLOCK and scales.shape[:-1] == data.shape[:-1]):
+        return None
+    return scales.as_words() if scales.dtype == UE8M0 else scales if scales.dtype == PACKED_UE8M0 else None
+
+
 def _widen_scales(plan: Plan, name: str, scales: View, columns: int) -> View:
     wide = plan.allocate((*scales.shape[:-1], columns), torch.float32)
-    source, destination = plan.flatten(f"the scales of {name}", scales), plan.flatten(name, wide)
+    keep = 1 if scales.flattened(1) else 2
+    source, destination = plan.flatten(f"the scales of {name}", scales, keep), plan.flatten(name, wide, keep)
     summary = f"widen the UE8M0 scales of {name}"
     if plan.backend == "reference":
         plan.compute(summary, reference.widen_scales, source, destination)

@@ -27,6 +27,7 @@ def quantize(plan: Plan, x: View, data: View, scales: View, scheme: Scheme) -> N
         "floor": scheme.floor,
     }
     constants = {"BLOCK_ROWS": block_rows, "BLOCK_COLUMNS": block_columns, "POWER_OF_TWO": scheme.power_of_two}
+    constants["FP4"] = scheme.is_fp4
     summary = f"{block_rows}x{block_columns} scale blocks"
     _launch(plan, "quantize_blocks", summary, x.shape, tile, arguments, constants, vectors_down=column_major)
 
@@ -40,14 +41,14 @@ def dequantize(plan: Plan, operand: Operand, out: View) -> None:
         "batch_shift": log2(batch_block),
         "row_shift": log2(row_block),
     }
-    constants = {"COLUMN_SHIFT": log2(column_block)}
+    constants = {"COLUMN_SHIFT": log2(column_block), "FP4": operand.is_fp4}
     _launch(plan, "dequantize_blocks", "apply the scales", out.shape, (16, 128), arguments, constants)
 
 
 def widen_scales(plan: Plan, summary: str, scales: View, out: View) -> None:
     arguments = {"codes": Matrices.scattered(scales.as_bytes()), "out": Matrices.scattered(out)}
     constants = {"PACKING": torch.int32.itemsize if scales.dtype == PACKED_UE8M0 else 1}
-    _launch(plan, "widen_ue8m0", summary, (1, *out.shape), (32, 16), arguments, constants)
+    _launch(plan, "widen_ue8m0", summary, (1, *out.shape)[-3:], (32, 16), arguments, constants)
 
 
 def copy_matrix(plan: Plan, summary: str, source: View, out: View) -> None:

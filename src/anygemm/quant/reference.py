@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch.nn.functional import pad
 
-from anygemm.core.formats import FP8_MAX, PACKED_UE8M0, UE8M0
+from anygemm.core.formats import FP4_MAX, FP4_PAIRS, FP8_MAX, PACKED_UE8M0, UE8M0
 from anygemm.core.integers import ceil_div
+from anygemm.quant import e2m1
 from anygemm.quant.scheme import Scheme
 
 _CHUNK_ELEMENTS = 1 << 21  # Bounds the FP32 temporaries.
@@ -18,7 +19,10 @@ def quantize(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, scheme: 
     for batch, first, last in _chunks(x.shape, block_rows):
         rows, scale_rows = slice(first, last), slice(first // block_rows, last // block_rows)
         values, chunk_scales = _quantize_matrices(x[batch, rows].float(), scheme)
-        data[batch, rows] = values
+        if scheme.is_fp4:
+            data.view(FP4_PAIRS)[batch, rows] = e2m1.encode(values)
+        else:
+            data[batch, rows] = values
         if scheme.scale_dtype == torch.float32:
             scales[batch, scale_rows] = chunk_scales
         else:
@@ -29,18 +33,29 @@ def quantize(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, scheme: 
 
 def dequantize(data: torch.Tensor, scales: torch.Tensor, out: torch.Tensor, block: Sequence[int]) -> None:
     """All tensors are [batch, rows, columns], and the scales are FP32."""
-    batches, rows, columns = (torch.arange(n, device=data.device) // b for n, b in zip(data.shape, block, strict=True))
-    for batch, first, last in _chunks(data.shape, 1):
+    batches, rows, columns = (torch.arange(n, device=data.device) // b for n, b in zip(out.shape, block, strict=True))
+    for batch, first, last in _chunks(out.shape, 1):
         chunk_scales = scales[batches[batch, None], rows[first:last]][..., columns]
-        out[batch, first:last] = data[batch, first:last].float() * chunk_scales
+        out[batch, first:last] = decode(data[batch, first:last]).float() * chunk_scales
+
+
+def decode(data: torch.Tensor) -> torch.Tensor:
+    """FP8 or FP4 in FP16, which holds every value and converts onwards faster."""
+    return e2m1.decode(data) if data.dtype == FP4_PAIRS else data.to(torch.float16)
+
+
+def decode_scales(scales: torch.Tensor) -> torch.Tensor:
+    """In FP32, with four for each packed word."""
+    return (unpack_words(scales) if scales.dtype == PACKED_UE8M0 else scales).float()
+
+
+def unpack_words(words: torch.Tensor) -> torch.Tensor:
+    codes = torch.stack([words >> shift & 0xFF for shift in (0, 8, 16, 24)], dim=-1)
+    return codes.flatten(-2).to(torch.uint8).view(UE8M0)
 
 
 def widen_scales(scales: torch.Tensor, out: torch.Tensor) -> None:
-    """Decode a matrix of UE8M0 scales, packed or not."""
-    if scales.dtype == PACKED_UE8M0:
-        codes = torch.stack([scales >> shift & 0xFF for shift in (0, 8, 16, 24)], dim=-1)
-        scales = codes.flatten(1).to(torch.uint8).view(UE8M0)
-    out.copy_(scales[:, : out.shape[1]])
+    out.copy_(decode_scales(scales)[..., : out.shape[-1]])
 
 
 def repeat_scales(scales: torch.Tensor, lengths: Sequence[int], block: Sequence[int]) -> torch.Tensor:
@@ -72,8 +87,9 @@ def _quantize_matrices(x: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, t
     padded = pad(x, (0, -columns % block_columns, 0, -rows % block_rows))
     blocks = padded.unflatten(2, (-1, block_columns)).unflatten(1, (-1, block_rows))
     largest = blocks.abs().amax(dim=(2, 4), keepdim=True).clamp(min=scheme.floor)
-    scales = largest / torch.full_like(largest, FP8_MAX)  # On a GPU, torch divides by a number inexactly.
+    limit = FP4_MAX if scheme.is_fp4 else FP8_MAX
+    scales = largest / torch.full_like(largest, limit)  # On a GPU, torch divides by a number inexactly.
     if scheme.power_of_two:
         scales = round_up_to_power_of_two(scales)
-    values = (blocks * scales.reciprocal()).clamp(-FP8_MAX, FP8_MAX).reshape(padded.shape)
+    values = (blocks * scales.reciprocal()).clamp(-limit, limit).reshape(padded.shape)
     return values[:, :rows, :columns], scales[:, :, 0, :, 0]

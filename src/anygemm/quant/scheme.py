@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from anygemm.core.formats import PACKED_UE8M0, SCALES_PER_WORD
+from anygemm.core.formats import FP4, FP8, PACKED_UE8M0, SCALES_PER_WORD
 
 
 class Scheme(NamedTuple):
-    """`scale = max(block's largest magnitude, floor) / 448` and `data = x * (1 / scale)`, all in FP32."""
+    """`scale = max(block's largest magnitude, floor) / 448`, or 6 for FP4, and `data = x * (1 / scale)`, in FP32."""
 
     block: tuple[int, int]
     scale_dtype: torch.dtype = torch.float32  # FP32, UE8M0, or packed UE8M0, which is always row-major.
@@ -16,6 +16,11 @@ class Scheme(NamedTuple):
     column_major: bool = True  # For per-row scales.
     aligned_rows: bool = False  # Leave gaps between rows of data, so that each starts on a multiple of 16.
     floor: float = 1e-30  # Keeps the reciprocal finite for a block of zeros.
+    dtype: torch.dtype = FP8
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.dtype == FP4
 
     @property
     def packing(self) -> int:

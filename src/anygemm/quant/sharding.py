@@ -8,8 +8,6 @@ from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     BLOCKS,
     PACKED_UE8M0,
-    SCALES_PER_WORD,
-    UE8M0,
     Pair,
     Quantized,
     describe_operand,
@@ -18,6 +16,7 @@ from anygemm.core.formats import (
 from anygemm.core.integers import ceil_div
 from anygemm.core.settings import check_count
 from anygemm.core.views import View
+from anygemm.quant.reference import unpack_words
 
 
 def shard(weight: Pair, rank: int, world_size: int, *, dim: int, parts: int | Sequence[int] = 1) -> Quantized:
@@ -30,28 +29,34 @@ def shard(weight: Pair, rank: int, world_size: int, *, dim: int, parts: int | Se
         rank: Which slice, from 0.
         world_size: How many there are.
         dim: The axis to split: -2 for outputs, -1 for inputs.
-        parts: For weights that are fused along `dim`: how many equal ones, or their lengths. Each is split by
-            itself, so 2 gives a rank its gate rows and then its up rows.
+        parts: For weights that are fused along `dim`: how many equal ones, or their lengths in values. Each is
+            split by itself, so 2 gives a rank its gate rows and then its up rows.
 
     Returns:
         A contiguous copy. Packed scales that are split along K come back as `float8_e8m0fnu`.
     """
     data, scales = split_pair("shard", "weight", weight)
-    block = describe_operand("shard", "weight", _metadata("data", data), _metadata("scales", scales)).block
+    operand = describe_operand("shard", "weight", _metadata("data", data), _metadata("scales", scales))
+    shape, block = operand.shape, operand.block
     if scales.device != data.device:
         raise bad_argument("shard", "the scales of weight", f"be on {data.device} like its data", scales.device)
     if not isinstance(dim, int) or isinstance(dim, bool) or not -data.ndim <= dim < data.ndim:
         raise bad_argument("shard", "dim", f"be an axis of a weight of shape {list(data.shape)}", repr(dim))
     dim %= data.ndim
-    slices = _slices(_part_lengths(parts, data.shape[dim]), rank, world_size)
-    keeps_block = world_size == 1 or data.shape[dim] <= block[dim]
+    slices = _slices(_part_lengths(parts, shape[dim]), rank, world_size)
+    keeps_block = world_size == 1 or shape[dim] <= block[dim]
+    packing = 2 if operand.is_fp4 and dim == data.ndim - 1 else 1
+    if any(length % packing for _, length in slices):
+        expected = "leave each part an even number of FP4 values, as a byte holds two"
+        raise bad_argument("shard", "world_size", expected, f"lengths {[length for _, length in slices]}")
 
-    data = torch.cat([_bits(data).narrow(dim, *piece) for piece in slices], dim).contiguous().view(data.dtype)
+    pieces = [_bits(data).narrow(dim, start // packing, length // packing) for start, length in slices]
+    data = torch.cat(pieces, dim).contiguous().view(data.dtype)
     scales = scales.reshape((1,) * data.ndim) if scales.numel() == 1 else scales
     if scales.dtype == PACKED_UE8M0 and dim == data.ndim - 1:
-        scales = _unpack(scales)  # The shape of packed scales cannot state a fine block along a short K.
+        scales = unpack_words(scales)  # The shape of packed scales cannot state a fine block along a short K.
     if keeps_block:
-        kept = torch.arange(ceil_div(data.shape[dim], block[dim]), device=data.device)
+        kept = torch.arange(ceil_div(data.shape[dim] * packing, block[dim]), device=data.device)
     else:
         step = finer_block(block[dim], [length for _, length in slices])
         firsts = [torch.arange(start, start + length, step, device=data.device) for start, length in slices]
@@ -93,11 +98,6 @@ def _slices(lengths: Sequence[int], rank: int, world_size: int) -> list[tuple[in
         raise bad_argument("shard", "world_size", f"divide the length of each part, {list(lengths)}", world_size)
     shares = [length // world_size for length in lengths]
     return [(sum(lengths[:index]) + rank * share, share) for index, share in enumerate(shares)]
-
-
-def _unpack(words: torch.Tensor) -> torch.Tensor:
-    codes = torch.stack([words >> 8 * byte & 0xFF for byte in range(SCALES_PER_WORD)], dim=-1)
-    return codes.flatten(-2).to(torch.uint8).view(UE8M0)
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:

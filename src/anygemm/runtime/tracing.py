@@ -7,7 +7,7 @@ import torch
 
 from anygemm.core.device import Device
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FP8, UE8M0
+from anygemm.core.formats import FP4, FP8, UE8M0
 from anygemm.core.settings import Settings
 from anygemm.core.views import View
 from anygemm.runtime.options import decode, encode
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # A call has a letter for each of its tensors, in upper case if that is written. 8-bit floats travel as bytes, as
 # Inductor fails on an op that writes and has an argument of a type that the GPU cannot compute with.
 _ABSENT, _PLAIN = "-", "t"
-_BYTE_LETTERS = {FP8: "f", UE8M0: "e"}
+_BYTE_LETTERS = {FP8: "f", UE8M0: "e", FP4: "p"}
 _BYTE_DTYPES = {letter: dtype for dtype, letter in _BYTE_LETTERS.items()}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 

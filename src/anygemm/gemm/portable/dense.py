@@ -8,7 +8,7 @@ import torch
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import View
 from anygemm.gemm.portable.records import Mode, Side
-from anygemm.gemm.portable.tiling import BF16_DEPTH, MAX_SPLITS, Tiling, choose_tiling
+from anygemm.gemm.portable.tiling import BF16_DEPTH, MAX_SPLITS, Tiling, choose_fp4_tiling, choose_tiling
 from anygemm.gemm.problem import K_BLOCK, Gaps, Problem, Unscaled
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
@@ -19,13 +19,13 @@ _SUM_COLUMNS = 512
 
 def plan_gemm(plan: Plan, problem: Problem) -> None:
     (m, n, _), a, b, out, addend, bias, alpha, gaps = problem
-    k = matrix_depth = a.data.shape[-1]  # With its padding, which lies in the last scale block and keeps loads whole.
+    k = matrix_depth = a.shape[-1]  # With its padding, which lies in the last scale block and keeps loads whole.
     if is_summed := a.data.ndim == 3:
         k = a.data.shape[0] * align(k, BF16_DEPTH)
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
-        is_bf16 = isinstance(a, Unscaled)
-        tiling = choose_tiling(m, n, k, problem.scale_depth, plan.device, plan.settings.deterministic, is_bf16)
+        facts = m, n, k, problem.scale_depth, plan.device, plan.settings.deterministic
+        tiling = choose_fp4_tiling(*facts) if a.is_fp4 or b.is_fp4 else choose_tiling(*facts, isinstance(a, Unscaled))
     split_depth = align(ceil_div(k, tiling.splits), K_BLOCK)
     splits = ceil_div(k, split_depth)
     final = {"out": out, "addend": addend, "bias": bias and bias._replace(shape=(m, n), strides=(0, *bias.strides))}

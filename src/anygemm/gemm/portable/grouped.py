@@ -2,7 +2,7 @@
 
 from anygemm.gemm.layout import Layout
 from anygemm.gemm.portable.records import Mode, Side
-from anygemm.gemm.portable.tiling import Tiling, choose_grouped_tiling
+from anygemm.gemm.portable.tiling import Tiling, choose_grouped_fp4_tiling, choose_grouped_tiling
 from anygemm.gemm.problem import GroupedProblem, Unscaled
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices
 from anygemm.runtime.plan import Plan
@@ -12,11 +12,14 @@ _BLOCKS_PER_SM = 12  # More than fit at once, so that the GPU's own scheduler ev
 
 def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     _, a, b, out, groups, sources, _, addend = problem
-    (experts, n, k), scale_depth = b.data.shape, problem.scale_depth  # K with its padding, as in a dense product.
+    (experts, n, k), scale_depth = b.shape, problem.scale_depth  # K with its padding, as in a dense product.
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
-        load, is_bf16 = (groups.expected_rows, experts, n), isinstance(a, Unscaled)
-        tiling = choose_grouped_tiling(*load, scale_depth, plan.device, plan.settings.deterministic, is_bf16)
+        facts = scale_depth, plan.device, plan.settings.deterministic
+        if a.is_fp4 or b.is_fp4:
+            tiling = choose_grouped_fp4_tiling(groups.expected_rows, *facts)
+        else:
+            tiling = choose_grouped_tiling(groups.expected_rows, experts, n, *facts, isinstance(a, Unscaled))
     tokens, width = (tiling.columns, tiling.rows) if tiling.swapped else (tiling.rows, tiling.columns)
     layout = Layout.of_product(problem, width)
     arguments = {

@@ -15,6 +15,9 @@ from anygemm.runtime.plan import Plan
 def plan_k_grouped(plan: Plan, problem: KGroupedProblem) -> None:
     (m, n, _), a, b, out, depths, addend = problem
     groups, scale_depth = out.shape[0], problem.scale_depth
+    has_fp4 = a.is_fp4 or b.is_fp4
+    if has_fp4 and depths.alignment % 2:  # A group may start inside a byte, so values are loaded one by one.
+        scale_depth = 1
     tiling = choose_k_grouped_tiling(m, n, groups, scale_depth, plan.device, isinstance(a, Unscaled))
     mode = Mode.of(tiling, a, b, scale_depth, plan.device)
     arguments = {
@@ -27,7 +30,7 @@ def plan_k_grouped(plan: Plan, problem: KGroupedProblem) -> None:
     constants = {
         "KIND": depths.kind,
         "IN_PLACE": addend == out,
-        "GRAIN": min(lowest_bit(depths.alignment), ALIGNMENT),
+        "GRAIN": min(lowest_bit(depths.alignment), ALIGNMENT * (2 if has_fp4 else 1)),
         "ROWS": tiling.rows,
         "COLUMNS": tiling.columns,
         "MODE": dataclasses.replace(mode, ragged_k=False, peels=True, flat=depths.is_flat),

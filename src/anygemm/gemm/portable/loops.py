@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
+from anygemm.gemm.portable.addresses import load_scales, row_offsets, scales_at, stored_rows
+from anygemm.gemm.portable.fp4_loops import multiply_fp4
 from anygemm.gemm.portable.records import Run, Side, Span
+from anygemm.primitives.fp4 import decode_fp4
 from anygemm.primitives.fp8 import SOFTWARE_PRODUCT_FACTOR, decode_fp8, mma_pointer, split_pairs, to_mma_operand
 
 
@@ -21,6 +24,8 @@ def multiply(
 ) -> tl.tensor:
     if MODE.fine_scales:
         total = _multiply_dequantised(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
+    elif MODE.left_fp4 or MODE.right_fp4:
+        total = multiply_fp4(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
     else:
         total = _multiply_blocks(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
     return total
@@ -46,11 +51,11 @@ def multiply_widened(
     SLABS: tl.constexpr = MODE.slabs
     SLAB: tl.constexpr = ROWS // SLABS
     PAIRS: tl.constexpr = DEPTH // 2
-    columns = _stored_rows(right, across, COLUMNS)[None, :]
+    columns = stored_rows(right, across, COLUMNS)[None, :]
     # The loop counts from 0, as an index that all threads share costs them no registers.
     pairs = tl.arange(0, PAIRS)
-    right_rows = (right.data + _row_offsets(right, across, columns) + first_k).to(tl.pointer_type(tl.uint16))
-    right_scales = _scales_at(right, across, across.first if MODE.right_shares_scale else columns, first_k)
+    right_rows = (right.data + row_offsets(right, across, columns) + first_k).to(tl.pointer_type(tl.uint16))
+    right_scales = scales_at(right, across, across.first if MODE.right_shares_scale else columns, first_k)
     left_tiles = left.data + tl.cast(down.first, tl.int64) * left.row_stride + tl.cast(first_k, tl.int64) * ROWS
     in_slab = tl.arange(0, SLAB)[:, None] * PAIRS + pairs[None, :]
     totals = (tl.zeros((SLAB, COLUMNS), tl.float32),) * SLABS
@@ -61,23 +66,14 @@ def multiply_widened(
         even, odd = split_pairs(_load(right_rows + along, along, (end_k - first_k) // 2, None, MODE.ragged_k))
         promoted = ()
         for slab in tl.static_range(SLABS):
-            rows = _stored_rows(left, Run(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
-            left_scales = _scales_at(left, down, down.first if MODE.left_shares_scale else rows, first_k)
+            rows = stored_rows(left, Run(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
+            left_scales = scales_at(left, down, down.first if MODE.left_shares_scale else rows, first_k)
             left_scale = tl.load(left_scales + tl.cast(k >> left.k_shift, tl.int64) * left.scale_k_stride)
             evens = left_tiles + tl.cast(step, tl.int64) * (ROWS * DEPTH) + slab * SLAB * PAIRS + in_slab
             partial = tl.dot(tl.load(evens + ROWS * PAIRS), odd, tl.dot(tl.load(evens), even))
             promoted += (totals[slab] + partial * (left_scale * right_scale),)
         totals = promoted
     return totals
-
-
-@triton.jit
-def _stored_rows(side: Side, run: Run, COUNT: tl.constexpr) -> tl.tensor:
-    """Rows past the end repeat the last one, which is cheaper than masking them, and are never stored."""
-    rows = tl.minimum(run.first + tl.arange(0, COUNT), run.end - 1)
-    if side.sources is not None:
-        rows = tl.load(side.sources + rows)
-    return rows
 
 
 @triton.jit
@@ -94,8 +90,8 @@ def _multiply_blocks(
 ) -> tl.tensor:
     DEPTH: tl.constexpr = MODE.depth
     # Repeating the last row would hide that a transposed operand's rows are neighbours, so those are masked.
-    rows = down.first + tl.arange(0, ROWS) if MODE.left_transposed else _stored_rows(left, down, ROWS)
-    columns = across.first + tl.arange(0, COLUMNS) if MODE.right_transposed else _stored_rows(right, across, COLUMNS)
+    rows = down.first + tl.arange(0, ROWS) if MODE.left_transposed else stored_rows(left, down, ROWS)
+    columns = across.first + tl.arange(0, COLUMNS) if MODE.right_transposed else stored_rows(right, across, COLUMNS)
     rows, columns = rows[:, None], columns[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     end = span.end // DEPTH * DEPTH if MODE.peels else span.end
@@ -134,8 +130,8 @@ def _add_step(
     if left.scales is not None:
         row = down.first if MODE.left_shares_scale else rows
         column = across.first if MODE.right_shares_scale else columns
-        left_scale = tl.load(_scales_at(left, down, row, span.scale_start + k))
-        right_scale = tl.load(_scales_at(right, across, column, span.scale_start + k))
+        left_scale = tl.load(scales_at(left, down, row, span.scale_start + k))
+        right_scale = tl.load(scales_at(right, across, column, span.scale_start + k))
     lefts = _addresses(left, down, rows, span, along[None, :], MODE.left_transposed, MODE, ARCH)
     rights = _addresses(right, across, columns, span, along[:, None], MODE.right_transposed, MODE, ARCH)
     if MODE.summed:
@@ -179,24 +175,35 @@ def _multiply_dequantised(
 ) -> tl.tensor:
     """For scales that change within one tensor-core instruction."""
     DEPTH: tl.constexpr = MODE.depth
-    rows, columns = _stored_rows(left, down, ROWS)[:, None], _stored_rows(right, across, COLUMNS)[None, :]
+    rows, columns = stored_rows(left, down, ROWS)[:, None], stored_rows(right, across, COLUMNS)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for k in range(span.first, span.end, DEPTH):
         along = k + tl.arange(0, DEPTH)
-        left_values = _dequantise(left, down, rows, span, along[None, :], MODE, ARCH)
-        right_values = _dequantise(right, across, columns, span, along[:, None], MODE, ARCH)
+        left_values = _dequantise(left, down, rows, span, along[None, :], MODE.left_fp4, MODE, ARCH)
+        right_values = _dequantise(right, across, columns, span, along[:, None], MODE.right_fp4, MODE, ARCH)
         total = tl.dot(left_values, right_values, total, input_precision="ieee")
     return total
 
 
 @triton.jit
 def _dequantise(
-    side: Side, run: Run, rows: tl.tensor, span: Span, along: tl.tensor, MODE: tl.constexpr, ARCH: tl.constexpr
+    side: Side,
+    run: Run,
+    rows: tl.tensor,
+    span: Span,
+    along: tl.tensor,
+    FP4: tl.constexpr,
+    MODE: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> tl.tensor:
     inside = along < span.end
-    scales = tl.load(_scales_at(side, run, rows, span.scale_start + along), inside, other=0.0)
-    codes = tl.load(_addresses(side, run, rows, span, along, False, MODE, 0), inside, other=0)
-    return decode_fp8(codes, ARCH) * scales
+    if FP4:
+        place = span.start + along
+        pairs = tl.load(side.data + row_offsets(side, run, rows) + place // 2, inside, other=0)
+        values = decode_fp4(pairs >> (place % 2 * 4)).to(tl.float32)
+    else:
+        values = decode_fp8(tl.load(_addresses(side, run, rows, span, along, False, MODE, 0), inside, other=0), ARCH)
+    return values * load_scales(side, run, rows, span.scale_start + along, inside)
 
 
 @triton.jit
@@ -215,19 +222,7 @@ def _addresses(
     if MODE.flat:
         starts = data + start * side.rows + rows.to(tl.int64) * span.length
     elif side.scales is None and not TRANSPOSED:  # Rows are aligned at 8 elements, but Triton is only told of 16.
-        starts = data + start + _row_offsets(side, run, rows) // 8 * 8
+        starts = data + start + row_offsets(side, run, rows) // 8 * 8
     else:
-        starts = data + start * side.k_stride + _row_offsets(side, run, rows)
+        starts = data + start * side.k_stride + row_offsets(side, run, rows)
     return starts + along.to(tl.int64) * side.k_stride
-
-
-@triton.jit
-def _scales_at(side: Side, run: Run, rows: tl.tensor, along: tl.tensor) -> tl.tensor:
-    row_offsets = (rows >> side.row_shift).to(tl.int64) * side.scale_row_stride
-    row_offsets += (tl.cast(run.expert, tl.int64) >> side.expert_shift) * side.scale_expert_stride
-    return side.scales + row_offsets + (tl.cast(along, tl.int64) >> side.k_shift) * side.scale_k_stride
-
-
-@triton.jit
-def _row_offsets(side: Side, run: Run, rows: tl.tensor) -> tl.tensor:
-    return tl.cast(run.expert, tl.int64) * side.expert_stride + rows.to(tl.int64) * side.row_stride

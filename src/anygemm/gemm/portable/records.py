@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anygemm.core.device import Device
+from anygemm.core.formats import PACKED_UE8M0, SCALES_PER_WORD
 from anygemm.core.integers import log2
 from anygemm.core.views import View
 from anygemm.gemm.portable.tiling import BF16_DEPTH, Tiling
-from anygemm.gemm.problem import MMA_DEPTH, Factor, Unscaled
+from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, Factor, Unscaled
 from anygemm.runtime.kernels import Hinted, Matrices, Pointer
 
 
@@ -21,7 +22,7 @@ class Side(NamedTuple):
     data: Any
     row_stride: Any
     k_stride: Any  # 1, unless the data is BF16 and transposed.
-    scales: Any  # None with BF16 data.
+    scales: Any  # None with BF16 data. FP32, or words of four exponents along K.
     scale_row_stride: Any
     scale_k_stride: Any
     rows: Any
@@ -41,6 +42,8 @@ class Side(NamedTuple):
             scales, block = Matrices(None, None, None, None), (1, 1, 1)
         else:
             scales, block = Matrices.scattered(operand.scales), (1, *operand.block)[-3:]
+            if operand.scales.dtype == PACKED_UE8M0:
+                block = (*block[:2], block[2] * SCALES_PER_WORD)
         return cls(
             data.pointer,
             Hinted(k) if rows == 1 else data.row_stride,
@@ -93,12 +96,19 @@ class Mode:
     stages: int
     flat: bool = False  # As in `Depths`.
     summed: bool = False  # K runs through a batch of matrices, each rounded up to whole steps.
+    left_fp4: bool = False
+    right_fp4: bool = False
+    folds: bool = False  # The left operand is FP4, and is multiplied by its scales ahead of the tensor cores.
 
     @classmethod
     def of(cls, tiling: Tiling, a: Factor, b: Factor, scale_depth: int, device: Device) -> "Mode":
         depth = BF16_DEPTH if isinstance(b, Unscaled) else max(scale_depth, MMA_DEPTH)
+        left, right = (b, a) if tiling.swapped else (a, b)
+        folds = tiling.swapped and _can_fold(a, b, device)
+        if a.is_fp4 or b.is_fp4:
+            depth = K_BLOCK if folds else MMA_DEPTH
         weight_block = 1 if isinstance(b, Unscaled) else b.block[-2]
-        is_ragged = b.data.shape[-1] % depth != 0
+        is_ragged = b.shape[-1] % depth != 0
         return cls(
             depth=depth,
             fine_scales=scale_depth < MMA_DEPTH,
@@ -106,12 +116,22 @@ class Mode:
             peels=is_ragged and isinstance(b, Unscaled),
             left_shares_scale=tiling.swapped and weight_block >= tiling.rows,
             right_shares_scale=not tiling.swapped and weight_block >= tiling.columns,
-            left_transposed=_is_transposed(b if tiling.swapped else a),
-            right_transposed=_is_transposed(a if tiling.swapped else b),
+            left_transposed=_is_transposed(left),
+            right_transposed=_is_transposed(right),
             widens=not device.is_gpu,
             slabs=tiling.slabs,
             stages=tiling.stages,
+            left_fp4=left.is_fp4,
+            right_fp4=right.is_fp4,
+            folds=folds,
         )
+
+
+def _can_fold(a: Factor, b: Factor, device: Device) -> bool:
+    """Folding takes FP8 tokens in whole blocks, and BF16 subnormals, which some AMD GPUs flush."""
+    if isinstance(a, Unscaled) or isinstance(b, Unscaled) or device.kind == "amd":
+        return False
+    return b.is_fp4 and not a.is_fp4 and a.block[-1] >= K_BLOCK and b.block[-1] >= MMA_DEPTH
 
 
 def _is_transposed(operand: Factor) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from anygemm.core.device import Device
 from anygemm.core.integers import ceil_div, next_power_of_two
-from anygemm.gemm.problem import MMA_DEPTH
+from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH
 
 MAX_SPLITS = 16
 BF16_DEPTH = 64  # As many bytes as the deepest step in FP8.
@@ -66,6 +66,21 @@ def choose_grouped_tiling(
     busy_experts = math.ceil(experts * min(rows, 1))
     tiling = _tile(math.ceil(1.3 * rows), n * busy_experts, device, deterministic, is_bf16)
     return _fit_stages(tiling, scale_depth, device)
+
+
+def choose_fp4_tiling(m: int, n: int, k: int, scale_depth: int, device: Device, deterministic: bool) -> Tiling:
+    """Weights are the accumulator's rows. Each warp decodes all tokens, so it takes as many weights as it can."""
+    if scale_depth < MMA_DEPTH:
+        return Tiling(32, 32, stages=1)
+    tokens = 32 if deterministic else min(max(next_power_of_two(m), 16), 64)
+    tiling = Tiling(128, tokens, warps=2 if tokens <= 32 else 4, stages=3, swapped=True)
+    if not deterministic:
+        tiling = tiling._replace(splits=_splits(ceil_div(tiling.tiles(m, n) * tiling.warps, 4), k, device))
+    return _fit_stages(tiling, K_BLOCK, device)
+
+
+def choose_grouped_fp4_tiling(rows: float, scale_depth: int, device: Device, deterministic: bool) -> Tiling:
+    return choose_fp4_tiling(math.ceil(1.3 * rows), 1, 0, scale_depth, device, deterministic)
 
 
 def choose_k_grouped_tiling(m: int, n: int, groups: int, scale_depth: int, device: Device, is_bf16: bool) -> Tiling:

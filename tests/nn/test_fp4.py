@@ -1,0 +1,56 @@
+"""Frozen MXFP4 weights in layers."""
+
+import copy
+
+import pytest
+import torch
+
+import anygemm
+from fp4 import FP4, SCALE_FORMS, fp4_values, random_fp4, stored
+from oracle import assert_plain_product, exact_values, random_values, same_bits
+
+
+@pytest.mark.parametrize("form", SCALE_FORMS)
+def test_a_checkpoint_is_held_and_saved_as_it_is(device, form):
+    pair, x = random_fp4((24, 256), device), random_values((3, 256), device)
+    data, scales = stored(pair, form, FP4 if form == "e8m0" else torch.int8)
+    layer = anygemm.nn.Linear(256, 24, bias=False, device=device, weight_dtype=FP4)
+    layer.load_state_dict({"weight": data, "weight_scale_inv": scales})
+    layer = layer.to(torch.bfloat16)
+    assert_plain_product(layer(x), exact_values(anygemm.quantize(x), (1, 128)), fp4_values(pair))
+    saved = layer.state_dict()
+    assert (saved["weight"].dtype, same_bits(saved["weight_scale_inv"], scales)) == (data.dtype, True)
+
+
+def test_a_converted_model_passes_gradients_to_its_input(device):
+    torch.manual_seed(0)
+    original = torch.nn.Linear(128, 64, device=device)
+    layer = anygemm.nn.convert(copy.deepcopy(original), weight_dtype=FP4)
+    weight = anygemm.quantize(original.weight, dtype=FP4)
+    assert torch.equal(layer.weight, weight.data.view(torch.uint8))
+    x, grad = random_values((8, 128), device).requires_grad_(), random_values((8, 64), device, 1)
+    layer(x).backward(grad)
+    exact = grad.double() @ fp4_values(weight)
+    assert (x.grad - exact).norm() < 0.06 * exact.norm()  # Both operands are rounded to FP8.
+
+
+def test_a_float_checkpoint_is_quantised_into_a_layer_without_memory():
+    original = torch.nn.Linear(64, 8)
+    layer = anygemm.nn.Linear(64, 8, device="meta", weight_dtype=FP4)
+    layer.load_state_dict(original.state_dict(), assign=True)
+    expected = anygemm.linear(torch.ones(64), anygemm.quantize(original.weight, dtype=FP4), original.bias)
+    assert torch.equal(layer(torch.ones(64)), expected)
+
+
+def test_refusals():
+    with pytest.raises(anygemm.ArgumentError, match="only frozen weights can be FP4"):
+        anygemm.nn.Linear(64, 8, weight_dtype=FP4, trainable=True)
+    with pytest.raises(anygemm.ArgumentError, match="in_features to be even"):
+        anygemm.nn.Linear(63, 8, weight_dtype=FP4)
+    data, scales = random_fp4((8, 64), "cpu")
+    with pytest.raises(RuntimeError, match=r"weight_scale_inv to have shape \[8, 2\]"):
+        anygemm.nn.Linear(64, 8, False, weight_dtype=FP4).load_state_dict(
+            {"weight": data, "weight_scale_inv": scales[:4]}
+        )
+    with pytest.raises(RuntimeError, match="weight to have dtype"):
+        anygemm.nn.Linear(64, 8, False).load_state_dict({"weight": data, "weight_scale_inv": scales})
