@@ -119,6 +119,8 @@ def indexer_plans(target):
     slots, latent = empty(33, dtype=torch.int32), empty(65536, 576, dtype=torch.bfloat16)
     yield plan_prefill_logits(4096, 32, **options)
     yield plan_paged_logits(3, 200, 150, 3, **options)  # In steps, from an unaligned cache.
+    fp4_q = empty(32, 1, 64, 64, dtype=torch.uint8), empty(32, 1, 64, dtype=torch.int32)
+    yield plan(anygemm.paged_indexer_logits, fp4_q, *paged_tensors(1, 64, 64)[1:], **options)
     yield plan(anygemm.paged_indexer_topk, *tensors, 2048, as_slots=True, max_length=16384, **options)
     yield plan(anygemm.select_topk, empty(4, 1 << 20, dtype=torch.bfloat16), 8192, **options)  # In slices.
     yield plan(anygemm.store_keys, latent[:33, :128], cache, slots, **options)

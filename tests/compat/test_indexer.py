@@ -120,9 +120,9 @@ def test_legacy_names_are_aliases():
 @pytest.mark.parametrize(
     ("change", "rest", "message"),
     [
-        (lambda call: {"q": (call.q, call.starts)}, (), "the scales of q to be None, as .* neither FP4 nor MX"),
-        (lambda call: {"q": call.q.view(torch.int8)}, (), "q to be .* does not support FP4"),
-        (lambda call: {"keys": (call.keys[0].view(torch.int8), call.keys[1])}, (), "the data of kv .* FP4"),
+        (lambda call: {"q": (call.q, call.starts)}, (), "the scales of q to be MX scales"),
+        (lambda call: {"q": call.q.view(torch.int8)}, (), "q to be FP8, or a pair of FP4 data and MX scales"),
+        (lambda call: {"keys": (call.keys[0].view(torch.int8), call.keys[1])}, (), "the data of kv .* like q"),
         (lambda call: {"keys": (call.keys[0], call.keys[1].int())}, (), "the scales of kv .* MX scales"),
         (lambda call: {"keys": (call.keys[0], call.keys[1][1:])}, (), "the scales of kv to be one for each key"),
         (lambda call: {"keys": call.keys[0]}, (), "kv to be a pair"),
@@ -144,7 +144,7 @@ def test_prefill_refusals_use_deepgemms_names(prefill, change, rest, message):
 @pytest.mark.parametrize(
     ("change", "rest", "message"),
     [
-        (lambda call: {"q": (call.q.view(torch.int8), call.lengths)}, (64,), "the scales of q .* FP4"),
+        (lambda call: {"q": (call.q.view(torch.int8), call.lengths)}, (64,), "q to have a head size of at most 128"),
         (lambda call: {"cache": call.cache.float()}, (64,), "kv_cache to have dtype"),
         (lambda call: {"lengths": call.lengths[1:]}, (64,), "context_lens to have shape"),
         (lambda call: {"page_table": call.page_table[1:]}, (64,), "block_table to have 2 rows"),

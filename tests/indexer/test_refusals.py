@@ -16,6 +16,7 @@ CPU = torch.device("cpu")
 PREFILL = random_prefill([(0, 9)] * 4, 20, CPU, heads=3, head_size=16)
 PAGED = random_paged([[9, 9]] * 2, CPU, heads=3, head_size=16, page_size=5)  # A row of its table has 15 keys.
 DATA, SCALES = PREFILL.keys
+WORDS = torch.zeros(4, 3, dtype=torch.int32)
 LOGITS, INDICES = torch.full((4, 20), 7.0), torch.full((4, 5), 7, dtype=torch.int32)
 
 GOOD_CALLS = {
@@ -37,7 +38,8 @@ BAD_BOUNDS = {
 BAD_QUERIES = {
     "q to have dtype torch.float8_e4m3fn, got torch.bfloat16": {"q": PREFILL.q.bfloat16()},
     "q to have dtype .* got torch.float8_e5m2": {"q": PREFILL.q.view(torch.float8_e5m2)},
-    "q to be a tensor, got tuple": {"q": (PREFILL.q, None)},
+    "q to be a pair .* got 3 items": {"q": (PREFILL.q, None, None)},
+    "q to be FP8, or a pair of FP4 data and MX scales, got torch.int8 with no": {"q": PREFILL.q.view(torch.int8)},
     "weights to have dtype .* got torch.float64": {"weights": PREFILL.weights.double()},
     r"weights to have shape \[4, 3\] .* got \[3, 4\]": {"weights": PREFILL.weights.T},
     "weights to be a tensor, got NoneType": {"weights": None},
@@ -56,11 +58,22 @@ BAD_PREFILLS = {
     "scales of keys to have dtype .* got torch.float16": {"keys": (DATA, SCALES.half())},
     r"scales of keys to be one for each key, \[20\], got \[20, 2\]": {"keys": (DATA, torch.ones(20, 2))},
     r"keys to have at most \d+ rows": {"keys": (DATA[:1].expand(1 << 31, -1), SCALES[:1].expand(1 << 31))},
+    "scales of q to be a tensor, got float": {"q": (PREFILL.q, 1.0)},
+    "scales of q .* FP32 scale belongs in weights": {"q": (PREFILL.q, PREFILL.weights[..., None])},
+    r"scales of q .* int32 of shape \[4, 3\], .* got torch.int32 of \[4, 3, 1\]": {"q": (PREFILL.q, WORDS[..., None])},
+    r"scales of q .* UE8M0 of shape \[4, 3, 1\], got torch.uint8 of \[4, 3\]": {"q": (PREFILL.q, WORDS.byte())},
+    "q to have a head size of at most 128, .* got 160": {"q": (torch.ones(4, 3, 80, dtype=torch.uint8), WORDS)},
+    "scales of keys to be MX scales.* got torch.float32": {"q": (PREFILL.q, WORDS)},
+    "scales of keys .* unless q has MX scales too, got torch.int32": {"keys": (DATA, SCALES.int())},
+    "data of keys to be FP4 like q, got torch.float8_e4m3fn": {"q": (PREFILL.q.view(torch.int8), WORDS)},
+    "data of keys to have dtype .* like q, got torch.uint8": {"keys": (DATA.view(torch.uint8), SCALES)},
     "starts to be a tensor, got NoneType": {"starts": None},
 }
 BAD_PAGES = {
     r"q to have shape \[requests, queries, heads, head size\], got \[4, 3, 16\]": {"q": PREFILL.q},
     r"q to have the keys' head size of 16, got shape \[2, 2, 3, 8\]": {"q": PAGED.q[..., :8]},
+    "q to have the keys' head size of 32, in 16 bytes": {"q": (PAGED.q.view(torch.int8)[..., :8], WORDS.view(2, 2, 3))},
+    r"scales of q .* int32 of shape \[2, 2, 3\]": {"q": (PAGED.q, WORDS)},
     "cache to have dtype torch.uint8, got torch.float8_e4m3fn": {"cache": PAGED.cache.view(FP8)},
     r"cache to have shape .* got \[6, 100\]": {"cache": PAGED.cache.flatten(1)},
     r"cache to have shape .* got \[6, 5, 2, 20\]": {"cache": PAGED.cache.repeat(1, 1, 2, 1)},

@@ -7,23 +7,28 @@ from typing import Any
 
 import torch
 
-from anygemm.compat.arguments import refuse_fp4
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.settings import get_num_sms
 from anygemm.core.errors import ArgumentError, bad_argument
-from anygemm.core.formats import FLOAT_DTYPES, INDEX_DTYPES, PACKED_UE8M0, Pair, check_dtype, split_pair
+from anygemm.core.formats import FLOAT_DTYPES, INDEX_DTYPES, Pair, check_dtype, split_pair
 from anygemm.core.settings import check_count, check_flag, is_number
 from anygemm.core.views import View
-from anygemm.indexer.checks import check_length, describe_paged, describe_prefill
+from anygemm.indexer.checks import Q_SCALES, Queries, check_length, describe_paged, describe_prefill, split_queries
 from anygemm.indexer.logits import allocate_logits, plan_logits, suit_backend
 from anygemm.indexer.problem import Logits, Problem
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
-Queries = torch.Tensor | Sequence[torch.Tensor | None]
-
-_PREFILL_TENSORS = ("q", "the data of kv", "the scales of kv", "weights", "cu_seq_len_k_start", "cu_seq_len_k_end")
-_PAGED_TENSORS = ("q", "kv_cache", "weights", "context_lens", "block_table")
+_PREFILL_TENSORS = (
+    "q",
+    Q_SCALES,
+    "the data of kv",
+    "the scales of kv",
+    "weights",
+    "cu_seq_len_k_start",
+    "cu_seq_len_k_end",
+)
+_PAGED_TENSORS = ("q", Q_SCALES, "kv_cache", "weights", "context_lens", "block_table")
 _THEIR_NAMES = {
     "of keys": "of kv",
     "starts": "cu_seq_len_k_start",
@@ -158,7 +163,8 @@ def _prefill(
     logits_dtype: torch.dtype | None,
 ) -> torch.Tensor:
     data, scales = split_pair(operation.name, "kv", kv)
-    (logits,) = operation((_values(operation.name, q), data, scales, *rows), max_seqlen_k, clean_logits, logits_dtype)
+    tensors = *split_queries(operation.name, q), data, scales, *rows
+    (logits,) = operation(tensors, max_seqlen_k, clean_logits, logits_dtype)
     return logits[:, : int(max_seqlen_k or data.shape[0])]
 
 
@@ -174,18 +180,8 @@ def _paged(
     # Were it left out, the next argument would be taken for `max_context_len`.
     if not (schedule_meta is None or isinstance(schedule_meta, torch.Tensor)):
         raise bad_argument(operation.name, "schedule_meta", "be a tensor or None", type(schedule_meta).__name__)
-    (logits,) = operation((_values(operation.name, q), *tensors), max_context_len, clean_logits, logits_dtype)
+    (logits,) = operation((*split_queries(operation.name, q), *tensors), max_context_len, clean_logits, logits_dtype)
     return logits[:, : int(max_context_len)]
-
-
-def _values(operation: str, q: Any) -> Any:
-    if not isinstance(q, (tuple, list)):
-        return q
-    values, scales = split_pair(operation, "q", q)
-    if scales is not None:
-        expected = "be None, as anygemm supports neither FP4 nor MX scales in the indexer"
-        raise bad_argument(operation, "the scales of q", expected, type(scales).__name__)
-    return values
 
 
 def _bind(operation: str, rest: Sequence[object], options: dict[str, Any], tensor_option: str) -> list[Any]:
@@ -223,6 +219,7 @@ def _in_their_words() -> Iterator[None]:
 def _plan_prefill(
     plan: Plan,
     q: View,
+    q_scales: View | None,
     data: View,
     scales: View,
     weights: View,
@@ -233,14 +230,9 @@ def _plan_prefill(
     logits_dtype: torch.dtype | None,
 ) -> tuple[View]:
     name = plan.operation
-    refuse_fp4(name, "q", q)
-    refuse_fp4(name, "the data of kv", data)
-    if scales.dtype == PACKED_UE8M0:
-        expected = "be FP32, as anygemm does not support MX scales in the indexer"
-        raise bad_argument(name, "the scales of kv", expected, scales.dtype)
     width = 0 if max_seqlen_k is None else check_length(name, "max_seqlen_k", max_seqlen_k)
     with _in_their_words():
-        problem = describe_prefill(plan, q, data, scales, weights, starts, ends, width or None)
+        problem = describe_prefill(plan, q, q_scales, data, scales, weights, starts, ends, width or None)
     fill = width == 0 if clean_logits is None else clean_logits
     return _plan_result(plan, problem, width or data.shape[0], width > 0, fill, logits_dtype)
 
@@ -248,6 +240,7 @@ def _plan_prefill(
 def _plan_paged(
     plan: Plan,
     q: View,
+    q_scales: View | None,
     cache: View,
     weights: View,
     lengths: View,
@@ -256,10 +249,9 @@ def _plan_paged(
     clean_logits: bool | None,
     logits_dtype: torch.dtype | None,
 ) -> tuple[View]:
-    refuse_fp4(plan.operation, "q", q)
     columns = check_length(plan.operation, "max_context_len", max_context_len)
     with _in_their_words():
-        problem = describe_paged(plan, q, cache, weights, lengths, page_table, columns)
+        problem = describe_paged(plan, q, q_scales, cache, weights, lengths, page_table, columns)
     return _plan_result(plan, problem, columns, False, False if clean_logits is None else clean_logits, logits_dtype)
 
 
@@ -279,12 +271,14 @@ def _logits_dtype(weights: View, dtype: torch.dtype | None) -> torch.dtype:
     return default if dtype is None else dtype
 
 
-def _prefill_results(plan: Plan, q: View, data: View, _scales: View, weights: View, *rest: Any) -> tuple[View]:
+def _prefill_results(
+    plan: Plan, q: View, _q_scales: View | None, data: View, _scales: View, weights: View, *rest: Any
+) -> tuple[View]:
     *_, max_seqlen_k, _clean_logits, dtype = rest
     return (allocate_logits(plan, q.shape[0], max_seqlen_k or data.shape[0], _logits_dtype(weights, dtype)),)
 
 
-def _paged_results(plan: Plan, q: View, _cache: View, weights: View, *rest: Any) -> tuple[View]:
+def _paged_results(plan: Plan, q: View, _q_scales: View | None, _cache: View, weights: View, *rest: Any) -> tuple[View]:
     *_, max_context_len, _clean_logits, dtype = rest
     return (allocate_logits(plan, q.shape[0] * q.shape[1], max_context_len, _logits_dtype(weights, dtype)),)
 
@@ -292,7 +286,7 @@ def _paged_results(plan: Plan, q: View, _cache: View, weights: View, *rest: Any)
 fp8_fp4_mqa_logits_legacy = fp8_fp4_mqa_logits
 get_mqa_logits_metadata_legacy = get_mqa_logits_metadata
 
-_fp8_prefill = Operation("fp8_mqa_logits", _PREFILL_TENSORS, _plan_prefill, results=_prefill_results)
-_mixed_prefill = Operation("fp8_fp4_mqa_logits", _PREFILL_TENSORS, _plan_prefill, results=_prefill_results)
-_fp8_paged = Operation("fp8_paged_mqa_logits", _PAGED_TENSORS, _plan_paged, results=_paged_results)
-_mixed_paged = Operation("fp8_fp4_paged_mqa_logits", _PAGED_TENSORS, _plan_paged, results=_paged_results)
+_fp8_prefill = Operation("fp8_mqa_logits", _PREFILL_TENSORS, _plan_prefill, (Q_SCALES,), results=_prefill_results)
+_mixed_prefill = Operation("fp8_fp4_mqa_logits", _PREFILL_TENSORS, _plan_prefill, (Q_SCALES,), results=_prefill_results)
+_fp8_paged = Operation("fp8_paged_mqa_logits", _PAGED_TENSORS, _plan_paged, (Q_SCALES,), results=_paged_results)
+_mixed_paged = Operation("fp8_fp4_paged_mqa_logits", _PAGED_TENSORS, _plan_paged, (Q_SCALES,), results=_paged_results)

@@ -9,7 +9,16 @@ from anygemm.core.integers import align
 from anygemm.core.settings import check_flag
 from anygemm.core.views import View
 from anygemm.indexer import reference
-from anygemm.indexer.checks import PAGED_TENSORS, PREFILL_TENSORS, check_length, describe_paged, describe_prefill
+from anygemm.indexer.checks import (
+    PAGED_TENSORS,
+    PREFILL_TENSORS,
+    Q_SCALES,
+    Queries,
+    check_length,
+    describe_paged,
+    describe_prefill,
+    split_queries,
+)
 from anygemm.indexer.hopper import launch as hopper
 from anygemm.indexer.portable import launch as portable
 from anygemm.indexer.problem import Logits, Problem
@@ -23,7 +32,7 @@ _PLANNERS = {"hopper": hopper.plan_logits, "portable": portable.plan_logits, "re
 
 
 def indexer_logits(
-    q: torch.Tensor,
+    q: Queries,
     keys: Pair,
     weights: torch.Tensor,
     starts: torch.Tensor,
@@ -37,8 +46,10 @@ def indexer_logits(
     """Score key j for query i: `scales[j] * sum(weights[i, h] * relu(q[i, h] @ data[j]) for each head h)`.
 
     Args:
-        q: [queries, heads, head size] in FP8. Its scales belong in `weights`.
-        keys: A pair `(data, scales)`: [keys, head size] in FP8, and one FP32 or UE8M0 scale for each key.
+        q: [queries, heads, head size] in FP8, whose scales belong in `weights`. Or a pair of FP4 or FP8 data and MX
+            scales, one for every 32 values: an int32 for each head, or UE8M0 [queries, heads, head size / 32].
+        keys: A pair `(data, scales)`: [keys, head size] in FP8, and one FP32 or UE8M0 scale for each key. If `q` has
+            MX scales, the keys have its format.
         weights: [queries, heads] in BF16, FP16 or FP32.
         starts: [queries], int32 or int64. Query i scores the keys from `starts[i]`,
         ends: and before `ends[i]`. Both are clamped to the keys that exist.
@@ -52,12 +63,13 @@ def indexer_logits(
         `out`, or a new matrix whose rows are a multiple of 1024 bytes apart.
     """
     data, scales = split_pair("indexer_logits", "keys", keys)
-    result = _prefill.into(out, (q, data, scales, weights, starts, ends), max_length, fill, out_dtype)
+    tensors = *split_queries("indexer_logits", q), data, scales, weights, starts, ends
+    result = _prefill.into(out, tensors, max_length, fill, out_dtype)
     return result if out is not None else result[:, : data.shape[0] if max_length is None else int(max_length)]
 
 
 def paged_indexer_logits(
-    q: torch.Tensor,
+    q: Queries,
     cache: torch.Tensor,
     weights: torch.Tensor,
     lengths: torch.Tensor,
@@ -71,8 +83,8 @@ def paged_indexer_logits(
     """`indexer_logits` over each request's keys in a paged cache.
 
     Args:
-        q: [requests, queries, heads, head size] in FP8.
-        cache: [pages, page size, 1, head size + 4] in uint8, as `store_keys` writes it, with any page stride.
+        q: [requests, queries, heads, head size] in FP8, or a pair with MX scales, whose format the cache then has.
+        cache: [pages, page size, 1, bytes of a key + 4] in uint8, as `store_keys` writes it, with any page stride.
         weights: [requests * queries, heads] or [requests, queries, heads], in BF16, FP16 or FP32.
         lengths: [requests, queries], int32 or int64: how many keys each query scores. Of shape [requests], it is
             the last query's, and each earlier query scores one key less.
@@ -86,7 +98,8 @@ def paged_indexer_logits(
     Returns:
         `out`, or a new matrix whose rows are a multiple of 1024 bytes apart.
     """
-    result = _paged.into(out, (q, cache, weights, lengths, page_table), max_length, fill, out_dtype)
+    tensors = *split_queries("paged_indexer_logits", q), cache, weights, lengths, page_table
+    result = _paged.into(out, tensors, max_length, fill, out_dtype)
     if out is not None:
         return result
     return result[:, : page_table.shape[1] * cache.shape[1] if max_length is None else int(max_length)]
@@ -167,6 +180,7 @@ def _plan_result(
 def _plan_prefill(
     plan: Plan,
     q: View,
+    q_scales: View | None,
     data: View,
     scales: View,
     weights: View,
@@ -177,7 +191,7 @@ def _plan_prefill(
     fill: bool,
     out_dtype: torch.dtype | None,
 ) -> tuple[View, ...]:
-    problem = describe_prefill(plan, q, data, scales, weights, starts, ends, max_length)
+    problem = describe_prefill(plan, q, q_scales, data, scales, weights, starts, ends, max_length)
     columns = data.shape[0] if max_length is None else int(max_length)
     return _plan_result(plan, problem, columns, max_length is not None, out, fill, out_dtype)
 
@@ -185,6 +199,7 @@ def _plan_prefill(
 def _plan_paged(
     plan: Plan,
     q: View,
+    q_scales: View | None,
     cache: View,
     weights: View,
     lengths: View,
@@ -194,7 +209,7 @@ def _plan_paged(
     fill: bool,
     out_dtype: torch.dtype | None,
 ) -> tuple[View, ...]:
-    problem = describe_paged(plan, q, cache, weights, lengths, page_table, max_length)
+    problem = describe_paged(plan, q, q_scales, cache, weights, lengths, page_table, max_length)
     if max_length is None:
         max_length = check_length(
             plan.operation, "the keys of a row of page_table", page_table.shape[1] * cache.shape[1]
@@ -202,21 +217,22 @@ def _plan_paged(
     return _plan_result(plan, problem, int(max_length), False, out, fill, out_dtype)
 
 
-def _prefill_results(plan: Plan, q: View, data: View, *rest: Any) -> tuple[View]:
+def _prefill_results(plan: Plan, q: View, _q_scales: View | None, data: View, *rest: Any) -> tuple[View]:
     *_, max_length, _fill, out_dtype = rest
     return (allocate_logits(plan, q.shape[0], data.shape[0] if max_length is None else max_length, out_dtype),)
 
 
-def _paged_results(plan: Plan, q: View, cache: View, *rest: Any) -> tuple[View]:
+def _paged_results(plan: Plan, q: View, _q_scales: View | None, cache: View, *rest: Any) -> tuple[View]:
     *_, page_table, _out, max_length, _fill, out_dtype = rest
     columns = page_table.shape[1] * cache.shape[1] if max_length is None else max_length
     return (allocate_logits(plan, q.shape[0] * q.shape[1], columns, out_dtype),)
 
 
 _OUT = ("out",)
+_OPTIONAL = (Q_SCALES, "out")
 _prefill = Operation(
-    "indexer_logits", PREFILL_TENSORS + _OUT, _plan_prefill, optional=_OUT, writes=_OUT, results=_prefill_results
+    "indexer_logits", PREFILL_TENSORS + _OUT, _plan_prefill, optional=_OPTIONAL, writes=_OUT, results=_prefill_results
 )
 _paged = Operation(
-    "paged_indexer_logits", PAGED_TENSORS + _OUT, _plan_paged, optional=_OUT, writes=_OUT, results=_paged_results
+    "paged_indexer_logits", PAGED_TENSORS + _OUT, _plan_paged, optional=_OPTIONAL, writes=_OUT, results=_paged_results
 )

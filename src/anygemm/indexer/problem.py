@@ -25,26 +25,30 @@ class Bounds(NamedTuple):
 
 
 class Problem(NamedTuple):
-    q: View  # [requests * queries, heads, head size]
+    q: View  # [requests * queries, heads, head size], or half as many bytes of FP4.
     weights: View  # [requests * queries, heads]
     keys: Keys
     bounds: Bounds
     queries: int  # Of a request.
+    q_scales: View | None = None  # Like `weights`: words of MX scales. With them, the keys' scales are such words too.
 
     @property
     def requests(self) -> int:
         return self.q.shape[0] // self.queries
 
     def of_requests(self, first: int, count: int) -> "Problem":
-        q, weights = (view.rows(first * self.queries, count * self.queries) for view in (self.q, self.weights))
         table = self.keys.page_table
         keys = self.keys._replace(page_table=table and table.rows(first, count))
-        return Problem(q, weights, keys, self.bounds.of_requests(first, count), self.queries)
+        rows = self._of_rows(first * self.queries, count * self.queries)
+        return rows._replace(keys=keys, bounds=self.bounds.of_requests(first, count))
 
     def of_queries(self, first: int, count: int) -> "Problem":
         """Of a single request, whose bounds are not staggered."""
+        return self._of_rows(first, count)._replace(bounds=self.bounds.of_queries(first, count), queries=count)
+
+    def _of_rows(self, first: int, count: int) -> "Problem":
         q, weights = (view.rows(first, count) for view in (self.q, self.weights))
-        return Problem(q, weights, self.keys, self.bounds.of_queries(first, count), count)
+        return self._replace(q=q, weights=weights, q_scales=self.q_scales and self.q_scales.rows(first, count))
 
 
 class Logits(NamedTuple):

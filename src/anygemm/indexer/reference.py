@@ -2,15 +2,17 @@
 
 import torch
 
+from anygemm.core.formats import MX_BLOCK, PACKED_UE8M0
 from anygemm.indexer.problem import Bounds, Logits, Problem
+from anygemm.quant.reference import decode, decode_scales
 from anygemm.runtime.plan import Plan
 
 _SCORES = 1 << 24  # Of heads for keys, held at a time.
 
 
 def plan_logits(plan: Plan, problem: Problem, logits: Logits) -> None:
-    q, weights, keys, bounds, queries = problem
-    views = q, weights, *keys, bounds.starts, bounds.ends, logits.view
+    q, weights, keys, bounds, queries, q_scales = problem
+    views = q, q_scales, weights, *keys, bounds.starts, bounds.ends, logits.view
     plan.compute("score the keys in PyTorch", _write_logits, *views, bounds, queries, logits)
 
 
@@ -38,6 +40,7 @@ def locate_keys(
 
 def _write_logits(
     q: torch.Tensor,
+    q_scales: torch.Tensor | None,
     weights: torch.Tensor,
     data: torch.Tensor,
     scales: torch.Tensor,
@@ -63,11 +66,21 @@ def _write_logits(
             place = (torch.zeros_like(positions), positions)
             if page_table is not None:
                 place = locate_keys(positions, page_table[top // queries], data.shape[0], data.shape[1])
-            keys = data.view(torch.uint8)[place].view(data.dtype).double()
-            key_scales = scales[place].contiguous().view(torch.float32)[:, 0].double()
+            codes, words = data.view(torch.uint8)[place].view(data.dtype), scales[place].contiguous()
+            if q_scales is None:
+                keys, key_scales = codes.double(), words.view(torch.float32)[:, 0].double()
+            else:
+                keys, key_scales = _mx_values(codes, words.view(PACKED_UE8M0)), torch.ones_like(positions)
             for row, start, end in live:
                 low, high, shift = max(start, first), min(end, first + run), start if logits.compressed else 0
                 if low < high:
-                    scores = (q[row].double() @ keys[low - first : high - first].T).relu()
+                    heads = q[row].double() if q_scales is None else _mx_values(q[row], q_scales[row, :, None])
+                    scores = (heads @ keys[low - first : high - first].T).relu()
                     totals = (weights[row].double()[:, None] * scores).sum(0)
                     out[row, low - shift : high - shift] = totals * key_scales[low - first : high - first]
+
+
+def _mx_values(codes: torch.Tensor, words: torch.Tensor) -> torch.Tensor:
+    """Vectors in FP64, with their scales applied."""
+    values, scales = decode(codes).double(), decode_scales(words).double()
+    return values * scales.repeat_interleave(MX_BLOCK, 1)[:, : values.shape[1]]

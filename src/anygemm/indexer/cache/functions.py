@@ -1,12 +1,19 @@
 """`store_keys` and `gather_keys`: their checks and plans."""
 
+from typing import Any
+
 import torch
 
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     FLOAT_DTYPES,
+    FP4,
+    FP4_DTYPES,
+    FP4_MAX,
     FP8,
     INDEX_DTYPES,
+    MX_BLOCK,
+    PACKED_UE8M0,
     Pair,
     Quantized,
     check_dtype,
@@ -19,26 +26,38 @@ from anygemm.core.views import View
 from anygemm.indexer.cache import launch, reference
 from anygemm.indexer.checks import check_length
 from anygemm.indexer.keys import SCALE_BYTES, describe_cache
+from anygemm.indexer.mx import check_head_size, is_fp4
+from anygemm.quant.functions import plan_quantize
 from anygemm.quant.scheme import Scheme
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
-_FLOOR = 1e-4  # The engines' own kernels use it, so a cache holds the same scales whichever wrote it.
+# The engines' own kernels use these floors, so a cache holds the same scales whichever wrote it.
+_FLOOR = 1e-4
+_MXFP4 = Scheme((1, MX_BLOCK), PACKED_UE8M0, True, column_major=False, floor=FP4_MAX * 2.0**-126, dtype=FP4)
 _OUT = ("the data of out", "the scales of out")
 
 
-def store_keys(keys: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, *, power_of_two: bool = False) -> None:
+def store_keys(
+    keys: torch.Tensor,
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    *,
+    dtype: torch.dtype = FP8,
+    power_of_two: bool = False,
+) -> None:
     """Quantise each key to FP8 with one scale, `max(largest magnitude, 1e-4) / 448`, and write it into its slot.
 
     Args:
         keys: [tokens, head size] in BF16, FP16 or FP32.
-        cache: [pages, page size, 1, head size + 4] in uint8, with any page stride. A page holds the bytes of all its
-            keys, and then their FP32 scales.
+        cache: [pages, page size, 1, bytes of a key + 4] in uint8, with any page stride. A page holds the bytes of all
+            its keys, and then their scales.
         slots: [tokens], int32 or int64: `page * page size + position in the page`. A token whose slot is not in the
             cache, such as -1, is skipped. A slot that is named twice gets an unspecified mixture of its tokens.
-        power_of_two: Round the scales up to powers of two.
+        dtype: `torch.float4_e2m1fn_x2` stores MXFP4 instead, with a UE8M0 scale for every 32 values.
+        power_of_two: Round FP32 scales up to powers of two, as UE8M0 scales always are.
     """
-    _store.into(cache, (keys, slots), power_of_two)
+    _store.into(cache, (keys, slots), dtype, power_of_two)
 
 
 def gather_keys(
@@ -47,6 +66,7 @@ def gather_keys(
     cu_lengths: torch.Tensor,
     *,
     total: int | None = None,
+    dtype: torch.dtype | None = None,
     out: Pair | None = None,
 ) -> Quantized:
     """Copy the keys of each request out of the cache, one request after another, as `indexer_logits` takes them.
@@ -58,27 +78,31 @@ def gather_keys(
         cu_lengths: [requests + 1], int32 or int64, rising: request r gets the rows from `cu_lengths[r]` to
             `cu_lengths[r + 1]`. Rows of no request, and those that its row of the table cannot reach, are not written.
         total: The rows of the result, as `cu_lengths` is read on the device only. Keys past them are left out.
-        out: In place of `total`, a pair: FP8 data [total, head size] and FP32 scales [total] or [total, 1], with any
+        dtype: That of the keys, as for `store_keys`. By default that of `out`, else FP8.
+        out: In place of `total`, a pair: data [total, bytes of a key] and scales [total] or [total, 1], with any
             strides. It must not overlap the inputs.
 
     Returns:
-        `out`, or contiguous data and scales [total].
+        `out`, or contiguous data and scales [total]. The scales are FP32, or for FP4 int32 words of MX scales.
     """
     if out is None:
-        return Quantized(*_gather((cache, page_table, cu_lengths, None, None), total, False))
+        return Quantized(*_gather((cache, page_table, cu_lengths, None, None), total, dtype, False))
     data, scales = split_pair("gather_keys", "out", out)
-    _gather.into_all((data, scales), (cache, page_table, cu_lengths), (total, True))
+    _gather.into_all((data, scales), (cache, page_table, cu_lengths), (total, dtype, True))
     return Quantized(data, scales)
 
 
-def _plan_store(plan: Plan, keys: View, slots: View, cache: View, power_of_two: bool) -> tuple[()]:
+def _plan_store(plan: Plan, keys: View, slots: View, cache: View, dtype: torch.dtype, power_of_two: bool) -> tuple[()]:
     name = plan.operation
-    paged = describe_cache(name, cache)
+    check_dtype(name, "the stored keys (dtype)", dtype, (FP8, FP4))
+    paged = describe_cache(name, cache, fp4=dtype == FP4)
     check_output(name, "cache", cache, cache.shape, (torch.uint8,))
-    head_size = paged.data.shape[2]
+    head_size = paged.head_size
+    if paged.is_fp4:
+        check_head_size(name, "cache", head_size)
     check_dtype(name, "keys", keys.dtype, FLOAT_DTYPES)
     if keys.shape[1:] != (head_size,):
-        expected = f"have shape [tokens, {head_size}] for a cache of shape {list(cache.shape)}"
+        expected = f"have shape [tokens, {head_size}] for a cache of shape {list(cache.shape)} in {dtype}"
         raise bad_argument(name, "keys", expected, list(keys.shape))
     check_lengths(name, "keys", keys.shape)
     check_dtype(name, "slots", slots.dtype, INDEX_DTYPES)
@@ -86,7 +110,11 @@ def _plan_store(plan: Plan, keys: View, slots: View, cache: View, power_of_two: 
         raise bad_argument(name, "slots", f"have shape {[keys.shape[0]]}, one for each key", list(slots.shape))
     scheme = Scheme((1, head_size), power_of_two=check_flag(name, "power_of_two", power_of_two), floor=_FLOOR)
     if keys.numel and cache.numel:
-        (reference if plan.backend == "reference" else launch).plan_store(plan, keys, slots, paged, scheme)
+        words = None
+        if paged.is_fp4:
+            codes, words, _ = plan_quantize(plan, keys, _MXFP4)
+            keys = codes.as_bytes()
+        (reference if plan.backend == "reference" else launch).plan_store(plan, keys, words, slots, paged, scheme)
     return ()
 
 
@@ -98,44 +126,55 @@ def _plan_gather(
     data: View | None,
     scales: View | None,
     total: int | None,
+    dtype: torch.dtype | None,
     has_out: bool,
 ) -> tuple[View, ...]:
     name = plan.operation
     paged = describe_cache(name, cache, page_table)
-    requests, head_size = page_table.shape[0], paged.data.shape[2]
+    requests, key_bytes = page_table.shape[0], paged.data.shape[2]
     check_dtype(name, "cu_lengths", cu_lengths.dtype, INDEX_DTYPES)
     if cu_lengths.shape != (requests + 1,):
         expected = f"have shape {[requests + 1]}, one more than the rows of page_table"
         raise bad_argument(name, "cu_lengths", expected, list(cu_lengths.shape))
     check_lengths(name, "cu_lengths", cu_lengths.shape)
     rows = None if total is None else check_length(name, "total", total)
+    if dtype is not None:
+        check_dtype(name, "the keys (dtype)", dtype, (FP8, FP4))
     if has_out:
-        data, scales = _checked_out(name, data, scales, rows, head_size)
+        data, scales = _checked_out(name, data, scales, rows, key_bytes, dtype)
     elif rows is not None:
-        data, scales = _allocate_keys(plan, cache, rows)
+        data, scales = _allocate_keys(plan, cache, rows, dtype)
     else:
         raise bad_argument(name, "total or out", "be given, as cu_lengths is read on the device only", "neither")
     if data.numel and requests and paged.capacity:
         backend = reference if plan.backend == "reference" else launch
-        backend.plan_gather(plan, paged, page_table, cu_lengths, data, scales)
+        backend.plan_gather(plan, paged, page_table, cu_lengths, data.as_bytes(), scales._replace(dtype=torch.float32))
     return () if has_out else (data, scales)
 
 
-def _allocate_keys(plan: Plan, cache: View, rows: int) -> tuple[View, View]:
-    return plan.allocate((rows, cache.shape[-1] - SCALE_BYTES), FP8), plan.allocate((rows,), torch.float32)
+def _allocate_keys(plan: Plan, cache: View, rows: int, dtype: torch.dtype | None) -> tuple[View, View]:
+    data = plan.allocate((rows, cache.shape[-1] - SCALE_BYTES), dtype or FP8)
+    return data, plan.allocate((rows,), PACKED_UE8M0 if dtype == FP4 else torch.float32)
+
+
+def _gather_results(plan: Plan, cache: View, *rest: Any) -> tuple[View, View]:
+    *_, total, dtype, _has_out = rest
+    return _allocate_keys(plan, cache, total, dtype)
 
 
 def _checked_out(
-    operation: str, data: View | None, scales: View | None, rows: int | None, head_size: int
+    operation: str, data: View | None, scales: View | None, rows: int | None, key_bytes: int, dtype: torch.dtype | None
 ) -> tuple[View, View]:
     """The data, and the scales as a vector."""
     if data is None or scales is None:
         raise bad_argument(operation, _OUT[data is not None], "be a tensor", None)
     if rows is None:
         rows = data.shape[0] if data.ndim else 0
-    check_output(operation, _OUT[0], data, (rows, head_size), (FP8,))
+    fp4 = is_fp4(data) if dtype is None else dtype == FP4
+    check_output(operation, _OUT[0], data, (rows, key_bytes), FP4_DTYPES if fp4 else (FP8,))
     check_lengths(operation, _OUT[0], data.shape)
-    check_output(operation, _OUT[1], scales, (rows, 1) if scales.ndim == 2 else (rows,), (torch.float32,))
+    scale_dtypes = (PACKED_UE8M0,) if fp4 else (torch.float32, PACKED_UE8M0)
+    check_output(operation, _OUT[1], scales, (rows, 1) if scales.ndim == 2 else (rows,), scale_dtypes)
     return data, scales._replace(shape=(rows,), strides=scales.strides[:1])
 
 
@@ -146,5 +185,5 @@ _gather = Operation(
     _plan_gather,
     optional=_OUT,
     writes=_OUT,
-    results=lambda plan, cache, _table, _lengths, _data, _scales, total, _: _allocate_keys(plan, cache, total),
+    results=_gather_results,
 )

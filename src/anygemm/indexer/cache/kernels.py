@@ -16,6 +16,7 @@ from anygemm.runtime.kernels import Matrices
 @triton.jit
 def store_in_slots(
     keys: Matrices,
+    words: Matrices,
     slots: Matrices,
     cache: Cache,
     floor: tl.tensor,
@@ -27,6 +28,7 @@ def store_in_slots(
     COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
+    """With `words`, their MX scales, the keys are bytes that are quantised already."""
     follow_previous_kernel(ARCH)
     for tile in range(tl.program_id(0), tl.cdiv(tokens, ROWS), tl.num_programs(0)):
         token = tile * ROWS + tl.arange(0, ROWS)[:, None]
@@ -39,10 +41,14 @@ def store_in_slots(
         for left in range(0, HEAD_SIZE, COLUMNS):
             column = left + tl.arange(0, COLUMNS)[None, :]
             inside = is_live & (column < HEAD_SIZE)
-            values = tl.load(address(keys, 0, token, column), inside, other=0.0).to(tl.float32)
-            if HEAD_SIZE > COLUMNS:
-                values = tl.where(least != least, least, values)  # As a floor, NaN would be passed over.
-            codes, scale = quantize_tile(values, least, 1, COLUMNS, POWER_OF_TWO, ARCH)
+            if words is None:
+                values = tl.load(address(keys, 0, token, column), inside, other=0.0).to(tl.float32)
+                if HEAD_SIZE > COLUMNS:
+                    values = tl.where(least != least, least, values)  # As a floor, NaN would be passed over.
+                codes, scale = quantize_tile(values, least, 1, COLUMNS, POWER_OF_TWO, ARCH)
+            else:
+                codes = tl.load(address(keys, 0, token, column), inside)
+                scale = tl.load(address(words, 0, token, 0), is_live).to(tl.float32, bitcast=True)
             tl.store(key_bytes + column, codes, inside)
             _store_scales(scale_bytes, scale, is_live, ALIGNMENT)
 

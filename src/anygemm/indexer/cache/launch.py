@@ -16,11 +16,12 @@ _MAX_ROWS = 128
 _BLOCKS_AN_SM = 8  # All resident at once. A block for each tile would make spare rows cost time.
 
 
-def plan_store(plan: Plan, keys: View, slots: View, cache: Keys, scheme: Scheme) -> None:
+def plan_store(plan: Plan, keys: View, words: View | None, slots: View, cache: Keys, scheme: Scheme) -> None:
     tokens = keys.shape[0]
     rows, constants = _tile(plan, cache, _STORED_VALUES)
     arguments = {
         "keys": Matrices.vectorised(keys),
+        "words": words and Matrices.scattered(words),
         "slots": _vector(slots),
         "cache": _cache(cache),
         "floor": scheme.floor,
@@ -31,7 +32,7 @@ def plan_store(plan: Plan, keys: View, slots: View, cache: Keys, scheme: Scheme)
         arguments,
         {"POWER_OF_TWO": scheme.power_of_two, **constants},
         grid=plan.grid(ceil_div(tokens, rows)),
-        summary=f"quantise and store {rows} keys a tile",
+        summary=f"{'store' if words else 'quantise and store'} {rows} keys a tile",
     )
     plan.launch(call)
 

@@ -12,8 +12,9 @@ from anygemm.quant.scheme import Scheme
 from anygemm.runtime.plan import Plan
 
 
-def plan_store(plan: Plan, keys: View, slots: View, cache: Keys, scheme: Scheme) -> None:
-    plan.compute("quantise and store the keys in PyTorch", _store, keys, slots, cache.data, cache.scales, scheme)
+def plan_store(plan: Plan, keys: View, words: View | None, slots: View, cache: Keys, scheme: Scheme) -> None:
+    views = keys, words, slots, cache.data, cache.scales
+    plan.compute("quantise and store the keys in PyTorch", _store, *views, scheme)
 
 
 def plan_gather(plan: Plan, cache: Keys, page_table: View, cu_lengths: View, data: View, scales: View) -> None:
@@ -22,11 +23,20 @@ def plan_gather(plan: Plan, cache: Keys, page_table: View, cu_lengths: View, dat
 
 
 def _store(
-    keys: torch.Tensor, slots: torch.Tensor, cache_data: torch.Tensor, cache_scales: torch.Tensor, scheme: Scheme
+    keys: torch.Tensor,
+    words: torch.Tensor | None,
+    slots: torch.Tensor,
+    cache_data: torch.Tensor,
+    cache_scales: torch.Tensor,
+    scheme: Scheme,
 ) -> None:
+    """With `words`, their MX scales, the keys are bytes that are quantised already."""
     pages, page_size, _ = cache_data.shape
-    data, scales = cache_data.new_empty(keys.shape), keys.new_empty(len(keys), 1, dtype=torch.float32)
-    quantize(keys[None], data[None], scales[None], scheme)
+    if words is None:
+        data, scales = cache_data.new_empty(keys.shape), keys.new_empty(len(keys), 1, dtype=torch.float32)
+        quantize(keys[None], data[None], scales[None], scheme)
+    else:
+        data, scales = keys, words
     slots = slots.long()
     is_live = (slots >= 0) & (slots < pages * page_size)
     place = slots[is_live] // page_size, slots[is_live] % page_size
@@ -48,5 +58,5 @@ def _gather(
     for request, (start, end) in enumerate(itertools.pairwise(bounds)):
         if (length := min(end - start, capacity)) > 0:
             place = locate_keys(torch.arange(length, device=data.device), page_table[request], pages, page_size)
-            data.view(torch.uint8)[start : start + length] = cache_data.view(torch.uint8)[place]
+            data[start : start + length] = cache_data.view(torch.uint8)[place]
             scales[start : start + length] = cache_scales[place].flatten().view(torch.float32)

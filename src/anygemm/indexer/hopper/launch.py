@@ -19,6 +19,8 @@ _STAGES = 4
 def obstacle(problem: Problem) -> tuple[str, str] | None:
     """Why this kernel cannot serve a problem, and the remedy."""
     (_, heads, head_size), keys = problem.q.shape, problem.keys
+    if problem.q_scales is not None:
+        return "the Hopper kernel does not take MX scales", "Use FP8 with one scale for each key"
     if heads > records.MAX_WIDTH or head_size > records.ROW_BYTES:
         limits = f"Use at most {records.MAX_WIDTH} heads of at most {records.ROW_BYTES}"
         return f"{heads} heads of {head_size} do not fit one Hopper MMA", limits

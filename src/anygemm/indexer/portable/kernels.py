@@ -18,6 +18,7 @@ _FILL_COLUMNS = tl.constexpr(1024)
 @triton.jit
 def portable_logits(
     q: Matrices,
+    q_scales: Matrices,
     weights: Matrices,
     heads: tl.tensor,
     keys: KeySource,
@@ -57,7 +58,7 @@ def portable_logits(
             first, last = share_of_span(span_first, reach, cost_end, begin, end, TILE.keys)
             for part in range(tl.program_id(0) % teams.members, tl.where(first < last, teams.parts, 0), teams.members):
                 run = Run(segment, part * TILE.queries, first, last)
-                score_run(q, weights, heads, keys, table, ranges, run, out, TILE, MODE, ARCH)
+                score_run(q, q_scales, weights, heads, keys, table, ranges, run, out, TILE, MODE, ARCH)
             begin = cost_end
         start += _SEGMENTS
 

@@ -14,13 +14,13 @@ _MAX_DEPTH = 128
 
 def choose_tile(problem: Problem, device: Device) -> Tile:
     """A prefill's count of rows plays no part, nor does a batch's count of requests."""
-    _, heads, head_size = problem.q.shape
+    heads, head_size = problem.q.shape[1], problem.keys.head_size
     fits = heads <= _MAX_HEADS and head_size <= _MAX_DEPTH
     heads = min(max(next_power_of_two(heads), 16), _MAX_HEADS)
     depth = min(max(next_power_of_two(head_size), 32), _MAX_DEPTH)
     wanted = _MAX_HEADS if problem.keys.page_table is None else next_power_of_two(problem.queries)
     queries = min(_MAX_HEADS // heads, wanted)
-    if device.kind != "nvidia" or not fits:
+    if device.kind != "nvidia" or not fits or problem.q_scales is not None:  # BF16 operands need the room.
         return Tile(64, queries, heads, depth, stages=2)
     if device.capability in (90, 100):  # Warpgroup MMA reads both sides from shared memory, so it wants width.
         return Tile(128 if queries * heads <= 64 else 64, queries, heads, depth, blocks_per_sm=3)
@@ -34,23 +34,29 @@ def choose_tile(problem: Problem, device: Device) -> Tile:
 
 def plan_logits(plan: Plan, problem: Problem, logits: Logits) -> None:
     q, keys, arch = problem.q, problem.keys, plan.device.capability
-    (_, heads, head_size), (pages, page_size, _) = q.shape, keys.data.shape
+    heads, head_size, (pages, page_size, key_bytes) = q.shape[1], keys.head_size, keys.data.shape
     tile = plan.settings.tiling
     if not isinstance(tile, Tile):
         tile = choose_tile(problem, plan.device)
     ranges, teams = divide_work(problem, tile.queries, plan.grid(tile.blocks_per_sm * plan.device.sms))
     blocks, alignment, is_paged = teams.count * teams.members, keys.data_alignment, keys.page_table is not None
+    is_mx = problem.q_scales is not None
     mode = Mode(
         head_size,
+        key_bytes,
         page_size if is_paged else 0,
         alignment,
         keys.has_whole_scales,
-        in_pairs=80 <= arch < 89 and alignment > 1 and q.has_aligned_rows,
+        in_pairs=80 <= arch < 89 and alignment > 1 and q.has_aligned_rows and not is_mx,
         in_steps=heads > tile.heads or head_size > tile.depth,
         compressed=logits.compressed and not is_paged,
+        is_mx=is_mx,
+        is_fp4=keys.is_fp4,
+        widens=not plan.device.is_gpu,
     )
     arguments = {
         "q": Matrices.vectorised(q),
+        "q_scales": problem.q_scales and Matrices.scattered(problem.q_scales),
         "weights": Matrices.scattered(problem.weights),
         "heads": heads,
         "keys": KeySource(

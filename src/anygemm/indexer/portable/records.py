@@ -27,12 +27,16 @@ class Mode:
     """The kernel's other compile-time values."""
 
     head_size: int
+    key_bytes: int
     page_size: int
     key_alignment: int  # Bytes.
     whole_scales: bool  # They can be loaded as words.
     in_pairs: bool  # Codes are loaded and decoded two at a time, which suits 16-bit MMA.
     in_steps: bool  # A query does not fit the tile.
     compressed: bool
+    is_mx: bool  # Queries and keys have a scale for every 32 values, and are decoded to BF16 with it.
+    is_fp4: bool
+    widens: bool  # Triton's interpreter cannot multiply BF16.
 
 
 class KeySource(NamedTuple):

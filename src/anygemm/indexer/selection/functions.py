@@ -12,10 +12,13 @@ from anygemm.core.views import View
 from anygemm.indexer.checks import (
     PAGED_TENSORS,
     PREFILL_TENSORS,
+    Q_SCALES,
+    Queries,
     check_length,
     describe_paged,
     describe_prefill,
     row_bounds,
+    split_queries,
 )
 from anygemm.indexer.logits import padded_columns, plan_logits, suit_backend
 from anygemm.indexer.problem import Bounds, Logits, Problem
@@ -52,7 +55,7 @@ def select_topk(
 
 
 def indexer_topk(
-    q: torch.Tensor,
+    q: Queries,
     keys: Pair,
     weights: torch.Tensor,
     starts: torch.Tensor,
@@ -69,12 +72,12 @@ def indexer_topk(
         max_length: Cut each range to this many keys, which lets more rows share that memory.
         as_slots: Give rows of `keys`, rather than offsets from `starts`.
     """
-    tensors = q, *split_pair("indexer_topk", "keys", keys), weights, starts, ends
+    tensors = *split_queries("indexer_topk", q), *split_pair("indexer_topk", "keys", keys), weights, starts, ends
     return _prefill.into(out, tensors, k, max_length, as_slots)
 
 
 def paged_indexer_topk(
-    q: torch.Tensor,
+    q: Queries,
     cache: torch.Tensor,
     weights: torch.Tensor,
     lengths: torch.Tensor,
@@ -91,7 +94,8 @@ def paged_indexer_topk(
         max_length: Cut each length to this, which lets more rows share that memory.
         as_slots: Give `page * page size + position in the page`, rather than positions in the request.
     """
-    return _paged.into(out, (q, cache, weights, lengths, page_table), k, max_length, as_slots)
+    tensors = *split_queries("paged_indexer_topk", q), cache, weights, lengths, page_table
+    return _paged.into(out, tensors, k, max_length, as_slots)
 
 
 def _result(plan: Plan, out: View | None, rows: int, k: int) -> View:
@@ -155,6 +159,7 @@ def _plan_from_queries(plan: Plan, problem: Problem, out: View | None, k: int, a
 def _plan_prefill(
     plan: Plan,
     q: View,
+    q_scales: View | None,
     data: View,
     scales: View,
     weights: View,
@@ -165,13 +170,14 @@ def _plan_prefill(
     max_length: int | None,
     as_slots: bool,
 ) -> tuple[View, ...]:
-    problem = describe_prefill(plan, q, data, scales, weights, starts, ends, max_length)
+    problem = describe_prefill(plan, q, q_scales, data, scales, weights, starts, ends, max_length)
     return _plan_from_queries(plan, problem, out, k, as_slots)
 
 
 def _plan_paged(
     plan: Plan,
     q: View,
+    q_scales: View | None,
     cache: View,
     weights: View,
     lengths: View,
@@ -181,7 +187,7 @@ def _plan_paged(
     max_length: int | None,
     as_slots: bool,
 ) -> tuple[View, ...]:
-    problem = describe_paged(plan, q, cache, weights, lengths, page_table, max_length)
+    problem = describe_paged(plan, q, q_scales, cache, weights, lengths, page_table, max_length)
     return _plan_from_queries(plan, problem, out, k, as_slots)
 
 
@@ -191,6 +197,7 @@ def _results_from_queries(plan: Plan, q: View, *rest: Any) -> tuple[View]:
 
 
 _OUT = ("out",)
+_OPTIONAL = (Q_SCALES, "out")
 _select = Operation(
     "select_topk",
     ("logits", "starts", "ends", "out"),
@@ -200,8 +207,18 @@ _select = Operation(
     results=lambda plan, logits, _starts, _ends, _out, k: [plan.allocate((logits.shape[0], k), torch.int32)],
 )
 _prefill = Operation(
-    "indexer_topk", PREFILL_TENSORS + _OUT, _plan_prefill, optional=_OUT, writes=_OUT, results=_results_from_queries
+    "indexer_topk",
+    PREFILL_TENSORS + _OUT,
+    _plan_prefill,
+    optional=_OPTIONAL,
+    writes=_OUT,
+    results=_results_from_queries,
 )
 _paged = Operation(
-    "paged_indexer_topk", PAGED_TENSORS + _OUT, _plan_paged, optional=_OUT, writes=_OUT, results=_results_from_queries
+    "paged_indexer_topk",
+    PAGED_TENSORS + _OUT,
+    _plan_paged,
+    optional=_OPTIONAL,
+    writes=_OUT,
+    results=_results_from_queries,
 )
