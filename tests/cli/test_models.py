@@ -82,6 +82,7 @@ def test_doctor_fails_on_nvfp4_experts(run, tmp_path):
         ("doctor --model org/name", "cannot read org/name"),
         ("doctor --model . --target sm75", "--target to be one of sm80"),
         ("warmup --model . --ep 3 --target sm90", "128 experts do not divide"),
+        ("warmup --model . --target gfx942", "on AMD, Triton compiles each kernel at first use"),
         ("warmup --model .", "there is no GPU, so name one with --target"),
     ],
 )
@@ -125,6 +126,11 @@ def test_warmup_leaves_kernels_that_another_process_finds(run, tmp_path, cache, 
     monkeypatch.setattr(compiler, "_compile", lambda *_: pytest.fail("the cache missed"))
     served = plan(anygemm.quantize, empty(777, 7168))
     assert compiler.compile_call(served.steps[0], served.device).code.startswith(b"\x7fELF")
+
+    monkeypatch.setattr(warmup, "run_in_processes", lambda *_: pytest.fail("a warm cache needs no process"))
+    assert f"are in {cache}: 0 new" in run("warmup --model . --target sm90").output
+    next(cache.iterdir()).write_bytes(b"torn")
+    assert not compiler.is_cached(served.steps[0], served.device)
 
 
 def test_a_kernel_that_is_not_saved_is_an_error(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """`anygemm warmup`."""
 
-import logging.handlers
 import time
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
@@ -48,9 +47,7 @@ def warmup(
         kernels = _plan(described, [card for device in devices for card in _cards(device, bool(target))])
     if not kernels:
         raise AnygemmError("warmup: no layer of this model runs on a kernel of ours, so there is nothing to compile")
-    before = set(folder.glob("*.kernel"))
-    _compile(kernels, min(jobs or default_workers(), len(kernels)))
-    new, cards = len(set(folder.glob("*.kernel")) - before), ", ".join(device.name for device in devices)
+    new, cards = _compile_missing(kernels, jobs or default_workers()), ", ".join(device.name for device in devices)
     say(
         f"{len(kernels)} kernels for {cards} are in {folder}: {new} new, in {time.monotonic() - started:.0f} s.",
         "green",
@@ -60,6 +57,8 @@ def warmup(
 def _check_can_compile(devices: list[Device], folder: Path) -> None:
     if not devices:
         raise AnygemmError(f"warmup: there is no GPU, so name one with --target: {', '.join(TARGETS)}")
+    if any(device.kind == "amd" for device in devices):
+        raise AnygemmError("warmup: on AMD, Triton compiles each kernel at first use and never reads anygemm's cache")
     if not is_installed("triton"):
         raise AnygemmError("warmup: Triton is not installed. Install the release that will serve the model")
     if is_interpreting():
@@ -86,29 +85,30 @@ def _plan(model: Model, devices: list[Device]) -> Kernels:
     return kernels
 
 
-def _compile(kernels: Kernels, workers: int) -> None:
+def _compile_missing(kernels: Kernels, workers: int) -> int:
+    """Return how many there were."""
+    from anygemm.runtime.compiler import is_cached  # It imports Triton.
+
+    missing = [kernel for kernel in kernels.values() if not is_cached(*kernel)]
+    if not missing:
+        return 0
+    workers = min(workers, len(missing))
     with progress_bar() as bar:
-        task = bar.add_task(f"compiling in {workers} processes", total=len(kernels))
+        task = bar.add_task(f"compiling in {workers} processes", total=len(missing))
         try:
-            for job in run_in_processes(_compile_and_save, kernels.values(), workers):
+            for job in run_in_processes(_compile_and_save, missing, workers):
                 job.result()
                 bar.update(task, advance=1, refresh=True)
         except BrokenExecutor as error:
             raise AnygemmError("warmup: a compiling process died, perhaps out of memory; lower --jobs") from error
+    return len(missing)
 
 
 def _compile_and_save(call: KernelCall, device: Device) -> None:
-    """A cache that fails is only a miss to a server, and is logged. Here it defeats the purpose."""
-    from anygemm.runtime.compiler import compile_call  # It imports Triton.
+    """A cache that fails is only a miss to a server. Here it defeats the purpose."""
+    from anygemm.runtime.compiler import compile_call, is_cached
 
-    logger, log = disk_cache.logger, logging.handlers.BufferingHandler(capacity=1024)
-    level = logger.level
-    logger.addHandler(log)
-    logger.setLevel(logging.INFO)
-    try:
-        compile_call(call, device)
-    finally:
-        logger.setLevel(level)
-        logger.removeHandler(log)
-    if log.buffer:
-        raise AnygemmError(f"warmup: {log.buffer[0].getMessage()}")
+    compile_call(call, device)
+    if not is_cached(call, device):
+        folder = disk_cache.cache_dir()
+        raise AnygemmError(f"warmup: a kernel was not saved in {folder}: {why_unwritable(folder) or 'it may be full'}")

@@ -91,12 +91,20 @@ def variant(call: KernelCall, device: Device) -> Hashable:
     return call.kernel, parameters, tuple(call.constants.items()), options, device.arch
 
 
-def compile_call(call: KernelCall, device: Device) -> Binary:
+def is_cached(call: KernelCall, device: Device) -> bool:
+    return disk_cache.read(_cache_key(call, device)) is not None
+
+
+def _cache_key(call: KernelCall, device: Device) -> str:
     try:
         identity = repr((variant(call, device), source_digest(), releases.compiler_identity()))
     except ImportError as error:
         raise KernelError(f"Triton {releases.VERSION} cannot compile {call.name}\n{error}") from error
-    key = f"{call.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    return f"{call.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+
+
+def compile_call(call: KernelCall, device: Device) -> Binary:
+    key = _cache_key(call, device)
     with _compiling:
         if (stored := disk_cache.read(key)) is not None:
             header, _, code = stored.partition(b"\n")
