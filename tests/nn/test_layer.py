@@ -37,6 +37,19 @@ def test_a_checkpoint_gives_what_linear_gives(device):
     assert same_bits(layer(x).detach(), anygemm.linear(x, (state["weight"], state["weight_scale_inv"]), state["bias"]))
 
 
+@pytest.mark.parametrize("backend", ["hopper", "portable"])
+def test_a_model_is_built_and_loaded_on_the_cpu_whichever_back_end_is_forced(backend, monkeypatch):
+    state, plain = checkpoint(), torch.nn.Linear(K, N)
+    pair = anygemm.quantize(plain.weight, (128, 128))
+    values = anygemm.dequantize((state["weight"], state["weight_scale_inv"]), torch.bfloat16)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("ANYGEMM_BACKEND", backend)
+    assert same_bits(loaded(plain.state_dict()).weight, pair.data)
+    assert same_bits(loaded(state, trainable=True).weight.detach(), values)
+    assert same_bits(nn.convert(plain).weight, pair.data)
+    assert nn.Linear(K, N, weight_dtype=torch.float4_e2m1fn_x2).weight.shape == (N, K // 2)
+
+
 @pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize("block", [(128, 128), (32, 64)])
 @pytest.mark.parametrize("scale_dtype", [torch.float32, torch.bfloat16, torch.float8_e8m0fnu])

@@ -1,6 +1,7 @@
 """`Linear`: a module over `nn.linear` that reads and writes block-FP8 and MXFP4 checkpoints."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from anygemm.core.formats import (
     check_dtype,
 )
 from anygemm.core.integers import ceil_div
-from anygemm.core.settings import check_count, check_flag
+from anygemm.core.settings import check_count, check_flag, scoped
 from anygemm.nn.dense import linear
 from anygemm.nn.operands import WEIGHT_BLOCK
 from anygemm.quant.functions import dequantize, quantize
@@ -195,12 +196,19 @@ def freeze(weight: torch.Tensor, block: tuple[int, int], dtype: torch.dtype = FP
     elif weight.is_meta:
         data, scales = weight.new_empty(weight.shape, dtype=FP8), weight.new_empty(_scale_shape(weight, block)).float()
     else:
-        data, scales = quantize(weight.detach(), block)
+        with _able_backend(weight):
+            data, scales = quantize(weight.detach(), block)
     return Parameter(data, requires_grad=False), Parameter(scales.contiguous(), requires_grad=False)
 
 
 def thaw(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return data.to(dtype) if data.is_meta else dequantize(Quantized(data, scales), dtype)
+    with _able_backend(data):
+        return data.to(dtype) if data.is_meta else dequantize(Quantized(data, scales), dtype)
+
+
+def _able_backend(weight: torch.Tensor) -> AbstractContextManager[None]:
+    """A model that will run on a forced GPU back end is still built and loaded on the CPU. The bits are the same."""
+    return scoped(backend=None) if weight.is_cpu else nullcontext()
 
 
 def _fp4_bytes(weight: torch.Tensor, block: tuple[int, int]) -> list[torch.Tensor]:
@@ -211,7 +219,8 @@ def _fp4_bytes(weight: torch.Tensor, block: tuple[int, int]) -> list[torch.Tenso
     if weight.is_meta:
         shapes = [rows, columns // 2], _scale_shape(weight, block)
         return [weight.new_empty(shape, dtype=torch.uint8) for shape in shapes]
-    return [part.view(torch.uint8) for part in quantize(weight.detach(), block, dtype=FP4)]
+    with _able_backend(weight):
+        return [part.view(torch.uint8) for part in quantize(weight.detach(), block, dtype=FP4)]
 
 
 def _take_form(parameter: Parameter, entry: torch.Tensor) -> None:
