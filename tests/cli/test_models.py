@@ -74,6 +74,12 @@ def test_doctor_fails_on_nvfp4_experts(run, tmp_path):
     assert result.output.endswith("cannot run this model's experts\n")
 
 
+def test_doctor_fails_on_another_kind_of_fp8(run, tmp_path):
+    save(tmp_path, QWEN3_30B | {"quantization_config": configs.FP8 | {"fmt": "e5m2"}})
+    result = run("doctor --model . --target sm90")
+    assert (result.exit_code, "none: FP8 as E5M2 is not supported" in result.output) == (1, True), result.output
+
+
 @pytest.mark.parametrize(
     ("command", "words"),
     [

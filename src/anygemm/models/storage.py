@@ -37,6 +37,8 @@ def _of_method(quantization: Config) -> Storage:
     method = str(quantization.get("quant_algo") or quantization.get("quant_method") or "an unnamed format").upper()
     if method != "FP8":
         return _MXFP4 if method == "MXFP4" else Storage(method)
+    if (kind := str(quantization.get("fmt") or "e4m3").upper()) not in ("E4M3", "E4M3FN"):
+        return Storage(f"FP8 as {kind}")
     # Only transformers' own method has blocks by default.
     defaults = {} if quantization.get("quant_algo") else {"weight_block_size": [128, 128]}
     quantization = Config(quantization.path, quantization.values, defaults)
