@@ -115,12 +115,16 @@ def with_sharing(tensors: Sequence[Any], *options: Hashable) -> tuple[Hashable, 
     return sharing(tensors), *options
 
 
+def check_addend(operation: str, c: View, d: View) -> None:
+    check_dtype(operation, "c, like d,", c.dtype, (d.dtype,))
+    if c.shape != d.shape:
+        raise bad_argument(operation, "c", f"have shape {list(d.shape)} like d", list(c.shape))
+
+
 def describe_addend(plan: Plan, c: View | None, d: View, shared: Sharing) -> View | None:
     if c is None:
         return None
-    check_dtype(plan.operation, "c, like d,", c.dtype, (d.dtype,))
-    if c.shape != d.shape:
-        raise bad_argument(plan.operation, "c", f"have shape {list(d.shape)} like d", list(c.shape))
+    check_addend(plan.operation, c, d)
     if shared == "nothing":
         return c
     if shared == "address" and c.strides == d.strides:

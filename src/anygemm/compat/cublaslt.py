@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from anygemm.compat.arguments import check_addend
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FLOAT_DTYPES, FP8, check_dtype, check_output
 from anygemm.core.views import View
@@ -56,9 +57,7 @@ def _plan_gemm(order: str, plan: Plan, a: View, b: View, d: View, c: View | None
         raise bad_argument(name, "b", f"have K = {k} like a of shape {list(a.shape)}", f"shape {list(b.shape)}")
     check_output(name, "d", d, (m, n))
     if c is not None:
-        check_dtype(name, "c, like d,", c.dtype, (d.dtype,))
-        if c.shape != d.shape:
-            raise bad_argument(name, "c", f"have shape {list(d.shape)} like d", list(c.shape))
+        check_addend(name, c, d)
 
     if a.dtype == d.dtype:
         plan.compute("multiply in PyTorch", _multiply_alike, left, right, d, c)

@@ -75,6 +75,14 @@ def split_pair(operation: str, name: str, pair: Pair) -> Sequence[torch.Tensor]:
     return pair
 
 
+def check_dense(operation: str, name: str, tensor: object) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise bad_argument(operation, name, "be a tensor", type(tensor).__name__)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise bad_argument(operation, name, "be a dense tensor", "a sparse or nested one")
+    return tensor
+
+
 def check_dtype(operation: str, name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:
     if dtype not in allowed:
         raise bad_argument(operation, name, f"have dtype {' or '.join(map(str, allowed))}", dtype)

@@ -6,17 +6,10 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from anygemm.core.formats import Pair
+from anygemm.core.formats import Pair, check_dense
 from anygemm.gemm import functions as gemm
 from anygemm.nn.autograd import check_frozen, needs_gradient, remember_settings, restore_settings, result_dtype
-from anygemm.nn.operands import (
-    check_tensor,
-    forward_operands,
-    pad_to_vectors,
-    quantize_columns,
-    split_weight,
-    transposed_weight,
-)
+from anygemm.nn.operands import forward_operands, pad_to_vectors, quantize_columns, split_weight, transposed_weight
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor | Pair, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -34,7 +27,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor | Pair, bias: torch.Tensor | No
     data, scales = split_weight(name, x, weight, ("N", "K"))
     check_frozen(name, data, scales)
     if bias is not None:
-        check_tensor(name, "bias", bias)
+        check_dense(name, "bias", bias)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     multiply = _Linear.apply if needs_gradient(x, data, bias) else _forward
     y: torch.Tensor = multiply(rows, data, scales, bias, result_dtype(x))

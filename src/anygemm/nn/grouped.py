@@ -7,7 +7,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import Pair, Quantized
+from anygemm.core.formats import Pair, Quantized, check_dense
 from anygemm.core.integers import align
 from anygemm.gemm import grouped as gemm
 from anygemm.gemm.k_grouped import k_grouped_linear
@@ -38,8 +38,7 @@ def grouped_linear(
     check_frozen(name, data, scales)
     if x.ndim != 2:
         raise bad_argument(name, "x", "have 2 dimensions", f"shape {list(x.shape)}")
-    if not isinstance(ends, torch.Tensor):
-        raise bad_argument(name, "ends", "be a tensor", type(ends).__name__)
+    check_dense(name, "ends", ends)
     multiply = _GroupedLinear.apply if needs_gradient(x, data) else _forward
     y: torch.Tensor = multiply(x, data, scales, ends, alignment, result_dtype(x))
     return y

@@ -4,7 +4,17 @@ import torch
 from torch.nn.functional import pad
 
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FLOAT_DTYPES, FP4_DTYPES, FP8, PACKED_UE8M0, Pair, Quantized, check_dtype, split_pair
+from anygemm.core.formats import (
+    FLOAT_DTYPES,
+    FP4_DTYPES,
+    FP8,
+    PACKED_UE8M0,
+    Pair,
+    Quantized,
+    check_dense,
+    check_dtype,
+    split_pair,
+)
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import ALIGNMENT, View
 from anygemm.gemm.problem import MMA_DEPTH
@@ -26,24 +36,17 @@ def split_weight(
         check_dtype(operation, "weight, unless it is a pair (data, scales),", data.dtype, FLOAT_DTYPES)
     else:
         data, scales = split_pair(operation, "weight", weight)
-        check_tensor(operation, "the data of weight", data)
-        check_tensor(operation, "the scales of weight", scales)
+        check_dense(operation, "the data of weight", data)
+        check_dense(operation, "the scales of weight", scales)
     if data.ndim != len(axes):
         raise bad_argument(operation, "weight", f"have shape [{', '.join(axes)}]", list(data.shape))
-    check_tensor(operation, "x", x)
+    check_dense(operation, "x", x)
     check_dtype(operation, "x", x.dtype, FLOAT_DTYPES)
     columns = data.shape[-1] * (2 if data.dtype in FP4_DTYPES else 1)
     if x.ndim == 0 or x.shape[-1] != columns:
         expected = f"have {columns} columns like weight {list(data.shape)}"
         raise bad_argument(operation, "x", expected, f"shape {list(x.shape)}")
     return data, scales
-
-
-def check_tensor(operation: str, name: str, tensor: object) -> None:
-    if not isinstance(tensor, torch.Tensor):
-        raise bad_argument(operation, name, "be a tensor", type(tensor).__name__)
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise bad_argument(operation, name, "be a dense tensor", "a sparse or nested one")
 
 
 def pad_to_vectors(x: torch.Tensor, axis: int = -1) -> torch.Tensor:

@@ -10,6 +10,7 @@ from anygemm.core.formats import (
     PACKED_UE8M0,
     Pair,
     Quantized,
+    check_dense,
     describe_operand,
     split_pair,
 )
@@ -69,11 +70,8 @@ def finer_block(block: int, lengths: Sequence[int]) -> int:
     return max(size for size in BLOCKS if size <= block and all(length % size == 0 for length in lengths))
 
 
-def _metadata(name: str, tensor: object) -> View:
-    if not isinstance(tensor, torch.Tensor):
-        raise bad_argument("shard", f"the {name} of weight", "be a tensor", type(tensor).__name__)
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise bad_argument("shard", f"the {name} of weight", "be a dense tensor", "a sparse or nested one")
+def _metadata(name: str, tensor: torch.Tensor) -> View:
+    check_dense("shard", f"the {name} of weight", tensor)
     return View(0, tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 

@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 
 from anygemm.core import settings
 from anygemm.core.errors import KernelError, SlowPathError, bad_argument
+from anygemm.core.formats import check_dense
 from anygemm.core.views import ALIGNMENT, View
 from anygemm.runtime import tracing
 from anygemm.runtime.backends import choose_backend, planning_device
@@ -184,10 +185,7 @@ class Operation:
         for name, tensor in zip(self.tensor_names, tensors, strict=True):
             if tensor is None and name in self.optional:
                 continue
-            if not isinstance(tensor, torch.Tensor):
-                raise bad_argument(self.name, name, "be a tensor", type(tensor).__name__)
-            if tensor.layout != torch.strided or tensor.is_nested:
-                raise bad_argument(self.name, name, "be a dense tensor", "a sparse or nested one")
+            check_dense(self.name, name, tensor)
             if tensor.numel() and not tensor.is_meta and not _has_memory(tensor):
                 actual = f"a {type(tensor).__name__} that wraps another or whose storage was freed"
                 raise bad_argument(self.name, name, "have memory of its own", actual)
