@@ -8,6 +8,7 @@ import torch
 import anygemm
 from anygemm import compat
 from anygemm.nn.operands import transposed_weight
+from fp4 import FP4, random_fp4, stored
 from indexing import random_paged, random_prefill
 from layers import random_layer
 from oracle import FP8, random_pair, restride
@@ -56,6 +57,17 @@ def weight(*groups):
     return random_pair((*groups, N, K), (128, 128), DEVICE, seed=1)
 
 
+def fp4(*shape, form="e8m0"):
+    return stored(random_fp4(shape, DEVICE), form, FP4)
+
+
+def k_grouped_fp4(m):
+    sizes = [128 * (m // 64 + 2), 0, 384]
+    a, b = (random_fp4((rows, sum(sizes)), DEVICE) for rows in (64, N))
+    d = floats(GROUPS, 64, N, dtype=torch.float32)
+    return call(compat.k_grouped_fp4_gemm_nt_contiguous, (a[0], a[1].T), (b[0], b[1].T), d, sizes, integers(sizes), d)
+
+
 def layer(m):
     return random_layer(DEVICE, m, hidden=256)[:5]
 
@@ -77,6 +89,14 @@ def moe_with_workspace(m, **options):
 def store(m):
     cache = torch.zeros(9, 64, 1, 132, dtype=torch.uint8, device=DEVICE)
     return call(anygemm.store_keys, floats(m, 128), cache, integers(range(m)), power_of_two=True)
+
+
+def through_an_fp4_cache(q, positions):
+    cache = q.new_zeros(1, 512, 68, dtype=torch.uint8)
+    anygemm.store_keys(q[:, 0], cache, positions, dtype=FP4)
+    bounds = torch.stack([positions[0], positions[-1] + 1])
+    keys = anygemm.gather_keys(cache, positions[None, :1], bounds, total=q.shape[0], dtype=FP4)
+    return anygemm.indexer_topk(anygemm.quantize(q, dtype=FP4), keys, q[..., 0], positions // 2, positions, 7)
 
 
 def gather(m, **options):
@@ -154,6 +174,10 @@ NATIVE = {
     "quantize, blocks": lambda m: call(
         anygemm.quantize, floats(m + 128, K), [32, 64], scale_dtype=torch.float8_e8m0fnu
     ),
+    "quantize, FP4": lambda m: call(anygemm.quantize, floats(m, K), dtype=FP4),
+    "dequantize, FP4": lambda m: call(anygemm.dequantize, fp4(m, K, form="uint8")),
+    "linear, FP4": lambda m: call(anygemm.linear, floats(m, K), fp4(N, K), out=floats(m, N)),
+    "moe, FP4": lambda m: call(anygemm.moe, fp4(m, 256), fp4(4, 256, 256), fp4(4, 256, 128), *layer(m)[3:]),
     "transposed_weight": lambda m: call(transposed_weight, *random_pair((m + 128, K), (128, 128), DEVICE)),
     "dequantize": lambda m: call(anygemm.dequantize, ue8m0(tokens(m)), torch.float16),
     "activate": lambda m: call(anygemm.activate, floats(m, 512), activation=anygemm.SwiGLU(clamp=0.7), block=64),
@@ -170,6 +194,9 @@ NATIVE = {
     "indexer_topk": lambda m: call(anygemm.indexer_topk, *prefill(m), 7, as_slots=True),
     "paged_indexer_topk": lambda m: call(anygemm.paged_indexer_topk, *paged(m), 7, max_length=m),
     "store_keys": store,
+    "store_keys, gather_keys and indexer_topk in FP4": lambda m: call(
+        through_an_fp4_cache, floats(m, 32, 128), integers(range(m))
+    ),
     "gather_keys": lambda m: gather(m, total=m),
     "gather_keys, out": lambda m: gather(m, out=pair_out(m)),
     "sparse_attention": lambda m: call(
@@ -181,6 +208,7 @@ COMPAT = {
     **named(contiguous, *(f"m_grouped_{kind}_gemm_{order}_contiguous" for kind in KINDS for order in ORDERS[:2])),
     **named(masked, *(f"m_grouped_{kind}_gemm_nt_masked" for kind in KINDS)),
     **named(k_grouped, *(f"k_grouped_{kind}_contiguous" for kind in ("fp8_gemm_nt", "fp8_gemm_tn", "bf16_gemm_tn"))),
+    "k_grouped_fp4_gemm_nt_contiguous": k_grouped_fp4,
     "fp8_gemm_nt, options": lambda m: dense("fp8_gemm_nt", m, recipe=[1, 128, 128], alpha=0.5),
     "fp8_gemm_nt_skip_head_mid": lambda m: call(
         compat.fp8_gemm_nt_skip_head_mid, tokens(m), weight(), floats(m, N + 16), (32, 8, 16)

@@ -19,6 +19,7 @@ import anygemm
 from anygemm import compat
 from anygemm.runtime import compiler
 from anygemm.runtime.kernels import KernelCall
+from fp4 import FP4
 from groups import KINDS
 from oracle import FP8
 from planning import empty, paged_tensors, pair, plan, plan_grouped, plan_linear, plan_paged_logits, plan_prefill_logits
@@ -91,6 +92,16 @@ def portable_plans(target):
     yield plan(anygemm.dequantize, (empty(8, 512, dtype=FP8), empty(8, 4, dtype=torch.int32)), **options)
 
 
+def fp4_plans(target):
+    options = {"target": target, "changes": {"backend": "portable"}}
+    x, weight = pair(1024, 3584, (1, 128)), (empty(32, 6144, 1792, dtype=FP4), empty(32, 6144, 112, dtype=torch.uint8))
+    yield plan(anygemm.grouped_linear, x, weight, ends=empty(32, dtype=torch.int32), **options)
+    if target in ("sm80", "gfx942"):
+        yield plan(anygemm.dequantize, weight, **options)
+        yield plan(anygemm.quantize, empty(256, 256), dtype=FP4, **options)
+        yield plan(anygemm.linear, *[(weight[0][0], weight[1][0])] * 2, **options)
+
+
 def expert_plans(target):
     options = {"target": target, "changes": {"backend": "portable"}}
     ids, layout = empty(4096, 8, dtype=torch.int64), empty(256, dtype=torch.int32)
@@ -157,7 +168,9 @@ def fault(call, device):
 
 
 def main():
-    families = itertools.product((portable_plans, prenorm_plans, expert_plans, indexer_plans), PORTABLE_TARGETS)
+    families = itertools.product(
+        (portable_plans, fp4_plans, prenorm_plans, expert_plans, indexer_plans), PORTABLE_TARGETS
+    )
     on_hopper = hopper_plans(), hopper_bf16_and_k_grouped_plans(), hopper_indexer_plans()
     plans = itertools.chain(*on_hopper, *(family(target) for family, target in families))
     calls = [(step, planned.device) for planned in plans for step in planned.steps if isinstance(step, KernelCall)]

@@ -174,8 +174,8 @@ def test_groups_along_k(device, alignment):
 
 
 def test_a_split_k_redoes_only_the_runs_that_need_it(device):
-    with settings.scoped(tiling=Tiling(128, 16, swapped=True, splits=3)):
-        check_linear(device, 3, 20, 736, "mixed", "words")
+    with settings.scoped(tiling=Tiling(128, 16, warps=2, swapped=True, splits=3)):
+        check_linear(device, 3, 100, 736, "mixed", "words")
 
 
 def test_deterministic_rows_ignore_their_batch(device):

@@ -25,16 +25,14 @@ def multiply_fp4(
     ARCH: tl.constexpr,
 ) -> tl.tensor:
     """A scale that cannot be folded spoils its whole row of the tile, which is then computed again."""
-    rows, columns = stored_rows(left, down, ROWS)[:, None], stored_rows(right, across, COLUMNS)[None, :]
-    if MODE.folds:
-        total = _multiply_folded(left, right, down, across, rows, columns, span, MODE, ARCH)
+    if MODE.folded_slabs:
+        total = _multiply_folded(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
         # One token's NaN must not change how the others are summed.
         has_finite = tl.max((tl.abs(total) < float("inf")).to(tl.int32), axis=1)
         if tl.min(has_finite) == 0:
-            rows, columns = stored_rows(left, down, ROWS)[:, None], stored_rows(right, across, COLUMNS)[None, :]
-            total = _multiply_by_block(left, right, down, across, rows, columns, span, MODE, ARCH)
+            total = _multiply_by_block(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
     else:
-        total = _multiply_by_block(left, right, down, across, rows, columns, span, MODE, ARCH)
+        total = _multiply_by_block(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
     return total
 
 
@@ -44,35 +42,40 @@ def _multiply_folded(
     tokens: Side,
     down: Run,
     across: Run,
-    rows: tl.tensor,
-    columns: tl.tensor,
     span: Span,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
-    """Weights take their scales in BF16, so tensor cores sum a whole block of the tokens."""
+    """Weights take their scales in BF16, so tensor cores sum a whole block of the tokens.
+
+    A tall tile is summed in two slabs of rows, as the partial sums of both would not fit the registers.
+    """
+    SLABS: tl.constexpr = MODE.folded_slabs
+    SLAB: tl.constexpr = ROWS // SLABS
     QUADS: tl.constexpr = _WORD // 4
     first, depth = tl.multiple_of(tl.cast(span.first, tl.int32), _WORD), span.end - span.first
-    weight_rows = (weights.data + row_offsets(weights, down, rows) + first // 2).to(tl.pointer_type(tl.uint16))
+    columns, quads = stored_rows(tokens, across, COLUMNS)[None, :], tl.arange(0, QUADS)
     token_rows = (tokens.data + row_offsets(tokens, across, columns) + first).to(tl.pointer_type(tl.int32))
-    quads = tl.arange(0, QUADS)
-    total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
+    totals = (tl.zeros((SLAB, COLUMNS), tl.float32),) * SLABS
     for step in tl.range(0, tl.cdiv(depth, _WORD), num_stages=MODE.stages):
         k, along = first + step * _WORD, quads + step * QUADS
-        factors = _fold_factors(weights, down, rows, k, span.end, MODE.ragged_k)
+        inside = along < depth // _BLOCK * (_BLOCK // 4)
         token_scales = tl.load(scales_at(tokens, across, columns, k))
-        if MODE.ragged_k:
-            inside = along < depth // _BLOCK * (_BLOCK // 4)
-            weight_quads = tl.load(weight_rows + along[None, :], inside[None, :], other=0)
-            token_quads = tl.load(token_rows + along[:, None], inside[:, None], other=0)
-        else:
-            weight_quads, token_quads = tl.load(weight_rows + along[None, :]), tl.load(token_rows + along[:, None])
-        lefts, rights = expand_quads(weight_quads, factors, ARCH), expand_fp8_quads(token_quads, ARCH)
-        partial = tl.dot(lefts[0], rights[0])
-        for place in tl.static_range(1, 4):
-            partial = tl.dot(lefts[place], rights[place], partial)
-        total += partial * token_scales
-    return total
+        rights = expand_fp8_quads(_load(token_rows + along[:, None], inside[:, None], MODE.ragged_k), ARCH)
+        promoted = ()
+        for slab in tl.static_range(SLABS):
+            rows = stored_rows(weights, Run(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
+            starts = (weights.data + row_offsets(weights, down, rows) + first // 2).to(tl.pointer_type(tl.uint16))
+            factors = _fold_factors(weights, down, rows, k, span.end, MODE.ragged_k)
+            lefts = expand_quads(_load(starts + along[None, :], inside[None, :], MODE.ragged_k), factors, ARCH)
+            partial = tl.dot(lefts[0], rights[0])
+            for place in tl.static_range(1, 4):
+                partial = tl.dot(lefts[place], rights[place], partial)
+            promoted += (totals[slab] + partial * token_scales,)
+        totals = promoted
+    return totals[0] if SLABS == 1 else tl.join(totals[0], totals[1]).permute(2, 0, 1).reshape(ROWS, COLUMNS)
 
 
 @triton.jit
@@ -99,16 +102,18 @@ def _multiply_by_block(
     right: Side,
     down: Run,
     across: Run,
-    rows: tl.tensor,
-    columns: tl.tensor,
     span: Span,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
     """For any scales: tensor cores sum 32 products, which are then scaled and added in FP32."""
+    STAGES: tl.constexpr = 1 if MODE.folded_slabs else MODE.stages
+    rows, columns = stored_rows(left, down, ROWS)[:, None], stored_rows(right, across, COLUMNS)[None, :]
     pairs = tl.arange(0, _BLOCK // 2)
-    total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
-    for step in tl.range(span.first // _BLOCK, tl.cdiv(span.end, _BLOCK), num_stages=1 if MODE.folds else MODE.stages):
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in tl.range(span.first // _BLOCK, tl.cdiv(span.end, _BLOCK), num_stages=STAGES):
         k, along = span.scale_start + step * _BLOCK, pairs + step * (_BLOCK // 2)
         scales = load_scales(left, down, rows, k, None) * load_scales(right, across, columns, k, None)
         lefts = _load_pairs(left, down, rows, span, along[None, :], MODE.left_fp4, MODE.peels, ARCH)
@@ -131,7 +136,7 @@ def _load_pairs(
     """The even and the odd values in FP16. Rows are whole blocks long, but a MASKED span may end anywhere."""
     starts = side.data + row_offsets(side, run, rows)
     addresses = (starts if FP4 else starts.to(tl.pointer_type(tl.uint16))) + span.start // 2 + pairs
-    codes = tl.load(addresses, 2 * pairs < span.end, other=0) if MASKED else tl.load(addresses)
+    codes = _load(addresses, 2 * pairs < span.end, MASKED)
     if FP4:
         even, odd = decode_fp4(codes), decode_fp4(codes >> 4)
     else:
@@ -143,3 +148,8 @@ def _load_pairs(
     if MASKED:
         odd = tl.where(2 * pairs + 1 < span.end, odd, 0.0)
     return even, odd
+
+
+@triton.jit
+def _load(addresses: tl.tensor, inside: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
+    return tl.load(addresses, inside, other=0) if MASKED else tl.load(addresses)

@@ -15,11 +15,11 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     (experts, n, k), scale_depth = b.shape, problem.scale_depth  # K with its padding, as in a dense product.
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
-        facts = scale_depth, plan.device, plan.settings.deterministic
+        facts = groups.expected_rows, experts, n, scale_depth, plan.device, plan.settings.deterministic
         if a.is_fp4 or b.is_fp4:
-            tiling = choose_grouped_fp4_tiling(groups.expected_rows, *facts)
+            tiling = choose_grouped_fp4_tiling(*facts)
         else:
-            tiling = choose_grouped_tiling(groups.expected_rows, experts, n, *facts, isinstance(a, Unscaled))
+            tiling = choose_grouped_tiling(*facts, isinstance(a, Unscaled))
     tokens, width = (tiling.columns, tiling.rows) if tiling.swapped else (tiling.rows, tiling.columns)
     layout = Layout.of_product(problem, width)
     arguments = {

@@ -98,7 +98,7 @@ class Mode:
     summed: bool = False  # K runs through a batch of matrices, each rounded up to whole steps.
     left_fp4: bool = False
     right_fp4: bool = False
-    folds: bool = False  # The left operand is FP4, and is multiplied by its scales ahead of the tensor cores.
+    folded_slabs: int = 0  # If any, the left operand is FP4 and takes its scales ahead of the tensor cores.
 
     @classmethod
     def of(cls, tiling: Tiling, a: Factor, b: Factor, scale_depth: int, device: Device) -> "Mode":
@@ -123,7 +123,7 @@ class Mode:
             stages=tiling.stages,
             left_fp4=left.is_fp4,
             right_fp4=right.is_fp4,
-            folds=folds,
+            folded_slabs=folds * (2 if tiling.rows >= 64 * tiling.warps else 1),
         )
 
 

@@ -63,24 +63,32 @@ def choose_grouped_tiling(
     """For experts of `rows` rows on average."""
     if scale_depth < MMA_DEPTH:
         return Tiling(32, 32, stages=1)
-    busy_experts = math.ceil(experts * min(rows, 1))
-    tiling = _tile(math.ceil(1.3 * rows), n * busy_experts, device, deterministic, is_bf16)
+    tiling = _tile(*_as_dense(rows, experts, n), device, deterministic, is_bf16)
     return _fit_stages(tiling, scale_depth, device)
 
 
 def choose_fp4_tiling(m: int, n: int, k: int, scale_depth: int, device: Device, deterministic: bool) -> Tiling:
-    """Weights are the accumulator's rows. Each warp decodes all tokens, so it takes as many weights as it can."""
+    """Weights are the accumulator's rows. Each warp decodes all tokens, so it takes as many weights as it can.
+
+    With a `k` of 0, K is not split.
+    """
     if scale_depth < MMA_DEPTH:
         return Tiling(32, 32, stages=1)
-    tokens = 32 if deterministic else min(max(next_power_of_two(m), 16), 64)
-    tiling = Tiling(128, tokens, warps=2 if tokens <= 32 else 4, stages=3, swapped=True)
+    tiling = Tiling(128, 16 if m <= 16 and not deterministic else 32, warps=2, swapped=True)
     if not deterministic:
-        tiling = tiling._replace(splits=_splits(ceil_div(tiling.tiles(m, n) * tiling.warps, 4), k, device))
-    return _fit_stages(tiling, K_BLOCK, device)
+        tiling = tiling._replace(splits=_splits(tiling.tiles(m, n) // 2 + 1, k, device))
+        if tiling.tiles(m, n) * tiling.splits < device.sms:
+            tiling = tiling._replace(rows=64, warps=4)
+    # Leave room for the eight warps that an SM's registers allow. The loop has one buffer fewer than it has stages.
+    stage_bytes = tiling.rows * (K_BLOCK // 2 + 8) + tiling.columns * K_BLOCK
+    buffers = max(device.sm_memory, device.shared_memory) * tiling.warps // 8 // stage_bytes
+    return tiling._replace(stages=2 if device.kind == "amd" else min(max(buffers + 1, 3), tiling.stages))
 
 
-def choose_grouped_fp4_tiling(rows: float, scale_depth: int, device: Device, deterministic: bool) -> Tiling:
-    return choose_fp4_tiling(math.ceil(1.3 * rows), 1, 0, scale_depth, device, deterministic)
+def choose_grouped_fp4_tiling(
+    rows: float, experts: int, n: int, scale_depth: int, device: Device, deterministic: bool
+) -> Tiling:
+    return choose_fp4_tiling(*_as_dense(rows, experts, n), 0, scale_depth, device, deterministic)
 
 
 def choose_k_grouped_tiling(m: int, n: int, groups: int, scale_depth: int, device: Device, is_bf16: bool) -> Tiling:
@@ -88,6 +96,11 @@ def choose_k_grouped_tiling(m: int, n: int, groups: int, scale_depth: int, devic
     if scale_depth < MMA_DEPTH:
         return Tiling(32, 32, stages=1)
     return _fit_stages(_tile(max(m, 128), n * groups, device, False, is_bf16), scale_depth, device)
+
+
+def _as_dense(rows: float, experts: int, n: int) -> tuple[int, int]:
+    """The M of a fuller expert, and the N of all busy ones."""
+    return math.ceil(1.3 * rows), n * math.ceil(experts * min(rows, 1))
 
 
 def _fit_stages(tiling: Tiling, scale_depth: int, device: Device) -> Tiling:
