@@ -4,19 +4,18 @@ Fails if one does not compile or fit its GPU's shared memory, or if a Hopper ker
 """
 
 import itertools
-import multiprocessing
 import os
 import re
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import triton
 
 import anygemm
 from anygemm import compat
+from anygemm.core.processes import default_workers, run_in_processes
 from anygemm.runtime import compiler
 from anygemm.runtime.kernels import KernelCall
 from fp4 import FP4
@@ -167,6 +166,11 @@ def fault(call, device):
     return None
 
 
+def report(call, device):
+    found = fault(call, device)
+    return found and f"{device.name}: {call.name} ({call.summary}; {call.constants}): {found}"
+
+
 def main():
     families = itertools.product(
         (portable_plans, fp4_plans, prenorm_plans, expert_plans, indexer_plans), PORTABLE_TARGETS
@@ -177,11 +181,9 @@ def main():
     kernels = list({compiler.variant(*call): call for call in calls}.values())
     with tempfile.TemporaryDirectory() as cache:
         os.environ["ANYGEMM_CACHE_DIR"] = cache
-        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-            faults = list(pool.map(fault, *zip(*kernels, strict=True)))
-    for (call, device), found in zip(kernels, faults, strict=True):
-        if found:
-            print(f"{device.name}: {call.name} ({call.summary}; {call.constants}): {found}")
+        faults = [job.result() for job in run_in_processes(report, kernels, default_workers())]
+    for found in sorted(filter(None, faults)):
+        print(found)
     print(f"Triton {triton.__version__}: {faults.count(None)} of {len(kernels)} kernels are sound")
     return 1 if any(faults) else 0
 
