@@ -93,9 +93,13 @@ def _expand_stage(
     for block in gl.static_range(BLOCKS):
         words += (sm90.load_vector(codes + row * (ROW_BYTES // 2) + 16 * (block ^ (row >> 1 & 3))),)
     top = lanes.largest(gl.maximum(gl.maximum(exponents[0], exponents[1]), gl.maximum(exponents[2], exponents[3])))
-    least = gl.minimum(gl.minimum(exponents[0], exponents[1]), gl.minimum(exponents[2], exponents[3]))
-    fits = are_powers & (least - top >= LEAST_SHIFT - MOST_SHIFT) & (top > MOST_SHIFT - LEAST_SHIFT) & (top < 255)
-    folds = lanes.where_true(~fits) == 0
+    folds = _can_fold(exponents, top, are_powers)
+    if not folds:  # Quantisers give a block of zeros a tiny scale, and any table has their code.
+        others = ()
+        for block in gl.static_range(BLOCKS):
+            magnitudes = (words[block][0] | words[block][1] | words[block][2] | words[block][3]) & 0x77777777
+            others += (gl.where(magnitudes == 0, top, exponents[block]),)
+        folds = _can_fold(others, top, are_powers)
 
     sm90.wait(ring.empty_barrier(memory, stage), phase)
     target = memory.operands + stage * TILE.operand_bytes + (TILE.rows + row) * ROW_BYTES
@@ -115,6 +119,14 @@ def _expand_stage(
     sm90.publish_to_copy_engine()
     sm90.arrive(ring.full_barrier(memory, stage), sm90.lane() == 0)
     sm90.arrive(memory.base + records.FP4_EMPTY_BARRIERS + 8 * source, sm90.lane() == 0)
+
+
+@gluon.jit
+def _can_fold(exponents: gl.tuple, top: gl.tensor, are_powers: gl.tensor) -> gl.tensor:
+    """Whether all of the warp's scales are normal numbers, and close enough to the largest."""
+    SPREAD: gl.constexpr = MOST_SHIFT - LEAST_SHIFT
+    least = gl.minimum(gl.minimum(exponents[0], exponents[1]), gl.minimum(exponents[2], exponents[3]))
+    return lanes.where_true(~(are_powers & (top - least <= SPREAD) & (top > SPREAD) & (top < 255))) == 0
 
 
 @gluon.jit

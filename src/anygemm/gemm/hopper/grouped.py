@@ -23,7 +23,7 @@ def fuses_gating(plan: Plan, a_block: int, b: Operand, groups: Groups) -> bool:
     experts, n, k = b.data.shape
     demands = Demands(min(a_block, b.block[2], K_BLOCK), min(b.block[1], 128), staged_size=1)
     is_whole = n % (2 * GATED_BLOCK) == 0 and groups.kind == "ends" and groups.alignment % 16 == 0
-    if b.is_fp4 or not (is_whole and b.data.numel and demands.scale_depth >= MMA_DEPTH and gating_tile(demands)):
+    if not (is_whole and b.data.numel and demands.scale_depth >= MMA_DEPTH and gating_tile(demands)):
         return False
     load = Load(experts, groups.expected_rows, groups.alignment, n, k)
     return plan.settings.deterministic or gating_pays(load, demands, plan.device.sms)
