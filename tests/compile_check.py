@@ -69,6 +69,19 @@ def hopper_bf16_and_k_grouped_plans():
     yield plan(compat.fp8_gemm_nt_skip_head_mid, *operands, values(4096, 5120), (128, 64, 128))
 
 
+def hopper_fp4_plans():
+    def weight(*shape, scales=torch.int32):
+        *rows, k = shape
+        return empty(*rows, k // 2, dtype=torch.uint8), empty(*rows, k // (32 * scales.itemsize), dtype=scales)
+
+    for m in (1, 4096):
+        yield plan(anygemm.linear, pair(m, 4096, (1, 128)), weight(4096, 4096))
+    for tokens in (8, 4096):
+        experts = weight(64, 768, 3584, scales=torch.uint8), weight(64, 3584, 384, scales=torch.uint8)
+        routing = empty(tokens, 16, dtype=torch.int32), empty(tokens, 16)
+        yield plan(anygemm.moe, empty(tokens, 3584, dtype=torch.bfloat16), *experts, *routing)
+
+
 def plan_layer(tokens, block, activation):
     w13, w2 = ([part.repeat(64, 1, 1) for part in pair(*shape, block)] for shape in ((1536, 2048), (2048, 768)))
     routing = empty(tokens, 8, dtype=torch.int32), empty(tokens, 8)
@@ -175,7 +188,7 @@ def main():
     families = itertools.product(
         (portable_plans, fp4_plans, prenorm_plans, expert_plans, indexer_plans), PORTABLE_TARGETS
     )
-    on_hopper = hopper_plans(), hopper_bf16_and_k_grouped_plans(), hopper_indexer_plans()
+    on_hopper = hopper_plans(), hopper_bf16_and_k_grouped_plans(), hopper_fp4_plans(), hopper_indexer_plans()
     plans = itertools.chain(*on_hopper, *(family(target) for family, target in families))
     calls = [(step, planned.device) for planned in plans for step in planned.steps if isinstance(step, KernelCall)]
     kernels = list({compiler.variant(*call): call for call in calls}.values())

@@ -1,4 +1,4 @@
-"""Every BF16 and K-grouped tile of the Hopper kernel, whichever the cost model would choose."""
+"""Every BF16, K-grouped and FP4 tile of the Hopper kernel, whichever the cost model would choose."""
 
 import itertools
 
@@ -11,7 +11,18 @@ from anygemm.core import settings
 from anygemm.gemm.hopper.tiling import Demands, Tiling, fitted_tiles, tilings
 from anygemm.runtime.backends import describe_device
 from depths import Runs, assert_products_of_runs, pair_in_runs
-from oracle import Guarded, aligned, assert_plain_product, random_values, same_bits
+from fp4 import fp4_values, random_fp4
+from oracle import (
+    Guarded,
+    aligned,
+    assert_plain_product,
+    assert_product,
+    exact_values,
+    pack_scales,
+    random_pair,
+    random_values,
+    same_bits,
+)
 
 pytestmark = pytest.mark.gpu
 BF16 = [Demands(transposes=(False, False)), Demands(staged_size=4, transposes=(True, True))]
@@ -55,3 +66,28 @@ def test_every_k_grouped_tile_as_its_tensor_maps_are_reused(card, block, tile):
         results.append(out.tensor)
     assert_products_of_runs(results[0], runs, a, b, None)
     assert all(same_bits(results[0], other) for other in results[1:])
+
+
+@pytest.mark.parametrize("block", [(1, 128), (1, 32), (128, 128)])
+@pytest.mark.parametrize(("m", "n"), [(4, 200), (132, 36), (1000, 4100)])
+def test_scales_copied_as_runs_give_the_bits_of_those_copied_by_words(card, block, m, n):
+    x, weight = random_pair((m, 1200), (1, block[1]), "cuda", 1), random_pair((n, 1200), block, "cuda", 2)
+    by_words = anygemm.linear(*[(data, scales.contiguous()) for data, scales in (x, weight)])
+    assert_product(by_words, x, weight, (1, block[1]), block)
+    assert same_bits(anygemm.linear(*[(data, scales.T.contiguous().T) for data, scales in (x, weight)]), by_words)
+
+
+@pytest.mark.parametrize("tile", fitted_tiles(Demands(fp4="words")))
+@pytest.mark.parametrize("n", [40, 1152])
+def test_blocks_of_zeros_fold_whatever_their_scales(card, tile, n):
+    """Folded and unfolded products round differently, so the bits tell which was taken."""
+    x, (codes, scales) = random_pair((140, 1024), (1, 128), "cuda", 1), random_fp4((n, 1024), "cuda", 2, "close")
+    is_zero = random_values(scales.shape, "cuda") > 1.5
+    codes = codes.masked_fill(is_zero.repeat_interleave(16, 1), 0x80)
+    with settings.scoped(tiling=Tiling(tile), num_sms=5):
+        close, tiny = (
+            anygemm.linear(x, (codes, pack_scales(scales.masked_fill(is_zero, scale))), out_dtype=torch.float32)
+            for scale in (float(scales.min()), 2.0**-100)
+        )
+    assert_plain_product(tiny, exact_values(x, (1, 128)), fp4_values((codes, scales)))
+    assert same_bits(close, tiny)

@@ -5,7 +5,7 @@ import torch
 
 import anygemm
 from depths import Runs, assert_products_of_runs, pair_in_runs
-from oracle import Guarded, random_pair, random_values, same_bits
+from oracle import Guarded, assert_product, random_pair, random_values, same_bits
 
 KINDS = ("ends", "sizes")
 
@@ -68,6 +68,14 @@ def test_garbage_in_the_layout_stays_inside_the_buffers(device, kind):
         anygemm.k_grouped_linear(x, weight, **{kind: layout.to(device).repeat_interleave(2)[::2]}, out=out.tensor)
         out.check()
         assert out.tensor.isfinite().all()
+
+
+def test_a_group_that_starts_past_a_ragged_end_is_empty(device):
+    x, weight = random_pair((16, 48), (1, 128), device), random_pair((24, 48), (1, 128), device, 1)
+    sizes = torch.tensor([48, 15], dtype=torch.int32, device=device)
+    whole, rest = anygemm.k_grouped_linear(x, weight, sizes=sizes, alignment=32)
+    assert_product(whole, x, weight, (1, 128), (1, 128))
+    assert (rest == 0).all()
 
 
 @pytest.mark.parametrize(("groups", "m", "k"), [(0, 8, 128), (2, 0, 128), (2, 8, 0)])

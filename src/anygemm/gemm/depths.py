@@ -40,7 +40,8 @@ def locate(
     if KIND == "ends":
         start = _start_after_previous(layout, tl.minimum(group, layout.groups - 1))
     else:
-        start = _inside(before, layout.depth) // layout.alignment * layout.alignment  # The sum may have wrapped.
+        limit = _round_up(layout.depth, layout.alignment)
+        start = _inside(before, limit) // layout.alignment * layout.alignment  # The sum may have wrapped.
     scale_start = tl.where(layout.scale_alignment > 0, _inside(scales_before, layout.scaled_depth), start)
     room = tl.minimum(layout.depth - start, layout.scaled_depth - scale_start)
     return start, scale_start, _inside(size, tl.maximum(room, 0))

@@ -82,7 +82,7 @@ def plan_gemm(
             plan_no_products(plan, part, addend, bias)
         return
     check_lengths(plan.operation, names[0], (out.numel // out.shape[-1], a.shape[-1]))
-    check_lengths(plan.operation, names[1], (*b.shape, out.shape[-1]))
+    check_lengths(plan.operation, names[1], (*b.shape, out.shape[-1], b.shape[0] + (gaps.right if gaps else 0)))
     route_tokens(plan, names[0], a)
     if gaps and plan.backend == "hopper" and not hopper.stores_gaps(gaps, out):
         remedy = "Make the outer parts multiples of 64 and the gap one of 8, and align the result's rows to 16 bytes"

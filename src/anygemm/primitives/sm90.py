@@ -177,6 +177,21 @@ def arrive_after_copies(barrier: gl.tensor, enabled: gl.tensor) -> None:
 
 
 @gluon.jit
+def copy_run(destination: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor) -> None:
+    """The warp starts a copy of aligned vectors to shared memory, which the barrier's phase then waits for."""
+    TEXT: gl.constexpr = f"""{_ONE_LANE} mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$4], $3;
+        @chosen cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4];"""
+    execute(TEXT, ",r,l,r,r", (destination, source, size, barrier))
+
+
+@gluon.jit
+def arrive_for_lanes(barrier: gl.tensor, LANES: gl.constexpr) -> None:
+    """The lane that called `copy_run` arrives for so many."""
+    TEXT: gl.constexpr = f"{_ONE_LANE} mbarrier.arrive.shared::cta.b64 _, [$1], {LANES};"
+    execute(TEXT, ",r", (barrier,))
+
+
+@gluon.jit
 def wait_for_copies() -> None:
     execute("cp.async.wait_all;", "", ())
 
@@ -216,8 +231,10 @@ def load_vector(address: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def store_vector(address: gl.tensor, words: gl.tuple) -> None:
-    execute("st.shared.v4.b32 [$1], {$2, $3, $4, $5};", ",r,r,r,r,r", (address,) + words)
+def store_vector(base: gl.tensor, offset: gl.tensor, words: gl.tuple) -> None:
+    """Kept apart, a uniform base and a lane's offset are added by the store itself."""
+    TEXT: gl.constexpr = ".reg .b32 at; add.s32 at, $1, $2; st.shared.v4.b32 [at], {$3, $4, $5, $6};"
+    execute(TEXT, ",r,r,r,r,r,r", (base, offset) + words)
 
 
 @gluon.jit
@@ -314,7 +331,7 @@ def publish_to_tensor_cores() -> None:
 
 @gluon.jit
 def publish_to_copy_engine() -> None:
-    """Order this warp's writes to shared memory before its next `store_box`, or an MMA that waits for it."""
+    """Order this warp's writes to shared memory before its next `store_box`."""
     execute("fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;", "", ())
 
 

@@ -88,7 +88,7 @@ def _stand_by(
 def _take_seat(work: Work, memory: Memory, warp: gl.tensor, TILE: gl.constexpr) -> Seat:
     ring.init_barriers(work, memory, warp, TILE)
     sm90.sync_block()
-    sm90.set_registers(TILE.consumer_registers, True)
+    sm90.set_registers(TILE.registers.consumer, True)
     if ring.is_clustered(work):
         sm90.cluster_arrive()
         sm90.cluster_wait()  # The other blocks' barriers exist before we arrive on them.

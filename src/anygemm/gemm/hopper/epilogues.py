@@ -44,15 +44,24 @@ def store_staged(
     """Through swizzled strips of shared memory and TMA, so that the warp does not wait for global memory."""
     DTYPE: gl.constexpr = output.pointer.dtype.element_ty
     SIZE: gl.constexpr = DTYPE.primitive_bitwidth // 8
+    IN_PAIRS: gl.constexpr = SIZE == 4 and TILE.scales_in_turn and TILE.groups == 1  # Others lack the registers.
     if not TILE.is_grouped or place.row + 16 * warp < place.reach:
         chunks, first = _with_zero_tail(totals[PASS], place, warp, TILE), place.column + PASS * TILE.width
         sm90.wait_for_stores()
-        for chunk in gl.static_range(len(chunks)):
+        for chunk in gl.static_range(0, len(chunks), 2 if IN_PAIRS else 1):
             values = _finished(chunks[chunk], output, place, PASS * TILE.width + chunk * wgmma.CHUNK, TILE)
+            address = _staging_address(memory, warp, chunk, SIZE, TILE)
             if SIZE == 2:
-                wgmma.store_halves(values.to(DTYPE), _staging_address(memory, warp, chunk, SIZE, TILE))
+                wgmma.store_halves(values.to(DTYPE), address)
+            elif IN_PAIRS:  # Odd rows store a strip's second chunk first, or they would meet even ones in the banks.
+                second = _finished(
+                    chunks[chunk + 1], output, place, PASS * TILE.width + (chunk + 1) * wgmma.CHUNK, TILE
+                )
+                odd = sm90.lane() >> 2 & 1
+                wgmma.store_floats(gl.where(odd != 0, second, values), address ^ (odd * 64))
+                wgmma.store_floats(gl.where(odd != 0, values, second), address ^ (odd * 64) ^ 64)
             else:
-                wgmma.store_floats(values, _staging_address(memory, warp, chunk, SIZE, TILE))
+                wgmma.store_floats(values, address)
         matrix = () if output.expert_stride is None else (place.expert,)
         gaps = () if output.gap_period is None else (output.gap_period, output.gap_start, output.gap_width)
         _send_strips(output.map, first, gaps, (place.row + 16 * warp,) + matrix, memory, warp, SIZE, ADD, TILE)

@@ -29,7 +29,6 @@ UNFOLDED = gl.constexpr(-1 << 30)  # The bits of -2.0.
 def load(
     side: Side, schedule: gl.tuple, work: Work, memory: Memory, SCHEDULER: gl.constexpr, TILE: gl.constexpr
 ) -> None:
-    WORDS: gl.constexpr = TILE.fp4_scale_words
     stage, phase, turn = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
     sm90.follow_previous_kernel()
     while SCHEDULER.has_tile(schedule, memory, turn):
@@ -40,12 +39,10 @@ def load(
         for k in range(first_k, end_k, BLOCKS * MX_BLOCK):
             full, codes = memory.base + records.FP4_FULL_BARRIERS + 8 * stage, memory.fp4 + stage * TILE.fp4_stage_bytes
             sm90.wait(memory.base + records.FP4_EMPTY_BARRIERS + 8 * stage, phase)
-            sm90.arrive_expecting(full, side.box_rows * (ROW_BYTES // 2))
+            sm90.arrive_expecting(full, records.FP4_BYTES)
             sm90.load_box(codes, sm90.map_address(side.map), (k >> 1, place.column) + matrix, full, side.policy)
-            for word in gl.static_range(WORDS):
-                slot = codes + records.FP4_BYTES + 4 * COLUMNS * word
-                scale_copies.start(slot, sources, side, place, k + MX_BLOCK * word, COLUMNS)
-            sm90.arrive_after_copies(full, gl.to_tensor(True))
+            slot = codes + records.FP4_BYTES
+            scale_copies.start(slot, *sources, side, place, k, full, COLUMNS, TILE.fp4_scale_words, 4 * COLUMNS, 32)
             stage, phase = sm90.advance(stage, phase, TILE.fp4_stages)
         turn += 1
     sm90.wait_for_copies()
@@ -57,7 +54,7 @@ def expand(
 ) -> None:
     """`warp` counts from the first expanding one."""
     sm90.sync_block()
-    sm90.set_registers(TILE.expander_registers, False)
+    sm90.set_registers(TILE.registers.expander, False)
     if ring.is_clustered(work):
         sm90.cluster_arrive()
     source, source_phase, stage, phase = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(1)
@@ -65,7 +62,7 @@ def expand(
     while SCHEDULER.has_tile(schedule, memory, turn):
         first_k, end_k = ring.k_range(work, take_tile(schedule, work, memory, turn, SCHEDULER, TILE), TILE)
         for k in range(first_k, end_k, BLOCKS * MX_BLOCK):
-            if (source & (TILE.expanders - 1)) == warp >> 2:
+            if (source & 1) == warp >> 2:
                 sm90.wait(memory.base + records.FP4_FULL_BARRIERS + 8 * source, source_phase)
                 _expand_stage(memory, source, stage, phase, warp & 3, work.k - k, TILE)
             source, source_phase = sm90.advance(source, source_phase, TILE.fp4_stages)
@@ -89,34 +86,29 @@ def _expand_stage(
     GROUPS: gl.constexpr = TILE.groups
     row, codes = 32 * span + sm90.lane(), memory.fp4 + source * TILE.fp4_stage_bytes
     exponents, scales, are_powers = _read_scales(codes + records.FP4_BYTES + 4 * row, depth, TILE)
-    words = ()
+    words, first = (), codes + row * (ROW_BYTES // 2) + 16 * (row >> 1 & 3)
     for block in gl.static_range(BLOCKS):
-        words += (sm90.load_vector(codes + row * (ROW_BYTES // 2) + 16 * (block ^ (row >> 1 & 3))),)
+        words += (sm90.load_vector(first ^ (16 * block)),)
     top = lanes.largest(gl.maximum(gl.maximum(exponents[0], exponents[1]), gl.maximum(exponents[2], exponents[3])))
-    folds = _can_fold(exponents, top, are_powers)
-    if not folds:  # Quantisers give a block of zeros a tiny scale, and any table has their code.
-        others = ()
-        for block in gl.static_range(BLOCKS):
-            magnitudes = (words[block][0] | words[block][1] | words[block][2] | words[block][3]) & 0x77777777
-            others += (gl.where(magnitudes == 0, top, exponents[block]),)
-        folds = _can_fold(others, top, are_powers)
-
+    common = (top - MOST_SHIFT) << 23
     sm90.wait(ring.empty_barrier(memory, stage), phase)
-    target = memory.operands + stage * TILE.operand_bytes + (TILE.rows + row) * ROW_BYTES
+    if not _can_fold(exponents, top, are_powers):
+        if not _can_fold(_without_zeros(exponents, top, words), top, are_powers):
+            for block in gl.static_range(BLOCKS):
+                scale = decode_ue8m0(scales[block]).to(gl.int32, bitcast=True) if TILE.fp4 == "words" else scales[block]
+                sm90.store_integer(ring.fine_scales(memory, stage, block, TILE) + 4 * row, scale)
+            exponents, common = (top - MOST_SHIFT,) * BLOCKS, gl.to_tensor(UNFOLDED)
+
+    target = memory.operands + stage * TILE.operand_bytes + TILE.rows * ROW_BYTES
     for block in gl.static_range(BLOCKS):
-        shift = gl.where(folds, exponents[block] - (top - MOST_SHIFT), 0)
+        shift = exponents[block] - (top - MOST_SHIFT)
         table = 0x3C383000 + shift * 0x08080800, 0x4C484440 + shift * 0x08080808  # E2M1's magnitudes in E4M3.
         for half in gl.static_range(2):
             values = _to_fp8(words[block][2 * half], *table) + _to_fp8(words[block][2 * half + 1], *table)
-            sm90.store_vector(target + 16 * ((2 * block + half) ^ (row & 7)), values)
-    common = gl.where(folds, (top - MOST_SHIFT) << 23, UNFOLDED)
+            sm90.store_vector(target, row * ROW_BYTES + 16 * ((2 * block + half) ^ (row & 7)), values)
     for group in gl.static_range(GROUPS):
         sm90.store_integer(ring.scales(memory, stage, group, TILE) + 4 * (TILE.rows + span), common)
-    if not folds:
-        for block in gl.static_range(BLOCKS):
-            scale = decode_ue8m0(scales[block]).to(gl.int32, bitcast=True) if TILE.fp4 == "words" else scales[block]
-            sm90.store_integer(ring.fine_scales(memory, stage, block, TILE) + 4 * row, scale)
-    sm90.publish_to_copy_engine()
+    sm90.sync_warp()  # The consumers fence these writes for the MMA, which costs less there.
     sm90.arrive(ring.full_barrier(memory, stage), sm90.lane() == 0)
     sm90.arrive(memory.base + records.FP4_EMPTY_BARRIERS + 8 * source, sm90.lane() == 0)
 
@@ -130,13 +122,23 @@ def _can_fold(exponents: gl.tuple, top: gl.tensor, are_powers: gl.tensor) -> gl.
 
 
 @gluon.jit
+def _without_zeros(exponents: gl.tuple, top: gl.tensor, words: gl.tuple) -> gl.tuple:
+    """Quantisers give a block of zeros a tiny scale, and every table has their code."""
+    others = ()
+    for block in gl.static_range(BLOCKS):
+        magnitudes = (words[block][0] | words[block][1] | words[block][2] | words[block][3]) & 0x77777777
+        others += (gl.where(magnitudes == 0, top, exponents[block]),)
+    return others
+
+
+@gluon.jit
 def _read_scales(address: gl.tensor, depth: gl.tensor, TILE: gl.constexpr) -> tuple[gl.tuple, gl.tuple, gl.tensor]:
     """A row's biased exponents, its scales as they were stored, and whether those are all powers of two."""
     exponents, scales, others = (), (), gl.to_tensor(0)
     word = sm90.load_integer(address)
     for block in gl.static_range(BLOCKS):
         if TILE.fp4 == "words":
-            scale = word >> gl.where(depth > block * MX_BLOCK, 8 * block, 0) & 255  # Past K, a byte may be anything.
+            scale = _byte(word, gl.where(depth > block * MX_BLOCK, block, 0))  # Past K, a byte may be anything.
             exponents += (scale,)
         else:
             scale = sm90.load_integer(address + 4 * COLUMNS * block) if block else word
@@ -144,6 +146,12 @@ def _read_scales(address: gl.tensor, depth: gl.tensor, TILE: gl.constexpr) -> tu
             others |= scale
         scales += (scale,)
     return exponents, scales, (others & ~(255 << 23)) == 0
+
+
+@gluon.jit
+def _byte(word: gl.tensor, index: gl.tensor) -> gl.tensor:
+    TEXT: gl.constexpr = "prmt.b32 $0, $1, 0, $2;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", (word, 0x4440 + index), gl.int32, is_pure=True, pack=1)
 
 
 @gluon.jit

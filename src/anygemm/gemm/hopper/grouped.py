@@ -46,7 +46,8 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     layout = Layout.of_product(problem, tile.result_columns)
 
     most_rows = 1.3 * groups.expected_rows
-    left = launch.side("left_map", a, min(max(next_power_of_two(int(most_rows)), 16), 64), read_once=False)
+    box_rows = min(max(next_power_of_two(int(most_rows)), 16), 64)
+    left = launch.side("left_map", a, box_rows, False, tile.rows if groups.kind == "counts" else groups.alignment)
     staged = demands.staged_size > 0
     output, epilogue = (
         (_gated(out, gating, tile), "store_gated") if gating else launch.output(out, tile, staged, addend)

@@ -7,7 +7,7 @@ import torch
 from anygemm.core.formats import PACKED_UE8M0
 from anygemm.core.integers import align, log2
 from anygemm.core.views import ALIGNMENT, View
-from anygemm.gemm.hopper.records import SQUARE, Fp4Scales, Output, Side, Tile
+from anygemm.gemm.hopper.records import FP4_COLUMNS, SQUARE, Fp4Scales, Output, Side, Tile
 from anygemm.gemm.hopper.tiling import Demands
 from anygemm.gemm.problem import K_BLOCK, Factor, Gaps, Unscaled, scale_depth
 from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer, TensorMap, cache_policy
@@ -33,7 +33,8 @@ def demands(a: Factor, b: Factor, staged_size: int, is_crowded: bool, can_swap: 
     return Demands(scale_depth(a, b), min(b.block[-2], 128), staged_size, is_crowded, can_swap)
 
 
-def side(symbol: str, operand: Factor, box_rows: int, read_once: bool) -> Side:
+def side(symbol: str, operand: Factor, box_rows: int, read_once: bool, alignment: int = 128) -> Side:
+    """Tiles start at multiples of `alignment`."""
     data, policy = operand.data, cache_policy(read_once)
     by_expert = Hinted(1) if data.ndim == 3 else None
     if _is_transposed(operand):
@@ -41,12 +42,16 @@ def side(symbol: str, operand: Factor, box_rows: int, read_once: bool) -> Side:
     if isinstance(operand, Unscaled):
         return Side(TensorMap(symbol, data, (box_rows, SQUARE)), policy, box_rows, by_expert)
     _, scales, block = operand
-    tensor_map = TensorMap(symbol, data, (box_rows, K_BLOCK // 2 if operand.is_fp4 else K_BLOCK))
+    # Whether FP4 scales fold must not depend on what an earlier tile left in the rows past the end.
+    box, whole = ((FP4_COLUMNS, K_BLOCK // 2), FP4_COLUMNS) if operand.is_fp4 else ((box_rows, K_BLOCK), 4)
+    has_runs = (
+        block[-2] == 1 and alignment % 4 == scales.shape[-2] % whole == 0 and scales.transposed().has_aligned_rows
+    )
     if scales.dtype == PACKED_UE8M0:
         block = (*block[:-1], K_BLOCK)  # Of a word.
     matrix = Pointer(scales, hinted=False), *map(Long, scales.strides[-2:]), *map(log2, block[-2:])
     experts = (Long(scales.strides[0]), log2(block[0])) if by_expert else (None, None)
-    return Side(tensor_map, policy, box_rows, by_expert, *matrix, *experts)
+    return Side(TensorMap(symbol, data, box), policy, box[0], by_expert, *matrix, int(has_runs), *experts)
 
 
 def output_map(out: View, tile: Tile) -> TensorMap:
@@ -79,7 +84,7 @@ def kernel_call(name: str, arguments: dict[str, Any], epilogue: str, tile: Tile,
         arguments,
         {"EPILOGUE": epilogue, "TILE": tile},
         warps=tile.warps,
-        registers=tile.registers,
+        registers=tile.registers.launch,
         extra_warps=tile.extra_warps,
         **launch,
     )

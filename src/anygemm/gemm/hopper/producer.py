@@ -31,7 +31,7 @@ def produce(
             sm90.prefetch_map(left.map)
         sm90.prefetch_map(right.map)
     sm90.sync_block()
-    sm90.set_registers(TILE.loader_registers, False)
+    sm90.set_registers(TILE.registers.loader, False)
     if ring.is_clustered(work):
         sm90.cluster_arrive()
     if work.sharers > 1:
@@ -161,8 +161,8 @@ def _load_scales(
 ) -> None:
     COUNT: gl.constexpr = TILE.rows if LEFT else TILE.column_scales
     OFFSET: gl.constexpr = 0 if LEFT else 4 * TILE.rows
-    GROUPS: gl.constexpr = TILE.groups
     GATHERS: gl.constexpr = TILE.gathers and (TILE.fp4 is not None or not LEFT)
+    LANES: gl.constexpr = 32 if GATHERS else min(COUNT, 32)
     DEPTH: gl.constexpr = TILE.depth
     stage, phase, turn = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
     sm90.follow_previous_kernel()
@@ -175,10 +175,8 @@ def _load_scales(
             sm90.wait(ring.empty_barrier(memory, stage), phase)
             if GATHERS:
                 gather.copy_rows(memory.operands + stage * TILE.operand_bytes, left, place, gathered, k, work.k, 0)
-            for group in gl.static_range(GROUPS):
-                slot = ring.scales(memory, stage, group, TILE) + OFFSET
-                scale_copies.start(slot, sources, side, place, k + group * TILE.scale_depth, COUNT)
-            sm90.arrive_after_copies(ring.full_barrier(memory, stage), sm90.lane() < (32 if GATHERS else COUNT))
+            slot, full = ring.scales(memory, stage, 0, TILE) + OFFSET, ring.full_barrier(memory, stage)
+            scale_copies.start(slot, *sources, side, place, k, full, COUNT, TILE.groups, TILE.group_scale_bytes, LANES)
             stage, phase = sm90.advance(stage, phase, memory.stages)
         turn += 1
     sm90.wait_for_copies()

@@ -81,7 +81,7 @@ def _start(
     warpgroup = warp >> 2
     ALONG: gl.constexpr = PRODUCT % TILE.groups * TILE.scale_depth
     left, right = ring.descriptors(memory, stage, warpgroup, ALONG, PRODUCT // TILE.groups * TILE.width, TILE)
-    if TILE.gathers and PRODUCT == 0:
+    if (TILE.gathers or TILE.fp4 is not None) and PRODUCT == 0:
         sm90.publish_to_tensor_cores()
     if TILE.takes_turns:
         sm90.wait_for_turn(warpgroup)

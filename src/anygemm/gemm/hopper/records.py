@@ -21,6 +21,7 @@ MAX_STAGES = 16
 QUEUE_SLOTS = 8
 SLOT_BYTES = 48  # Two barriers and a place.
 LOADER_WARPS = 4
+EXPANDER_WARPS = 8  # Two warpgroups, which take the K blocks of FP4 weights in turn.
 BAND_ROWS = 2048  # About the side of the square that one wave of the largest tiles covers.
 
 # Byte offsets in shared memory. The regions after the scales are placed by `Memory`.
@@ -33,6 +34,15 @@ FP4_FULL_BARRIERS = MAP_DRAFTS  # For FP4 tiles only.
 FP4_EMPTY_BARRIERS = FP4_FULL_BARRIERS + 8 * MAX_STAGES
 
 Fp4Scales = Literal["words", "floats"]  # Four exponents in a word, or FP32.
+
+
+class Registers(NamedTuple):
+    """Of each thread: at launch, and in each role once the others have given up their spare ones."""
+
+    launch: int
+    consumer: int
+    loader: int
+    expander: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,6 @@ class Tile:
     left_transposed: bool = False  # K is not the contiguous axis. Only in BF16.
     right_transposed: bool = False
     fp4: Fp4Scales | None = None  # The right operand is FP4 with such scales, and is expanded to FP8 on its way.
-    expanders: int = 0  # Warpgroups that do so, taking the K blocks in turn.
 
     @property
     def itemsize(self) -> int:
@@ -96,11 +105,11 @@ class Tile:
     @property
     def loading_warps(self) -> int:
         """Those that follow the tiles, besides the consumers."""
-        return (3 if self.is_scaled else 1) + 4 * self.expanders
+        return (3 if self.is_scaled else 1) + EXPANDER_WARPS * bool(self.fp4)
 
     @property
     def extra_warps(self) -> int:
-        return LOADER_WARPS + 4 * self.expanders
+        return LOADER_WARPS + EXPANDER_WARPS * bool(self.fp4)
 
     @property
     def arrivals(self) -> int:
@@ -111,23 +120,11 @@ class Tile:
         return 1 + 32 + right + 32 * self.gathers
 
     @property
-    def registers(self) -> int:
-        """Of each thread at launch. With one consumer warpgroup, two blocks fit an SM."""
-        return 128 if self.rows == 64 else 2048 // (self.warps + self.extra_warps) // 8 * 8
-
-    @property
-    def loader_registers(self) -> int:
-        return 40 if not self.fp4 else 56 if self.registers == 128 else 48
-
-    @property
-    def expander_registers(self) -> int:
-        return 112 if self.rows == 64 else 88 if self.registers == 128 else 48
-
-    @property
-    def consumer_registers(self) -> int:
-        """Once the loaders have given up their spare ones."""
-        kept = self.loader_registers * LOADER_WARPS + self.expander_registers * 4 * self.expanders
-        return min((self.registers * (self.warps + self.extra_warps) - kept) // self.warps, 232)
+    def registers(self) -> Registers:
+        """With one consumer warpgroup and no expanders, two blocks fit an SM."""
+        if self.fp4:
+            return Registers(128, 232, 56, 112) if self.rows == 64 else Registers(96, 168, 48, 48)
+        return Registers(128, 216, 40) if self.rows == 64 else Registers(168, 232, 40)
 
     @property
     def groups(self) -> int:
@@ -169,8 +166,11 @@ class Tile:
 
     @property
     def takes_turns(self) -> bool:
-        """Two warpgroups with one bank each would fall into step, and leave the tensor cores idle together."""
-        return self.is_scaled and self.warps == 8 and self.banks == 1
+        """Two warpgroups with one bank each would fall into step, and leave the tensor cores idle together.
+
+        With two scales to apply, the tensor cores are not the bound.
+        """
+        return self.is_scaled and self.warps == 8 and self.banks == 1 and not self.scales_in_turn
 
     @property
     def can_split(self) -> bool:
@@ -206,6 +206,7 @@ class Side(NamedTuple):
     k_stride: Any = None
     row_shift: Any = None
     k_shift: Any = None
+    has_runs: Any = None  # 1 where each tile's scales for one depth are a run of aligned vectors, else 0.
     expert_stride: Any = None
     expert_shift: Any = None
     # In place of `map`, where live row i is row `sources[i]` of `data`:

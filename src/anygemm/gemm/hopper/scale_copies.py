@@ -1,11 +1,14 @@
-"""A warp copies scales word by word, so they may have any strides and block size and are never laid out anew.
+"""A warp copies scales into the stages as they lie, so they may have any strides and are never laid out anew.
 
-Rows and depths past the end take the last scale: their data is zero, or their result is never stored.
+Where those of neighbouring rows are aligned neighbours, one bulk copy takes them, which spares shared memory's
+bandwidth. Otherwise they go word by word. Depths past the end take the last scale, as their data is zero. Rows past the
+end take the last one or none, as their result is never stored.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from anygemm.gemm import problem
 from anygemm.gemm.hopper.records import Place, Side
 from anygemm.primitives import sm90
 
@@ -13,30 +16,60 @@ from anygemm.primitives import sm90
 @gluon.jit
 def locate(
     side: Side, place: Place, COUNT: gl.constexpr, SPAN: gl.constexpr, TILE: gl.constexpr, LEFT: gl.constexpr
-) -> gl.tuple:
-    """This lane's pointers to the first of a tile's COUNT rows of scales. On the right, each serves SPAN columns."""
+) -> tuple[gl.tuple, gl.tuple]:
+    """For a tile's COUNT rows of scales: this lane's pointers to their first, and their start and bytes as a run.
+
+    On the right, each serves SPAN columns. The run is empty where the tile can have none.
+    """
     scales = side.scales
     if side.expert_stride is not None:
         scales += (place.expert >> side.expert_shift).to(gl.int64) * side.expert_stride
-    sources = ()
+    first = place.row if LEFT else place.column
+    end = (place.row_end if TILE.depths is None else place.reach) if LEFT else place.column_end
+    sources, run = (), ()
     for word in gl.static_range(0, COUNT, 32):
-        index = word + sm90.lane()
-        if LEFT:
-            row = gl.minimum(place.row + index, (place.row_end if TILE.depths is None else place.reach) - 1)
-            if TILE.gathers:
-                row = gl.load(side.sources + row)
-        elif TILE.gating is not None:
-            column = index * SPAN
-            row = place.column + column % TILE.width + gl.where(column < TILE.width, 0, place.column_end)
+        offset = (word + sm90.lane()) * (1 if LEFT else SPAN)
+        if TILE.gating is not None and not LEFT:
+            row = first + offset % TILE.width + gl.where(offset < TILE.width, 0, end)
         else:
-            row = gl.minimum(place.column + index * SPAN, place.column_end - 1)
+            row = gl.minimum(first + offset, end - 1)
+        if TILE.gathers and LEFT:
+            row = gl.load(side.sources + row)
         sources += (scales + (row >> side.row_shift).to(gl.int64) * side.row_stride,)
-    return sources
+    if (LEFT or SPAN == 1) and not TILE.gathers:
+        run = (scales + first, 4 * (gl.minimum(gl.maximum(end - first, 1), COUNT) + 3 & -4))
+    return sources, run
 
 
 @gluon.jit
-def start(slot: gl.tensor, sources: gl.tuple, side: Side, place: Place, k: gl.tensor, COUNT: gl.constexpr) -> None:
-    along = ((place.scale_start + gl.minimum(k, place.k - 1)) >> side.k_shift).to(gl.int64)
-    for word in gl.static_range(0, COUNT, 32):
-        enabled = gl.to_tensor(True) if word + 32 <= COUNT else sm90.lane() < COUNT - word
-        sm90.copy_word(slot + 4 * sm90.lane() + 4 * word, sources[word // 32] + along * side.k_stride, enabled)
+def start(
+    slot: gl.tensor,
+    sources: gl.tuple,
+    run: gl.tuple,
+    side: Side,
+    place: Place,
+    k: gl.tensor,
+    full: gl.tensor,
+    COUNT: gl.constexpr,
+    GROUPS: gl.constexpr,
+    GROUP_BYTES: gl.constexpr,
+    LANES: gl.constexpr,
+) -> None:
+    """Copy the GROUPS sets of scales of a K block. So many LANES arrive on the `full` barrier."""
+    if len(run) > 0 and side.has_runs != 0:
+        for group in gl.static_range(GROUPS):
+            sm90.copy_run(slot + group * GROUP_BYTES, run[0] + _along(side, place, k, group, GROUPS), run[1], full)
+        sm90.arrive_for_lanes(full, LANES)
+    else:
+        for group in gl.static_range(GROUPS):
+            along, words = _along(side, place, k, group, GROUPS), slot + group * GROUP_BYTES + 4 * sm90.lane()
+            for word in gl.static_range(0, COUNT, 32):
+                enabled = gl.to_tensor(True) if word + 32 <= COUNT else sm90.lane() < COUNT - word
+                sm90.copy_word(words + 4 * word, sources[word // 32] + along, enabled)
+        sm90.arrive_after_copies(full, sm90.lane() < LANES)
+
+
+@gluon.jit
+def _along(side: Side, place: Place, k: gl.tensor, GROUP: gl.constexpr, GROUPS: gl.constexpr) -> gl.tensor:
+    depth = place.scale_start + gl.minimum(k + GROUP * (problem.K_BLOCK // GROUPS), place.k - 1)
+    return (depth >> side.k_shift).to(gl.int64) * side.k_stride

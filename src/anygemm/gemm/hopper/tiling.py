@@ -26,8 +26,8 @@ BLOCK_TIMES = {
     Tile(128, 128, passes=2): 0.671,
 }
 FP4_BLOCK_TIMES = {
-    Tile(64, FP4_COLUMNS, scale_span=32, expanders=2): 0.41,
-    Tile(128, FP4_COLUMNS, scale_span=32, expanders=2): 0.64,
+    Tile(64, FP4_COLUMNS, scale_span=32): 0.40,
+    Tile(128, FP4_COLUMNS, scale_span=32): 0.63,
 }
 BYTES_PER_MICROSECOND = 3.9e6
 _STORE_TIME = 0.46 / 16384  # For each element of the last tile, whose store nothing hides.

@@ -74,7 +74,7 @@ def choose_fp4_tiling(m: int, n: int, k: int, scale_depth: int, device: Device, 
     """
     if scale_depth < MMA_DEPTH:
         return Tiling(32, 32, stages=1)
-    tiling = Tiling(128, 16 if m <= 16 and not deterministic else 32, warps=2, swapped=True)
+    tiling = Tiling(128, 16 if m <= 16 and not deterministic else 32, warps=2, stages=3, swapped=True)
     if not deterministic:
         tiling = tiling._replace(splits=_splits(tiling.tiles(m, n) // 2 + 1, k, device))
         if tiling.tiles(m, n) * tiling.splits < device.sms:
