@@ -85,8 +85,13 @@ def test_blocks_may_be_dead_repeat_an_expert_and_come_in_any_order(device):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_garbage_in_the_layout_stays_inside_the_buffers(device, kind):
-    case = grouped_operands(kind, [40, 40, 40, 40], 64, 128, device, alignment=16)
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_garbage_in_the_layout_stays_inside_the_buffers(device, kind, by_columns):
+    case = grouped_operands(
+        kind, [40, 40, 40, 40], 64, 256 if by_columns else 128, device, alignment=16, spare=4 * by_columns
+    )
+    if by_columns:  # Hopper copies such scales in bulk.
+        case = case._replace(x=(case.x[0], case.x[1].mT.contiguous().mT))
     for values in ([2**31 - 1, -(2**31), 5, 10**6], [-7, 2**31 - 1, 2**31 - 1, 3], [4, 100, 1, 90]):
         garbage = torch.tensor(values, dtype=torch.int32, device=device).repeat_interleave(48)
         layout = garbage[: len(case.layout)] if kind == "row_experts" else garbage[::48]

@@ -7,9 +7,9 @@ import torch
 
 from anygemm.compat.recipes import Block, Recipe, stored_block
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FP4_DTYPES, FP4_PAIRS, FP8, PACKED_UE8M0, check_dtype, describe_operand
+from anygemm.core.formats import FP4_DTYPES, FP4_PAIRS, FP8, check_dtype, describe_operand
 from anygemm.core.views import View
-from anygemm.gemm.problem import K_BLOCK, Factor, Unscaled
+from anygemm.gemm.problem import Factor, Unscaled
 from anygemm.quant import e2m1
 from anygemm.runtime.operation import Operation, Planner
 from anygemm.runtime.plan import Plan
@@ -93,10 +93,7 @@ def describe_matrices(
     if scales is None:
         return name, Unscaled(data)
     if block is None:
-        operand = describe_operand(operation, name, data, scales)
-        if operand.is_fp4 and scales.dtype == PACKED_UE8M0 and operand.scales.shape[-1] == 1:
-            operand = operand._replace(block=(*operand.block[:-1], K_BLOCK))  # DeepGEMM's default, though 32 may fit.
-        return name, operand
+        return name, describe_operand(operation, name, data, scales)
     block = stored_block(block, data.shape[-2], scales.shape, scales.dtype)
     return name, describe_operand(operation, name, data, scales, (1,) * (rank - 2) + block)
 

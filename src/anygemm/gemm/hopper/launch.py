@@ -49,9 +49,9 @@ def side(symbol: str, operand: Factor, box_rows: int, read_once: bool, alignment
     )
     if scales.dtype == PACKED_UE8M0:
         block = (*block[:-1], K_BLOCK)  # Of a word.
-    matrix = Pointer(scales, hinted=False), *map(Long, scales.strides[-2:]), *map(log2, block[-2:])
+    matrix = Pointer(scales, hinted=False), *map(Long, scales.strides[-2:]), *map(log2, block[-2:]), int(has_runs)
     experts = (Long(scales.strides[0]), log2(block[0])) if by_expert else (None, None)
-    return Side(TensorMap(symbol, data, box), policy, box[0], by_expert, *matrix, int(has_runs), *experts)
+    return Side(TensorMap(symbol, data, box), policy, box[0], by_expert, *matrix, *experts)
 
 
 def output_map(out: View, tile: Tile) -> TensorMap:
