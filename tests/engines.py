@@ -29,7 +29,7 @@ def _tokens(random, *shape):
 
 
 def _weight(weight, random, *leading):
-    n, k, (_, block, power_of_two) = weight
+    n, k, (_, block, power_of_two, _) = weight
     dtype = random.choice([torch.float32, torch.float8_e8m0fnu]) if power_of_two else torch.float32
     return empty(*leading, n, k, dtype=FP8), empty(*leading, ceil_div(n, block[0]), ceil_div(k, block[1]), dtype=dtype)
 

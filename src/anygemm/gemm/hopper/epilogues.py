@@ -44,7 +44,7 @@ def store_staged(
     """Through swizzled strips of shared memory and TMA, so that the warp does not wait for global memory."""
     DTYPE: gl.constexpr = output.pointer.dtype.element_ty
     SIZE: gl.constexpr = DTYPE.primitive_bitwidth // 8
-    IN_PAIRS: gl.constexpr = SIZE == 4 and TILE.scales_in_turn and TILE.groups == 1  # Others lack the registers.
+    IN_PAIRS: gl.constexpr = SIZE == 4 and TILE.scales_in_turn  # Others lack the registers.
     if not TILE.is_grouped or place.row + 16 * warp < place.reach:
         chunks, first = _with_zero_tail(totals[PASS], place, warp, TILE), place.column + PASS * TILE.width
         sm90.wait_for_stores()

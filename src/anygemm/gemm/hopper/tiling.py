@@ -118,7 +118,8 @@ def _fit_fp8(plain: Tile, demands: Demands) -> Tile | None:
     if plain.columns // 2 + plain.banks * bank_registers > _TENSOR_REGISTERS - demands.is_crowded:
         return None
     unroll = max(plain.unroll * demands.scale_depth // K_BLOCK, 1)
-    in_turn = demands.weight_block < 16  # A product of scales for each element would read more registers.
+    # A product of scales for each element reads more registers, but finer blocks along K spill without it.
+    in_turn = demands.weight_block < 16 and demands.scale_depth == K_BLOCK
     return dataclasses.replace(
         plain, unroll=unroll, scale_depth=demands.scale_depth, scale_span=span, scales_in_turn=in_turn
     )
