@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from anygemm.core.integers import align, ceil_div
 from anygemm.gemm.hopper.records import Tile
-from anygemm.gemm.hopper.tiling import BYTES_PER_MICROSECOND, Demands, fitted_tiles, tile_overhead
+from anygemm.gemm.hopper.tiling import BYTES_PER_MICROSECOND, Demands, fitted_tiles, tile_overhead, with_traffic
 from anygemm.gemm.problem import GATED_BLOCK
 
 _SPREAD = (0.76, 0.88, 1.0, 1.12, 1.24)  # Of experts' rows around their mean.
@@ -61,8 +61,4 @@ def _time(tile: Tile, block_time: float, load: Load, sms: int) -> float:
     tile_time = ceil_div(k, tile.depth) * block_time * (1 - (1 - _HALF_TILE) * halves / down)
     tile_time += tile_overhead(tile)
     computing = max(tiles / sms, 1) * tile_time
-    moving = (
-        (tile.weight_size * busy * n + tile.itemsize * experts * mean) * k + 2 * experts * mean * n
-    ) / BYTES_PER_MICROSECOND
-    overlapped: float = (computing**4 + moving**4) ** 0.25
-    return overlapped + _TAIL * tile_time * (tiles > sms)
+    return with_traffic(computing, tile, experts * mean, n, k, weights=busy) + _TAIL * tile_time * (tiles > sms)

@@ -48,9 +48,7 @@ class Demands(NamedTuple):
     scale_depth: int = K_BLOCK
     weight_block: int = 128  # Rows of the weight that share a scale, up to 128.
     staged_size: int = 2  # Bytes of an output element, or 0 where TMA cannot address the output.
-    is_crowded: bool = (
-        False  # The epilogue loads an addend and does more, which the largest tiles' registers cannot hold.
-    )
+    is_crowded: bool = False  # The epilogue loads an addend and more, for which the largest tiles lack registers.
     can_swap: bool = True
     transposes: tuple[bool, bool] | None = None  # In BF16, whether each operand is contiguous across K.
     fp4: Fp4Scales | None = None
@@ -170,6 +168,13 @@ def tile_overhead(tile: Tile) -> float:
     return tile.rows * tile.columns * _TILE_TIME * (_ODD_WIDTH if tile.columns % 128 else 1)
 
 
+def with_traffic(computing: float, tile: Tile, m: float, n: int, k: int, weights: float = 1) -> float:
+    """The time to compute while `m` tokens, their results and so many weight matrices cross memory."""
+    moving = ((m * tile.itemsize + weights * n * tile.weight_size) * k + 2 * m * n) / BYTES_PER_MICROSECOND
+    overlapped: float = (computing**4 + moving**4) ** 0.25  # A maximum that is rounded where the two are close.
+    return overlapped
+
+
 def _pairs_up(tile: Tile, m: int, n: int, count: int, sms: int) -> bool:
     down, across = Tiling(tile).extent(m, n)
     return tile.passes > 1 and down % 2 == 0 and sms % 2 == 0 and count * down * across > sms
@@ -185,7 +190,5 @@ def _time(tiling: Tiling, block_time: float, m: int, n: int, k: int, sms: int) -
     area = tile.rows * tile.columns
     waves = ceil_div(down * across * tiling.sharers * tiling.splits, sms)
     computing = waves * (ceil_div(ceil_div(k, tile.depth), tiling.splits) * block_time + tile_overhead(tile))
-    moving = ((m * tile.itemsize + n * tile.weight_size) * k + 2 * m * n) / BYTES_PER_MICROSECOND
     exchanging = _SPLIT_TIME + _exchange_bytes(tiling) * _EXCHANGE_TIME if tiling.splits > 1 else 0
-    overlapped: float = (computing**4 + moving**4) ** 0.25  # A maximum that is rounded where the two are close.
-    return overlapped + area * _STORE_TIME + exchanging
+    return with_traffic(computing, tile, m, n, k) + area * _STORE_TIME + exchanging
