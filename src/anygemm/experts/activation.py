@@ -10,7 +10,7 @@ from anygemm.core.formats import BLOCKS, FP8, Pair, Quantized, check_dtype, chec
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.settings import check_flag, is_number
 from anygemm.core.views import View
-from anygemm.experts import portable, reference
+from anygemm.experts import activation_launch, reference
 from anygemm.gemm.grouped import check_alignment
 from anygemm.gemm.problem import Groups, LayoutKind
 from anygemm.quant.functions import allocate_quantized, check_float_input
@@ -67,15 +67,26 @@ def check_activation(operation: str, activation: object) -> None:
 
 
 def plan_activate(
-    plan: Plan, gate_up: View, data: View, scales: View, groups: Groups | None, activation: Activation, scheme: Scheme
+    plan: Plan,
+    gate_up: View,
+    data: View,
+    scales: View | None,
+    groups: Groups | None,
+    activation: Activation,
+    scheme: Scheme,
 ) -> None:
-    """The views are matrices or batches, and not empty. Columns of `data` past the result's get zeros."""
-    gate_up, data, scales = (plan.flatten("gate_up", view, 2) for view in (gate_up, data, scales))
+    """The views are matrices or batches, and not empty. Columns of `data` past the result's get zeros.
+
+    With no `scales`, the result is only rounded to the float type of `data`.
+    """
+    gate_up, data = (plan.flatten("gate_up", view, 2) for view in (gate_up, data))
+    scales = scales and plan.flatten("gate_up", scales, 2)
     if plan.backend == "reference":
         views = gate_up, data, scales, groups and groups.layout
-        plan.compute("activate and quantise in PyTorch", reference.activate, *views, groups, activation, scheme)
+        summary = "activate and quantise in PyTorch" if scales else "activate in PyTorch"
+        plan.compute(summary, reference.activate, *views, groups, activation, scheme)
     else:
-        portable.activate(plan, gate_up, data, scales, groups, activation, scheme)
+        activation_launch.activate(plan, gate_up, data, scales, groups, activation, scheme)
 
 
 def _describe_groups(name: str, gate_up: View, layouts: dict[LayoutKind, View | None], alignment: int) -> Groups | None:

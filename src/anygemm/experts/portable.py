@@ -1,12 +1,9 @@
 """Tiles and arguments for the kernels of `experts.kernels`. They are bound by memory, so Hopper uses them too."""
 
-from anygemm.core.activations import Activation, kernel_form
-from anygemm.core.formats import MAX_LENGTH, Operand
-from anygemm.core.integers import align, ceil_div, log2, lowest_bit, next_power_of_two
+from anygemm.core.formats import Operand
+from anygemm.core.integers import ceil_div, log2, next_power_of_two
 from anygemm.core.views import View
 from anygemm.experts.records import Labels, Routes
-from anygemm.gemm.layout import Layout
-from anygemm.gemm.problem import Groups
 from anygemm.quant.scheme import Scheme
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
@@ -16,13 +13,6 @@ SLOTS = 8  # Of one token, whose rows are in flight together.
 SPREAD_COLUMNS = 1024
 SPREAD_WARPS = 2
 SPREAD_LABELS = 256
-
-ACTIVATE_TILE = 4096  # Results.
-ACTIVATE_COLUMNS = (256, 1024)  # The narrowest and the widest tile. A wide one wastes least on an expert of few rows.
-ACTIVATE_WARPS = 4
-ACTIVATE_SEGMENTS = 256  # That a block looks at together.
-ACTIVATE_REGISTERS = 72
-ACTIVATE_BLOCKS_PER_SM = 14  # Twice as many as those registers let run at once.
 
 SUM_COLUMNS = 1024
 SUM_WARPS = 2
@@ -70,55 +60,6 @@ def spread(plan: Plan, x: View | Operand, routes: Routes, out: Operand, row_expe
     plan.launch(call)
 
 
-def activate(
-    plan: Plan, gate_up: View, data: View, scales: View, groups: Groups | None, activation: Activation, scheme: Scheme
-) -> None:
-    """The views are batches of matrices."""
-    (batches, rows, _), columns = data.shape, gate_up.shape[2] // 2
-    narrowest, widest = ACTIVATE_COLUMNS
-    tile_columns = min(lowest_bit(align(columns, narrowest)), widest)
-    tile_rows, across = ACTIVATE_TILE // tile_columns, ceil_div(columns, tile_columns)
-    tiles = batches * ceil_div(rows, tile_rows) * across
-    if groups is None:
-        layout = Layout(None, None, None, batches, None, rows, None, across)
-    else:
-        layout = Layout.of(groups, MAX_LENGTH, rows, None, across)
-        tiles = min(tiles, ACTIVATE_BLOCKS_PER_SM * plan.device.sms)
-    form, alpha, beta, clamp = kernel_form(activation)
-    arguments = {
-        "gate_up": Matrices.vectorised(gate_up),
-        "data": Matrices.vectorised(data),
-        "scales": Matrices.scattered(scales),
-        "layout": layout,
-        "columns": Hinted(columns, wide=False),
-        "padded_columns": Hinted(data.shape[2], wide=False),
-        "alpha": alpha,
-        "beta": beta,
-        "clamp": clamp,
-        "floor": scheme.floor,
-    }
-    constants = {
-        "KIND": groups and groups.kind,
-        "FORM": form,
-        "BLOCK": scheme.block[1],
-        "POWER_OF_TWO": scheme.power_of_two,
-        "SEGMENTS": ACTIVATE_SEGMENTS,
-        "ROWS": tile_rows,
-        "COLUMNS": tile_columns,
-        "ARCH": plan.device.capability,
-    }
-    call = KernelCall(
-        "anygemm.experts.kernels:activate_rows",
-        arguments,
-        constants,
-        grid=plan.grid(tiles),
-        warps=ACTIVATE_WARPS,
-        registers=_registers(plan, gate_up, columns, ACTIVATE_REGISTERS),
-        summary=f"{form} and quantise in {tile_rows}x{tile_columns} tiles",
-    )
-    plan.launch(call)
-
-
 def sum_slots(plan: Plan, y: View, slot_rows: View, weights: View, out: View, scale: float) -> None:
     tokens, columns = out.shape
     tiles = tokens * ceil_div(columns, SUM_COLUMNS)
@@ -141,13 +82,13 @@ def sum_slots(plan: Plan, y: View, slot_rows: View, weights: View, out: View, sc
         {"SLOTS": SLOTS, "COLUMNS": SUM_COLUMNS, "ARCH": plan.device.capability},
         grid=plan.grid(ceil_div(tiles, span)),
         warps=SUM_WARPS,
-        registers=_registers(plan, y, columns, SUM_REGISTERS),
+        registers=vector_registers(plan, y, columns, SUM_REGISTERS),
         summary=f"weight and add each token's rows, {SUM_COLUMNS} columns at a time",
     )
     plan.launch(call)
 
 
-def _registers(plan: Plan, source: View, columns: int, count: int) -> int | None:
+def vector_registers(plan: Plan, source: View, columns: int, count: int) -> int | None:
     """Left to itself, ptxas saves registers by waiting for each load before the next. `count` suits 16-bit vectors."""
     is_vectorised = source.has_aligned_rows and columns % 16 == 0
     return count if is_vectorised and source.dtype.itemsize == 2 and plan.device.kind == "nvidia" else None

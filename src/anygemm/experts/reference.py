@@ -61,7 +61,7 @@ def label_rows(ends: torch.Tensor, row_experts: torch.Tensor, groups: Groups) ->
 def activate(
     gate_up: torch.Tensor,
     data: torch.Tensor,
-    scales: torch.Tensor,
+    scales: torch.Tensor | None,
     layout: torch.Tensor | None,
     groups: Groups | None,
     activation: Activation,
@@ -78,8 +78,11 @@ def activate(
             rows = slice(batch, batch + 1), slice(top, min(top + _CHUNK_ROWS, end))
             # In FP32, the last bit of a sigmoid depends on the element's place in a vector, and so on the batch.
             gate, up = gate_up[rows].double().chunk(2, dim=-1)
-            values = _gated(gate, up, activation)
-            quantize(pad(values, (0, data.shape[2] - values.shape[2])), data[rows], scales[rows], scheme)
+            values = pad(_gated(gate, up, activation), (0, data.shape[2] - gate.shape[2]))
+            if scales is None:
+                data[rows] = values
+            else:
+                quantize(values, data[rows], scales[rows], scheme)
 
 
 def sum_slots(y: torch.Tensor, slot_rows: torch.Tensor, weights: torch.Tensor, out: torch.Tensor, scale: float) -> None:

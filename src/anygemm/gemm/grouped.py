@@ -24,12 +24,23 @@ from anygemm.gemm import reference
 from anygemm.gemm.functions import Order, flatten_factor, plan_gemm, plan_no_products, prepare_operands, route_tokens
 from anygemm.gemm.hopper import grouped as hopper
 from anygemm.gemm.portable import grouped as portable
-from anygemm.gemm.problem import Factor, Gating, GroupedProblem, Groups, LayoutKind, Unscaled
+from anygemm.gemm.problem import (
+    CHECKPOINT_ORDER,
+    Factor,
+    Gating,
+    GroupedProblem,
+    Groups,
+    LayoutKind,
+    RowOrder,
+    Unscaled,
+)
+from anygemm.quant.operands import align_rows
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
 MAX_ALIGNMENT = 1 << 15  # A row count that is rounded up to it must fit 32 bits.
 
+_ORDER_GRAIN = 128  # Rows: the longest run of a `RowOrder`, and the reach of its shuffle.
 _PLANNERS = {"hopper": hopper.plan_grouped, "portable": portable.plan_grouped, "reference": reference.plan_grouped}
 
 
@@ -117,9 +128,11 @@ def check_grouped_output(operation: str, names: tuple[str, str, str], a: View, b
     check_output(operation, names[2], out, shape)
 
 
-def fuses_gating(plan: Plan, a_block: int, b: Operand, groups: Groups) -> bool:
+def fuses_gating(plan: Plan, a_block: int, b: Factor, groups: Groups, order: RowOrder = CHECKPOINT_ORDER) -> bool:
     """Whether `plan_grouped` takes a `gating` here, and is faster with it than a separate activation would be."""
-    return plan.backend == "hopper" and not b.is_fp4 and hopper.fuses_gating(plan, a_block, b, groups)
+    if plan.backend != "hopper" or isinstance(b, Unscaled) or b.is_fp4:
+        return False
+    return hopper.fuses_gating(plan, a_block, b, groups, order)
 
 
 def plan_grouped(
@@ -132,6 +145,7 @@ def plan_grouped(
     sources: View | None = None,
     gating: Gating | None = None,
     addend: View | None = None,
+    order: RowOrder = CHECKPOINT_ORDER,
 ) -> None:
     """Add a `GroupedProblem`, whose shapes have been checked, to a plan."""
     if out.numel == 0 or b.data.shape[0] == 0:
@@ -141,12 +155,31 @@ def plan_grouped(
         return
     check_lengths(plan.operation, names[0], a.shape + out.shape)
     check_lengths(plan.operation, names[1], b.shape)
+    check_order(plan.operation, names[1], b, order)
     route_tokens(plan, names[0], a)
     shape = out.shape[-2], *b.shape[1:]
     a, b = flatten_factor(plan, names[0], a, a.data.ndim - 1), flatten_factor(plan, names[1], b, 2)
     a_order: Order = "either" if groups.kind == "counts" else "k_last"
-    a, b = prepare_operands(plan, names, a, b, (a_order, "either"))
-    _PLANNERS[plan.backend](plan, GroupedProblem(shape, a, b, out, groups, sources, gating, addend))
+    a, b = prepare_operands(plan, names, a, b, (a_order, "k_last" if order.data_run else "either"))
+    if order.data_run and plan.backend == "hopper":
+        b = _without_gaps(plan, names[1], b)
+    _PLANNERS[plan.backend](plan, GroupedProblem(shape, a, b, out, groups, sources, gating, addend, order))
+
+
+def check_order(operation: str, name: str, weight: Factor, order: RowOrder) -> None:
+    multiple = 2 * _ORDER_GRAIN if order.data_run or order.scale_run else _ORDER_GRAIN if order.shuffles_scales else 1
+    if weight.shape[-2] % multiple:
+        expected = f"have a multiple of {multiple} rows, as they are stored out of order"
+        raise bad_argument(operation, name, expected, shape_of(weight.data))
+
+
+def _without_gaps(plan: Plan, name: str, weight: Factor) -> Factor:
+    """Hopper reads the interleaved rows of all experts as one matrix."""
+    if weight.data.flattened(1):
+        return weight
+    plan.miss_tuned_path(f"the experts of {name} lie apart, so each call copies it", "Make it contiguous")
+    copy = align_rows(plan, f"copy {name} into one matrix", weight.data)
+    return weight._replace(data=copy._replace(shape=weight.data.shape))
 
 
 def plan_batched(plan: Plan, names: tuple[str, str], a: Factor, b: Factor, out: View, addend: View | None) -> None:

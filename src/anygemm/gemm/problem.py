@@ -104,6 +104,21 @@ class Gating(NamedTuple):
     scales: View  # FP32 [M, N / 256]; `out` is then FP8 [M, N / 2].
 
 
+class RowOrder(NamedTuple):
+    """Where weights store the rows of their logical matrices, whose first half are gates if any run is not 0.
+
+    A run is a power of two: so many gates, then as many ups, in turn. Each half is then a multiple of 128 rows.
+    `gemm.row_order` has the maps for kernels.
+    """
+
+    data_run: int = 0  # 0 or 8.
+    scale_run: int = 0  # In rows of data: 0, 8 for scales by row, or 128 for blocks of 128 rows that alternate.
+    shuffles_scales: bool = False  # For scales by row: after that, row `32j + i` of each 128 lies at `4i + j`.
+
+
+CHECKPOINT_ORDER = RowOrder()
+
+
 class GroupedProblem(NamedTuple):
     """`out[rows of g] = a[rows of g] @ b[g].T`, with no empty axis, and scales as in a `Problem`."""
 
@@ -115,6 +130,7 @@ class GroupedProblem(NamedTuple):
     sources: View | None = None  # Contiguous int32 [M]: live row r is row `sources[r]` of `a`, of any height.
     gating: Gating | None = None
     addend: View | None = None  # Like `out`, and may be it. Only with "counts".
+    order: RowOrder = CHECKPOINT_ORDER  # Of `b`. On Hopper, interleaved matrices have K last and no gaps between them.
 
     @property
     def scale_depth(self) -> int:

@@ -12,7 +12,7 @@ import torch
 from anygemm.core.formats import WHOLE_AXIS, Operand
 from anygemm.core.integers import align
 from anygemm.core.views import View
-from anygemm.gemm.problem import Factor, GroupedProblem, Groups, KGroupedProblem, Problem
+from anygemm.gemm.problem import Factor, GroupedProblem, Groups, KGroupedProblem, Problem, RowOrder
 from anygemm.quant.reference import decode, decode_scales
 from anygemm.runtime.plan import Plan
 
@@ -26,6 +26,7 @@ class _Scaled(NamedTuple):
     scales: torch.Tensor
     block: tuple[int, ...]
     start: int = 0
+    order: RowOrder = RowOrder()  # Only of a product's right side.
 
     @classmethod
     def of(cls, factor: Factor, data: torch.Tensor, scales: torch.Tensor | None) -> "_Scaled":
@@ -37,9 +38,8 @@ class _Scaled(NamedTuple):
         return _Scaled(self.data[index], self.scales[index // self.block[0]], self.block[1:])
 
     def rows(self, indices: torch.Tensor) -> "_Scaled":
-        data = self.data.view(torch.uint8) if self.data.itemsize == 1 else self.data
         scales = self.scales[indices // self.block[0]]
-        return _Scaled(data[indices].view(self.data.dtype), scales, (1, self.block[1]), self.start)
+        return _Scaled(_select(self.data, indices), scales, (1, self.block[1]), self.start)
 
 
 def plan_gemm(plan: Plan, problem: Problem) -> None:
@@ -114,8 +114,9 @@ def _multiply_groups(
     for expert, first, end, reach in segments(problem.groups, entries, problem.shape[0], len(b)):
         left, result = (tokens.matrix(expert), out[expert]) if problem.groups.kind == "counts" else (tokens, out)
         left = left.rows(torch.arange(first, end, device=a.device) if sources is None else sources[first:end])
+        right = weights.matrix(expert)._replace(order=problem.order)
         added = None if addend is None else addend[expert, first:end]
-        _multiply(left, weights.matrix(expert), problem.scale_depth, result[first:end], added)
+        _multiply(left, right, problem.scale_depth, result[first:end], added)
         result[end:reach] = 0
 
 
@@ -166,9 +167,11 @@ def _multiply(
 ) -> None:
     m, n = len(a.data), len(b.data)
     a_scale_rows = torch.arange(m, device=out.device) // a.block[0]
-    b_scale_rows = torch.arange(n, device=out.device) // b.block[0]
+    b_rows = _stored_rows(n, b.order.data_run, False, out.device)
+    b_scale_rows = _stored_rows(n, b.order.scale_run, b.order.shuffles_scales, out.device) // b.block[0]
     for columns in (slice(first, first + _TILE) for first in range(0, n, _TILE)):
-        right, right_scales = _widen(b.data[columns]), decode_scales(b.scales[b_scale_rows[columns]]).double()
+        right = _widen(_select(b.data, b_rows[columns]) if b.order.data_run else b.data[columns])
+        right_scales = decode_scales(b.scales[b_scale_rows[columns]]).double()
         for rows in (slice(first, first + _TILE) for first in range(0, m, _TILE)):
             left, left_scales = _widen(a.data[rows]), decode_scales(a.scales[a_scale_rows[rows]]).double()
             total = left.new_zeros(len(left), len(right), dtype=torch.float64)
@@ -190,6 +193,18 @@ def store(out: torch.Tensor, *terms: torch.Tensor | None) -> None:
         if term is not None:
             total = total + term.float()
     out.copy_(total)
+
+
+def _stored_rows(count: int, run: int, shuffles: bool, device: torch.device) -> torch.Tensor:
+    """Where each logical row lies."""
+    places = torch.arange(count, device=device)
+    if shuffles:
+        places = places.view(-1, 32, 4).transpose(1, 2).flatten()
+    return places.view(-1, 2, run).transpose(0, 1).flatten() if run else places
+
+
+def _select(data: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return (data.view(torch.uint8) if data.itemsize == 1 else data)[rows].view(data.dtype)
 
 
 def _widen(data: torch.Tensor) -> torch.Tensor:

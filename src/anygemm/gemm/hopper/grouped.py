@@ -11,14 +11,14 @@ from anygemm.gemm.hopper.grouped_tiling import Load, choose_tile, gating_pays, g
 from anygemm.gemm.hopper.records import GatedOutput, Side, Tile, Work
 from anygemm.gemm.hopper.tiling import Demands, Tiling, lay_out_memory
 from anygemm.gemm.layout import Layout
-from anygemm.gemm.problem import GATED_BLOCK, K_BLOCK, MMA_DEPTH, Gating, GroupedProblem, Groups
+from anygemm.gemm.problem import GATED_BLOCK, K_BLOCK, MMA_DEPTH, Gating, GroupedProblem, Groups, RowOrder
 from anygemm.quant.operands import gatherable
 from anygemm.quant.scheme import Scheme
 from anygemm.runtime.kernels import Hinted, Long, Pointer
 from anygemm.runtime.plan import Plan
 
 
-def fuses_gating(plan: Plan, a_block: int, b: Operand, groups: Groups) -> bool:
+def fuses_gating(plan: Plan, a_block: int, b: Operand, groups: Groups, order: RowOrder) -> bool:
     """The fused result is rounded less often, so deterministic mode must not choose by the batch."""
     experts, n, k = b.data.shape
     demands = Demands(min(a_block, b.block[2], K_BLOCK), min(b.block[1], 128), staged_size=1)
@@ -30,7 +30,7 @@ def fuses_gating(plan: Plan, a_block: int, b: Operand, groups: Groups) -> bool:
 
 
 def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
-    (_, n, k), a, b, out, groups, sources, gating, addend = problem
+    (_, n, k), a, b, out, groups, sources, gating, addend, _order = problem
     experts = b.data.shape[0]
     can_stage = groups.kind == "counts" or groups.alignment % 16 == 0  # A warp stores 16 rows, all of one expert.
     demands = launch.demands(a, b, launch.staged_size(out) * can_stage, is_crowded=addend is not None)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from anygemm.gemm.portable.records import Run, Side
+from anygemm.gemm.row_order import interleaved, shuffled
 from anygemm.primitives.fp8 import decode_ue8m0
 
 
@@ -18,11 +19,17 @@ def stored_rows(side: Side, run: Run, COUNT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def row_offsets(side: Side, run: Run, rows: tl.tensor) -> tl.tensor:
+    if side.data_run is not None:
+        rows = interleaved(rows, side.rows // 2, side.data_run)
     return tl.cast(run.expert, tl.int64) * side.expert_stride + rows.to(tl.int64) * side.row_stride
 
 
 @triton.jit
 def scales_at(side: Side, run: Run, rows: tl.tensor, along: tl.tensor) -> tl.tensor:
+    if side.scale_run is not None:
+        rows = interleaved(rows, side.rows // 2, side.scale_run)
+    if side.shuffles_scales is not None:
+        rows = shuffled(rows)
     offsets = (rows >> side.row_shift).to(tl.int64) * side.scale_row_stride
     offsets += (tl.cast(run.expert, tl.int64) >> side.expert_shift) * side.scale_expert_stride
     return side.scales + offsets + (tl.cast(along, tl.int64) >> side.k_shift) * side.scale_k_stride

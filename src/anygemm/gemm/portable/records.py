@@ -12,7 +12,7 @@ from anygemm.core.formats import PACKED_UE8M0, SCALES_PER_WORD
 from anygemm.core.integers import log2
 from anygemm.core.views import View
 from anygemm.gemm.portable.tiling import BF16_DEPTH, Tiling
-from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, Factor, Unscaled
+from anygemm.gemm.problem import CHECKPOINT_ORDER, K_BLOCK, MMA_DEPTH, Factor, RowOrder, Unscaled
 from anygemm.runtime.kernels import Hinted, Matrices, Pointer
 
 
@@ -32,9 +32,15 @@ class Side(NamedTuple):
     expert_stride: Any
     scale_expert_stride: Any
     expert_shift: Any
+    # The fields of a `RowOrder`, each None where it changes nothing:
+    data_run: Any
+    scale_run: Any
+    shuffles_scales: Any
 
     @classmethod
-    def of(cls, operand: Factor, is_weight: bool, sources: View | None = None) -> "Side":
+    def of(
+        cls, operand: Factor, is_weight: bool, sources: View | None = None, order: RowOrder = CHECKPOINT_ORDER
+    ) -> "Side":
         """Only a weight's row count is compiled for, or a contiguous axis's: a change of M must cost no kernel."""
         (rows, k), data = operand.data.shape[-2:], Matrices.vectorised(operand.data)
         block: tuple[int, ...]
@@ -58,6 +64,9 @@ class Side(NamedTuple):
             data.batch_stride,
             scales.batch_stride,
             log2(block[0]),
+            order.data_run or None,
+            order.scale_run or None,
+            Hinted(1) if order.shuffles_scales else None,
         )
 
 
