@@ -42,6 +42,11 @@ class Case(abc.ABC):
         """What the hardware limit is reckoned from, where there is one."""
         return None
 
+    @property
+    def grown_from(self) -> str | None:
+        """The label of a smaller case, to whose time and memory this one's are compared."""
+        return None
+
     @abc.abstractmethod
     def call_once(self, library: Library, device: torch.device) -> None:
         """Make the library compile what `measure` needs. The data may be anything."""
@@ -146,8 +151,11 @@ def race_trials(
     for library in libraries:
         with failure_recorded(results, library), library.selected():
             trial = trials[library] = prepare(library)
-            # Explaining comes first, as it replaces the outputs of a call that allocates its own.
-            results[library] = Result(plan=describe_plan(trial.calls[0]) if library.is_ours else None)
+            if library.is_ours:  # Before the capture, as both replace the outputs of a call that allocates its own.
+                peak = peak_bytes(trial.calls[0], device)
+                results[library] = Result(plan=describe_plan(trial.calls[0]), peak_bytes=peak)
+            else:
+                results[library] = Result()
             replays[library] = Replay(_under_settings(library, trial.calls, device), device)
     for library, microseconds in race(replays).items():
         problem = judge(library, trials[library].check(replays[library].run))
@@ -173,6 +181,16 @@ def judge(library: Library, worst_error: float) -> str | None:
 def describe_plan(call: Call) -> str:
     explanation = anygemm.explain(call)
     return f"{explanation.backend}: {'; '.join(explanation.steps)}"
+
+
+def peak_bytes(call: Call, device: torch.device) -> int | None:
+    """The most GPU memory that a call holds beyond its arguments."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    call()
+    return torch.cuda.max_memory_allocated(device) - before
 
 
 def _under_settings(library: Library, calls: Sequence[Call], device: torch.device) -> Sequence[Call]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from anygemm.bench import attention, prenorm
+from anygemm.bench import attention, prenorm, scaling
 from anygemm.bench.bf16 import DenseBf16, GroupedBf16
 from anygemm.bench.case import Case
 from anygemm.bench.cold_sweep import ColdSweep
@@ -18,6 +18,7 @@ from anygemm.bench.key_cache import GatherKeys, StoreKeys
 from anygemm.bench.moe import Moe
 from anygemm.bench.moe_steps import Activate, Permute, Unpermute
 from anygemm.bench.quantization import Quantization
+from anygemm.bench.random_shapes import draw_cases
 from anygemm.bench.weight_gradients import KGrouped, WeightGradient
 from anygemm.core.errors import AnygemmError, bad_argument
 
@@ -91,16 +92,22 @@ FAMILIES: dict[str, list[Case]] = {
         *(Quantization(rows, columns, (128, 128)) for rows, columns in ((4096, 7168), (24576, 1536), (7168, 16384))),
     ],
     "host-time": [HostTime(32, 4096, 7168), HostTime(4096, 4096, 7168)],
+    "random": draw_cases(seed=0),
+    "scaling": scaling.CASES,
     "cold-sweep": [ColdSweep(16384, 4096, 7168)],
 }
-ONLY_WHEN_NAMED = ("cold-sweep",)  # It takes DeepGEMM minutes.
+ONLY_WHEN_NAMED = ("random", "scaling", "cold-sweep")  # They take DeepGEMM minutes, or need much memory.
 
 
-def select_cases(names: Sequence[str], shapes: Sequence[str], device: torch.device) -> dict[str, list[Case]]:
+def select_cases(
+    names: Sequence[str], shapes: Sequence[str], device: torch.device, seed: int | None = None
+) -> dict[str, list[Case]]:
     """The named families and the user's shapes; with neither, the usual families."""
     for name in names:
         if name not in FAMILIES:
             raise bad_argument("bench", "each family", f"be one of {', '.join(FAMILIES)}", repr(name))
+    if seed is not None and "random" not in names:
+        raise AnygemmError("bench: --seed draws the shapes of the family `random`, which is not named")
     own: list[Case] = list(dict.fromkeys(map(parse_shape, shapes)))
     if not names and not own:
         names = [name for name in FAMILIES if name not in ONLY_WHEN_NAMED]
@@ -109,7 +116,8 @@ def select_cases(names: Sequence[str], shapes: Sequence[str], device: torch.devi
             "bench: the families need a GPU, and torch finds none. "
             "Time the CPU with --shape 64x512x1024, or show a saved report with --from FILE."
         )
-    return {name: FAMILIES[name] for name in names} | ({"shapes": own} if own else {})
+    families = FAMILIES if seed is None else FAMILIES | {"random": draw_cases(seed)}
+    return {name: families[name] for name in names} | ({"shapes": own} if own else {})
 
 
 def parse_shape(text: str) -> Dense:

@@ -26,6 +26,7 @@ class Result:
     problem: str | None = None  # Why it did not run or, beside a time, how its result was wrong.
     plan: str | None = None  # Our back end, kernels and tiles.
     kernels_compiled: int | None = None
+    peak_bytes: int | None = None  # Of the scratch memory and results that our call allocates.
 
     @property
     def time(self) -> float | None:
@@ -38,6 +39,7 @@ class Row:
     case: str
     results: dict[str, Result]  # By library name.
     limit_microseconds: float | None = None
+    grown_from: str | None = None  # The case that this one is a larger form of.
 
     def ratio(self, ours: str, peer: str | None) -> float | None:
         """The peer's time over ours. With no peer, the hardware limit's: our share of it."""

@@ -48,4 +48,4 @@ class Run:
         except (RuntimeError, MemoryError) as error:
             results = dict.fromkeys(libraries, Result(problem=summarize(error)))
         limit = self.report.limits.microseconds(*case.work) if self.report.limits and case.work else None
-        return Row(case.label, {library.name: results[library] for library in libraries}, limit)
+        return Row(case.label, {library.name: results[library] for library in libraries}, limit, case.grown_from)

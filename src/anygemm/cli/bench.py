@@ -29,6 +29,7 @@ _ARCH_HELP = "Time our code for an older GPU (80, 86 or 89), beside any --backen
 def bench(
     families: Annotated[list[str] | None, Argument(metavar="FAMILY", help=_FAMILY_HELP)] = None,
     shape: Annotated[list[str] | None, Option(metavar="MxNxK", help="Time this dense GEMM. Repeatable.")] = None,
+    seed: Annotated[int | None, Option(min=0, metavar="N", help="Draw other shapes for `random`. Default: 0.")] = None,
     peer: Annotated[list[str] | None, Option(metavar="NAME", help=_PEER_HELP)] = None,
     backend: Annotated[list[str] | None, Option(metavar="NAME", help=_BACKEND_HELP)] = None,
     arch: Annotated[list[int] | None, Option(metavar="SM", help=_ARCH_HELP)] = None,
@@ -42,13 +43,13 @@ def bench(
     image_format = chart_format(chart) if chart else ""
     _check_files(json, chart, saved)
     if saved:
-        if shape or peer or backend or arch or pdl:
+        if shape or peer or backend or arch or pdl or seed is not None:
             raise AnygemmError("bench: --from times nothing, so it takes only families, --json and --chart")
         report = _show_saved(saved, families or [])
     else:
         device = default_device()
         ours, peers = our_variants(backend or [], arch or [], pdl, device), peer_kinds(peer or [])
-        cases = select_cases(families or [], shape or [], device)
+        cases = select_cases(families or [], shape or [], device, seed)
         run = Run(cases, ours, peers, device)
         if chart and not run.report.peers:
             reasons = "".join(f"; {name} is left out: {why}" for name, why in run.report.absent_peers.items())

@@ -32,7 +32,19 @@ def print_family(report: Report, family: Family) -> None:
         if ranked_by and len(family.rows) > 1:
             case, ratio = min(family.ratios(ours, ranked_by[0]).items(), key=lambda item: item[1])
             say(f"Slowest: {case}, at {_format_ratio(ratio, ranked_by[0])} of {ranked_by[0] or 'the limit'}")
+        _print_growth(family, ours)
     _print_notes(family)
+
+
+def _print_growth(family: Family, ours: str) -> None:
+    results = {row.case: row.results.get(ours, Result()) for row in family.rows}
+    for row in family.rows:
+        usual, grown = results.get(row.grown_from or "", Result()), results[row.case]
+        if usual.time and grown.time:
+            memory = ""
+            if usual.peak_bytes is not None and grown.peak_bytes is not None:
+                memory = f"; allocates {usual.peak_bytes / 1e6:.1f} MB, then {grown.peak_bytes / 1e6:.1f} MB"
+            say(f"{row.case}: {grown.time / usual.time:.1f} times the usual time{memory}")
 
 
 def _table(family: Family, ours: str, yardsticks: list[str | None]) -> Table:
