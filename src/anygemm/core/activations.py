@@ -26,6 +26,11 @@ class SwiGLU:
 
 
 @dataclass(frozen=True)
+class StepSwiGLU(SwiGLU):
+    """Mega MoE's "swiglustep": the clamp bounds `gate * sigmoid(alpha * gate)` from above, and not the gate."""
+
+
+@dataclass(frozen=True)
 class SiTU:
     """`alpha * tanh(gate / alpha) * sigmoid(gate) * beta * tanh(up / beta)`. With `beta=0`, `up` is used as it is."""
 
@@ -49,7 +54,8 @@ def kernel_form(activation: Activation) -> tuple[str, float, float, float]:
     if activation == SwiGLU():
         return "silu", alpha, beta, math.inf
     clamp = activation.clamp or math.inf
-    return "swiglu", alpha, beta, float(clamp) if clamp <= _FP32_MAX else math.inf
+    form = "swiglu step" if isinstance(activation, StepSwiGLU) else "swiglu"
+    return form, alpha, beta, float(clamp) if clamp <= _FP32_MAX else math.inf
 
 
 def _check_finite(operation: str, **values: float) -> None:

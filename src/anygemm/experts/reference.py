@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import pad
 
-from anygemm.core.activations import Activation, SiTU
+from anygemm.core.activations import Activation, SiTU, StepSwiGLU
 from anygemm.core.formats import MAX_LENGTH
 from anygemm.gemm.problem import Groups
 from anygemm.gemm.reference import segments
@@ -98,7 +98,9 @@ def _gated(gate: torch.Tensor, up: torch.Tensor, activation: Activation) -> torc
     alpha, beta = float(activation.alpha), float(activation.beta)
     if isinstance(activation, SiTU):
         return alpha * (gate / alpha).tanh() * gate.sigmoid() * (beta * (up / beta).tanh() if beta else up)
-    if activation.clamp is not None:
-        limit = float(activation.clamp)
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return gate * (alpha * gate).sigmoid() * (up + beta)
+    limit = float(activation.clamp or torch.inf)
+    up = up.clamp(-limit, limit) + beta
+    if isinstance(activation, StepSwiGLU):
+        return (gate * (alpha * gate).sigmoid()).clamp(max=limit) * up
+    gate = gate.clamp(max=limit)
+    return gate * (alpha * gate).sigmoid() * up

@@ -17,6 +17,10 @@ def gated(
         gate = tl.where(gate > clamp, clamp, gate)
         up = tl.where(up > clamp, clamp, tl.where(up < -clamp, -clamp, up))
         values = _times_sigmoid(gate, alpha * gate) * (up + beta)
+    elif FORM == "swiglu step":
+        gate = _times_sigmoid(gate, alpha * gate)
+        up = tl.where(up > clamp, clamp, tl.where(up < -clamp, -clamp, up))
+        values = tl.where(gate > clamp, clamp, gate) * (up + beta)
     else:
         values = _times_sigmoid(_soft_cap(gate, alpha), gate) * (_soft_cap(up, beta) if FORM == "situ" else up)
     return values
