@@ -58,7 +58,12 @@ def test_the_wheel_is_pure_python_and_claims_only_its_own_names(wheel):
         assert archive.read("zz_anygemm.pth") == b"anygemm/compat/shim\n"
         requirements = email.message_from_bytes(archive.read(f"{info}/METADATA")).get_all("Requires-Dist")
     assert {name.partition("/")[0] for name in names} == {"anygemm", "zz_anygemm.pth", info}
-    assert [name for name in names if name.startswith("anygemm/") and not name.endswith(".py")] == ["anygemm/py.typed"]
+    assert {name for name in names if name.startswith("anygemm/") and not name.endswith(".py")} == {
+        "anygemm/cli/hub_kernel/metadata.json",
+        "anygemm/cli/placeholder_toolkit/bin/nvcc",
+        "anygemm/cli/placeholder_toolkit/version.json",
+        "anygemm/py.typed",
+    }
     always = [requirement.partition(";")[0] for requirement in requirements if "extra ==" not in requirement]
     assert "torch>=2.11" in always
     assert [each for each in always if "<" in each or "==" in each or each.startswith("triton")] == []

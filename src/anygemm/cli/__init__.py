@@ -5,12 +5,13 @@ from typing import Annotated
 import typer
 
 import anygemm
-from anygemm.cli import bench, demo, doctor, warmup
+from anygemm.cli import bench, demo, doctor, run, warmup
 from anygemm.cli.terminal import without_traceback
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (demo.demo, doctor.doctor, warmup.warmup, bench.bench):
     app.command()(without_traceback(_command))
+app.command(context_settings={"allow_interspersed_args": False})(without_traceback(run.run))
 
 
 def _show_version(wanted: bool) -> None:

@@ -10,7 +10,7 @@ import torch
 
 import anygemm
 from anygemm.bench.report import installed_version, summarize, triton_version
-from anygemm.cli import selftest
+from anygemm.cli import engines, selftest
 from anygemm.cli.files import why_unwritable
 from anygemm.cli.model import (
     MODEL_OPTION,
@@ -46,6 +46,8 @@ def _check_model(path: Path, tp: int, ep: int, targets: list[str] | None) -> Non
     print_heading(model, tp, ep)
     devices = gpus or [describe_device(torch.device("cpu"))]
     failed = dict.fromkeys(name for device in devices for name in print_layers(model, device))
+    for caveat in filter(None, map(engines.caveat, gpus)):
+        say(f"\n{caveat}.", "yellow")
     say("" if gpus else "\nThere is no GPU here. To plan for one, add --target, such as --target sm90.")
     if failed:
         raise anygemm.AnygemmError(f"doctor: anygemm cannot run this model's {', '.join(failed)}")
@@ -68,6 +70,8 @@ def _check_installation() -> None:
     }
     for name, fact in facts.items():
         say(f"{name:<15}{fact}")
+    for caveat in filter(None, map(engines.caveat, engines.identify_gpus())):
+        say(f"{'engines':<15}{caveat}", "yellow")
 
     failures = sum(map(_test_device, gpus))
     # A back end that is forced for the GPUs says nothing about the CPU.

@@ -23,6 +23,11 @@ def say(text: str = "", style: str | None = None) -> None:
     console.print(text, style=style, soft_wrap=True)
 
 
+def remark(text: str, style: str | None = None) -> None:
+    """`say` on standard error, where the output belongs to someone else."""
+    _errors.print(text, style=style, soft_wrap=True)
+
+
 def format_time(microseconds: float) -> str:
     if microseconds >= 1e6:
         return f"{microseconds / 1e6:.1f} s"
@@ -41,7 +46,7 @@ def without_traceback(command: Callable[Arguments, None]) -> Callable[Arguments,
         try:
             command(*args, **kwargs)
         except (AnygemmError, torch.OutOfMemoryError) as error:
-            _errors.print(f"error: {error}", style="red", soft_wrap=True)
+            remark(f"error: {error}", "red")
             raise typer.Exit(1) from error
 
     return guarded

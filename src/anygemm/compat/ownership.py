@@ -16,20 +16,20 @@ from types import ModuleType
 
 NAME = "deep_gemm"
 ENGINES = ("vllm", "aphrodite")  # Each imports `deep_gemm` first, and its bundled copy only on an ImportError.
+SHIM_FOLDER = Path(__file__).parent / "shim"
 
 _COMPAT = "anygemm.compat"
-_SHIM_FOLDER = Path(__file__).parent / "shim"
 
 
 def describe_owner() -> str:
     """Say in one line who answers `import deep_gemm` in this environment, without importing any candidate."""
     first, other = next(_candidates(sys.path), None), _other_distribution()
     if first is None:
-        return f"nobody: anygemm's shim is not on the path (install anygemm with pip, or add {_SHIM_FOLDER})"
+        return f"nobody: anygemm's shim is not on the path (install anygemm with pip, or add {SHIM_FOLDER})"
     if _replace_requested():
         if _is_shim(first):
             return "anygemm, as ANYGEMM_REPLACE=1 asks"
-        remedy = f"uninstall it, or put {_SHIM_FOLDER} on PYTHONPATH"
+        remedy = f"use `anygemm run`, uninstall it, or put {SHIM_FOLDER} on PYTHONPATH"
         return f"another distribution, at {first.origin}, which is found before ANYGEMM_REPLACE=1 is read ({remedy})"
     if other is not None:
         return f"another distribution, at {other.origin}"
@@ -53,9 +53,24 @@ def hand_over() -> ModuleType:
                 raise ModuleNotFoundError(message, name=NAME)
         if _engines_with_a_bundled_copy() and not any(hasattr(finder, "watches_engines") for finder in sys.meta_path):
             sys.meta_path.insert(0, _EngineWatcher())
+    _adopt_own_package()
     compat = importlib.import_module(_COMPAT)
     sys.modules.update(_aliases())
     return compat
+
+
+def _adopt_own_package() -> None:
+    """`anygemm run` may start another environment's Python, which has the shim on its path but not the package."""
+    installed = importlib.util.find_spec("anygemm")
+    if installed is None or installed.origin is None:
+        sys.meta_path.insert(0, _OwnPackageFinder())
+
+
+class _OwnPackageFinder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [str(SHIM_FOLDER.parents[2])]) if name == "anygemm" else None
 
 
 class _EngineWatcher:
@@ -76,7 +91,7 @@ def _aliases() -> dict[str, ModuleType]:
 
 
 def _replace_requested() -> bool:
-    return os.environ.get("ANYGEMM_REPLACE", "").strip().lower() in ("1", "true")
+    return os.environ.get("ANYGEMM_REPLACE", "").strip().lower() in ("1", "true", "yes", "y", "on")
 
 
 def _candidates(path: Sequence[str]) -> Iterator[ModuleSpec]:

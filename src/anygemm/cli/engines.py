@@ -1,0 +1,68 @@
+"""What the engines demand of a GPU before they call DeepGEMM, and the variables that steer them."""
+
+from typing import NamedTuple
+
+import torch
+
+from anygemm.core.device import Device
+
+
+class Switch(NamedTuple):
+    name: str
+    on: bool  # The state in which calls reach us.
+    otherwise: str  # What the other state costs.
+
+    @property
+    def value(self) -> str:
+        return str(int(self.on))
+
+    def agrees_with(self, value: str) -> bool:
+        return (value.strip().lower() in ("1", "true", "yes", "y", "on")) == self.on
+
+
+def _of_vllm_and_aphrodite(name: str, on: bool, otherwise: str) -> list[Switch]:
+    return [Switch(f"{engine.upper()}_{name}", on, f"{engine} {otherwise}") for engine in ("vLLM", "Aphrodite")]
+
+
+REPLACE = Switch("ANYGEMM_REPLACE", True, "another DeepGEMM comes first")
+# On by default, but only when it is spelt out do experts come to DeepGEMM. Where they then cannot, the engine stops.
+VLLM_GEMMS, APHRODITE_GEMMS = _of_vllm_and_aphrodite("USE_DEEP_GEMM", True, "runs no GEMM on anygemm")
+SMALL_BATCHES = _of_vllm_and_aphrodite("BLOCKSCALE_FP8_GEMM_FLASHINFER", False, "gives few rows to FlashInfer")
+RIGHT_BY_DEFAULT = [
+    *_of_vllm_and_aphrodite("MOE_USE_DEEP_GEMM", True, "runs no experts on anygemm"),
+    *_of_vllm_and_aphrodite("USE_DEEP_GEMM_E8M0", True, "gives small expert products to Triton"),
+    Switch("SGLANG_ENABLE_JIT_DEEPGEMM", True, "SGLang runs no GEMM on anygemm"),
+    Switch("USE_HUB_KERNELS", True, "transformers does not load anygemm"),
+    Switch("TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR", False, "transformers runs no linear layer on anygemm"),
+]
+
+
+def is_accepted(gpu: Device) -> bool:
+    """Whether vLLM and Aphrodite run DeepGEMM's GEMMs on it."""
+    return gpu.capability // 10 in (9, 10, 12)
+
+
+def caveat(gpu: Device) -> str | None:
+    """What a user of an engine should know about this GPU."""
+    if gpu.capability >= 100:
+        return (
+            f"{gpu.name} is Blackwell (SM{gpu.arch}), where DeepGEMM is tuned and anygemm is not: "
+            "expect an engine to be faster on its own DeepGEMM"
+        )
+    if gpu.capability == 90:
+        return None
+    family = {80: "Ampere", 86: "Ampere", 87: "Ampere", 89: "Ada"}.get(gpu.capability)
+    refusal = f"vLLM, Aphrodite, SGLang and transformers refuse DeepGEMM's GEMMs on {gpu.name}"
+    if gpu.kind == "nvidia":
+        refusal += f" ({family}, SM{gpu.arch})" if family else f" (SM{gpu.arch})"
+    if gpu.kind == "nvidia" and gpu.capability < 80:
+        return f"{refusal}, and anygemm has no kernels for it either"
+    return f"{refusal}; here anygemm's kernels are reached through its native interface and anygemm.nn"
+
+
+def identify_gpus() -> list[Device]:
+    """Each kind of visible card once. Unlike `describe_device`, this makes no context that could take its memory."""
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available()))
+    kind = "amd" if torch.version.hip else "nvidia"
+    found = [Device(kind, card.name, 0 if torch.version.hip else card.major * 10 + card.minor) for card in cards]
+    return list(dict.fromkeys(found))
