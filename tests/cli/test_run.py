@@ -1,0 +1,215 @@
+"""What `anygemm run` sets and says. tests/packaging/test_run.py starts real processes."""
+
+import base64
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from anygemm.cli import engines, nvcc
+from anygemm.cli.run import HUB_KERNEL
+from anygemm.compat.ownership import SHIM_FOLDER
+from anygemm.core.device import TARGETS
+
+OURS = f"kernels-community/deep-gemm={HUB_KERNEL}"
+
+
+def install_nvcc(toolkit, release):
+    (toolkit / "bin").mkdir(parents=True, exist_ok=True)
+    (toolkit / "bin" / "nvcc").write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}'\n")
+    (toolkit / "bin" / "nvcc").chmod(0o755)
+
+
+@pytest.fixture
+def start(run, monkeypatch, tmp_path):
+    """Runs on a bare machine of one's choice, up to the moment where the command would take over."""
+
+    def start(line="-- serve", gpu="sm90", release="12.9", **variables):
+        started = SimpleNamespace()
+        if release:
+            install_nvcc(tmp_path / "cuda", release)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", {"PATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path), **variables})
+            patch.setattr(os, "execvpe", lambda _, command, set_: vars(started).update(command=command, set=set_))
+            patch.setattr(nvcc, "STANDARD_TOOLKIT", tmp_path / "cuda")
+            patch.setattr(engines, "identify_gpus", lambda: [TARGETS[gpu]] if gpu else [])
+            result = run(f"run {line}")
+        assert (result.exit_code, result.stdout) == (0, "")
+        started.said = result.stderr.splitlines()
+        started.warnings = "\n".join(line for line in started.said if line.startswith("anygemm: warning: "))
+        return started
+
+    return start
+
+
+@pytest.mark.parametrize("gpu", ["sm90", None])
+def test_it_says_exactly_what_it_sets(start, tmp_path, gpu):
+    expected = {
+        "PYTHONPATH": str(SHIM_FOLDER),
+        "ANYGEMM_REPLACE": "1",
+        "LOCAL_KERNELS": OURS,
+        "ANYGEMM_CACHE_DIR": str(tmp_path / "anygemm"),
+        "VLLM_USE_DEEP_GEMM": "1",
+        "APHRODITE_USE_DEEP_GEMM": "1",
+        "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
+        "APHRODITE_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
+    }
+    started = start(gpu=gpu)
+    assert started.set == expected | {"PATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    assert started.said == [f"anygemm: set {name}={value}" for name, value in expected.items()]
+
+
+@pytest.mark.parametrize("dashes", ["--", ""])
+def test_the_commands_options_are_its_own(start, dashes):
+    command = "serve --help --skip-nvcc-check x -- -y"
+    assert start(f"{dashes} {command}").command == command.split()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cost"),
+    [
+        ("VLLM_USE_DEEP_GEMM", "0", "vLLM runs no GEMM"),
+        ("VLLM_USE_DEEP_GEMM", "1", None),
+        ("APHRODITE_MOE_USE_DEEP_GEMM", "0", "Aphrodite runs no experts"),
+        ("VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER", "1", "FlashInfer"),
+        ("SGLANG_ENABLE_JIT_DEEPGEMM", "false", "SGLang"),
+        ("SGLANG_ENABLE_JIT_DEEPGEMM", "True", None),
+        ("USE_HUB_KERNELS", "NO", "transformers"),
+        ("TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR", "1", "transformers"),
+        ("ANYGEMM_REPLACE", "0", "another DeepGEMM"),
+        ("ANYGEMM_CACHE_DIR", "/kernels", None),
+        ("LOCAL_KERNELS", "kernels-community/deep-gemm=/mine", "not anygemm"),
+    ],
+)
+def test_a_users_setting_is_kept_and_its_cost_named(start, name, value, cost):
+    started = start(**{name: value})
+    assert started.set[name] == value
+    assert any(f"kept your {name}={value}" in line for line in started.said)
+    assert cost in started.warnings if cost else not started.warnings
+
+
+def test_lists_keep_their_entries_and_a_second_run_changes_nothing(start):
+    first = start(PYTHONPATH="/a::/b", LOCAL_KERNELS="some/other=/c").set
+    assert (first["PYTHONPATH"], first["LOCAL_KERNELS"]) == (f"{SHIM_FOLDER}:/a::/b", f"some/other=/c:{OURS}")
+    assert start(**first).set == first
+
+
+def test_an_unwritable_cache_leaves_the_engine_its_own(start, tmp_path):
+    (tmp_path / "file").touch()
+    assert "ANYGEMM_CACHE_DIR" not in start(XDG_CACHE_HOME=str(tmp_path / "file")).set
+
+
+@pytest.mark.parametrize(("gpu", "words"), [("sm80", "Ampere"), ("sm89", "Ada"), ("gfx942", "MI300X")])
+def test_it_does_not_insist_where_the_engines_refuse(start, gpu, words):
+    started = start(gpu=gpu, release=None)
+    assert [name for name in started.set if name.startswith(("VLLM_", "APHRODITE_"))] == []
+    assert words in started.warnings
+    assert "nvcc" not in started.warnings
+
+
+@pytest.mark.parametrize("gpu", ["sm100", "sm120"])
+def test_it_warns_on_blackwell(start, gpu):
+    started = start(gpu=gpu)
+    assert "where DeepGEMM is tuned and anygemm is not" in started.warnings
+    assert started.set["VLLM_USE_DEEP_GEMM"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("gpu", "release", "refusing"),
+    [
+        ("sm90", None, ["vllm", "transformers"]),
+        ("sm90", "12.2", ["vllm", "transformers"]),
+        ("sm90", "12.8", ["vllm"]),
+        ("sm100", "12.8", ["vllm", "transformers"]),
+        ("sm90", "13.0", []),
+    ],
+)
+def test_a_check_for_nvcc_that_would_fail_is_named(start, gpu, release, refusing):
+    started = start(gpu=gpu, release=release)
+    assert [name for name in ("vllm", "transformers") if f"--skip-nvcc-check {name}" in started.warnings] == refusing
+    assert ("VLLM_USE_DEEP_GEMM" in started.set) == ("vllm" not in refusing)
+    assert "CUDA_HOME" not in started.set
+
+
+def test_nvcc_is_found_on_the_path_unless_a_toolkit_is_named(start, tmp_path):
+    install_nvcc(tmp_path / "other", "13.0")
+    path = str(tmp_path / "other" / "bin")
+    assert not start(release=None, PATH=path).warnings
+    assert "finds no nvcc" in start(release=None, PATH=path, CUDA_PATH=str(tmp_path)).warnings
+
+
+@pytest.mark.parametrize("release", [None, "12.4"])
+def test_passing_vllms_check_shows_flashinfer_no_compiler(start, release):
+    started = start("--skip-nvcc-check vllm -- serve", release=release)
+    assert (started.set["VLLM_USE_DEEP_GEMM"], started.warnings) == ("1", "")
+    assert b"release" not in subprocess.check_output([started.set["DG_JIT_NVCC_COMPILER"], "--version"])
+    if release:
+        assert "CUDA_HOME" not in started.set
+    else:
+        assert "bin" not in os.listdir(started.set["CUDA_HOME"])  # noqa: PTH208
+
+
+def test_passing_transformers_check_gives_a_file_that_cannot_run(start):
+    started = start("--skip-nvcc-check transformers -- serve", release=None, CUDA_HOME="/runtime-only")
+    assert started.set["CUDA_HOME"] == str(nvcc.PLACEHOLDER_TOOLKIT)
+    assert (nvcc.PLACEHOLDER_TOOLKIT / "bin" / "nvcc").is_file()
+    assert shutil.which(nvcc.PLACEHOLDER_TOOLKIT / "bin" / "nvcc") is None
+
+
+@pytest.mark.parametrize("client", ["vllm", "transformers"])
+def test_a_toolkit_that_passes_is_left_alone(start, client):
+    assert start(f"--skip-nvcc-check {client} -- serve").set == start().set
+
+
+def test_sglang_is_told_of_the_flag_for_its_experts(start):
+    assert "--moe-runner-backend deep_gemm" in start("-- python -m sglang.launch_server").warnings
+    assert not start("-- sglang serve --moe-runner-backend=deep_gemm").warnings
+
+
+def test_a_checkout_of_deepgemm_in_the_current_folder_is_named(start, tmp_path):
+    (tmp_path / "deep_gemm").mkdir()
+    (tmp_path / "deep_gemm" / "__init__.py").touch()
+    assert "this folder holds a deep_gemm" in start().warnings
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("run -- ./absent", "cannot start './absent': No such file"),
+        ("run -- ./", "cannot start './': Permission denied"),
+        ("run", "Missing argument"),
+        ("run --skip-nvcc-check sglang -- ./absent", "'sglang' is not one of"),
+    ],
+)
+def test_a_bad_command_is_named(run, line, words):
+    result = run(line)
+    assert result.exit_code != 0
+    assert words in result.stderr
+
+
+def test_the_hub_kernels_digest_is_current():
+    digest = base64.b64encode(hashlib.sha256((HUB_KERNEL / "__init__.py").read_bytes()).digest()).decode()
+    assert json.loads((HUB_KERNEL / "metadata.json").read_text())["digest"]["files"] == {"__init__.py": digest}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "words"), [("sm80", "A100 (Ampere, SM80)"), ("sm89", "L40S (Ada, SM89)"), ("sm90", "")]
+)
+def test_doctor_says_where_the_engines_refuse(run, monkeypatch, gpu, words):
+    monkeypatch.setattr(engines, "identify_gpus", lambda: [TARGETS[gpu]])
+    result = run("doctor")
+    assert result.exit_code == 0
+    plain = f"refuse DeepGEMM's GEMMs on {words}; here anygemm's kernels are reached through its native interface and"
+    assert plain in result.output if words else "refuse" not in result.output
+
+
+@pytest.mark.gpu
+def test_gpus_are_identified():
+    gpu = engines.identify_gpus()[0]
+    assert gpu.name == torch.cuda.get_device_name(0)
+    assert gpu.kind == "amd" or divmod(gpu.capability, 10) == torch.cuda.get_device_capability(0)
