@@ -5,6 +5,9 @@ VENV ?= .venv
 HAS_GPU := $(shell { nvidia-smi -L | grep -q '^GPU' || test -e /dev/kfd; } 2>/dev/null && echo 1)
 TORCH ?= $(if $(HAS_GPU),torch>=2.11,torch==2.13.0)
 TRITON_RELEASES ?= 3.6 3.9
+WHEEL_PYTHONS ?= python3.10 python3.14
+SANITIZER ?= compute-sanitizer --tool $@ --error-exitcode 1 --report-api-errors no --kernel-name-exclude kns=_ZN2at
+SANITIZED_TESTS ?= $(addprefix tests/,gemm quant experts indexer compat nn)
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -16,6 +19,7 @@ FIND_TORCH := import pathlib, torch; \
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
 
 .PHONY: demo test lint compile-check clean
+.PHONY: stress memcheck synccheck test-without-compiler wheel-check
 .SECONDARY:
 
 demo: $(VENV)/.package
@@ -23,6 +27,33 @@ demo: $(VENV)/.package
 
 test: $(VENV)/.extra-test
 	$(BIN)/python -m pytest -n auto $(PYTEST_ARGS)
+
+stress: $(VENV)/.extra-test
+	$(BIN)/python -m pytest -n auto --dist loadgroup tests/stress --stress $(PYTEST_ARGS)
+
+# Torch's pool would hide overruns. A process under the sanitizer takes ever more GPU memory, so each runs few tests.
+memcheck synccheck: $(VENV)/.extra-test
+	$(BIN)/python -m pytest --collect-only -q -k "not reference" $(SANITIZED_TESTS) > $(VENV)/$@.txt
+	grep '^tests/.*::' $(VENV)/$@.txt | PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+		xargs -d '\n' -n 60 -P 8 $(SANITIZER) $(BIN)/python -m pytest -q -p no:cacheprovider $(PYTEST_ARGS)
+
+# Triton's own cache starts empty, as it may hold launchers that were built with a compiler.
+test-without-compiler: $(VENV)/.extra-test
+	bare=$$(mktemp -d) && trap 'rm -rf "$$bare"' EXIT && ln -s "$$(command -v sh)" "$$bare" && \
+	env -u CC -u CXX -u CUDA_HOME -u CUDA_PATH PATH="$$bare" TRITON_CACHE_DIR="$$bare/triton" \
+		$(BIN)/python -m pytest -n auto $(PYTEST_ARGS)
+
+# As a user installs it. Each environment takes several gigabytes, and is removed again.
+wheel-check: $(VENV)/.extra-test
+	set -e; for python in $(WHEEL_PYTHONS); do ( \
+		work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+		$$python -m venv "$$work/venv"; \
+		$(BIN)/python -m build --no-isolation --outdir "$$work" . > /dev/null; \
+		cd "$$work"; unset PYTHONPATH; \
+		venv/bin/python -m pip install --quiet --no-cache-dir --no-compile *.whl; \
+		venv/bin/python --version; venv/bin/anygemm demo; \
+		venv/bin/python -c 'import deep_gemm, anygemm.compat; assert deep_gemm is anygemm.compat' \
+	); done
 
 lint: $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .

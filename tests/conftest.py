@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+import shutil
 
 import hypothesis
 import pytest
 import torch
 
+HAS_COMPILER = any(map(shutil.which, ("gcc", "clang")))
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -68,3 +70,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if not HAS_COMPILER and item.get_closest_marker("compiler"):
+            item.add_marker(pytest.mark.skip(reason="needs a C compiler"))

@@ -73,7 +73,8 @@ def batch(rows, first, device):
 
 
 @pytest.mark.parametrize(
-    ("place", "compiler"), [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=pytest.mark.gpu)]
+    ("place", "compiler"),
+    [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=[pytest.mark.gpu, pytest.mark.compiler])],
 )
 def test_one_compiled_graph_gives_the_eager_bits_for_many_token_counts(place, compiler):
     torch.compiler.reset()

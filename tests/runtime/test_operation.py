@@ -41,7 +41,7 @@ def test_the_plan_cache_is_bounded(planned, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.version.hip is not None, reason="needs an NVIDIA GPU")
-@pytest.mark.parametrize("tested", [False, True])
+@pytest.mark.parametrize("tested", [pytest.param(False, marks=pytest.mark.compiler), True])
 def test_a_triton_whose_parameters_differ_is_caught(monkeypatch, caplog, tested):
     from anygemm.primitives import releases
     from anygemm.runtime import driver_launch

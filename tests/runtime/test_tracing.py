@@ -101,6 +101,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize("name", [*CHAINS, "linear, out", "fp8_gemm_nt", "moe, workspace"])
 def test_under_inductor(name):
     with inductor_config.patch(compile_threads=1):
