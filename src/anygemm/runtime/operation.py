@@ -98,6 +98,11 @@ class Operation:
             self.run((*tensors, *outs), options)
             torch.autograd.graph.increment_version(outs)  # Autograd may have saved what they held.
 
+    def compile(self, tensors: Sequence[Any], *options: Hashable) -> None:
+        """Check a call that returns nothing and compile its kernels, but launch none."""
+        with settings.scoped(compile_only=True):
+            self.run(tensors, options)
+
     def run(self, tensors: Sequence[Any], options: tuple[Hashable, ...]) -> Sequence[torch.Tensor]:
         """The call itself, on real tensors."""
         if self.adapt is not None:
@@ -226,6 +231,11 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 @functools.lru_cache(maxsize=1024)
 def warn_once(message: str) -> None:
     logger.warning(message)
+
+
+def is_dry_run() -> bool:
+    """Whether calls are only explained or compiled."""
+    return _recording.get() is not None or settings.current().compile_only
 
 
 @contextlib.contextmanager
