@@ -7,6 +7,7 @@ from anygemm.core.formats import Quantized
 from anygemm.core.settings import configure, override
 from anygemm.experts.activation import activate
 from anygemm.experts.layer import moe
+from anygemm.experts.parallel.group import Dispatched, ExpertGroup
 from anygemm.experts.permutation import Permuted, permute, unpermute
 from anygemm.experts.workspace import moe_workspace_size
 from anygemm.gemm.functions import linear
@@ -26,6 +27,8 @@ __all__ = [
     "AnygemmError",
     "ArgumentError",
     "Attended",
+    "Dispatched",
+    "ExpertGroup",
     "Explanation",
     "KernelError",
     "Permuted",

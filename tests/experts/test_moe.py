@@ -182,7 +182,7 @@ def scratch(size):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda layer: {"group": object()}, "group to be None"),
+        (lambda layer: {"group": object()}, "group to be None or an ExpertGroup"),
         (lambda layer: {"activation": "silu"}, "activation to be a SwiGLU or a SiTU"),
         (lambda layer: {"activation": ["silu"]}, "activation to be a SwiGLU or a SiTU"),
         (lambda layer: {"x": layer.x[:, :128]}, "x to have 160 columns"),

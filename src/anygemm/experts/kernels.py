@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from anygemm.experts.records import Labels
+from anygemm.experts.arrivals import arrival_row, arrived_tokens
+from anygemm.experts.records import Arrivals, Labels
 from anygemm.primitives.dependent_launch import follow_previous_kernel
 from anygemm.primitives.matrices import address
 from anygemm.quant.kernels import quantize_tile
@@ -17,6 +18,7 @@ def spread_tokens(
     data: Matrices,
     scales: Matrices,
     labels: Labels,
+    arrivals: Arrivals,
     slot_rows: tl.tensor,
     top_k: tl.tensor,
     token_shift: tl.tensor,
@@ -34,15 +36,20 @@ def spread_tokens(
     """Copy each token to its rows, quantised first unless it has scales. The first tiles label the rows instead."""
     follow_previous_kernel(ARCH)
     across = tl.cdiv(columns, COLUMNS)
+    if arrivals is not None:
+        tiles = label_tiles + arrived_tokens(arrivals) * across
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         if tile < label_tiles:
-            _label_rows(labels, tile * LABELS + tl.arange(0, LABELS))
+            if labels is not None:
+                _label_rows(labels, tile * LABELS + tl.arange(0, LABELS))
         else:
             token, part = (tile - label_tiles) // across, (tile - label_tiles) % across
             column = part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
             block = part * (COLUMNS // BLOCK) + tl.arange(0, COLUMNS // BLOCK)[None, :]
             own_rows, slot = slot_rows + token * top_k, tl.arange(0, SLOTS)[:, None]
             rows = tl.load(own_rows + slot, slot < top_k, other=-1)
+            if arrivals is not None:
+                token = arrival_row(arrivals, token)
             values = tl.load(address(x, 0, token, column), column < columns, other=0)
             if x_scales is None:
                 codes, scale = quantize_tile(values.to(tl.float32), floor, 1, BLOCK, False, ARCH)
@@ -60,6 +67,7 @@ def sum_slots(
     y: Matrices,
     slot_rows: Matrices,
     weights: Matrices,
+    addend: Matrices,
     out: Matrices,
     scale: tl.tensor,
     rows: tl.tensor,
@@ -77,22 +85,49 @@ def sum_slots(
     for start in range(tl.program_id(0) * span, tiles, tl.num_programs(0) * span):
         for tile in range(start, tl.minimum(start + span, tiles)):
             token, column = tile // across, tile % across * COLUMNS + tl.arange(0, COLUMNS)
-            total = tl.zeros((COLUMNS,), tl.float32)
-            for first in range(0, top_k, SLOTS):
-                own_rows, own_weights = address(slot_rows, 0, token, first), address(weights, 0, token, first)
-                found, terms = (), ()
-                for slot in tl.static_range(SLOTS):
-                    found += (tl.load(own_rows + slot * slot_rows.column_stride, slot < top_k - first, other=-1),)
-                for slot in tl.static_range(SLOTS):  # All of these loads start before the first is added.
-                    row = tl.cast(found[slot], tl.uint32)  # A negative row becomes too large.
-                    is_live = row < tl.cast(rows, tl.uint32)
-                    terms += (
-                        tl.load(address(y, 0, row, column), column < tl.where(is_live, columns, 0), other=0.0),
-                        tl.load(own_weights + slot * weights.column_stride, is_live, other=0.0),
-                    )
-                for slot in tl.static_range(SLOTS):
-                    total += terms[2 * slot].to(tl.float32) * terms[2 * slot + 1].to(tl.float32)
-            tl.store(address(out, 0, token, column), total * scale, column < columns)
+            total, _ = weighted_sum(y, slot_rows, weights, token, token, column, rows, top_k, columns, SLOTS, COLUMNS)
+            total *= scale
+            if addend is not None:
+                total += tl.load(address(addend, 0, token, column), column < columns).to(tl.float32)
+            tl.store(address(out, 0, token, column), total, column < columns)
+
+
+@triton.jit
+def weighted_sum(
+    y: Matrices,
+    slot_rows: Matrices,
+    weights: Matrices,
+    token: tl.tensor,
+    weights_row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    top_k: tl.tensor,
+    columns: tl.tensor,
+    SLOTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A token's sum in slot order, and its live slots. With no `weights`, each slot counts once."""
+    total, live = tl.zeros((COLUMNS,), tl.float32), tl.zeros((), tl.int32)
+    for first in range(0, top_k, SLOTS):
+        own_rows = address(slot_rows, 0, token, first)
+        if weights is not None:
+            own_weights = address(weights, 0, weights_row, first)
+        found, terms, factors = (), (), ()
+        for slot in tl.static_range(SLOTS):
+            found += (tl.load(own_rows + slot * slot_rows.column_stride, slot < top_k - first, other=-1),)
+        for slot in tl.static_range(SLOTS):  # All of these loads start before the first is added.
+            row = tl.cast(found[slot], tl.uint32)  # A negative row becomes too large.
+            is_live = row < tl.cast(rows, tl.uint32)
+            live += is_live.to(tl.int32)
+            terms += (tl.load(address(y, 0, row, column), column < tl.where(is_live, columns, 0), other=0.0),)
+            if weights is not None:
+                factors += (tl.load(own_weights + slot * weights.column_stride, is_live, other=0.0),)
+        for slot in tl.static_range(SLOTS):
+            if weights is None:
+                total += terms[slot].to(tl.float32)
+            else:
+                total += terms[slot].to(tl.float32) * factors[slot].to(tl.float32)
+    return total, live
 
 
 @triton.jit

@@ -21,8 +21,8 @@ from anygemm.core.integers import ceil_div
 from anygemm.core.settings import is_number
 from anygemm.core.views import View
 from anygemm.experts import portable, reference
-from anygemm.experts.records import Routes
-from anygemm.experts.routing import MAX_EXPERTS, describe_choices, most_rows, plan_routes, run_counts_shape
+from anygemm.experts.records import Arrivals, Routes
+from anygemm.experts.routing import MAX_EXPERTS, describe_choices, most_rows, plan_routes
 from anygemm.gemm.grouped import check_alignment
 from anygemm.gemm.problem import GATED_BLOCK, Groups
 from anygemm.quant.functions import describe_tokens, plan_quantize
@@ -98,14 +98,36 @@ def check_routing_weights(operation: str, weights: View, slots_name: str, slots:
         raise bad_argument(operation, "topk_weights", expected, list(weights.shape))
 
 
-def plan_sum_slots(plan: Plan, y: View, slot_rows: View, weights: View, out: View, scale: float = 1.0) -> None:
-    """The views are matrices, and not empty."""
+def plan_sum_slots(
+    plan: Plan,
+    y: View,
+    slot_rows: View,
+    weights: View | None,
+    out: View,
+    scale: float = 1.0,
+    addend: View | None = None,
+) -> None:
+    """The views are matrices, and only `y` may be empty. With no `weights`, each slot counts once."""
     if plan.backend == "reference":
         plan.compute(
-            "weight and add each token's rows in PyTorch", reference.sum_slots, y, slot_rows, weights, out, scale
+            "weight and add each token's rows in PyTorch", _sum_slots, y, slot_rows, weights, out, scale, addend
         )
     else:
-        portable.sum_slots(plan, y, slot_rows, weights, out, scale)
+        portable.sum_slots(plan, y, slot_rows, weights, out, scale, addend)
+
+
+def _sum_slots(
+    y: torch.Tensor,
+    slot_rows: torch.Tensor,
+    weights: torch.Tensor | None,
+    out: torch.Tensor,
+    scale: float,
+    addend: torch.Tensor | None,
+) -> None:
+    total = out if addend is None else torch.empty_like(out, dtype=torch.float32)
+    reference.sum_slots(y, slot_rows, torch.ones_like(slot_rows) if weights is None else weights, total, scale)
+    if addend is not None:
+        out.copy_(total + addend)
 
 
 def _permuted(
@@ -133,21 +155,27 @@ def _plan_permute(
     if ids.numel == 0:
         plan.compute("write the ends of no rows", torch.Tensor.zero_, ends)
     else:
-        counts_shape = run_counts_shape(ids.numel, choices.experts)
-        run_counts = plan.allocate(counts_shape, torch.int32) if counts_shape else None
-        routes = Routes(alignment, ends, plan.flatten("slot_rows", slot_rows), run_counts)
+        routes = Routes(alignment, ends, plan.flatten("slot_rows", slot_rows), None)
         plan_routes(plan, choices, routes)
         tokens = flatten_operand(plan, "x", pair) if pair and x.shape[-1] else plan.flatten("x", x)
-        _plan_spread(plan, tokens, routes, Operand(data, scales, (1, (pair or ROW_SCHEME).block[-1])), row_experts)
+        plan_spread(plan, tokens, routes, Operand(data, scales, (1, (pair or ROW_SCHEME).block[-1])), row_experts)
     return data, scales, ends, row_experts, slot_rows
 
 
-def _plan_spread(plan: Plan, x: View | Operand, routes: Routes, out: Operand, row_experts: View) -> None:
+def plan_spread(
+    plan: Plan,
+    x: View | Operand,
+    routes: Routes,
+    out: Operand,
+    row_experts: View | None,
+    arrivals: Arrivals | None = None,
+) -> None:
     if plan.backend != "reference":
-        portable.spread(plan, x, routes, out, row_experts, ROW_SCHEME)
+        portable.spread(plan, x, routes, out, row_experts, ROW_SCHEME, arrivals)
         return
-    groups = Groups("ends", routes.ends, routes.alignment, 0.0)
-    plan.compute("label the rows in PyTorch", reference.label_rows, routes.ends, row_experts, groups)
+    if row_experts is not None:
+        groups = Groups("ends", routes.ends, routes.alignment, 0.0)
+        plan.compute("label the rows in PyTorch", reference.label_rows, routes.ends, row_experts, groups)
     if out.data.numel:
         data, scales, block = x if isinstance(x, Operand) else plan_quantize(plan, x, ROW_SCHEME)
         views = data, scales, routes.slot_rows, out.data, out.scales

@@ -3,7 +3,7 @@
 from anygemm.core.formats import Operand
 from anygemm.core.integers import ceil_div, log2, next_power_of_two
 from anygemm.core.views import View
-from anygemm.experts.records import Labels, Routes
+from anygemm.experts.records import Arrivals, Labels, Routes
 from anygemm.quant.scheme import Scheme
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
@@ -19,11 +19,21 @@ SUM_WARPS = 2
 SUM_REGISTERS = 96
 SUM_BLOCKS_PER_SM = 60  # With more tiles than this, each block takes several.
 
+RESIDENT_BLOCKS = 8  # On an SM, of either kernel. They keep memory busy if the host cannot count the tiles.
 
-def spread(plan: Plan, x: View | Operand, routes: Routes, out: Operand, row_experts: View, scheme: Scheme) -> None:
+
+def spread(
+    plan: Plan,
+    x: View | Operand,
+    routes: Routes,
+    out: Operand,
+    row_experts: View | None,
+    scheme: Scheme,
+    arrivals: Arrivals | None,
+) -> None:
     """`scheme` is for an `x` that is not quantised yet."""
     values, x_scales, (token_block, block) = x if isinstance(x, Operand) else (x, None, scheme.block)
-    (tokens, columns), (rows,), (experts,) = values.shape, row_experts.shape, routes.ends.shape
+    (tokens, columns), (experts,), rows = values.shape, routes.ends.shape, row_experts.numel if row_experts else 0
     label_tiles = ceil_div(rows, SPREAD_LABELS)
     tiles = label_tiles + tokens * ceil_div(columns, SPREAD_COLUMNS)
     ends, first_step = Pointer(routes.ends, hinted=False), next_power_of_two(experts + 1) // 2
@@ -32,7 +42,8 @@ def spread(plan: Plan, x: View | Operand, routes: Routes, out: Operand, row_expe
         "x_scales": x_scales and Matrices.scattered(x_scales),
         "data": Matrices.vectorised(out.data),
         "scales": Matrices.scattered(out.scales),
-        "labels": Labels(Pointer(row_experts), rows, ends, experts, routes.alignment, first_step),
+        "labels": row_experts and Labels(Pointer(row_experts), rows, ends, experts, routes.alignment, first_step),
+        "arrivals": arrivals,
         "slot_rows": Pointer(routes.slot_rows, hinted=False),
         "top_k": routes.slot_rows.shape[1],
         "token_shift": log2(token_block),
@@ -53,21 +64,24 @@ def spread(plan: Plan, x: View | Operand, routes: Routes, out: Operand, row_expe
         "anygemm.experts.kernels:spread_tokens",
         arguments,
         constants,
-        grid=plan.grid(tiles),
+        grid=plan.grid(min(tiles, 2 * RESIDENT_BLOCKS * plan.device.sms) if arrivals else tiles),
         warps=SPREAD_WARPS,
         summary=f"copy each token to its rows, {SPREAD_COLUMNS} columns at a time",
     )
     plan.launch(call)
 
 
-def sum_slots(plan: Plan, y: View, slot_rows: View, weights: View, out: View, scale: float) -> None:
+def sum_slots(
+    plan: Plan, y: View, slot_rows: View, weights: View | None, out: View, scale: float, addend: View | None
+) -> None:
     tokens, columns = out.shape
     tiles = tokens * ceil_div(columns, SUM_COLUMNS)
     span = ceil_div(tiles, SUM_BLOCKS_PER_SM * plan.device.sms)
     arguments = {
         "y": Matrices.vectorised(y),
         "slot_rows": Matrices.by_rows(slot_rows),
-        "weights": Matrices.by_rows(weights),
+        "weights": weights and Matrices.by_rows(weights),
+        "addend": Matrices.optional(addend),
         "out": Matrices.vectorised(out),
         "scale": scale,
         "rows": y.shape[0],
@@ -83,7 +97,7 @@ def sum_slots(plan: Plan, y: View, slot_rows: View, weights: View, out: View, sc
         grid=plan.grid(ceil_div(tiles, span)),
         warps=SUM_WARPS,
         registers=vector_registers(plan, y, columns, SUM_REGISTERS),
-        summary=f"weight and add each token's rows, {SUM_COLUMNS} columns at a time",
+        summary=f"{'weight and add' if weights else 'add'} each token's rows, {SUM_COLUMNS} columns at a time",
     )
     plan.launch(call)
 

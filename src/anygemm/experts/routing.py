@@ -1,6 +1,7 @@
 """Sort the slots by expert: the checks of the router's choices, and the launches of the counting sort."""
 
 import torch
+from torch.nn.functional import pad
 
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import INDEX_DTYPES, check_dtype, check_lengths
@@ -8,7 +9,7 @@ from anygemm.core.integers import align, ceil_div, next_power_of_two
 from anygemm.core.views import View
 from anygemm.experts import reference
 from anygemm.experts.records import Choices, Routes, Slots
-from anygemm.runtime.kernels import KernelCall, Pointer
+from anygemm.runtime.kernels import KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
 MAX_EXPERTS = 4096  # Local ones. A block keeps a counter for each in its registers.
@@ -59,12 +60,25 @@ def plan_routes(plan: Plan, choices: Choices, routes: Routes) -> None:
     if plan.backend == "reference":
         views = choices.ids, choices.expert_map, routes.ends, routes.slot_rows, routes.sources
         plan.compute("sort the slots in PyTorch", reference.route, *views, routes.alignment, routes.first_token)
+        if routes.statistics:
+            plan.compute("count each expert's slots", _add_counts, routes.statistics, routes.ends, routes.alignment)
+        if routes.expert_rows:
+            summary = "give each expert rows of its own"
+            plan.compute(summary, _separate, routes.ends, routes.slot_rows, routes.expert_rows)
         return
-    slots, bins = choices.ids.numel, _bins(choices.experts)
+    slots, bins = routes.slot_rows.numel, _bins(choices.experts)
     run_length = align(ceil_div(slots, MAX_RUNS), STEP)
     runs = ceil_div(slots, run_length)
-    counts = routes.run_counts and Pointer(routes.run_counts)
-    arguments = {"slots": Slots.of(choices), "run_counts": counts, "run_length": run_length, "runs": runs}
+    in_runs = "runs as even as the slots that arrive" if choices.arrivals else f"runs of {run_length}"
+    counts_shape = run_counts_shape(choices.expected_slots, choices.experts)
+    counts = counts_shape and Pointer(routes.run_counts or plan.allocate(counts_shape, torch.int32))
+    arguments = {
+        "slots": Slots.of(choices, slots),
+        "arrivals": choices.arrivals,
+        "run_counts": counts,
+        "run_length": STEP if choices.arrivals else run_length,
+        "runs": runs,
+    }
     constants = {"BINS": bins, "WINDOW": RUN_WINDOW if counts else WINDOW, "ARCH": plan.device.capability}
     count = KernelCall(
         "anygemm.experts.routing_kernels:count_slots",
@@ -72,7 +86,7 @@ def plan_routes(plan: Plan, choices: Choices, routes: Routes) -> None:
         constants,
         grid=plan.grid(runs),
         warps=STEP // plan.device.warp_size,
-        summary=f"count each expert's slots in runs of {run_length}",
+        summary=f"count each expert's slots in {in_runs}",
     )
     if counts:
         plan.launch(count)
@@ -82,14 +96,28 @@ def plan_routes(plan: Plan, choices: Choices, routes: Routes) -> None:
         "sources": routes.sources and Pointer(routes.sources, hinted=False),
         "first_token": routes.first_token,
         "alignment": routes.alignment,
+        "expert_rows": routes.expert_rows,
+        "statistics": routes.statistics and Matrices.scattered(routes.statistics),
     }
     place = count._replace(
         kernel="anygemm.experts.routing_kernels:place_slots",
         arguments=arguments | results,
         constants={"STEP": STEP, "RUNS": max(COUNTS_TILE // bins, 1), **constants},
-        summary=f"sort the slots by expert in runs of {run_length}",
+        summary=f"sort the slots by expert in {in_runs}",
     )
     plan.launch(place)
+
+
+def _add_counts(statistics: torch.Tensor, ends: torch.Tensor, alignment: int) -> None:
+    statistics += ends - pad(ends[:-1] + -ends[:-1] % alignment, (1, 0))
+
+
+def _separate(ends: torch.Tensor, slot_rows: torch.Tensor, expert_rows: int) -> None:
+    """From rows with no gaps between experts."""
+    starts, experts = pad(ends, (1, 0)), torch.searchsorted(ends, slot_rows, right=True)
+    within = slot_rows - starts[experts]
+    slot_rows.copy_(torch.where((slot_rows >= 0) & (within < expert_rows), experts * expert_rows + within, -1))
+    ends.copy_(starts.diff().clamp(max=expert_rows))
 
 
 def _bins(experts: int) -> int:

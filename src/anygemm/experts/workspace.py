@@ -12,7 +12,7 @@ from anygemm.core.settings import check_count
 from anygemm.core.views import ALIGNMENT, View, row_major
 from anygemm.experts.records import Routes
 from anygemm.experts.routing import check_expert_count, most_rows, run_counts_shape
-from anygemm.gemm.problem import GATED_BLOCK
+from anygemm.gemm.problem import GATED_BLOCK, Factor, Unscaled
 from anygemm.runtime.plan import Plan
 
 MAX_BYTES = 1 << 31
@@ -26,15 +26,31 @@ class Sizes(NamedTuple):
     experts: int
     hidden: int
     intermediate: int
+    is_bf16: bool = False  # Nothing is quantised.
+
+
+class Cutter:
+    """Cuts aligned buffers, one after another, from the aligned tensor in a call's slot."""
+
+    def __init__(self, slot: int) -> None:
+        self._slot = slot
+        self.used = 0  # Bytes.
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype, pitch: int = 1) -> View:
+        """Rows are a multiple of `pitch` elements apart."""
+        strides = row_major((1, *shape[:-1], align(shape[-1], pitch)))
+        view = View(self._slot, shape, strides[1:], dtype, offset=self.used)
+        self.used += align(strides[0] * dtype.itemsize, _BUFFER_ALIGNMENT)
+        return view
 
 
 class Buffers(NamedTuple):
     """What one chunk of tokens passes through."""
 
-    x: Operand
+    x: Factor
     routes: Routes
     gate_up: View
-    activated: Operand
+    activated: Factor
     y: View  # In the memory of `gate_up`, which has been read by the time that this is written.
     size: int  # In bytes.
 
@@ -46,7 +62,8 @@ def moe_workspace_size(tokens: int, top_k: int, local_experts: int, hidden: int,
     """
     name = "moe_workspace_size"
     given = {"top_k": top_k, "local_experts": local_experts, "hidden": hidden, "intermediate": intermediate}
-    sizes = Sizes(*(check_count(name, argument, value) for argument, value in given.items()))
+    top_k, experts, hidden, intermediate = (check_count(name, argument, value) for argument, value in given.items())
+    sizes = Sizes(top_k, experts, hidden, intermediate)
     check_expert_count(name, sizes.experts)
     return _bounded_size(check_count(name, "tokens", tokens), sizes)
 
@@ -75,17 +92,13 @@ def plan_chunks(plan: Plan, tokens: int, sizes: Sizes, workspace: View | None) -
 
 def carve(slot: int, tokens: int, sizes: Sizes) -> Buffers:
     """Cut the buffers from the aligned tensor in a call's `slot`. Fewer tokens never need more bytes."""
-    top_k, experts, hidden, intermediate = sizes
-    rows, used = most_rows(tokens * top_k, experts, ROW_ALIGNMENT), 0
+    top_k, experts, hidden, intermediate, is_bf16 = sizes
+    rows, cutter = most_rows(tokens * top_k, experts, ROW_ALIGNMENT), Cutter(slot)
+    take = cutter.take
 
-    def take(shape: tuple[int, ...], dtype: torch.dtype, pitch: int = 1) -> View:
-        nonlocal used
-        strides = row_major((1, *shape[:-1], align(shape[-1], pitch)))
-        view = View(slot, shape, strides[1:], dtype, offset=used)
-        used += align(strides[0] * dtype.itemsize, _BUFFER_ALIGNMENT)
-        return view
-
-    def take_pair(height: int, width: int) -> Operand:
+    def take_factor(height: int, width: int) -> Factor:
+        if is_bf16:
+            return Unscaled(take((height, width), torch.bfloat16, ALIGNMENT))
         scales = take((ceil_div(width, GATED_BLOCK), height), torch.float32, 4).transposed()
         return Operand(take((height, width), FP8, ALIGNMENT), scales, (1, GATED_BLOCK))
 
@@ -97,13 +110,13 @@ def carve(slot: int, tokens: int, sizes: Sizes) -> Buffers:
         run_counts=take(counts_shape, torch.int32) if counts_shape else None,
         sources=take((rows,), torch.int32),
     )
-    x, activated = take_pair(tokens, hidden), take_pair(rows, intermediate)
+    x, activated = take_factor(tokens, hidden), take_factor(rows, intermediate)
     shared = take((rows, max(2 * intermediate, hidden)), torch.bfloat16, ALIGNMENT)
     gate_up, y = (
         shared._replace(shape=(rows, width), strides=(align(width, ALIGNMENT), 1))
         for width in (2 * intermediate, hidden)
     )
-    return Buffers(x, routes, gate_up, activated, y, used)
+    return Buffers(x, routes, gate_up, activated, y, cutter.used)
 
 
 def _size(tokens: int, sizes: Sizes) -> int:
@@ -111,4 +124,4 @@ def _size(tokens: int, sizes: Sizes) -> int:
 
 
 def _bounded_size(tokens: int, sizes: Sizes) -> int:
-    return max(min(_size(tokens, sizes), MAX_BYTES), _size(1, sizes)) if tokens and all(sizes) else 0
+    return max(min(_size(tokens, sizes), MAX_BYTES), _size(1, sizes)) if tokens and all(sizes[:4]) else 0

@@ -1,0 +1,146 @@
+"""Building a group: the ranks compare their settings, and choose a transport together."""
+
+import contextlib
+import functools
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from anygemm.core import settings
+from anygemm.core.errors import ArgumentError, SlowPathError, bad_argument
+from anygemm.core.formats import check_lengths
+from anygemm.experts.parallel.all_to_all import AllToAll
+from anygemm.experts.parallel.launch import Memory
+from anygemm.experts.parallel.symmetric import SymmetricMemory
+from anygemm.experts.parallel.transport import Transport
+from anygemm.experts.parallel.wire import Wire
+from anygemm.experts.routing import check_expert_count
+from anygemm.runtime.operation import warn_once
+
+NAME = "ExpertGroup"
+TRANSPORTS = ("symmetric_memory", "all_to_all")
+SHARING = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
+
+
+def choose_device(device: torch.device | str | int | None) -> torch.device:
+    chosen = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    if chosen.type == "cuda" and chosen.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if chosen.type == "cpu" else chosen
+
+
+def agree(process_group: dist.ProcessGroup, device: torch.device, given: dict[str, Any]) -> Wire:
+    """Compare first and check after, so that every rank gets the same error."""
+    texts = {name: str(value) for name, value in given.items()} | {"the device's type": device.type}
+    everyone = _gather(process_group, device, texts)
+    for name, first in everyone[0].items():
+        for rank, theirs in enumerate(everyone):
+            if theirs[name] != first:
+                actual = f"{first} on rank 0 and {theirs[name]} on rank {rank}"
+                raise bad_argument(NAME, name, "be the same on all ranks", actual)
+    if given["transport"] not in ("auto", *TRANSPORTS):
+        raise bad_argument(NAME, "transport", f"be one of auto, {', '.join(TRANSPORTS)}", repr(given["transport"]))
+    experts, top_k, hidden, capacity = (
+        _check_size(name, given[name]) for name in ("num_experts", "top_k", "hidden", "capacity")
+    )
+    wire = Wire(len(everyone), experts, top_k, hidden, capacity, given["the use of BF16"])
+    if experts % wire.ranks:
+        raise bad_argument(NAME, "num_experts", f"be a multiple of the {wire.ranks} ranks", experts)
+    check_expert_count(NAME, wire.local_experts)
+    check_lengths(NAME, "the slots of all ranks", (wire.ranks * capacity * top_k, hidden))
+    return wire
+
+
+def connect(process_group: dist.ProcessGroup, device: torch.device, wire: Wire, wanted: str) -> tuple[str, Transport]:
+    rank = process_group.rank()
+    if wanted != "all_to_all":
+        facts = socket.gethostname(), device.index, settings.current().backend
+        hosts, indices, backends = zip(*_gather(process_group, device, facts), strict=True)
+        obstacle = _out_of_reach(device, hosts, backends)
+        if obstacle is None:
+            memory = _no_peer_access(device, indices) or _allocate(Memory.cut(0, wire).size, device)
+            faults = _gather(process_group, device, memory if isinstance(memory, str) else None)
+            obstacle = next(filter(None, faults), None)
+            if obstacle is None:
+                assert not isinstance(memory, str)
+                return "symmetric_memory", SymmetricMemory(wire, rank, memory, *_share(memory, process_group))
+            if wanted == "auto":
+                _report_fallback(obstacle)
+        if wanted != "auto":
+            raise ArgumentError(f"{NAME}: symmetric memory cannot serve this group, as {obstacle}")
+    return "all_to_all", AllToAll(wire, rank, process_group, device)
+
+
+def _check_size(name: str, value: Any) -> int:
+    if settings.check_count(NAME, name, value) == 0:
+        raise bad_argument(NAME, name, "be at least 1", 0)
+    return int(value)
+
+
+def _gather(process_group: dist.ProcessGroup, device: torch.device, value: Any) -> list[Any]:
+    values = [None] * process_group.size()
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():  # NCCL takes the current.
+        dist.all_gather_object(values, value, process_group)
+    return values
+
+
+def _out_of_reach(device: torch.device, hosts: tuple[str, ...], backends: tuple[str | None, ...]) -> str | None:
+    """Where all-to-all is the expected transport."""
+    if device.type != "cuda":
+        return f"the ranks are on the {device.type.upper()}"
+    if len(set(hosts)) > 1:
+        return "the ranks are on several machines"
+    return "the reference back end is forced" if "reference" in backends else None
+
+
+def _no_peer_access(device: torch.device, indices: tuple[int, ...]) -> str | None:
+    if len(set(indices)) < len(indices) and os.environ.get(SHARING) != "1":
+        return f"several ranks have the same GPU index, which torch allows only with {SHARING}=1"
+    for index in set(indices) - {device.index}:
+        if index >= torch.cuda.device_count() or not torch.cuda.can_device_access_peer(device.index, index):
+            return f"GPU {device.index} cannot access GPU {index}"
+    return None
+
+
+def _allocate(size: int, device: torch.device) -> torch.Tensor | str:
+    """Or say why not. A rank that raised here would leave the others waiting."""
+    import torch.distributed._symmetric_memory as symmetric_memory
+
+    torch.cuda.synchronize(device)  # The memory may be that of a closed group, which kernels are still reading.
+    try:
+        return symmetric_memory.empty(size, dtype=torch.uint8, device=device)
+    except RuntimeError as error:
+        return f"{size} bytes of it could not be allocated ({str(error).splitlines()[0]})"
+
+
+def _share(memory: torch.Tensor, process_group: dist.ProcessGroup) -> tuple[list[int], Any]:
+    """Each rank's address, and the barrier."""
+    import torch.distributed._symmetric_memory as symmetric_memory
+
+    with torch.cuda.device(memory.device):
+        handle = symmetric_memory.rendezvous(memory, process_group)
+    addresses = [handle.get_buffer(rank, memory.shape, memory.dtype).data_ptr() for rank in range(handle.world_size)]
+    milliseconds = max(_timeout(process_group, memory.device) // timedelta(milliseconds=1), 1)
+    return addresses, functools.partial(handle.barrier, channel=0, timeout_ms=milliseconds)
+
+
+def _timeout(process_group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    """Torch has no public way to read it."""
+    try:
+        backend: Any = process_group._get_backend(device)
+        timeout: timedelta = backend.options._timeout
+    except (AttributeError, RuntimeError):
+        return dist.constants.default_pg_timeout
+    return timeout
+
+
+def _report_fallback(obstacle: str) -> None:
+    message = f"{NAME}: {obstacle}, so tokens travel by all-to-all, which no CUDA graph can capture."
+    message += ' Ask for transport="all_to_all" if that is intended.'
+    if settings.current().strict:
+        raise SlowPathError(f"{message} Strict mode makes this an error.")
+    warn_once(message)
