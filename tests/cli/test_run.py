@@ -23,6 +23,7 @@ def install_nvcc(toolkit, release):
     (toolkit / "bin").mkdir(parents=True, exist_ok=True)
     (toolkit / "bin" / "nvcc").write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}'\n")
     (toolkit / "bin" / "nvcc").chmod(0o755)
+    (toolkit / "version.txt").write_text(f"CUDA Version {release}.1")
 
 
 @pytest.fixture
@@ -134,6 +135,25 @@ def test_a_check_for_nvcc_that_would_fail_is_named(start, gpu, release, refusing
     assert [name for name in ("vllm", "transformers") if f"--skip-nvcc-check {name}" in started.warnings] == refusing
     assert ("VLLM_USE_DEEP_GEMM" in started.set) == ("vllm" not in refusing)
     assert "CUDA_HOME" not in started.set
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("README", "", "transformers cannot read the release"),
+        ("include/cuda.h", "#define CUDA_VERSION 12020\n", "wants nvcc 12.3 and finds 12.2"),
+        ("version.json", '{"cuda": {"version": "13.0.1"}, "cuda_nvcc": {"version": "11.8.2"}}', "finds 11.8"),
+    ],
+)
+def test_transformers_reads_the_release_from_files(start, tmp_path, name, text, words):
+    """So a wrapper of nvcc in /usr/local/bin passes vLLM's check, and fails this one."""
+    install_nvcc(tmp_path / "cuda", "13.0")
+    (tmp_path / "cuda" / "version.txt").unlink()
+    (tmp_path / "cuda" / "include").mkdir()
+    (tmp_path / "cuda" / name).write_text(text)
+    started = start(release=None)
+    assert words in started.warnings
+    assert "vllm" not in started.warnings
 
 
 def test_nvcc_is_found_on_the_path_unless_a_toolkit_is_named(start, tmp_path):
