@@ -16,9 +16,11 @@ from anygemm.bench.host_time import HostTime
 from anygemm.bench.indexer import Paged, Prefill
 from anygemm.bench.key_cache import GatherKeys, StoreKeys
 from anygemm.bench.moe import Moe
+from anygemm.bench.moe_group import MoeInGroup
 from anygemm.bench.moe_steps import Activate, Permute, Unpermute
 from anygemm.bench.quantization import Quantization
 from anygemm.bench.random_shapes import draw_cases
+from anygemm.bench.replay import EngineReplay
 from anygemm.bench.weight_gradients import KGrouped, WeightGradient
 from anygemm.core.errors import AnygemmError, bad_argument
 
@@ -76,6 +78,7 @@ FAMILIES: dict[str, list[Case]] = {
     "bf16-k-grouped": [KGrouped(8, 4096, 7168, 4096, is_bf16=True)],
     "prenorm": prenorm.CASES,
     "moe": [Moe(*shape) for shape in _LAYERS],
+    "moe-group": [MoeInGroup(*shape) for shape in _LAYERS],
     "moe-steps": [
         Permute(4096, 256, 8, 7168),
         *(Activate(4096, 256, 8, 2048, kind) for kind in ("row_experts", "ends", "counts")),
@@ -95,8 +98,9 @@ FAMILIES: dict[str, list[Case]] = {
     "random": draw_cases(seed=0),
     "scaling": scaling.CASES,
     "cold-sweep": [ColdSweep(16384, 4096, 7168)],
+    "replay": [EngineReplay("vLLM"), EngineReplay("SGLang")],
 }
-ONLY_WHEN_NAMED = ("random", "scaling", "cold-sweep")  # They take DeepGEMM minutes, or need much memory.
+ONLY_WHEN_NAMED = ("random", "scaling", "cold-sweep", "replay")  # They take minutes, or need much memory.
 
 
 def select_cases(

@@ -14,7 +14,13 @@ from anygemm.core import settings
 from anygemm.core.errors import AnygemmError, bad_argument
 from anygemm.runtime.backends import choose_backend, planning_device
 
-PEERS = {"deepgemm": "DeepGEMM", "cublaslt": "cuBLASLt", "bf16": "torch BF16", "fp32": "torch FP32 scores"}
+PEERS = {
+    "deepgemm": "DeepGEMM",
+    "cublaslt": "cuBLASLt",
+    "bf16": "torch BF16",
+    "fp32": "torch FP32 scores",
+    "local": "local layer",
+}
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,7 @@ def peer_kinds(names: Sequence[str]) -> list[str]:
 
 
 def why_unavailable(peer: Library, device: torch.device) -> str | None:
-    if peer.kind not in ("bf16", "fp32") and (device.type != "cuda" or torch.version.hip):
+    if peer.kind not in ("bf16", "fp32", "local") and (device.type != "cuda" or torch.version.hip):
         return "it needs an NVIDIA GPU"
     return why_no_deepgemm() if peer.kind == "deepgemm" else None
 
