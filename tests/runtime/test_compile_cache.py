@@ -21,14 +21,24 @@ plan = planning.plan(anygemm.quantize, planning.empty(4, 128))
 assert compiler.compile_call(plan.steps[0], plan.device).code.startswith(b"\\x7fELF")
 print("compiled" if compiled else "cached")
 """
+COMPILE_AHEAD = """
+import threading, torch, anygemm, planning
+from anygemm.runtime import compiler
+plans = [planning.plan(anygemm.quantize, planning.empty(4, 128, dtype=d)) for d in (torch.float32, torch.half)]
+calls, device = [plan.steps[0] for plan in plans], plans[0].device
+compiler.compile_ahead([calls[0]._replace(kernel="anygemm:absent"), *calls, *calls], device)
+assert threading.active_count() == 1
+alone, compiler._compile = [compiler._compile(call, device) for call in calls], None
+print([compiler.compile_call(call, device) for call in calls] == alone)
+"""
 
 
-def start(source=SOURCE, **variables):
+def start(source=SOURCE, script=COMPILE, **variables):
     unset = ("TRITON_INTERPRET", "ANYGEMM_CACHE_DIR", "DG_JIT_CACHE_DIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR")
     environment = {name: value for name, value in os.environ.items() if name not in unset}
     environment["PYTHONPATH"] = os.pathsep.join([str(source.parent), str(TESTS), os.environ.get("PYTHONPATH", "")])
     environment |= {name: str(value) for name, value in variables.items()}
-    return subprocess.Popen([sys.executable, "-c", COMPILE], env=environment, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen([sys.executable, "-c", script], env=environment, stdout=subprocess.PIPE, text=True)
 
 
 def outcome(process):
@@ -52,6 +62,12 @@ def test_racing_processes_leave_one_file_that_survives_a_move(tmp_path):
 def test_compiling_needs_no_home_and_no_program_on_the_path(tmp_path):
     (tmp_path / "file").touch()  # Not even root can make a folder inside a file.
     assert outcome(start(HOME=tmp_path / "file", PATH=tmp_path)) == "compiled"
+
+
+@pytest.mark.parametrize("folder", ["cache", "file/cache"])
+def test_kernels_compiled_side_by_side_are_the_same_and_are_kept_even_with_no_disk(tmp_path, folder):
+    (tmp_path / "file").touch()
+    assert outcome(start(script=COMPILE_AHEAD, ANYGEMM_CACHE_DIR=tmp_path / folder)) == "True"
 
 
 @pytest.fixture

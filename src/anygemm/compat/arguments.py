@@ -11,6 +11,7 @@ from anygemm.core.formats import FP4_DTYPES, FP4_PAIRS, FP8, check_dtype, descri
 from anygemm.core.views import View
 from anygemm.gemm.problem import Factor, Unscaled
 from anygemm.quant import e2m1
+from anygemm.runtime.foresight import Foresight
 from anygemm.runtime.operation import Operation, Planner
 from anygemm.runtime.plan import Plan
 
@@ -26,11 +27,12 @@ def define(
     planner: Planner,
     adapt: Callable[..., tuple[Hashable, ...]],
     is_scaled: bool = True,
+    foresight: Foresight | None = None,
 ) -> Operation:
     """A GEMM whose tensors are a, its scales, b, its scales, d and `more_tensors`. BF16 operands' scales are None."""
     a, b = ("the data of a", "the data of b") if is_scaled else ("a", "b")
     names, optional = (a, _SCALES[0], b, _SCALES[1], "d", *more_tensors), ("c",) if is_scaled else ("c", *_SCALES)
-    return Operation(name, names, planner, optional, writes=("d",), adapt=adapt)
+    return Operation(name, names, planner, optional, writes=("d",), adapt=adapt, foresight=foresight)
 
 
 def refuse_given(operation: str, **unsupported: object) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from anygemm.compat import sequels
 from anygemm.compat.arguments import (
     Sharing,
     define,
@@ -25,11 +26,13 @@ from anygemm.gemm.functions import plan_gemm
 from anygemm.gemm.problem import Gaps
 from anygemm.runtime.plan import Plan
 
+_FORESIGHT = {"nt": sequels.DENSE}  # Engines sweep no other order.
+
 
 def _define_fp8(order: str) -> Callable[..., None]:
     """`order` has a letter for a and one for b. "nt" is K last in both."""
     name = f"fp8_gemm_{order}"
-    operation = define(name, ("c",), functools.partial(_plan, order), with_sharing)
+    operation = define(name, ("c",), functools.partial(_plan, order), with_sharing, foresight=_FORESIGHT.get(order))
 
     def gemm(
         a: Pair,
@@ -71,7 +74,7 @@ def _define_fp8(order: str) -> Callable[..., None]:
 
 def _define_bf16(order: str) -> Callable[..., None]:
     name = f"bf16_gemm_{order}"
-    operation = define(name, ("c",), functools.partial(_plan, order), with_sharing, is_scaled=False)
+    operation = define(name, ("c",), functools.partial(_plan, order), with_sharing, False, _FORESIGHT.get(order))
 
     def gemm(
         a: torch.Tensor,

@@ -1,12 +1,14 @@
 """The indexer's logits under DeepGEMM's names, in the calling conventions of upstream, vLLM and SGLang."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from anygemm.compat import sequels
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.settings import get_num_sms
 from anygemm.core.errors import ArgumentError, bad_argument
@@ -288,5 +290,9 @@ get_mqa_logits_metadata_legacy = get_mqa_logits_metadata
 
 _fp8_prefill = Operation("fp8_mqa_logits", _PREFILL_TENSORS, _plan_prefill, (Q_SCALES,), results=_prefill_results)
 _mixed_prefill = Operation("fp8_fp4_mqa_logits", _PREFILL_TENSORS, _plan_prefill, (Q_SCALES,), results=_prefill_results)
-_fp8_paged = Operation("fp8_paged_mqa_logits", _PAGED_TENSORS, _plan_paged, (Q_SCALES,), results=_paged_results)
-_mixed_paged = Operation("fp8_fp4_paged_mqa_logits", _PAGED_TENSORS, _plan_paged, (Q_SCALES,), results=_paged_results)
+_define_paged = functools.partial(
+    Operation, tensor_names=_PAGED_TENSORS, planner=_plan_paged, optional=(Q_SCALES,), results=_paged_results
+)
+# SGLang calls the first. Of those that call the second, vLLM takes its prefill's logits compressed.
+_fp8_paged = _define_paged("fp8_paged_mqa_logits", foresight=sequels.after_decode(_fp8_prefill, [False]))
+_mixed_paged = _define_paged("fp8_fp4_paged_mqa_logits", foresight=sequels.after_decode(_mixed_prefill, [False, True]))

@@ -1,5 +1,7 @@
 """Integer arithmetic for sizes."""
 
+import math
+
 
 def ceil_div(x: int, y: int) -> int:
     return (x + y - 1) // y
@@ -30,3 +32,9 @@ def lowest_bit(x: int) -> int:
 def reciprocal(divisor: int) -> int:
     """The r for which `x // divisor == (x * r) >> 62` holds for every x and divisor below 2^31."""
     return ceil_div(1 << 62, divisor)
+
+
+def rising(first: float, last: float, steps_an_octave: int) -> list[float]:
+    """A geometric series, for sampling sizes."""
+    steps = round(math.log2(last / first) * steps_an_octave)
+    return [first * 2 ** (step / steps_an_octave) for step in range(steps + 1)]

@@ -45,6 +45,7 @@ _Items = tuple[tuple[str, Any], ...]
 _configured: _Items = ()
 _configuring = threading.Lock()
 _overridden: ContextVar[_Items] = ContextVar("anygemm_settings", default=())
+_latest: tuple[Hashable, Settings] = (None, Settings())  # The last fingerprint that `current` met, and its answer.
 
 # `os.environ.get` costs about a microsecond for an unset name; the dictionary behind it does not.
 _environment = getattr(os.environ, "_data", os.environ)
@@ -52,14 +53,19 @@ _encode = str if _environment is os.environ else os.environ.encodekey
 _BACKEND, _ARCH, _STRICT = map(_encode, ("ANYGEMM_BACKEND", "ANYGEMM_ARCH", "ANYGEMM_STRICT"))
 
 
-def fingerprint() -> Hashable:
+def fingerprint() -> tuple[Any, ...]:
     """A cheap value that changes whenever `current()` does."""
     read = _environment.get
     return _configured, _overridden.get(), read(_BACKEND), read(_ARCH), read(_STRICT)
 
 
 def current() -> Settings:
-    return Settings(**{**_from_environment(), **dict(_configured), **dict(_overridden.get())})
+    global _latest
+    known, found = _latest
+    if (now := fingerprint()) != known:
+        found = Settings(**{**_from_environment(), **dict(now[0]), **dict(now[1])})
+        _latest = now, found
+    return found
 
 
 def configured() -> Settings:

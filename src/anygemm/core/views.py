@@ -64,6 +64,8 @@ class View(NamedTuple):
 
     def flattened(self, keep: int) -> "View | None":
         """Merge all but the last `keep` axes into one, or give None where the strides do not allow that."""
+        if len(self.shape) == keep + 1 and self.shape[0] != 1:
+            return self
         missing = max(keep - self.ndim, 0)
         shape, strides = (1,) * missing + self.shape, (0,) * missing + self.strides
         axes = [axis for axis in zip(shape[:-keep], strides[:-keep], strict=True) if axis[0] != 1]

@@ -6,7 +6,6 @@ changes the small kernels around it is tried on a few.
 """
 
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -19,22 +18,16 @@ from anygemm.compat.einsums import fp8_einsum
 from anygemm.compat.prenorm import tf32_hc_prenorm_gemm
 from anygemm.core.device import Device
 from anygemm.core.formats import FP4, FP8, INDEX_DTYPES, MX_BLOCK, PACKED_UE8M0, SCALES_PER_WORD, UE8M0, Quantized
-from anygemm.core.integers import align, ceil_div
+from anygemm.core.integers import align, ceil_div, rising
 from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Prenorm, SparseAttention, Weight
 
 Call = Callable[[], object]
 
-
-def _rising(first: float, last: float, steps_an_octave: int) -> list[float]:
-    steps = round(math.log2(last / first) * steps_an_octave)
-    return [first * 2 ** (step / steps_an_octave) for step in range(steps + 1)]
-
-
 _TYPICAL_ROWS = 4096
 _FEW_ROWS = (_TYPICAL_ROWS, 1, 2, 17)
-_ROWS = (*_FEW_ROWS, *range(16, 512, 16), *sorted({align(int(rows), 64) for rows in _rising(512, 1 << 18, 24)}))
-_TOKENS = (_TYPICAL_ROWS, *sorted({int(tokens) for tokens in _rising(1, 1 << 15, 12)}))
-_EXPERT_ROWS = (0, *_rising(1 / 64, 1 << 15, 12))
+_ROWS = (*_FEW_ROWS, *range(16, 512, 16), *sorted({align(int(rows), 64) for rows in rising(512, 1 << 18, 24)}))
+_TOKENS = (_TYPICAL_ROWS, *sorted({int(tokens) for tokens in rising(1, 1 << 15, 12)}))
+_EXPERT_ROWS = (0, *rising(1 / 64, 1 << 15, 12))
 _PAGE_SIZES = (64, 32)
 _QUERIES = range(1, 9)  # Of a request: its token and the speculated ones.
 _CONTEXTS = (1 << 17, 1024, 3 << 11, 3 << 12, 3 << 13)  # Selection changes its kernels at powers of two.

@@ -5,6 +5,8 @@ Those interfaces are imported at their use, so that a release without them can f
 
 import os
 import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import triton
@@ -42,34 +44,38 @@ def compile_kernel(
     options: dict[str, Any],
     extension: Extension | None,
     device: Device,
+    turn: Callable[[str], AbstractContextManager[object]],
 ) -> tuple[dict[str, Any], str, bytes]:
     """Run Triton's stages one by one and return its metadata, the PTX if any, and the machine code.
 
     `triton.compile` would do this through Triton's cache, which raises when it is full, read-only or corrupt.
+    Each part of the compiler is entered through its `turn`, so threads overlap but are never in the same one.
     """
-    from triton._C.libtriton import ir
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler.compiler import ASTSource, make_backend
+    with turn("front end"):
+        from triton._C.libtriton import ir
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler.compiler import ASTSource, make_backend
 
-    if function.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource as ASTSource
+        if function.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource as ASTSource
 
-    source = ASTSource(function, signature, constants, attributes)
-    target = GPUTarget("cuda" if device.kind == "nvidia" else "hip", device.arch, device.warp_size)
-    backend = make_backend(target)
-    parsed = backend.parse_options(options)
-    stages: dict[str, Any] = {}
-    backend.add_stages(stages, parsed, source.language)
-    context = ir.context()
-    ir.load_dialects(context)
-    backend.load_dialects(context)
-    module = source.make_ir(
-        target, parsed, backend.get_codegen_implementation(parsed), backend.get_module_map(), context
-    )
+        source = ASTSource(function, signature, constants, attributes)
+        target = GPUTarget("cuda" if device.kind == "nvidia" else "hip", device.arch, device.warp_size)
+        backend = make_backend(target)
+        parsed = backend.parse_options(options)
+        stages: dict[str, Any] = {}
+        backend.add_stages(stages, parsed, source.language)
+        context = ir.context()
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        module = source.make_ir(
+            target, parsed, backend.get_codegen_implementation(parsed), backend.get_module_map(), context
+        )
     metadata = {"target": target, **vars(parsed)}
     outputs = {}
     for name, stage in stages.items():
-        module = stage(module, metadata)
+        with turn("assembler" if name == "cubin" else "passes"):
+            module = stage(module, metadata)
         if name == "ptx" and extension:
             module = _extend(module, extension)
         outputs[name] = module

@@ -1,12 +1,14 @@
 """Compile a kernel call for a device, with no GPU and no C compiler, through our own disk cache."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
 import pkgutil
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,16 +37,13 @@ _POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float64: "*fp64",
 }
-_compiling = threading.Lock()  # Triton's front end is not known to be safe across threads.
+_THREADS = 4  # One for each part of the compiler, and one that waits for the front end.
 
-
-def _renew_lock() -> None:
-    global _compiling
-    _compiling = threading.Lock()
-
+_locks: dict[str, threading.Lock] = {}  # For each kernel, and for each part of the compiler.
+_unsaved: dict[str, "Binary"] = {}  # Compiled ahead, and refused by the disk.
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)  # The thread that held it does not exist in the child.
+    os.register_at_fork(after_in_child=_locks.clear)  # The threads that held them do not exist in the child.
 
 
 class Parameter(NamedTuple):
@@ -63,12 +62,14 @@ class Binary(NamedTuple):
     code: bytes
 
 
+_I32, _I64, _FP32, _ABSENT = map(Parameter, ("i32", "i64", "fp32", "constexpr"))
+_PLAIN = {int: _I32, bool: _I32, Long: _I64, float: _FP32, type(None): _ABSENT}
+
+
 def parameter(argument: Any) -> Parameter:
+    if plain := _PLAIN.get(type(argument)):  # Most are, and each new row count asks for dozens.
+        return plain
     match argument:
-        case int():
-            return Parameter("i32")
-        case Long():
-            return Parameter("i64")
         case Pointer(view, hinted):
             return Parameter(_POINTER_TYPES[view.dtype], releases.MULTIPLE_OF_16 if hinted and view.aligned else None)
         case TensorMap(symbol):
@@ -77,16 +78,16 @@ def parameter(argument: Any) -> Parameter:
             return Parameter("constexpr", constant=1)
         case Hinted(value, wide):
             return Parameter("i64" if wide else "i32", None if value % 16 else releases.MULTIPLE_OF_16)
+        case int():
+            return _I32
         case float():
-            return Parameter("fp32")
-        case None:
-            return Parameter("constexpr")
+            return _FP32
     raise TypeError(f"{argument!r} is not a kernel argument")
 
 
 def variant(call: KernelCall, device: Device) -> Hashable:
     """Equal for two calls exactly when they share machine code."""
-    parameters = tuple(parameter(argument) for _, argument in leaves(call.arguments.values()))
+    parameters = tuple(map(parameter, call.flat_arguments))
     options = call.warps, call.extra_warps, call.stages, call.registers
     return call.kernel, parameters, tuple(call.constants.items()), options, device.arch
 
@@ -105,14 +106,41 @@ def _cache_key(call: KernelCall, device: Device) -> str:
 
 def compile_call(call: KernelCall, device: Device) -> Binary:
     key = _cache_key(call, device)
-    with _compiling:
+    with _turn(key):
+        if key in _unsaved:
+            return _unsaved.pop(key)
         if (stored := disk_cache.read(key)) is not None:
             header, _, code = stored.partition(b"\n")
             return Binary(**json.loads(header), code=code)
         binary = _compile(call, device)
-    fields = {name: value for name, value in binary._asdict().items() if name != "code"}
-    disk_cache.write(key, json.dumps(fields).encode() + b"\n" + binary.code)
+        fields = {name: value for name, value in binary._asdict().items() if name != "code"}
+        disk_cache.write(key, json.dumps(fields).encode() + b"\n" + binary.code)
     return binary
+
+
+def compile_ahead(calls: Iterable[KernelCall], device: Device) -> None:
+    """Compile side by side, and wait. A kernel that fails here is left for the call that needs it to report.
+
+    Triton's front end is Python and takes half of the time. The rest releases the GIL, and hides behind it.
+    """
+
+    def prepare(call: KernelCall) -> None:
+        binary = compile_call(call, device)
+        if not is_cached(call, device):
+            _unsaved[_cache_key(call, device)] = binary
+
+    pool = ThreadPoolExecutor(_THREADS, "anygemm-compile")
+    try:
+        with contextlib.suppress(RuntimeError):  # No thread can be started, so each kernel is compiled at its use.
+            for call in {variant(call, device): call for call in calls}.values():
+                pool.submit(prepare, call)
+        pool.shutdown()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _turn(name: str) -> threading.Lock:
+    return _locks.setdefault(name, threading.Lock())
 
 
 def _compile(call: KernelCall, device: Device) -> Binary:
@@ -121,15 +149,16 @@ def _compile(call: KernelCall, device: Device) -> Binary:
     parameters = {path: parameter(argument) for path, argument in leaves(call.arguments.values())}
     constants: dict[Any, Any] = {path: p.constant for path, p in parameters.items() if p.type == "constexpr"}
     attributes = {path: [p.attribute] for path, p in parameters.items() if p.attribute}
-    symbols = [item.symbol for _, item in leaves(call.arguments.values()) if isinstance(item, TensorMap)]
+    symbols = [item.symbol for item in call.flat_arguments if isinstance(item, TensorMap)]
     extension = releases.Extension(call.warps + call.extra_warps, symbols) if call.shared_memory else None
     options = {**call.options, "maxnreg": call.registers}
     try:
-        function = pkgutil.resolve_name(call.kernel)
+        with _turn("imports"):
+            function = pkgutil.resolve_name(call.kernel)
         if list(signature) != function.arg_names:
             raise TypeError(f"it takes {function.arg_names}, not {list(signature)}")
         metadata, ptx, code = releases.compile_kernel(
-            function, signature, constants | dict(call.constants), attributes, options, extension, device
+            function, signature, constants | dict(call.constants), attributes, options, extension, device, _turn
         )
     except Exception as error:
         raise KernelError(f"{call.name} did not compile for {device.name}\n{error}") from error

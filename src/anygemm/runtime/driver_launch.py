@@ -15,7 +15,7 @@ from anygemm.core.views import ALIGNMENT
 from anygemm.primitives import releases
 from anygemm.runtime import compiler, driver
 from anygemm.runtime.backends import describe_device
-from anygemm.runtime.kernels import Hinted, KernelCall, Long, Pointer, TensorMap, is_constant, leaves
+from anygemm.runtime.kernels import KernelCall, Pointer, TensorMap, is_constant
 
 _MAP_BYTES = 128
 _MAP_TYPES = {
@@ -36,51 +36,62 @@ class _Loaded(NamedTuple):
 _loaded: dict[Hashable, _Loaded] = {}
 
 
+class _Parameters(NamedTuple):
+    """A launch's parameters as 64-bit words, with the places of those that hold addresses."""
+
+    words: tuple[int, ...]
+    pointers: tuple[tuple[int, int, int], ...]  # Each one's word, slot and offset.
+    maps: tuple[TensorMap, ...]  # They come last, and take no words.
+
+    @classmethod
+    def of(cls, arguments: Sequence[Any]) -> "_Parameters":
+        words: list[int] = []
+        pointers, maps = [], []
+        for value in arguments:
+            if isinstance(value, int):
+                words.append(value)
+            elif isinstance(value, TensorMap):
+                maps.append(value)
+            elif isinstance(value, Pointer):
+                pointers.append((len(words), value.view.slot, value.view.offset))
+                words.append(0)
+            elif isinstance(value, float):
+                words.append(int.from_bytes(struct.pack("<f", value), "little"))
+            elif not is_constant(value):
+                words.append(value.value)
+        return cls((*words, *(0,) * releases.HIDDEN_POINTERS), tuple(pointers), tuple(maps))
+
+
 class _Arguments:
-    """The parameter memory of one launch in progress: a 64-bit word each, and the tensor maps apart."""
+    """The parameter memory of one launch in progress."""
 
     __slots__ = ("address", "config", "maps", "pointers", "stream", "table", "words")
 
-    def __init__(self, values: Sequence[Any], config: Any, addresses: Sequence[int]) -> None:
+    def __init__(self, parameters: _Parameters, config: Any, addresses: Sequence[int]) -> None:
+        words, self.pointers, maps = parameters
         self.config = config
         self.stream = 0
-        self.words = (ctypes.c_uint64 * len(values))()
-        self.table = (ctypes.c_void_p * len(values))()
-        self.address = ctypes.addressof(self.table)
-        self.pointers: list[tuple[int, int, int]] = []
-        self.maps: list[tuple[Any, int, int]] = []
+        self.words = (ctypes.c_uint64 * len(words))()
+        self.words[:] = list(words)
+        self.maps = [(_encode(m, addresses[m.view.slot] + m.view.offset), m.view.slot, m.view.offset) for m in maps]
         first_word = ctypes.addressof(self.words)
-        for index, value in enumerate(values):
-            self.table[index] = first_word + 8 * index
-            if isinstance(value, int):
-                self.words[index] = value
-            elif isinstance(value, (Long, Hinted)):
-                self.words[index] = value.value
-            elif isinstance(value, Pointer):
-                self.pointers.append((index, value.view.slot, value.view.offset))
-            elif isinstance(value, TensorMap):
-                slot, offset = value.view.slot, value.view.offset
-                self.maps.append((_encode(value, addresses[slot] + offset), slot, offset))
-                self.table[index] = self.maps[-1][0].getPtr()
-            else:
-                self.words[index] = int.from_bytes(struct.pack("<f", value), "little")
+        self.table = (ctypes.c_uint64 * (len(words) + len(maps)))()
+        self.table[:] = [*range(first_word, first_word + 8 * len(words), 8), *(m.getPtr() for m, _, _ in self.maps)]
+        self.address = ctypes.addressof(self.table)
 
 
 class DriverLaunch:
-    __slots__ = ("_context", "_function", "_geometry", "_idle", "_index", "_name", "_values")
+    __slots__ = ("_context", "_function", "_geometry", "_idle", "_index", "_name", "_parameters")
 
     def __init__(self, call: KernelCall, target: Device, device: torch.device, dependent: bool) -> None:
         self._name = call.name
         self._index = device.index
         self._context = int(driver.primary_context(device.index))
-        arguments = [value for _, value in leaves(call.arguments.values())]
-        self._values = [value for value in arguments if not is_constant(value)]
-        self._values += [Long(0)] * releases.HIDDEN_POINTERS
-        self._values += [value for value in arguments if isinstance(value, TensorMap)]
+        self._parameters = _Parameters.of(call.flat_arguments)
         key = compiler.variant(call, target), device.index
-        if key not in _loaded:
-            _loaded[key] = _load(call, target, device, self._values)
-        self._function, binary = _loaded[key]
+        if (loaded := _loaded.get(key)) is None:
+            loaded = _loaded[key] = _load(call, target, device)
+        self._function, binary = loaded
         self._geometry = (
             call.grid,
             binary.threads,
@@ -98,7 +109,7 @@ class DriverLaunch:
         try:
             arguments = self._idle.pop()
         except IndexError:
-            arguments = _Arguments(self._values, driver.launch_config(*self._geometry), addresses)
+            arguments = _Arguments(self._parameters, driver.launch_config(*self._geometry), addresses)
         words = arguments.words
         for index, slot, offset in arguments.pointers:
             words[index] = addresses[slot] + offset
@@ -114,21 +125,24 @@ class DriverLaunch:
             driver.check(result, f"launching {self._name}")
 
 
-def _load(call: KernelCall, target: Device, device: torch.device, values: Sequence[Any]) -> _Loaded:
+def _load(call: KernelCall, target: Device, device: torch.device) -> _Loaded:
     binary = compiler.compile_call(call, target)
     card = describe_device(device)
     image = binary.code if target.arch == card.arch else binary.ptx.encode() + b"\0"
     function = driver.load_function(device.index, image, binary.name, card.shared_memory)
-    expected, actual = [_size(value) for value in values], driver.parameter_sizes(device.index, function)
+    expected, actual = _sizes(call), driver.parameter_sizes(device.index, function)
     if expected != actual:
         raise KernelError(f"{call.name} was compiled with parameters of {actual} bytes, not {expected}")
     return _Loaded(function, binary)
 
 
-def _size(value: Any) -> int:
-    if isinstance(value, TensorMap):
-        return _MAP_BYTES
-    return 4 if compiler.parameter(value).type in ("i32", "fp32") else 8
+def _sizes(call: KernelCall) -> list[int]:
+    """The bytes of each parameter."""
+    types = [compiler.parameter(value).type for value in call.flat_arguments if not is_constant(value)]
+    maps = sum(isinstance(value, TensorMap) for value in call.flat_arguments)
+    return (
+        [4 if each in ("i32", "fp32") else 8 for each in types] + [8] * releases.HIDDEN_POINTERS + [_MAP_BYTES] * maps
+    )
 
 
 def _encode(tensor_map: TensorMap, address: int) -> Any:

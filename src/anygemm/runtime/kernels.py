@@ -93,6 +93,14 @@ class KernelCall(NamedTuple):
         return self.kernel.partition(":")[2]
 
     @property
+    def flat_arguments(self) -> list[Any]:
+        """In the order of the kernel's parameters."""
+        flat: list[Any] = []
+        for argument in self.arguments.values():
+            flat += argument if isinstance(argument, tuple) else (argument,)
+        return flat
+
+    @property
     def options(self) -> dict[str, Any]:
         return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,15 +12,19 @@ import torch
 from torch.compiler import is_compiling
 
 from anygemm.core import settings
-from anygemm.core.errors import KernelError, SlowPathError, bad_argument
+from anygemm.core.errors import AnygemmError, KernelError, SlowPathError, bad_argument
 from anygemm.core.formats import check_dense
+from anygemm.core.integers import align
 from anygemm.core.views import ALIGNMENT, View
 from anygemm.runtime import tracing
 from anygemm.runtime.backends import choose_backend, planning_device
+from anygemm.runtime.foresight import Foresight, Sequel
+from anygemm.runtime.kernels import KernelCall
 from anygemm.runtime.plan import Plan
 from anygemm.runtime.program import Program, allocate_results
 
 MAX_PROGRAMS = 8192  # Over all operations; the oldest goes first.
+_KEY_HEAD, _KEY_FIELDS = 3, 5  # Items of a program's key: before the tensors, and for each that is given.
 
 logger = logging.getLogger("anygemm")
 _programs: OrderedDict[Hashable, Program] = OrderedDict()
@@ -49,6 +53,7 @@ class Operation:
             last of `writes` is given.
         adapt: `adapt(tensors, *options)` gives the planner's options at each call, on real tensors and numbers even
             when compiled. It is the place to compare addresses, or to coarsen a hint.
+        foresight: What else to compile once an engine's warm-up sweeps this operation.
     """
 
     def __init__(
@@ -61,6 +66,7 @@ class Operation:
         writes: Sequence[str] = (),
         results: Planner | None = None,
         adapt: Callable[..., tuple[Hashable, ...]] | None = None,
+        foresight: Foresight | None = None,
     ) -> None:
         self.name = name
         self.tensor_names = tensor_names
@@ -69,6 +75,7 @@ class Operation:
         self.writes = writes
         self.results = results
         self.adapt = adapt
+        self.foresight = foresight
         self.is_traceable = bool(writes or results)
         if self.is_traceable:
             tracing.register(self)
@@ -133,48 +140,41 @@ class Operation:
             recording.append(self._plan(tensors, options))
             return allocate_results(recording[-1].results, self._device_of(tensors))
         if program is None:
+            if _compiled and _likeness(key) in _compiled:
+                return ()  # Engines sweep every row count, so a call much like an earlier one is not even planned.
+            program = self._prepare(tensors, options)
             if settings.current().compile_only:
-                return self._compile(tensors, options)
-            program = _programs[tuple(key)] = self._prepare(tensors, options)
+                return _skip(program, key)
+            _programs[tuple(key)] = program
             if len(_programs) > MAX_PROGRAMS:
                 _programs.popitem(last=False)
         return program.run(tensors, pointers)
 
-    def _compile(self, tensors: Sequence[Any], options: tuple[Hashable, ...]) -> Sequence[torch.Tensor]:
-        """Engines sweep every row count, so a call that is much like an earlier one is not even planned."""
-        device = self._device_of(tensors)
-        key = self, settings.fingerprint(), options, device, _likeness(tensors)
-        if key in _compiled:
-            return ()
-        results = self._prepare(tensors, options).empty_results()
-        if not results:
-            if len(_compiled) >= MAX_PROGRAMS:
-                _compiled.clear()
-            _compiled.add(key)
-        return results
-
     def _plan(self, tensors: Sequence[Any], options: Sequence[Hashable]) -> Plan:
+        return self._plan_views(self._device_of(tensors), _views(tensors), options)
+
+    def _plan_views(self, place: torch.device, views: Sequence[View | None], options: Sequence[Hashable]) -> Plan:
         current = settings.current()
-        device = planning_device(self.name, self._device_of(tensors), current)
+        device = planning_device(self.name, place, current)
         backend, reason = choose_backend(self.name, device, current)
-        plan = Plan(self.name, device, current, backend, reason, len(tensors))
+        plan = Plan(self.name, device, current, backend, reason, len(views))
         if _triton_failure and backend != "reference":
             plan.backend, plan.reason = "portable", _triton_failure
             plan.miss_tuned_path(_triton_failure, "Install a Triton release that anygemm supports, or update anygemm")
-        views = [None if tensor is None else View.of(slot, tensor) for slot, tensor in enumerate(tensors)]
         plan.results = tuple(self.planner(plan, *views, *options))
         return plan
 
     def _prepare(self, tensors: Sequence[Any], options: Sequence[Hashable]) -> Program:
         global _triton_failure
-        plan = self._plan(tensors, options)
+        place, views = self._device_of(tensors), _views(tensors)
+        plan = self._plan_views(place, views, options)
         for slow_path in plan.slow_paths:
             if plan.settings.strict:
                 raise SlowPathError(f"{self.name}: {slow_path} Strict mode makes this an error.")
             warn_once(f"{self.name}: {slow_path}")
         through_driver = plan.device.kind == "nvidia" and not _triton_failure
         try:
-            return Program(plan, self._device_of(tensors), through_driver)
+            program = Program(plan, place, through_driver)
         except KernelError as error:
             from anygemm.primitives import releases
 
@@ -183,7 +183,13 @@ class Operation:
             cause = str(error).partition("\n")[0]
             _triton_failure = f"Triton {releases.VERSION} is untested and failed ({cause}), so Triton's launcher runs"
             _triton_failure += " the portable kernels"
-        return self._prepare(tensors, options)
+            return self._prepare(tensors, options)
+        compiles = through_driver and plan.backend != "reference"
+        if compiles and self.foresight and self.foresight.notices_sweep(plan, views):
+            from anygemm.runtime import compiler  # It imports Triton.
+
+            compiler.compile_ahead(_launches(self.foresight.sequels(self, views, options), place), plan.device)
+        return program
 
     def _device_of(self, tensors: Sequence[Any]) -> torch.device:
         """Check that the tensors are dense tensors on one device."""
@@ -200,25 +206,51 @@ class Operation:
         return device
 
 
-def _likeness(tensors: Sequence[torch.Tensor | None]) -> Hashable:
-    """Metadata, with the first tensor's row count and all strides known only as well as the choice of kernels needs."""
-    rows = tensors[0].shape[-2] if tensors[0] is not None and tensors[0].ndim > 1 else -1
-    return _roughly(rows), *(
-        (
-            tuple([None if size == rows else size for size in tensor.shape]),
-            tuple(map(_roughly, tensor.stride())),
-            tensor.dtype,
-            tensor.data_ptr() % ALIGNMENT,
-        )
-        if tensor is not None
-        else None
-        for tensor in tensors
-    )
+def _views(tensors: Sequence[torch.Tensor | None]) -> list[View | None]:
+    return [None if tensor is None else View.of(slot, tensor) for slot, tensor in enumerate(tensors)]
 
 
-def _roughly(count: int) -> int:
-    """Small counts and multiples of 16 stand for themselves, and one count for all that lie between two multiples."""
-    return count if count <= 16 or count % 16 == 0 else count | 15
+def _launches(sequels: Iterable[Sequel], place: torch.device) -> Iterator[KernelCall]:
+    for operation, views, options in sequels:
+        with contextlib.suppress(AnygemmError):  # It is only a guess, and nobody has made that call.
+            yield from (s for s in operation._plan_views(place, views, options).steps if isinstance(s, KernelCall))
+
+
+def _skip(program: Program, key: Sequence[Any]) -> Sequence[torch.Tensor]:
+    """What a call gives with `compile_only` set."""
+    results = program.empty_results()
+    if not results:
+        if len(_compiled) >= MAX_PROGRAMS:
+            _compiled.clear()
+        _compiled.add(_likeness(key))
+    return results
+
+
+def _likeness(key: Sequence[Any]) -> Hashable:
+    """A program's key, with the row count and the strides known only as well as the choice of kernels needs."""
+    first = key[_KEY_HEAD]
+    rows = first[-2] if first and len(first) > 1 else -1
+    like = list(key)
+    index = _KEY_HEAD
+    while index < len(like):
+        if (shape := like[index]) is None:
+            index += 1
+            continue
+        if rows in shape:
+            like[index] = tuple([None if size == rows else size for size in shape])
+            like[index + 1] = _rough_strides(like[index + 1])
+        index += _KEY_FIELDS
+    return _roughly(rows), tuple(like)
+
+
+@functools.lru_cache(maxsize=64)
+def _rough_strides(strides: tuple[int, ...]) -> Hashable:
+    return tuple(map(_roughly, strides))
+
+
+def _roughly(count: int) -> tuple[int, bool]:
+    """Counts that round up alike stand for each other, except that multiples of 16 get kernels of their own."""
+    return align(count, 1 if count <= 16 else 16 if count <= 512 else 64 if count <= 2048 else 256), count % 16 == 0
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
