@@ -1,12 +1,8 @@
 """A cold start: every row count up to M on one weight, in a fresh process with empty caches."""
 
 import math
-import multiprocessing
-import os
-import tempfile
 import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +11,11 @@ import torch
 from anygemm.bench.accuracy import ExpectedProduct
 from anygemm.bench.case import failure_recorded, judge
 from anygemm.bench.dense import Dense, bind
+from anygemm.bench.fresh_start import compiled_kernels, empty_caches, in_fresh_process
 from anygemm.bench.libraries import Library
 from anygemm.bench.report import Result
 from anygemm.bench.timing import synchronize
 from anygemm.core.integers import align
-
-_CACHE_VARIABLES = ("ANYGEMM_CACHE_DIR", "DG_JIT_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 @dataclass(frozen=True)
@@ -41,16 +36,11 @@ class ColdSweep(Dense):
     def measure(self, libraries: Sequence[Library], device: torch.device) -> dict[Library, Result]:
         results: dict[Library, Result] = {}
         for library in libraries:  # One at a time, as they would share the GPU.
-            with (
-                tempfile.TemporaryDirectory(prefix="anygemm-cold-") as caches,
-                ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
-                failure_recorded(results, library),
-            ):
-                results[library] = process.submit(self._sweep, library, device, Path(caches)).result()
+            with empty_caches() as caches, failure_recorded(results, library):
+                results[library] = in_fresh_process(caches, self._sweep, library, device, caches)
         return results
 
     def _sweep(self, library: Library, device: torch.device, caches: Path) -> Result:
-        os.environ.update({name: str(caches / name) for name in _CACHE_VARIABLES})
         a, a_scales, *weight = self.operands(device)
         out = self.output(device).fill_(math.nan)
         calls = [
@@ -65,5 +55,4 @@ class ColdSweep(Dense):
             synchronize(device)
             microseconds = (time.perf_counter() - began) * 1e6
         problem = judge(library, ExpectedProduct((a, a_scales), weight).worst_error([out]))
-        kernels = caches.glob("ANYGEMM_CACHE_DIR/*.kernel" if library.is_ours else "DG_JIT_CACHE_DIR/**/kernel.cubin")
-        return Result(microseconds, problem, kernels_compiled=len(list(kernels)))
+        return Result(microseconds, problem, kernels_compiled=compiled_kernels(library, caches))

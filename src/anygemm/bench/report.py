@@ -27,6 +27,9 @@ class Result:
     plan: str | None = None  # Our back end, kernels and tiles.
     kernels_compiled: int | None = None
     peak_bytes: int | None = None  # Of the scratch memory and results that our call allocates.
+    restart_microseconds: float | None = None  # Of a warm-up that finds its cache full.
+    gpu_microseconds: float | None = None  # Of the kernels that such a warm-up launches.
+    kernels_compiled_in_serving: int | None = None
 
     @property
     def time(self) -> float | None:

@@ -92,6 +92,12 @@ def _print_notes(family: Family) -> None:
         for name, result in row.results.items():
             if result.problem:
                 cases_by_problem[name, result.problem].append(row.case)
+            elif result.time and result.restart_microseconds and result.gpu_microseconds:
+                cold = f"{format_time(result.time)} and {result.kernels_compiled} kernels from an empty cache"
+                warm = f"{format_time(result.restart_microseconds)} from a full one"
+                served = f"kernels compiled in serving: {result.kernels_compiled_in_serving}"
+                say(f"{name} in {row.case}: {cold}; {warm}, with {format_time(result.gpu_microseconds)} of GPU work")
+                say(f"{name} in {row.case}: {served}")
             elif result.time and result.kernels_compiled is not None:
                 say(f"{name}: {format_time(result.time)}, kernels compiled: {result.kernels_compiled}")
     for (name, problem), cases in cases_by_problem.items():

@@ -1,0 +1,88 @@
+"""An engine's start and its first requests, on one layer: from an empty cache, and again from the full one."""
+
+import dataclasses
+import importlib
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import anygemm
+from anygemm.bench.accuracy import ExpectedProduct
+from anygemm.bench.case import Case, failure_recorded, judge
+from anygemm.bench.fresh_start import compiled_kernels, empty_caches, in_fresh_process
+from anygemm.bench.libraries import Library
+from anygemm.bench.replay_engines import ENGINES, Engine, traffic
+from anygemm.bench.replay_layer import Layer
+from anygemm.bench.report import Result
+from anygemm.bench.timing import synchronize
+
+_BATCHES = 300
+_CHECKED_ROWS = 333
+
+
+@dataclass(frozen=True)
+class EngineReplay(Case):
+    engine: str  # A key of `ENGINES`.
+
+    warms_up = False
+
+    @property
+    def label(self) -> str:
+        return self.engine
+
+    def call_once(self, library: Library, device: torch.device) -> None:
+        self._engine(device).warm_up()
+
+    def measure(self, libraries: Sequence[Library], device: torch.device) -> dict[Library, Result]:
+        results: dict[Library, Result] = {}
+        for library in libraries:
+            with empty_caches() as caches, failure_recorded(results, library):
+                cold = in_fresh_process(caches, self._start_and_serve, library, device, caches)
+                restart, gpu = in_fresh_process(caches, self._restart, library, device)
+                results[library] = dataclasses.replace(cold, restart_microseconds=restart, gpu_microseconds=gpu)
+        return results
+
+    def _start_and_serve(self, library: Library, device: torch.device, caches: Path) -> Result:
+        engine = self._engine(device)
+        with library.selected(), anygemm.override(pdl=True):  # Both engines turn it on.
+            microseconds, compiled = _timed(engine.warm_up, device), compiled_kernels(library, caches)
+            for batch in traffic(_BATCHES):
+                engine.forward(batch)
+            late = compiled_kernels(library, caches) - compiled
+            problem = judge(library, _worst_error(engine))
+        return Result(microseconds, problem, kernels_compiled=compiled, kernels_compiled_in_serving=late)
+
+    def _restart(self, library: Library, device: torch.device) -> tuple[float, float]:
+        """The warm-up's time, and that of its launches alone, which a graph gives."""
+        engine, graph = self._engine(device), torch.cuda.CUDAGraph()
+        with library.selected(), anygemm.override(pdl=True):
+            microseconds = _timed(engine.warm_up, device)
+            with torch.cuda.graph(graph):
+                engine.warm_up()
+        return microseconds, min(_timed(graph.replay, device) for _ in range(2))
+
+    def _engine(self, device: torch.device) -> Engine:
+        importlib.import_module("triton")  # An engine has done so by now.
+        layer = Layer(device)
+        layer.ends(1), layer.row_experts(1), layer.prefill(1, 1)  # torch loads each of its kernels at its first use.
+        return ENGINES[self.engine](layer)
+
+
+def _timed(work: Callable[[], object], device: torch.device) -> float:
+    synchronize(device)
+    began = time.perf_counter()
+    work()
+    synchronize(device)
+    return (time.perf_counter() - began) * 1e6
+
+
+def _worst_error(engine: Engine) -> float:
+    weight = engine.layer.linears[0]
+    n, k = weight.data.shape
+    out = engine.layer.result(_CHECKED_ROWS, n).fill_(math.nan)
+    engine.linear(weight, _CHECKED_ROWS)
+    return ExpectedProduct(engine.layer.tokens(_CHECKED_ROWS, k, by_columns=True), weight).worst_error([out])

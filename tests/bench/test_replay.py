@@ -1,0 +1,65 @@
+"""The engines' calls on meta tensors, with the compiler and the driver replaced by a record of what they are asked."""
+
+import collections
+
+import pytest
+import torch
+
+from anygemm import compat
+from anygemm.bench.replay_engines import ENGINES, traffic
+from anygemm.bench.replay_layer import Layer
+from anygemm.core import settings
+from anygemm.core.device import TARGETS
+from anygemm.runtime import compiler, foresight, operation, program
+from planning import empty, pair
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The kernels that were compiled at their use, and those that were compiled ahead."""
+    at_use, ahead = set(), set()
+
+    def prepare(step, plan, *_):
+        at_use.update({compiler.variant(step, plan.device)} - ahead)
+        return lambda *_: None
+
+    def compile_ahead(calls, device):
+        ahead.update({compiler.variant(call, device) for call in calls} - at_use)
+
+    monkeypatch.setattr(program, "_prepare", prepare)
+    monkeypatch.setattr(compiler, "compile_ahead", compile_ahead)
+    monkeypatch.setattr(operation, "_programs", collections.OrderedDict())
+    monkeypatch.setattr(operation, "_compiled", set())
+    monkeypatch.setattr(foresight, "_plans_by_weight", collections.Counter())
+    with settings.scoped(target=TARGETS["sm90"], backend=None, arch=None, strict=True):
+        yield at_use, ahead
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_serving_compiles_nothing_after_the_warm_up(compiled, name):
+    engine = ENGINES[name](Layer(torch.device("meta")))
+    engine.warm_up()
+    at_use, ahead = map(set, compiled)
+    for batch in traffic(100):
+        engine.forward(batch)
+    assert compiled == (at_use, ahead)
+    assert {"hopper_grouped_gemm", "hopper_logits"} <= {kernel.partition(":")[2] for kernel, *_ in ahead}
+
+
+def dense_calls(n, row_counts):
+    for rows in row_counts:
+        compat.fp8_gemm_nt(pair(rows, 7168, (1, 128)), pair(n, 7168, (128, 128)), empty(rows, n, dtype=torch.bfloat16))
+
+
+def test_a_few_calls_wait_for_no_other_kernel(compiled):
+    for n in (512, 4096):
+        dense_calls(n, [*range(1, foresight.SWEEP_LENGTH)] * 2)
+    assert not compiled[1]
+
+
+def test_the_start_of_a_sweep_brings_the_kernels_of_the_rest(compiled):
+    dense_calls(4096, range(1, foresight.SWEEP_LENGTH + 1))
+    at_use = set(compiled[0])
+    dense_calls(4096, range(17, 16385, 48))
+    assert compiled[0] == at_use
+    assert compiled[1]
