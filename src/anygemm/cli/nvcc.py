@@ -31,7 +31,7 @@ def obstacle(checker: Checker, variables: Mapping[str, str], capability: int) ->
     toolkit, oldest = _toolkit(variables), (12, 9)
     nvcc = str(toolkit / "bin" / "nvcc")
     if checker is Checker.VLLM:
-        nvcc = variables.get("DG_JIT_NVCC_COMPILER", variables.get("DJ_JIT_NVCC_COMPILER")) or nvcc
+        nvcc = variables.get("DG_JIT_NVCC_COMPILER", variables.get("DJ_JIT_NVCC_COMPILER", "")) or nvcc
         if not os.access(toolkit, os.F_OK) or shutil.which(nvcc, path=variables.get("PATH")) is None:
             return "finds no nvcc"
         release = _reported_release(nvcc) or oldest
