@@ -35,6 +35,7 @@ def test_doctor_gives_each_layers_shape_and_back_end(run, tmp_path):
     save(tmp_path, V32)
     result = run("doctor --model . --tp 8 --ep 8 --target sm90 --target SM_80")
     assert result.exit_code == 0
+    assert re.findall(r"refuse DeepGEMM's GEMMs on (\w+)", result.output) == ["A100"]
     for backend in ("hopper", "portable"):
         assert f"q_b | (3072, 1536) | 128x128 | {backend}" in lines(result)
         assert f"indexer | 64 heads of 128, top 2048 | {backend}" in lines(result)
