@@ -1,6 +1,5 @@
 """One suite for every back end: the `device` fixture runs a test on each that this machine can run."""
 
-import dataclasses
 import os
 import shutil
 
@@ -15,7 +14,8 @@ if not HAS_GPU:
 torch.set_num_threads(1)  # The workers of pytest-xdist already fill the cores.
 
 import anygemm  # noqa: E402
-from anygemm.runtime.backends import describe_device, is_interpreting  # noqa: E402
+from anygemm.runtime.backends import describe_device  # noqa: E402
+from interpreter import hasten_interpreter  # noqa: E402
 
 hypothesis.settings.register_profile(
     "anygemm",
@@ -50,20 +50,7 @@ def _no_graphs_without_a_memory_pool(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _quick_interpreter(monkeypatch):
-    """Our kernels are many small steps, on which the interpreter spends half its time for nothing."""
-    if not is_interpreting():
-        return
-    import triton.language as tl
-    from triton.runtime import interpreter
-
-    builder, patch_language = interpreter.interpreter_builder, interpreter._patch_lang
-
-    def patch_unless_patched(function):
-        return patch_language(function) if any(tl.core.is_builtin(module.load) for module in (tl, tl.core)) else None
-
-    # It patches the language again at every device function, and works out overflow checks that it then drops.
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_unless_patched)
-    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    hasten_interpreter(monkeypatch)
 
 
 def pytest_collection_modifyitems(items):

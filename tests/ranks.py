@@ -1,10 +1,11 @@
-"""Real processes as ranks. A set starts once and then runs one function after another, as starting costs seconds.
+"""Real processes as ranks. A set starts once and then runs one function after another.
 
     with Ranks(4) as ranks:
         results = ranks.run(function, *arguments, size=2)
 
 `function(group, *arguments)` runs on the first `size` ranks, with a process group of those. It must be at the top level
-of a file under tests/, which each rank loads. Arguments and results are pickled. All ranks share GPU 0 if there is one.
+of a file under tests/, which each rank loads. Arguments and results are pickled. All ranks share GPU 0 if there is one,
+and there a change of size starts them anew.
 """
 
 import contextlib
@@ -19,8 +20,11 @@ import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import pytest
 import torch
 import torch.distributed as dist
+
+from interpreter import hasten_interpreter
 
 TIMEOUT = 90  # Seconds for one function, in which a rank may have to compile its kernels.
 
@@ -31,9 +35,12 @@ class Ranks(contextlib.AbstractContextManager):
 
     def run(self, function, *arguments, size=None, timeout=TIMEOUT):
         """Each rank's result, or None for one that exits with status 0. After an error, the ranks start anew."""
-        if not self._processes:
-            self._start()
         size, deadline, results = size or self.count, time.monotonic() + timeout, {}
+        # Torch 2.11 pairs up symmetric memory by a count for each process, so on a GPU none may sit out.
+        needed = size if torch.cuda.is_available() else self.count
+        if len(self._processes) != needed:
+            self.close()
+            self._start(needed)
         waiting = {pipe: rank for rank, pipe in enumerate(self._pipes[:size])}
         try:
             for pipe in waiting:
@@ -59,12 +66,13 @@ class Ranks(contextlib.AbstractContextManager):
     def __exit__(self, *_):
         self.close()
 
-    def _start(self):
-        context = multiprocessing.get_context("spawn")
+    def _start(self, count):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["anygemm", "pytest"])
         self._folder, self._pipes = tempfile.TemporaryDirectory(), []
-        for rank in range(self.count):
+        for rank in range(count):
             ours, theirs = context.Pipe()
-            arguments = theirs, rank, self.count, self._backend, self._folder.name
+            arguments = theirs, rank, count, self._backend, self._folder.name, dict(os.environ)
             self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)
@@ -81,10 +89,13 @@ class Ranks(contextlib.AbstractContextManager):
         return result
 
 
-def _serve(pipe, rank, count, backend, folder):
+def _serve(pipe, rank, count, backend, folder, environment):
+    os.environ.clear()
+    os.environ.update(environment)
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    hasten_interpreter(pytest.MonkeyPatch())
     if torch.cuda.is_available():
         torch.cuda.set_device(0)
     timeout = timedelta(seconds=TIMEOUT)
