@@ -53,7 +53,7 @@ FUNCTIONS = {name for name, value in vars(compat).items() if callable(value) and
 
 
 def test_each_of_deepgemms_names_is_a_function_or_has_a_reason():
-    assert DEEPGEMM - set(ABSENT) == FUNCTIONS
+    assert DEEPGEMM - set(ABSENT) == FUNCTIONS | {"mega", "_C"}
     assert set(ABSENT) <= DEEPGEMM
     for module, names in ((compat.testing, TESTING), (compat.legacy, LEGACY)):
         assert {name for name in module.__all__ if callable(getattr(module, name))} == names

@@ -40,7 +40,7 @@ def legacy(x, indices):
 
 
 def probes(x):
-    return x + hasattr(compat, "fp8_mega_moe") + 2 * hasattr(compat, "fp8_gemm_nt")
+    return x + hasattr(compat, "nvfp4_mega_moe") + 2 * hasattr(compat, "fp8_gemm_nt")
 
 
 @pytest.mark.parametrize("function", [fp8_casts, fp4_casts, nvfp4_casts, k_grouped_scales, legacy, probes])

@@ -3,7 +3,7 @@
 Engines turn a feature on when they find its name, so a name is here only if it works.
 """
 
-from anygemm.compat import absent, legacy, testing, utils
+from anygemm.compat import _C, absent, legacy, mega, testing, utils
 from anygemm.compat.cublaslt import (
     batched_symm,
     batched_syrk,
@@ -60,6 +60,7 @@ from anygemm.compat.k_grouped import (
     k_grouped_fp8_gemm_nt_contiguous,
     k_grouped_fp8_gemm_tn_contiguous,
 )
+from anygemm.compat.mega import *
 from anygemm.compat.prenorm import tf32_hc_prenorm_gemm
 from anygemm.compat.settings import (
     get_compile_mode,

@@ -3,32 +3,13 @@
 from typing import NoReturn
 
 NAMES_BY_REASON = {
-    "anygemm does not read NVFP4's E4M3 scales": ("cublaslt_nvfp4_gemm_nt",),
-    "anygemm has no Mega MoE": (
-        "MegaMoECombineEpilogue",
+    "anygemm does not read NVFP4's E4M3 scales": (
         "NVFP4SymmBuffer",
-        "SM90SymmBuffer",
-        "SymmBuffer",
-        "bf16_mega_moe",
-        "clamp_fp4_exponent_span_for_sm90_mega_moe",
+        "cublaslt_nvfp4_gemm_nt",
         "fp4_fp4_mega_moe",
-        "fp8_fp4_mega_moe",
-        "fp8_mega_moe",
-        "get_block_m_for_mega_moe",
         "get_block_m_for_nvfp4_mega_moe",
-        "get_symm_buffer_for_mega_moe",
-        "get_symm_buffer_for_sm90_mega_moe",
-        "mega",
-        "mega_moe_pre_dispatch",
-        "mega_moe_pre_dispatch_sm90",
         "nvfp4_mega_moe",
-        "relayout_fp4_weights_for_sm90_mega_moe",
-        "requantize_fp8_weights_for_sm90_mega_moe",
-        "transform_fp4_sf_for_sm90_mega_moe",
-        "transform_fp8_block_sf_for_sm90_mega_moe",
         "transform_scales_for_mega_moe",
-        "transform_weights_for_mega_moe",
-        "transform_weights_for_mega_moe_sm90",
     ),
     "anygemm does not score listed blocks of keys, which DeepGEMM does only on Blackwell": (
         "fp8_fp4_paged_sparse_mqa_logits",
@@ -37,6 +18,7 @@ NAMES_BY_REASON = {
         "get_sparse_mqa_logits_metadata",
     ),
     "anygemm lacks this fused operation, which DeepGEMM has only on Blackwell": (
+        "MegaMoECombineEpilogue",
         "bf16_mega_gate",
         "get_bf16_mega_gate_config",
         "mega_mhc",
@@ -52,7 +34,7 @@ NAMES_BY_REASON = {
         "localize_rows",
     ),
     "anygemm's GEMMs take no epilogue objects, but the dense ones take alpha": ("epilogue",),
-    "anygemm has no native extension, and no compiler to call directly": ("_C", "jit"),
+    "anygemm has no compiler to call directly": ("jit",),
     "anygemm stands for no one release of DeepGEMM, and has a version of its own": ("__version__",),
     "DeepGEMM 2 renamed it fp8_gemm_nt": ("gemm_fp8_fp8_bf16_nt",),
     "DeepGEMM 2 renamed it m_grouped_fp8_gemm_nt_contiguous": ("m_grouped_gemm_fp8_fp8_bf16_nt_contiguous",),

@@ -1,0 +1,236 @@
+"""The Mega MoE calls: anygemm's MoE layer on a buffer's rows, with the weights read in the clients' layouts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from anygemm.compat.mega.buffers import SymmBuffer
+from anygemm.compat.mega.options import BF16_MMA_TYPE, FP8_MMA_TYPES, check_choice, named_activation
+from anygemm.compat.mega.transforms import BLOCK, RUN
+from anygemm.compat.recipes import Recipe
+from anygemm.core.activations import Activation
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import (
+    FP4_DTYPES,
+    FP8,
+    MX_BLOCK,
+    PACKED_UE8M0,
+    UE8M0,
+    Pair,
+    check_dense,
+    check_dtype,
+    split_pair,
+)
+from anygemm.experts.layer import run_layer
+from anygemm.gemm.problem import CHECKPOINT_ORDER, RowOrder
+from anygemm.quant.functions import dequantize, quantize
+
+_Weights = torch.Tensor | Pair
+
+
+class _Layout(NamedTuple):
+    data_dtypes: tuple[torch.dtype, ...]
+    scale_rows: int  # Of data, that share a row of scales. Its columns each cover 128 values.
+    l1_order: RowOrder
+    l2_order: RowOrder = CHECKPOINT_ORDER
+
+
+# Each function's layouts, by the dtype of the scales.
+_Layouts = Mapping[torch.dtype | None, _Layout]
+_FP8: _Layouts = {torch.float32: _Layout((FP8,), BLOCK, RowOrder(RUN))}
+_FP8_FP4: _Layouts = {
+    torch.float32: _Layout((FP8,), BLOCK, RowOrder(RUN, BLOCK)),
+    PACKED_UE8M0: _Layout((FP8, *FP4_DTYPES), 1, RowOrder(RUN, RUN, True), RowOrder(shuffles_scales=True)),
+}
+_BF16: _Layouts = {None: _Layout((torch.bfloat16,), 0, RowOrder(RUN))}
+
+
+def fp8_mega_moe(
+    y: torch.Tensor,
+    l1_weights: Pair,
+    l2_weights: Pair,
+    sym_buffer: SymmBuffer,
+    cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+    recipe: Recipe = (128, 128, 128),
+    activation: str = "swiglu",
+    activation_clamp: float | None = None,
+    fast_math: bool = True,
+    num_tokens_bound: int | None = None,
+) -> None:
+    """SGLang's form of `fp8_fp4_mega_moe`, for weights as `transform_weights_for_mega_moe_sm90` lays them out."""
+    name = "fp8_mega_moe"
+    _check_call(name, y, sym_buffer, FP8_MMA_TYPES)
+    check_choice(name, "recipe", _as_tuple(recipe), ((BLOCK, BLOCK, BLOCK), (1, BLOCK, BLOCK)))
+    gating = named_activation(name, activation, activation_clamp, None, None)
+    _run(name, y, sym_buffer, _FP8, (l1_weights, l2_weights), (None, None), cumulative_local_expert_recv_stats, gating)
+
+
+def fp8_fp4_mega_moe(
+    y: torch.Tensor,
+    l1_weights: Pair,
+    l2_weights: Pair,
+    sym_buffer: SymmBuffer,
+    shared_l1_weights: Pair | None = None,
+    shared_l2_weights: Pair | None = None,
+    cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+    recipe: Recipe | None = None,
+    activation: str = "swiglu",
+    activation_clamp: float | None = None,
+    fast_math: bool = True,
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    num_tokens_for_block_m: int | None = None,
+    *,
+    global_num_tokens: int | None = None,
+) -> None:
+    """Send the buffer's first `len(y)` tokens through their experts on all ranks, and write the sums into `y`.
+
+    Every rank of the buffer's group calls it, with tokens or none.
+
+    Args:
+        y: [tokens, H] in BF16.
+        l1_weights: This rank's experts, a pair of shape [experts, 2I, H] from `transform_weights_for_mega_moe`.
+        l2_weights: Likewise [experts, H, I].
+        shared_l1_weights: Likewise [2S, H], with S = I * `num_shared_experts`, for this rank's own tokens.
+        shared_l2_weights: [H, S].
+        cumulative_local_expert_recv_stats: int32 [experts], to which each one's tokens are added.
+        recipe: If given, it must name the blocks of the buffer's `x_sf`.
+    """
+    name = "fp8_fp4_mega_moe"
+    _check_call(name, y, sym_buffer, FP8_MMA_TYPES)
+    if recipe is not None:
+        is_mx = sym_buffer.x_sf.dtype == PACKED_UE8M0
+        argument = "recipe, as the buffer's x_sf is " + ("packed," if is_mx else "FP32,")
+        check_choice(name, argument, _as_tuple(recipe), ((1, 1, MX_BLOCK if is_mx else BLOCK),))
+    gating = named_activation(name, activation, activation_clamp, activation_alpha, activation_beta)
+    weights = (l1_weights, l2_weights), (shared_l1_weights, shared_l2_weights)
+    _run(name, y, sym_buffer, _FP8_FP4, *weights, cumulative_local_expert_recv_stats, gating)
+
+
+def bf16_mega_moe(
+    y: torch.Tensor,
+    l1_weights: torch.Tensor,
+    l2_weights: torch.Tensor,
+    sym_buffer: SymmBuffer,
+    shared_l1_weights: torch.Tensor | None = None,
+    shared_l2_weights: torch.Tensor | None = None,
+    cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+    activation: str = "swiglu",
+    activation_clamp: float | None = None,
+    fast_math: bool = True,
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    post_expert_norm_gamma: None = None,
+    post_expert_norm_eps: float = 0.0,
+    weight_layout: str = "native",
+) -> None:
+    """`fp8_fp4_mega_moe` with BF16 tokens and weights. Nothing is quantised."""
+    name = "bf16_mega_moe"
+    _check_call(name, y, sym_buffer, (BF16_MMA_TYPE,))
+    check_choice(name, "weight_layout", weight_layout, ("native",))
+    if post_expert_norm_gamma is not None:
+        expected = "be None, as anygemm does not normalise the experts' results"
+        raise bad_argument(name, "post_expert_norm_gamma", expected, type(post_expert_norm_gamma).__name__)
+    gating = named_activation(name, activation, activation_clamp, activation_alpha, activation_beta)
+    weights = (l1_weights, l2_weights), (shared_l1_weights, shared_l2_weights)
+    _run(name, y, sym_buffer, _BF16, *weights, cumulative_local_expert_recv_stats, gating)
+
+
+def _as_tuple(recipe: object) -> object:
+    return tuple(recipe) if isinstance(recipe, list) else recipe
+
+
+def _check_call(operation: str, y: torch.Tensor, buffer: SymmBuffer, mma_types: tuple[str, ...]) -> None:
+    if not isinstance(buffer, SymmBuffer) or buffer.buffer is None:
+        actual = "a destroyed one" if isinstance(buffer, SymmBuffer) else type(buffer).__name__
+        raise bad_argument(operation, "sym_buffer", "be a SymmBuffer", actual)
+    check_choice(operation, "the mma_type of sym_buffer", buffer.mma_type, mma_types)
+    check_dtype(operation, "y", check_dense(operation, "y", y).dtype, (torch.bfloat16,))
+    if y.ndim != 2 or y.shape[1] != buffer.hidden or y.shape[0] > buffer.num_max_tokens_per_rank:
+        expected = f"have at most {buffer.num_max_tokens_per_rank} rows, and {buffer.hidden} columns, like sym_buffer"
+        raise bad_argument(operation, "y", expected, f"shape {list(y.shape)}")
+
+
+def _run(
+    operation: str,
+    y: torch.Tensor,
+    buffer: SymmBuffer,
+    layouts: _Layouts,
+    routed: Sequence[_Weights],
+    shared: Sequence[_Weights | None],
+    statistics: torch.Tensor | None,
+    activation: Activation,
+) -> None:
+    ranks, tokens, hidden = buffer._ranks, y.shape[0], buffer.hidden
+    experts = (len(ranks.local_experts),)
+    w13, w2, orders = _read_experts(operation, "", routed, layouts, experts, hidden, buffer.intermediate_hidden)
+    if statistics is not None:
+        _check_tensor(operation, "cumulative_local_expert_recv_stats", statistics, (torch.int32,), experts)
+    x, addend = _tokens(buffer, tokens), None
+    if shared[0] is not None or shared[1] is not None:
+        if not buffer.num_shared_experts:
+            raise bad_argument(operation, "sym_buffer", "have shared experts, as their weights are given", "none")
+        width = buffer.intermediate_hidden * buffer.num_shared_experts
+        up, down, shared_orders = _read_experts(operation, "shared_", shared, layouts, (), hidden, width)
+        ids, ones = buffer._shared_routing
+        addend = run_layer(x, up, down, ids[:tokens], ones[:tokens], activation=activation, orders=shared_orders)
+    routing = buffer.topk_idx[:tokens], buffer.topk_weights[:tokens]
+    run_layer(
+        x, w13, w2, *routing, ranks, activation=activation, orders=orders, addend=addend, statistics=statistics, out=y
+    )
+
+
+def _tokens(buffer: SymmBuffer, count: int) -> _Weights:
+    x: torch.Tensor = buffer.x[:count]
+    if buffer.x_sf is None:
+        return x
+    scales = buffer.x_sf[:count]
+    if scales.dtype != PACKED_UE8M0:
+        return x, scales
+    # Tokens travel with a scale for each 128 values. A power of two moves only the codes' exponents.
+    return quantize(dequantize((x, scales.view(UE8M0)), torch.bfloat16), power_of_two=True)
+
+
+def _read_experts(
+    operation: str,
+    prefix: str,
+    weights: Sequence[Any],
+    layouts: _Layouts,
+    experts: tuple[int, ...],
+    hidden: int,
+    width: int,
+) -> tuple[_Weights, _Weights, tuple[RowOrder, RowOrder]]:
+    w13, l1 = _read(operation, f"{prefix}l1_weights", weights[0], layouts, (*experts, 2 * width, hidden))
+    w2, l2 = _read(operation, f"{prefix}l2_weights", weights[1], layouts, (*experts, hidden, width))
+    return w13, w2, (l1.l1_order, l2.l2_order)
+
+
+def _read(
+    operation: str, name: str, weight: Any, layouts: _Layouts, shape: tuple[int, ...]
+) -> tuple[_Weights, _Layout]:
+    """Check a weight of `shape` values, and view it as a batch."""
+    if None in layouts:
+        _check_tensor(operation, name, weight, layouts[None].data_dtypes, shape)
+        return _as_batch(weight), layouts[None]
+    (data, scales), (*experts, n, k) = split_pair(operation, name, weight), shape
+    scales_name = f"the scales of {name}"
+    check_dtype(operation, scales_name, check_dense(operation, scales_name, scales).dtype, [*filter(None, layouts)])
+    layout, is_fp4 = layouts[scales.dtype], getattr(data, "dtype", None) in FP4_DTYPES
+    _check_tensor(operation, f"the data of {name}", data, layout.data_dtypes, (*experts, n, k // 2 if is_fp4 else k))
+    _check_tensor(operation, scales_name, scales, (scales.dtype,), (*experts, n // layout.scale_rows, k // BLOCK))
+    if scales.dtype == PACKED_UE8M0 and k == BLOCK and not is_fp4:
+        scales = scales.squeeze(-1).unsqueeze(-1).view(UE8M0)  # One word would be read as one block.
+    return (_as_batch(data), _as_batch(scales)), layout
+
+
+def _as_batch(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.ndim == 3 else tensor[None]
+
+
+def _check_tensor(
+    operation: str, name: str, tensor: Any, dtypes: Sequence[torch.dtype], shape: tuple[int, ...]
+) -> None:
+    check_dtype(operation, name, check_dense(operation, name, tensor).dtype, dtypes)
+    if tensor.shape != shape:
+        raise bad_argument(operation, name, f"have shape {list(shape)} for this sym_buffer", list(tensor.shape))
