@@ -35,7 +35,7 @@ stress: $(VENV)/.extra-test
 memcheck synccheck: $(VENV)/.extra-test
 	$(BIN)/python -m pytest --collect-only -q -k "not reference" $(SANITIZED_TESTS) > $(VENV)/$@.txt
 	grep '^tests/.*::' $(VENV)/$@.txt | PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-		xargs -d '\n' -n 60 -P 8 $(SANITIZER) $(BIN)/python -m pytest -q -p no:cacheprovider $(PYTEST_ARGS)
+		xargs -d '\n' -n 100 -P 8 $(SANITIZER) $(BIN)/python -m pytest -q -p no:cacheprovider $(PYTEST_ARGS)
 
 # Triton's own cache starts empty, as it may hold launchers that were built with a compiler.
 test-without-compiler: $(VENV)/.extra-test

@@ -4,7 +4,8 @@ import torch
 
 import anygemm
 from anygemm import compat
-from depths import Runs, assert_products_of_runs, pair_in_runs
+from calls import ORDERS, transposed
+from depths import Runs, assert_products_of_runs, pair_by_group, pair_in_runs, values_in_runs
 from fp4 import SPREADS, fp4_values, random_fp4, stored
 from gemm.test_prenorm import assert_right
 from groups import assert_grouped_product, grouped_operands
@@ -25,7 +26,11 @@ def linear(draw):
         for (data, scales), layout in zip((x, weight), layouts, strict=True)
     ]
     out = draw.output((m, n))
-    draw.run(anygemm.linear, *operands, out=out)
+    if order := draw.choice((None, None, None, *ORDERS)):
+        a, b = transposed(operands[0], order[0] == "t"), transposed(operands[1], order[1] == "n")
+        draw.run(getattr(compat, f"fp8_gemm_{order}"), a, b, out, recipe=(1, 128, 128))
+    else:
+        draw.run(anygemm.linear, *operands, out=out)
     assert_product(out, x, weight, TOKENS, WEIGHTS)
 
 
@@ -52,7 +57,13 @@ def grouped_linear(kind, draw):
     if draw.chance(0.5):
         case = case._replace(x=(case.x[0], aligned(case.x[1], transposed=True)))
     hint, out = draw.choice((None, draw.size(2000))), draw.output(case.out_shape)
-    draw.run(anygemm.grouped_linear, case.x, case.weight, **case.options, expected_rows=hint, out=out)
+    if hint and kind == "counts":
+        draw.run(compat.m_grouped_fp8_gemm_nt_masked, case.x, case.weight, out, case.layout, hint)
+    elif hint and case.alignment == compat.get_mk_alignment_for_contiguous_layout():
+        gemm = compat.m_grouped_fp8_gemm_nt_contiguous
+        draw.run(gemm, case.x, case.weight, out, case.layout, use_psum_layout=kind == "ends")
+    else:
+        draw.run(anygemm.grouped_linear, case.x, case.weight, **case.options, expected_rows=hint, out=out)
     assert_grouped_product(out, case)
     spoiled = case._replace(layout=draw.spoiled(case.layout, max(case.out_shape[-2], 1)))
     draw.run(anygemm.grouped_linear, case.x, case.weight, **spoiled.options, expected_rows=hint, out=out)
@@ -77,6 +88,32 @@ def k_grouped_linear(draw):
     draw.run(anygemm.k_grouped_linear, x, weight, **{kind: layout}, **options)
     assert_products_of_runs(out, runs, a, b, held)
     draw.run(anygemm.k_grouped_linear, x, weight, **{kind: draw.spoiled(layout, runs.starts[-1])}, **options)
+
+
+def compat_k_grouped_gemm(draw):
+    """Flat FP8 operands, whose groups have row strides of their own, or BF16 ones with K first."""
+    runs, sides = Runs([draw.size(400), *draw.counts(6, 400)]), (draw.size(288, 16), draw.size(288, 16))
+    if draw.chance(0.5):
+        gemm = compat.k_grouped_fp8_gemm_nt_contiguous
+        pairs = [pair_by_group(runs, rows, 128, "cpu", draw.data_seed(), is_flat=True) for rows in sides]
+        operands, values = zip(*pairs, strict=True)
+    else:
+        gemm = compat.k_grouped_bf16_gemm_tn_contiguous
+        values = [values_in_runs(runs, rows, "cpu", draw.data_seed()) for rows in sides]
+        operands = [aligned(side.T) for side in values]
+    held = random_values((len(runs.sizes), *sides), "cpu", dtype=torch.float32)
+    d, ends = draw.output(held.shape, torch.float32).copy_(held), runs.layout("ends", "cpu")
+    draw.run(gemm, *operands, d, None, ends, d, use_psum_layout=True)
+    assert_products_of_runs(d, runs, *values, held)
+    draw.run(gemm, *operands, d, None, draw.spoiled(ends, runs.starts[-1]), d, use_psum_layout=True)
+
+
+def transposed_bf16_gemm(draw):
+    m, n, k = 64 + draw.size(320, 16), draw.size(384, 16), draw.size(512, 16)
+    a, b = (random_values((k, rows), "cpu", draw.data_seed()) for rows in (m, n))
+    d, alpha = draw.output((m, n), torch.float32), draw.uniform(-2, 2)
+    draw.run(compat.bf16_gemm_tn, aligned(a), aligned(b), d, alpha=alpha)
+    assert_plain_product(d, a.T.double() * alpha, b.T)
 
 
 def bf16_gemm(draw):

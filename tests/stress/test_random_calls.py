@@ -37,6 +37,8 @@ OPERATIONS |= {
     function.__name__: function
     for function in (
         gemm_draws.k_grouped_linear,
+        gemm_draws.compat_k_grouped_gemm,
+        gemm_draws.transposed_bf16_gemm,
         gemm_draws.bf16_masked_gemm,
         gemm_draws.fp8_einsum,
         gemm_draws.prenorm_gemm,
