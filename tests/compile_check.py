@@ -125,6 +125,8 @@ def expert_plans(target):
     yield plan(anygemm.activate, rows, activation=anygemm.SiTU(), **options)
     yield plan(anygemm.activate, rows[:256], row_experts=layout, activation=anygemm.SwiGLU(clamp=7), **options)
     yield plan(anygemm.activate, rows.view(256, 16, 4096), counts=layout, power_of_two=True, **options)
+    staged = *pair(4096, 4096, (1, 128)), ids, empty(4096, 8)
+    yield plan(compat.mega_moe_pre_dispatch_sm90, rows, ids, empty(4096, 8), *staged, 0, **options)
 
 
 def hopper_indexer_plans():
