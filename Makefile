@@ -5,6 +5,9 @@ VENV ?= .venv
 HAS_GPU := $(shell { nvidia-smi -L | grep -q '^GPU' || test -e /dev/kfd; } 2>/dev/null && echo 1)
 TORCH ?= $(if $(HAS_GPU),torch>=2.11,torch==2.13.0)
 TRITON_RELEASES ?= 3.6 3.9
+ENGINE_WHEELS ?= vllm sglang aphrodite-engine==0.22.0
+# What their DeepGEMM wrappers import. The rest of their requirements need a GPU, or another torch.
+ENGINE_LIBRARIES ?= aiohttp meteorjson msgspec psutil pybase64 pydantic pyzmq regex requests tqdm transformers
 WHEEL_PYTHONS ?= python3.10 python3.14
 SANITIZER ?= compute-sanitizer --tool $@ --error-exitcode 1 --report-api-errors no --kernel-name-exclude kns=_ZN2at
 SANITIZED_TESTS ?= $(addprefix tests/,gemm quant experts indexer compat nn)
@@ -19,7 +22,7 @@ FIND_TORCH := import pathlib, torch; \
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
 
 .PHONY: demo test lint compile-check clean
-.PHONY: stress memcheck synccheck test-without-compiler wheel-check
+.PHONY: stress memcheck synccheck test-without-compiler wheel-check test-engines
 .SECONDARY:
 
 demo: $(VENV)/.package
@@ -42,6 +45,16 @@ test-without-compiler: $(VENV)/.extra-test
 	bare=$$(mktemp -d) && trap 'rm -rf "$$bare"' EXIT && ln -s "$$(command -v sh)" "$$bare" && \
 	env -u CC -u CXX -u CUDA_HOME -u CUDA_PATH PATH="$$bare" TRITON_CACHE_DIR="$$bare/triton" \
 		$(BIN)/python -m pytest -n auto $(PYTEST_ARGS)
+
+# Against the engines' wheels, unpacked and not installed. It is meant for Python 3.11 and a CPU build of torch.
+test-engines: $(VENV)/.extra-test $(VENV)/engines/.unpacked
+	ANYGEMM_ENGINES=$(VENV)/engines $(BIN)/python -m pytest tests/wheels $(PYTEST_ARGS)
+
+$(VENV)/engines/.unpacked: | $(VENV)/.torch
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --dest $(@D) $(ENGINE_WHEELS)
+	$(BIN)/python tests/wheels/unpack.py $(@D)
+	$(INSTALL) --upgrade --target $(@D)/libraries $(ENGINE_LIBRARIES)
+	@touch $@
 
 # As a user installs it. Each environment takes several gigabytes, and is removed again.
 wheel-check: $(VENV)/.extra-test
