@@ -159,6 +159,12 @@ def prenorm(m):
     return call(compat.tf32_hc_prenorm_gemm, floats(m, K), floats(24, K, dtype=torch.float32), *outputs, 2)
 
 
+def pre_dispatch(name, m, scale_dtype):
+    staged = [floats(2 * m, 256, dtype=FP8), floats(2 * m, 2, dtype=scale_dtype)]
+    staged += [floats(2 * m, 3, dtype=dtype) for dtype in (torch.int64, torch.float32)]
+    return call(getattr(compat, name), floats(m, 256), integers([range(3)] * m), floats(m, 3), *staged, m)
+
+
 def named(make, *names):
     return {name: functools.partial(make, name) for name in names}
 
@@ -218,6 +224,8 @@ COMPAT = {
     "batched_syrk": lambda m: call(compat.batched_syrk, floats(2, m, K), floats(2, m, m)),
     "batched_symm": lambda m: call(compat.batched_symm, floats(N, N), floats(N, m), floats(N, m)),
     "tf32_hc_prenorm_gemm": prenorm,
+    "mega_moe_pre_dispatch_sm90": lambda m: pre_dispatch("mega_moe_pre_dispatch_sm90", m, torch.float32),
+    "mega_moe_pre_dispatch": lambda m: pre_dispatch("mega_moe_pre_dispatch", m, torch.int32),
     "per_token_cast_to_fp8": lambda m: call(compat.per_token_cast_to_fp8, floats(m, K), True, 32, True),
     "per_block_cast_to_fp8": lambda m: call(compat.per_block_cast_to_fp8, floats(m + 128, K), False),
     "per_channel_cast_to_fp8": lambda m: call(compat.per_channel_cast_to_fp8, floats(m + 128, K), True),

@@ -28,14 +28,14 @@ ALIGNMENT = 16
 
 def _plan(plan, x, x_scales, data, scales, ends, out, order, hint):
     a, b = (
-        Unscaled(values) if factors is None else describe_operand("test", "operand", values, factors)
+        Unscaled(values) if factors is None else describe_operand("probe", "operand", values, factors)
         for values, factors in ((x, x_scales), (data, scales))
     )
     plan_grouped(plan, ("x", "weight"), a, b, out, Groups("ends", ends, ALIGNMENT, hint), order=order)
     return ()
 
 
-multiply = Operation("test", ("x", "x_scales", "data", "scales", "ends", "out"), _plan, ("x_scales", "scales"))
+multiply = Operation("probe", ("x", "x_scales", "data", "scales", "ends", "out"), _plan, ("x_scales", "scales"))
 
 
 def stored_weight(form, order, shape, device):

@@ -214,8 +214,8 @@ def _read(
         _check_tensor(operation, name, weight, layouts[None].data_dtypes, shape)
         return _as_batch(weight), layouts[None]
     (data, scales), (*experts, n, k) = split_pair(operation, name, weight), shape
-    scales_name = f"the scales of {name}"
-    check_dtype(operation, scales_name, check_dense(operation, scales_name, scales).dtype, [*filter(None, layouts)])
+    scales_name, dtypes = f"the scales of {name}", [dtype for dtype in layouts if dtype is not None]
+    check_dtype(operation, scales_name, check_dense(operation, scales_name, scales).dtype, dtypes)
     layout, is_fp4 = layouts[scales.dtype], getattr(data, "dtype", None) in FP4_DTYPES
     _check_tensor(operation, f"the data of {name}", data, layout.data_dtypes, (*experts, n, k // 2 if is_fp4 else k))
     _check_tensor(operation, scales_name, scales, (scales.dtype,), (*experts, n // layout.scale_rows, k // BLOCK))

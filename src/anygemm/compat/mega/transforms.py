@@ -149,5 +149,5 @@ def _as_words(operation: str, name: str, scales: torch.Tensor) -> torch.Tensor:
 def _interleave(matrices: torch.Tensor, run: int) -> torch.Tensor:
     """A contiguous copy with runs of the first and of the second half of the rows in turn."""
     plain = matrices.view(torch.uint8) if matrices.itemsize == 1 else matrices  # Torch cannot copy FP4.
-    runs = plain.unflatten(-2, (2, -1, run)).transpose(-4, -3)
+    runs: torch.Tensor = plain.unflatten(-2, (2, -1, run)).transpose(-4, -3)
     return runs.clone(memory_format=torch.contiguous_format).flatten(-4, -2).view(matrices.dtype)
