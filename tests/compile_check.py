@@ -21,7 +21,17 @@ from anygemm.runtime.kernels import KernelCall
 from fp4 import FP4
 from groups import KINDS
 from oracle import FP8
-from planning import empty, paged_tensors, pair, plan, plan_grouped, plan_linear, plan_paged_logits, plan_prefill_logits
+from planning import (
+    empty,
+    paged_tensors,
+    pair,
+    plan,
+    plan_grouped,
+    plan_linear,
+    plan_paged_logits,
+    plan_prefill_logits,
+    plan_shared,
+)
 
 PORTABLE_TARGETS = ("sm80", "sm89", "sm90", "sm100", "sm120", "gfx942")
 WEIGHTS = [(576, 7168), (2112, 7168), (7168, 2048), (4096, 7168), (32768, 512)]
@@ -121,6 +131,10 @@ def expert_plans(target):
     down = empty(32, 256, 256, dtype=FP8), empty(32, 2, 2)
     yield plan(anygemm.moe, rows[:8, :256], weights, down, ids[:8], empty(8, 8), layout, **options)
     yield plan(anygemm.permute, rows, ids, 256, **options)
+    if target in ("sm80", "gfx942"):
+        shared = plan_shared(lambda ranks, tensors: ranks.moe(tensors, anygemm.SwiGLU(), None), 8, target=target)
+        shared.steps = [step for step in shared.steps if isinstance(step, KernelCall) and ".experts." in step.kernel]
+        yield shared
     yield plan(anygemm.permute, pair(4096, 4096, (1, 128)), ids, 256, **options)
     yield plan(anygemm.activate, rows, activation=anygemm.SiTU(), **options)
     yield plan(anygemm.activate, rows[:256], row_experts=layout, activation=anygemm.SwiGLU(clamp=7), **options)
