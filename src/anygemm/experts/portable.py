@@ -76,6 +76,7 @@ def sum_slots(
 ) -> None:
     tokens, columns = out.shape
     tiles = tokens * ceil_div(columns, SUM_COLUMNS)
+    slots = SLOTS if weights else min(next_power_of_two(slot_rows.shape[1]), SLOTS)  # Unweighted slots are ranks.
     span = ceil_div(tiles, SUM_BLOCKS_PER_SM * plan.device.sms)
     arguments = {
         "y": Matrices.vectorised(y),
@@ -93,7 +94,7 @@ def sum_slots(
     call = KernelCall(
         "anygemm.experts.kernels:sum_slots",
         arguments,
-        {"SLOTS": SLOTS, "COLUMNS": SUM_COLUMNS, "ARCH": plan.device.capability},
+        {"SLOTS": slots, "COLUMNS": SUM_COLUMNS, "ARCH": plan.device.capability},
         grid=plan.grid(ceil_div(tiles, span)),
         warps=SUM_WARPS,
         registers=vector_registers(plan, y, columns, SUM_REGISTERS),

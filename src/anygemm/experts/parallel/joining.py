@@ -108,13 +108,14 @@ def _no_peer_access(device: torch.device, indices: tuple[int, ...]) -> str | Non
 
 def _allocate(size: int, device: torch.device) -> torch.Tensor | str:
     """Or say why not. A rank that raised here would leave the others waiting."""
-    import torch.distributed._symmetric_memory as symmetric_memory
+    from torch._C._distributed_c10d import _SymmetricMemory
 
-    torch.cuda.synchronize(device)  # The memory may be that of a closed group, which kernels are still reading.
-    try:
-        return symmetric_memory.empty(size, dtype=torch.uint8, device=device)
+    try:  # Not from torch's pool, which never frees, and may hand two ranks the blocks of different closed groups.
+        memory = _SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device)
     except RuntimeError as error:
         return f"{size} bytes of it could not be allocated ({str(error).splitlines()[0]})"
+    torch.cuda.synchronize(device)  # Torch has cleared it before another rank can write to it.
+    return memory
 
 
 def _share(memory: torch.Tensor, process_group: dist.ProcessGroup) -> tuple[list[int], Any]:
@@ -123,9 +124,8 @@ def _share(memory: torch.Tensor, process_group: dist.ProcessGroup) -> tuple[list
 
     with torch.cuda.device(memory.device):
         handle = symmetric_memory.rendezvous(memory, process_group)
-    addresses = [handle.get_buffer(rank, memory.shape, memory.dtype).data_ptr() for rank in range(handle.world_size)]
     milliseconds = max(_timeout(process_group, memory.device) // timedelta(milliseconds=1), 1)
-    return addresses, functools.partial(handle.barrier, channel=0, timeout_ms=milliseconds)
+    return handle.buffer_ptrs, functools.partial(handle.barrier, channel=0, timeout_ms=milliseconds)
 
 
 def _timeout(process_group: dist.ProcessGroup, device: torch.device) -> timedelta:

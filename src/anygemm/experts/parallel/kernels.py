@@ -56,8 +56,8 @@ def send_tokens(
         elif inbox_scales is not None:
             values, scale = quantize_tile(values.to(tl.float32), floor, 1, BLOCK, False, ARCH)
         row = peers.rank * peers.capacity + token
-        for step in range(peers.ranks):
-            rank = (peers.rank + step) % peers.ranks  # Or all would start with the link to rank 0.
+        for turn in range(peers.rank, peers.rank + peers.ranks):  # Or all would start with the link to rank 0.
+            rank = turn - tl.where(turn < peers.ranks, 0, peers.ranks)
             peer = tl.load(peers.distances + rank)
             is_theirs = (chosen >= rank * local_experts) & (chosen < (rank + 1) * local_experts)
             local = tl.where(is_theirs, chosen - rank * local_experts, -1).to(tl.int32)

@@ -75,7 +75,7 @@ def send(plan: Plan, wire: Wire, tokens: Tokens, memory: Memory, peers: Peers, r
         arguments,
         {"BLOCK": BLOCK, "SLOTS": slots, "COLUMNS": columns, "ARCH": plan.device.capability},
         grid=plan.grid(max(x.shape[0] * ceil_div(wire.hidden, columns), 1)),
-        warps=portable.SPREAD_WARPS,
+        warps=1,  # Each warp would repeat the walk over the ranks.
         summary=f"send each token to the ranks of its experts, {columns} columns at a time",
     )
     plan.launch(call)
