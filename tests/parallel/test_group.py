@@ -177,6 +177,16 @@ def check_formats(process_group, transport):
         assert (statistics - 1).tolist() == slots_received(process_group, group, ids)
 
 
+def check_odd_shapes(process_group, transport):
+    """Rows that kernels cannot load as they are, and leading axes that do not merge."""
+    with joined(process_group, transport, hidden=70) as group:
+        layer = own_layer(group, 4, hidden=70)
+        batched = {name: getattr(layer, name).unflatten(0, (2, 2)) for name in ("x", "topk_ids", "topk_weights")}
+        out = torch.full((2, 2, 70), torch.nan, device=DEVICE).transpose(0, 1)
+        assert run(group, layer._replace(**batched), out=out) is out
+        assert_right(out.flatten(0, 1), layer)
+
+
 def check_steps(process_group, transport):
     with joined(process_group, transport) as group:
         first, second = (own_layer(group, TOKENS[(group.rank + seed) % 4], seed) for seed in (0, 1))
@@ -417,7 +427,9 @@ def test_the_layer(ranks, size, transport, settings):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("check", [check_formats, check_traffic, check_compiling_comes_first, check_refusals])
+@pytest.mark.parametrize(
+    "check", [check_formats, check_odd_shapes, check_traffic, check_compiling_comes_first, check_refusals]
+)
 def test_two_ranks(ranks, check, transport):
     ranks.run(check, transport, size=2)
 

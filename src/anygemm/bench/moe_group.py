@@ -50,10 +50,17 @@ class MoeInGroup(Moe):
 
     @contextlib.contextmanager
     def _group(self, device: torch.device) -> Iterator[anygemm.ExpertGroup]:
-        sizes = {"num_experts": self.local_experts, "top_k": self.top_k, "hidden": self.hidden}
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        from torch._C._distributed_c10d import HashStore  # Not every build of torch has it.
+
+        dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
         try:
-            group = anygemm.ExpertGroup(**sizes, capacity=self.capacity, transport="auto", device=device)
+            group = anygemm.ExpertGroup(
+                num_experts=self.local_experts,
+                top_k=self.top_k,
+                hidden=self.hidden,
+                capacity=self.capacity,
+                device=device,
+            )
             with contextlib.closing(group):
                 yield group
         finally:

@@ -47,7 +47,7 @@ class _Schedule(NamedTuple):
     return_rows: torch.Tensor  # [T, ranks]: that row, or -1.
 
     def split(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
-        return rows.split([sum(trip.sent) for trip in self.trips])
+        return torch.split(rows, [sum(trip.sent) for trip in self.trips])
 
 
 class _WayBack(NamedTuple):

@@ -92,6 +92,8 @@ def _out_of_reach(device: torch.device, hosts: tuple[str, ...], backends: tuple[
     """Where all-to-all is the expected transport."""
     if device.type != "cuda":
         return f"the ranks are on the {device.type.upper()}"
+    if torch.version.hip:
+        return "its kernels need NVIDIA GPUs"
     if len(set(hosts)) > 1:
         return "the ranks are on several machines"
     return "the reference back end is forced" if "reference" in backends else None
