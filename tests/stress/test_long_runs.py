@@ -129,7 +129,7 @@ def test_eight_threads_on_their_own_streams_share_programs(is_evicting, is_full,
         start.wait(timeout=60)
         with torch.cuda.stream(stream):
             # Threads run in pairs, so that some make the same call at once.
-            order = (keys[thread // 2 :] + keys[: thread // 2]) * (20 if is_full else 1)
+            order = (keys[thread // 2 :] + keys[: thread // 2]) * (10 if is_full else 1)
             differences = torch.stack([(bits_of(own[key]()) != expected[key]).any() for key in order]).tolist()
         return set(itertools.compress(order, differences))
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import anygemm
-from anygemm.core import settings
 from anygemm.runtime.backends import is_interpreting
 from groups import KINDS
 from indexing import many_sms
@@ -69,12 +68,18 @@ def run_draw(operation, draw):
         OPERATIONS[operation](draw)
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
-def test_random_calls(device, operation, is_full, first_seed, request):
-    is_slow = is_interpreting() and settings.current().backend != "reference"
+@pytest.fixture(params=OPERATIONS)
+def operation(request):
+    """A fixture, so that the tests are ordered by operation before back end."""
+    return request.param
+
+
+def test_random_calls(operation, device, is_full, first_seed, request):
+    backend = request.node.callspec.params["device"]
+    is_slow = is_interpreting() and backend != "reference"
     default = math.ceil(CALLS / _BACKENDS / len(OPERATIONS)) if is_full else 1 if is_slow else 3
     for seed in range(first_seed, first_seed + (request.config.getoption("--draws") or default)):
-        draw = Draw(f"{request.node.callspec.id} {seed}", device, shrink=4 if is_slow else 1)
+        draw = Draw(f"{backend}-{operation} {seed}", device, shrink=4 if is_slow else 1)
         try:
             run_draw(operation, draw)
         except Exception as error:
