@@ -177,6 +177,20 @@ def check_formats(process_group, transport):
         assert (statistics - 1).tolist() == slots_received(process_group, group, ids)
 
 
+def check_bf16(process_group, transport):
+    class Unquantised(anygemm.ExpertGroup):
+        _is_bf16 = True
+
+    with joined(process_group, transport, Unquantised) as group:
+        layer = own_layer(group, TOKENS[2 * group.rank])
+        whole = [anygemm.dequantize(pair, torch.bfloat16) for pair in (layer.w13, layer.w2)]
+        routing, own = (layer.topk_ids, layer.topk_weights), slice(2 * group.rank, 2 * group.rank + 2)
+        out = run_layer(layer.x, *(weight[own] for weight in whole), *routing, group)
+        with anygemm.override(backend="reference"):
+            expected = run_layer(layer.x, *whole, *routing).double()
+        assert_within(out, expected, expected.abs().amax(1, keepdim=True).expand_as(out) / 32)
+
+
 def check_odd_shapes(process_group, transport):
     """Rows that kernels cannot load as they are, and leading axes that do not merge."""
     with joined(process_group, transport, hidden=70) as group:
@@ -428,7 +442,7 @@ def test_the_layer(ranks, size, transport, settings):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize(
-    "check", [check_formats, check_odd_shapes, check_traffic, check_compiling_comes_first, check_refusals]
+    "check", [check_formats, check_bf16, check_odd_shapes, check_traffic, check_compiling_comes_first, check_refusals]
 )
 def test_two_ranks(ranks, check, transport):
     ranks.run(check, transport, size=2)

@@ -33,7 +33,7 @@ def spread_tokens(
     COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Copy each token to its rows, quantised first unless it has scales. The first tiles label the rows instead."""
+    """Copy each token to its rows, quantised if only those have scales. The first tiles label the rows instead."""
     follow_previous_kernel(ARCH)
     across = tl.cdiv(columns, COLUMNS)
     if arrivals is not None:
@@ -51,14 +51,17 @@ def spread_tokens(
             if arrivals is not None:
                 token = arrival_row(arrivals, token)
             values = tl.load(address(x, 0, token, column), column < columns, other=0)
-            if x_scales is None:
+            if scales is None:
+                codes = values
+            elif x_scales is None:
                 codes, scale = quantize_tile(values.to(tl.float32), floor, 1, BLOCK, False, ARCH)
             else:
                 codes = values
                 scale = tl.load(address(x_scales, 0, token >> token_shift, block), block < scale_columns)
             for following in range(SLOTS, top_k + SLOTS, SLOTS):
                 tl.store(address(data, 0, rows, column), codes, (rows >= 0) & (column < columns))
-                tl.store(address(scales, 0, rows, block), scale, (rows >= 0) & (block < scale_columns))
+                if scales is not None:
+                    tl.store(address(scales, 0, rows, block), scale, (rows >= 0) & (block < scale_columns))
                 rows = tl.load(own_rows + following + slot, following + slot < top_k, other=-1)
 
 

@@ -26,12 +26,13 @@ def spread(
     plan: Plan,
     x: View | Operand,
     routes: Routes,
-    out: Operand,
+    out: View | Operand,
     row_experts: View | None,
     scheme: Scheme,
     arrivals: Arrivals | None,
 ) -> None:
-    """`scheme` is for an `x` that is not quantised yet."""
+    """`scheme` is for an `x` that is not quantised yet, where `out` is."""
+    data, scales = out[:2] if isinstance(out, Operand) else (out, None)
     values, x_scales, (token_block, block) = x if isinstance(x, Operand) else (x, None, scheme.block)
     (tokens, columns), (experts,), rows = values.shape, routes.ends.shape, row_experts.numel if row_experts else 0
     label_tiles = ceil_div(rows, SPREAD_LABELS)
@@ -40,8 +41,8 @@ def spread(
     arguments = {
         "x": Matrices.vectorised(values),
         "x_scales": x_scales and Matrices.scattered(x_scales),
-        "data": Matrices.vectorised(out.data),
-        "scales": Matrices.scattered(out.scales),
+        "data": Matrices.vectorised(data),
+        "scales": scales and Matrices.scattered(scales),
         "labels": row_experts and Labels(Pointer(row_experts), rows, ends, experts, routes.alignment, first_step),
         "arrivals": arrivals,
         "slot_rows": Pointer(routes.slot_rows, hinted=False),
@@ -51,7 +52,7 @@ def spread(
         "label_tiles": label_tiles,
         "tiles": tiles,
         "columns": Hinted(columns, wide=False),
-        "scale_columns": out.scales.shape[1],
+        "scale_columns": scales.shape[1] if scales else 0,
     }
     constants = {
         "BLOCK": min(block, SPREAD_COLUMNS),

@@ -16,6 +16,7 @@ from anygemm.core.formats import (
     value_shape,
 )
 from anygemm.core.views import View
+from anygemm.experts import portable
 from anygemm.experts.activation import check_activation, plan_activate
 from anygemm.experts.permutation import ROW_SCHEME, check_routing_weights, plan_sum_slots
 from anygemm.experts.records import Choices
@@ -112,14 +113,18 @@ def prepare_tokens(plan: Plan, x: Factor, experts: Experts) -> Factor:
     """Likewise for tokens that are gathered from where they lie."""
     if isinstance(x, Operand) and isinstance(experts.w13, Operand):
         return _prepared(plan, "x", x, 1, experts.w13.block[-1])
-    x = Unscaled(plan.flatten("x", x.data))
-    return prepare_operands(plan, ("x", "w13"), x, experts.w13, ("k_last", "k_last"))[0]
+    return Unscaled(plan.flatten("x", x.data))
 
 
 def plan_experts(plan: Plan, experts: Experts, choices: Choices, buffers: Buffers) -> None:
     """Route a chunk, and leave each live slot's result in its row of `buffers.y`."""
-    (x, routes, gate_up, activated, y, _), (w13, w2, order, w2_order, activation, statistics) = buffers, experts
+    x, routes, gate_up, activated, y, sorted_x, _ = buffers
+    w13, w2, order, w2_order, activation, statistics = experts
     plan_routes(plan, choices, routes._replace(statistics=statistics))
+    if sorted_x and plan.backend != "reference":
+        tokens = x.data if choices.arrivals else x.data.rows(routes.first_token, choices.ids.shape[0])
+        portable.spread(plan, tokens, routes, sorted_x, None, ROW_SCHEME, choices.arrivals)
+        x, routes = Unscaled(sorted_x), routes._replace(sources=None)
     groups = Groups("ends", routes.ends, routes.alignment, choices.expected_rows)
     scales = activated.scales if isinstance(activated, Operand) else None
     if isinstance(x, Operand) and scales and fuses_gating(plan, x.block[-1], w13, groups, order):

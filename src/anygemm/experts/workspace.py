@@ -52,6 +52,7 @@ class Buffers(NamedTuple):
     gate_up: View
     activated: Factor
     y: View  # In the memory of `gate_up`, which has been read by the time that this is written.
+    sorted_x: View | None  # For BF16 tokens, which Hopper's GEMM does not gather.
     size: int  # In bytes.
 
 
@@ -116,7 +117,8 @@ def carve(slot: int, tokens: int, sizes: Sizes) -> Buffers:
         shared._replace(shape=(rows, width), strides=(align(width, ALIGNMENT), 1))
         for width in (2 * intermediate, hidden)
     )
-    return Buffers(x, routes, gate_up, activated, y, cutter.used)
+    sorted_x = take_factor(rows, hidden).data if is_bf16 else None
+    return Buffers(x, routes, gate_up, activated, y, sorted_x, cutter.used)
 
 
 def _size(tokens: int, sizes: Sizes) -> int:
