@@ -1,5 +1,6 @@
 """Shapes drawn from published models, which show whether the cost models hold away from the usual families."""
 
+import math
 import random
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,7 +16,7 @@ _EXPERT_RANKS = (8, 16, 32)
 
 
 class Experts(NamedTuple):
-    count: int
+    total: int
     top_k: int
     hidden: int
     intermediate: int
@@ -64,7 +65,7 @@ def draw_cases(seed: int) -> list[Case]:
 
 def _rows(generator: random.Random) -> int:
     """Each octave is as likely as any other, or decoding would hardly be drawn."""
-    return round(_MAX_ROWS ** generator.random())
+    return round(math.pow(_MAX_ROWS, generator.random()))
 
 
 def _dense(generator: random.Random) -> Dense:
@@ -74,13 +75,13 @@ def _dense(generator: random.Random) -> Dense:
 
 def _grouped(generator: random.Random) -> Grouped:
     """Either of a layer's GEMMs on one rank. Engines use the masked layout with expert parallelism only."""
-    count, top_k, hidden, intermediate = generator.choice(list(EXPERTS.values()))
+    total, top_k, hidden, intermediate = generator.choice(list(EXPERTS.values()))
     is_masked = generator.random() < 0.5
     if not is_masked and intermediate % (128 * _TENSOR_RANKS) == 0 and generator.random() < 0.5:
-        local, intermediate = count, intermediate // _TENSOR_RANKS
+        local, intermediate = total, intermediate // _TENSOR_RANKS
     else:
-        local = count // generator.choice(_EXPERT_RANKS)
+        local = total // generator.choice(_EXPERT_RANKS)
     n, k = generator.choice([(2 * intermediate, hidden), (hidden, intermediate)])
     # From one row an expert, to its share of the most tokens.
-    mean_rows = round((_MAX_ROWS * top_k / count) ** generator.random())
+    mean_rows = round((_MAX_ROWS * top_k / total) ** generator.random())
     return NamedGrouped("counts" if is_masked else "row_experts", local, mean_rows, n, k)
