@@ -84,7 +84,7 @@ def hopper_fp4_plans():
         *rows, k = shape
         return empty(*rows, k // 2, dtype=torch.uint8), empty(*rows, k // (32 * scales.itemsize), dtype=scales)
 
-    for m in (1, 4096):
+    for m in (1, 64, 4096):
         yield plan(anygemm.linear, pair(m, 4096, (1, 128)), weight(4096, 4096))
     for tokens in (8, 4096):
         experts = weight(64, 768, 3584, scales=torch.uint8), weight(64, 3584, 384, scales=torch.uint8)

@@ -59,3 +59,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if not HAS_COMPILER and item.get_closest_marker("compiler"):
             item.add_marker(pytest.mark.skip(reason="needs a C compiler"))
+
+
+@pytest.fixture
+def card():
+    """The facts of an SM90 GPU, with its own back end forced."""
+    found = describe_device(torch.device("cuda", 0))
+    if found.arch != 90:
+        pytest.skip("needs an SM90 GPU")
+    with anygemm.override(backend="hopper"):
+        yield found

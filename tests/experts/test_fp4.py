@@ -33,6 +33,15 @@ def test_layers(device, hidden, intermediate, form):
     assert_layer(out, for_oracle(layer, w13, w2), block=MX)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 60, 2000])
+def test_decode_and_prefill(device, tokens):
+    layer = random_layer(device, tokens, experts=8, hidden=1152, intermediate=768)
+    w13, w2 = weights_of(8, 1152, 768, device)
+    out = anygemm.moe(layer.x, stored(w13, "uint8"), stored(w2, "uint8"), *layer[3:])
+    assert_layer(out, for_oracle(layer, w13, w2), block=MX)
+
+
 def test_kimi_k3_scaled_down_and_split(device):
     layer = random_layer(device, 3, top_k=4, experts=7, hidden=224, intermediate=32)
     w13, w2 = weights_of(7, 224, 256, device)

@@ -219,6 +219,27 @@ def test_many_rows_an_expert(device, activation):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("x_block", [None, (1, 128), (4, 128)])
+def test_wide_busy_experts_get_the_same_bits_from_sorted_rows_as_from_gathered_ones(card, x_block):
+    layer = random_layer("cuda", tokens=1000, experts=3, hidden=2064, intermediate=768)
+    layer = layer._replace(expert_map=torch.tensor([2, -1, 0], device="cuda"))
+    blocks = {"x_block": x_block} if x_block else {}
+    if x_block:
+        layer = layer._replace(x=random_pair((1000, 2064), x_block, "cuda", 5))
+    assert ("spread_tokens" in kernels(plan(anygemm.moe, *layer))) == (x_block != (4, 128))
+    with anygemm.override(deterministic=True):
+        whole = run(layer, **blocks)
+        assert same_bits(whole, run(layer, chunk=400, **blocks))
+        assert same_bits(whole, run(layer, chunk=60, **blocks))  # With so few rows, they are gathered.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 40, 150])
+def test_few_rows_an_expert(device, tokens):
+    run(random_layer(device, tokens=tokens, experts=24, hidden=1040, intermediate=144))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("pdl", [False, True])
 @pytest.mark.parametrize("tokens", [9, 1200])
 def test_a_graph_follows_new_routing(kernel_device, tokens, pdl):

@@ -5,6 +5,7 @@ import torch
 
 import anygemm
 from anygemm.core import settings
+from anygemm.gemm.hopper import tiling as hopper
 from anygemm.gemm.portable.tiling import Tiling
 from anygemm.runtime.kernels import KernelCall
 from fp4 import FP4, SCALE_FORMS, SPREADS, UE8M0, fp4_values, random_fp4, stored
@@ -13,6 +14,7 @@ from oracle import FP8, Guarded, assert_plain_product, exact_values, random_pair
 from planning import empty, pair, plan
 
 TOKENS = (1, 128)
+FP4_TILES = list(hopper.fitted_tiles(hopper.Demands(fp4="words")))
 KIMI_K3 = [(6144, 3584), (3584, 3072), (768, 3584), (3584, 384)]  # Whole, and split 8 ways.
 
 
@@ -38,6 +40,15 @@ def check_grouped(device, kind, counts, n, k, spread="close", form="uint8", alig
     out.check()
 
 
+@pytest.fixture(params=[False, True], ids=["by default", "deterministic"])
+def either_expansion(request, device):
+    """On Hopper, few tokens have the weights expanded in registers, but in shared memory in deterministic mode."""
+    if request.param and request.node.callspec.params["device"] != "hopper":
+        pytest.skip("only Hopper has two ways")
+    with anygemm.override(deterministic=request.param):
+        yield
+
+
 def one_hot(k, device, scale=1.0):
     return torch.eye(k, device=device).to(FP8), torch.full((k, -(-k // 128)), scale, device=device)
 
@@ -54,6 +65,7 @@ def test_ragged_shapes(device, m, n, k):
 
 
 @pytest.mark.parametrize("spread", SPREADS)
+@pytest.mark.usefixtures("either_expansion")
 def test_any_scales(device, spread):
     check_linear(device, 9, 136, 288, spread)
     if spread != "fractions":
@@ -71,6 +83,7 @@ def test_any_scales(device, spread):
         ((1, 8), (1, 32)),
     ],
 )
+@pytest.mark.usefixtures("either_expansion")
 def test_other_blocks(device, blocks):
     check_linear(device, 6, 70, 288, "fractions", blocks=blocks)
     if blocks[1][0] == 1:
@@ -80,6 +93,7 @@ def test_other_blocks(device, blocks):
 @pytest.mark.parametrize(
     ("spread", "form"), [*((spread, "float32") for spread in SPREADS), ("close", "e8m0"), ("mixed", "words")]
 )
+@pytest.mark.usefixtures("either_expansion")
 def test_one_hot_tokens_give_the_weights_exactly(device, spread, form):
     weight = random_fp4((72, 128), device, spread=spread)
     out = anygemm.linear(one_hot(128, device), stored(weight, form), out_dtype=torch.float32)
@@ -97,6 +111,7 @@ def test_one_hot_tokens_give_the_weights_exactly(device, spread, form):
         ((3, 250, 127, 120), 1.0),
     ],
 )
+@pytest.mark.usefixtures("either_expansion")
 def test_the_ends_of_the_exponents(device, form, exponents, token_scale):
     data = random_fp4((40, 128), device)[0]
     scales = torch.tensor(exponents, dtype=torch.uint8, device=device).repeat(40, 1).view(UE8M0)
@@ -106,6 +121,7 @@ def test_the_ends_of_the_exponents(device, form, exponents, token_scale):
 
 
 @pytest.mark.parametrize("form", ["float32", "e8m0"])
+@pytest.mark.usefixtures("either_expansion")
 def test_a_nan_scale_spoils_only_its_row_or_column(device, form):
     x, weight = random_pair((5, 256), TOKENS, device), random_fp4((40, 256), device)
     tokens, weights = exact_values(x, TOKENS), fp4_values(weight)
@@ -118,6 +134,7 @@ def test_a_nan_scale_spoils_only_its_row_or_column(device, form):
     assert_plain_product(out[1:, others], tokens[1:], weights[others])
 
 
+@pytest.mark.usefixtures("either_expansion")
 def test_negative_and_zero_scales(device):
     x, (data, scales) = random_pair((5, 256), TOKENS, device), random_fp4((40, 256), device)
     scales[3], scales[4, ::2] = 0, -scales[4, ::2]
@@ -238,8 +255,28 @@ def test_several_waves_of_experts(device, kind, form, rows, spread):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("tile", FP4_TILES, ids=lambda tile: str(hopper.Tiling(tile)))
+def test_every_hopper_tile_with_every_count_of_tokens(card, tile, kind):
+    for k, sms, alignment in ((128, 0, 128), (896, 3, 16)):
+        counts = [8, 0, 1, 9, 17, 25, 33, 41, 48, 49, 129, 193, 256, 257, 700]
+        with settings.scoped(tiling=hopper.Tiling(tile), num_sms=sms):
+            check_grouped("cuda", kind, counts, 328, k, "mixed", "words", alignment)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", FP4_TILES, ids=lambda tile: str(hopper.Tiling(tile)))
+def test_every_dense_hopper_tiling(card, tile):
+    for m in (1, 20, 48) if tile.swapped else (150, 600):
+        for tiling in hopper.tilings(tile, m, 328, 2432, hopper.Demands(fp4="words"), card, card.sms):
+            with settings.scoped(tiling=tiling):
+                check_linear("cuda", m, 328, 2432, "mixed", "words")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("form", ["float32", "words"])
 @pytest.mark.parametrize("rows", [8, 32, 1024])
+@pytest.mark.usefixtures("either_expansion")
 def test_every_finite_token_code_meets_every_weight_code(device, form, rows):
     codes = torch.arange(1024, device=device) // 4
     codes = codes.where(codes % 128 != 127, 0).to(torch.uint8)

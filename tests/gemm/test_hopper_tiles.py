@@ -1,4 +1,4 @@
-"""Every BF16, K-grouped and FP4 tile of the Hopper kernel, whichever the cost model would choose."""
+"""Every BF16 and K-grouped tile of the Hopper kernel, whichever the cost model would choose."""
 
 import itertools
 
@@ -9,7 +9,6 @@ import anygemm
 from anygemm import compat
 from anygemm.core import settings
 from anygemm.gemm.hopper.tiling import Demands, Tiling, fitted_tiles, tilings
-from anygemm.runtime.backends import describe_device
 from depths import Runs, assert_products_of_runs, pair_in_runs
 from fp4 import fp4_values, random_fp4
 from oracle import (
@@ -26,15 +25,6 @@ from oracle import (
 
 pytestmark = pytest.mark.gpu
 BF16 = [Demands(transposes=(False, False)), Demands(staged_size=4, transposes=(True, True))]
-
-
-@pytest.fixture
-def card():
-    found = describe_device(torch.device("cuda", 0))
-    if found.arch != 90:
-        pytest.skip("needs an SM90 GPU")
-    with anygemm.override(backend="hopper"):
-        yield found
 
 
 @pytest.mark.parametrize(("demands", "tile"), [(demands, tile) for demands in BF16 for tile in fitted_tiles(demands)])
@@ -58,7 +48,7 @@ def test_every_k_grouped_tile_as_its_tensor_maps_are_reused(card, block, tile):
     runs = Runs([group * 53 % 300 * (group % 5 > 0) for group in range(40)])
     (x, a), (weight, b) = pair_in_runs(runs, 200, (1, 128), "cuda", 1), pair_in_runs(runs, 264, (block, 128), "cuda", 2)
     results = []
-    for sms, sharers in ((card.sms, 1), (1, 1), (2, 2 if tile.passes > 1 else 1)):
+    for sms, sharers in ((card.sms, 1), (1, 1), (2, 2 if tile.can_pair else 1)):
         out = Guarded((len(runs.sizes), 200, 264), torch.float32, "cuda")
         with settings.scoped(tiling=Tiling(tile, sharers=sharers), num_sms=sms):
             anygemm.k_grouped_linear(x, weight, ends=runs.layout("ends", "cuda"), out=out.tensor)
@@ -77,7 +67,7 @@ def test_scales_copied_as_runs_give_the_bits_of_those_copied_by_words(card, bloc
     assert same_bits(anygemm.linear(*[(data, scales.T.contiguous().T) for data, scales in (x, weight)]), by_words)
 
 
-@pytest.mark.parametrize("tile", fitted_tiles(Demands(fp4="words")))
+@pytest.mark.parametrize("tile", fitted_tiles(Demands(staged_size=4, can_swap=False, fp4="words")))
 @pytest.mark.parametrize("n", [40, 1152])
 def test_blocks_of_zeros_fold_whatever_their_scales(card, tile, n):
     """Folded and unfolded products round differently, so the bits tell which was taken."""

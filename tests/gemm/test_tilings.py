@@ -15,10 +15,9 @@ from anygemm.gemm.hopper import tiling as hopper
 from anygemm.gemm.hopper.grouped_tiling import candidate_tiles
 from anygemm.gemm.portable import tiling as portable
 from anygemm.runtime import compiler
-from anygemm.runtime.backends import describe_device
 from groups import KINDS, assert_grouped_product, grouped_operands
 from oracle import Guarded, assert_product, random_pair
-from planning import plan_linear
+from planning import plan_grouped, plan_linear
 
 SHAPES = st.tuples(st.integers(1, 9000), st.integers(1, 40000), st.integers(1, 1200).map(lambda x: 16 * x))
 WEIGHTS = [(576, 7168), (4096, 7168), (7168, 2048), (32768, 512), (129280, 7168)]
@@ -38,7 +37,7 @@ def hopper_tiles(call):
         is_full = band < schedule.full_bands
         across = within * (schedule.by_band if is_full else schedule.by_last_band).value >> 62
         down = band * schedule.band + within - across * (schedule.band if is_full else schedule.last_band)
-        yield (down * work.sharers + rank) * tile.rows, across * tile.columns
+        yield (down * work.sharers + rank) * tile.height, across * tile.columns
 
 
 @hypothesis.settings(max_examples=200)
@@ -47,7 +46,7 @@ def test_hopper_tiles_cover_every_output_and_k_block_once(shape, num_sms, block)
     (call,) = plan_linear(*shape, block=(block, max(block, 32)), num_sms=num_sms).steps
     tile, work = call.constants["TILE"], call.arguments["work"]
     rows, columns = shape[1::-1] if tile.swapped else shape[:2]
-    expected = itertools.product(range(0, rows, tile.rows), range(0, columns, tile.columns))
+    expected = itertools.product(range(0, rows, tile.height), range(0, columns, tile.columns))
     assert sorted(hopper_tiles(call)) == list(expected)
     assert work.splits * work.blocks_per_split + work.longer_splits == ceil_div(shape[2], 128)
     assert work.blocks_per_split >= 1
@@ -107,22 +106,18 @@ def run_tiling(tiling, shape, block, dtype=torch.bfloat16, **changes):
         for tile in hopper.fitted_tiles(hopper.Demands(block[1], block[0]))
     ],
 )
-def test_every_hopper_tiling(block, tile):
-    card = describe_device(torch.device("cuda", 0))
-    if card.arch != 90:
-        pytest.skip("needs an SM90 GPU")
+def test_every_hopper_tiling(card, block, tile):
     demands = hopper.Demands(block[1], block[0])
     few_tiles, many_waves = (13 if tile.swapped else 150, 328, 2448), (13 if tile.swapped else 500, 9000, 656)
-    for shape, sms in itertools.product((few_tiles, many_waves), (card.sms, 6)):
+    one_pair = (13 if tile.swapped else 100, 1000, 656)
+    for shape, sms in itertools.product((few_tiles, many_waves, one_pair), (card.sms, 6)):
         for tiling in hopper.tilings(tile, *shape, demands, card, sms):
             run_tiling(tiling, shape, block, backend="hopper", num_sms=sms)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tile", "kind"), list(zip(candidate_tiles(hopper.Demands()), itertools.cycle(KINDS))))
-def test_every_grouped_hopper_tile(tile, kind):
-    if describe_device(torch.device("cuda", 0)).arch != 90:
-        pytest.skip("needs an SM90 GPU")
+def test_every_grouped_hopper_tile(card, tile, kind):
     for k, sms in itertools.product((128, 1168), (0, 3)):
         case = grouped_operands(kind, [300, 0, 1, 64, 65, 128, 2500, 17], 584, k, "cuda", spare=200)
         out = Guarded(case.out_shape, torch.bfloat16, "cuda")
@@ -130,6 +125,31 @@ def test_every_grouped_hopper_tile(tile, kind):
             anygemm.grouped_linear(case.x, case.weight, **case.options, out=out.tensor)
         out.check()
         assert_grouped_product(out.tensor, case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("sms", [0, 2, 6])
+def test_grouped_blocks_in_pairs_share_weights_only_where_their_tiles_do(card, kind, sms):
+    case = grouped_operands(kind, [300, 0, 1, 256, 129, 2500, 17, 384], 840, 2064, "cuda", spare=200)
+    out, options = Guarded(case.out_shape, torch.bfloat16, "cuda"), {**case.options, "expected_rows": 4096}
+    wide = next(tile for tile in candidate_tiles(hopper.Demands()) if tile.can_pair)
+    with settings.scoped(tiling=hopper.Tiling(wide, sharers=2), num_sms=sms):
+        anygemm.grouped_linear(case.x, case.weight, **options, out=out.tensor)
+    out.check()
+    assert_grouped_product(out.tensor, case)
+
+
+@hypothesis.given(
+    kind=st.sampled_from(KINDS),
+    rows=st.integers(1, 5000),
+    n=st.integers(1, 500).map(lambda x: 16 * x),
+    num_sms=st.sampled_from([0, 1, 7, 64]),
+)
+def test_grouped_blocks_are_paired_only_if_each_has_as_many_tiles(kind, rows, n, num_sms):
+    (call,) = plan_grouped(kind, 8, rows, n, 4096, num_sms=num_sms).steps
+    assert call.grid % call.cluster == call.arguments["layout"].across % call.cluster == 0
+    assert call.constants["TILE"].tokens % call.arguments["left"].box_rows == 0 or call.constants["TILE"].swapped
 
 
 @pytest.mark.gpu

@@ -49,6 +49,11 @@ class Choices(NamedTuple):
         return self.expected_slots / max(self.all_experts or self.id_limit, 1)
 
     @property
+    def awaits_others(self) -> bool:
+        """Other ranks send tokens, and may have far more than the host expects."""
+        return self.expected_tokens is not None and (self.all_experts or self.id_limit) > self.experts
+
+    @property
     def id_limit(self) -> int:
         return self.experts if self.expert_map is None else self.expert_map.shape[0]
 

@@ -15,15 +15,15 @@ from anygemm.core.formats import (
     shape_of,
     value_shape,
 )
-from anygemm.core.views import View
+from anygemm.core.views import ALIGNMENT, View
 from anygemm.experts import portable
 from anygemm.experts.activation import check_activation, plan_activate
-from anygemm.experts.permutation import ROW_SCHEME, check_routing_weights, plan_sum_slots
+from anygemm.experts.permutation import ROW_SCHEME, check_routing_weights, plan_spread, plan_sum_slots
 from anygemm.experts.records import Choices
 from anygemm.experts.routing import describe_choices, plan_routes
 from anygemm.experts.workspace import Buffers, Sizes, carve, check_workspace, plan_chunks
 from anygemm.gemm.functions import loadable, prepare_operands, route_tokens
-from anygemm.gemm.grouped import fuses_gating, plan_grouped
+from anygemm.gemm.grouped import fuses_gating, gathering_pays, plan_grouped
 from anygemm.gemm.problem import CHECKPOINT_ORDER, GATED_BLOCK, Factor, Gating, Groups, RowOrder, Unscaled
 from anygemm.quant.functions import describe_tokens, quantize_into
 from anygemm.quant.operands import flatten_operand, gatherable
@@ -116,26 +116,51 @@ def prepare_tokens(plan: Plan, x: Factor, experts: Experts) -> Factor:
     return Unscaled(plan.flatten("x", x.data))
 
 
-def plan_experts(plan: Plan, experts: Experts, choices: Choices, buffers: Buffers) -> None:
-    """Route a chunk, and leave each live slot's result in its row of `buffers.y`."""
-    x, routes, gate_up, activated, y, sorted_x, _ = buffers
-    w13, w2, order, w2_order, activation, statistics = experts
+def plan_experts(plan: Plan, experts: Experts, x: View | Factor, choices: Choices, buffers: Buffers) -> None:
+    """Route a chunk, and leave each live slot's result in its row of `buffers.y`.
+
+    `x` is the chunk's tokens if they are yet to be quantised, and else all that `buffers.routes` may point to.
+    """
+    (_, routes, activated, gate_up, _, y, _), (w13, w2, order, w2_order, activation, statistics) = buffers, experts
     plan_routes(plan, choices, routes._replace(statistics=statistics))
-    if sorted_x and plan.backend != "reference":
-        tokens = x.data if choices.arrivals else x.data.rows(routes.first_token, choices.ids.shape[0])
-        portable.spread(plan, tokens, routes, sorted_x, None, ROW_SCHEME, choices.arrivals)
-        x, routes = Unscaled(sorted_x), routes._replace(sources=None)
-    groups = Groups("ends", routes.ends, routes.alignment, choices.expected_rows)
+    groups = Groups("ends", routes.ends, routes.alignment, choices.expected_rows, choices.awaits_others)
+    x, sources = _plan_rows(plan, x, choices, buffers, gathering_pays(plan, w13, groups))
     scales = activated.scales if isinstance(activated, Operand) else None
-    if isinstance(x, Operand) and scales and fuses_gating(plan, x.block[-1], w13, groups, order):
+    if isinstance(x, Operand) and scales and fuses_gating(plan, x.block[-1], w13, groups):
         gating = Gating(activation, scales)
-        plan_grouped(plan, ("x", "w13"), x, w13, activated.data, groups, routes.sources, gating, order=order)
+        plan_grouped(plan, ("x", "w13"), x, w13, activated.data, groups, sources, gating, order=order)
     else:
-        plan_grouped(plan, ("x", "w13"), x, w13, gate_up, groups, routes.sources, order=order)
+        plan_grouped(plan, ("x", "w13"), x, w13, gate_up, groups, sources, order=order)
         width = activated.shape[1] if w2.is_fp4 else w2.shape[2]  # The buffer has no room for FP4's padding.
         activated = activated._replace(data=activated.data._replace(shape=(gate_up.shape[0], width)))
         plan_activate(plan, gate_up, activated.data, scales, groups, activation, ROW_SCHEME)
     plan_grouped(plan, ("the activation", "w2"), activated, w2, y, groups, order=w2_order)
+
+
+def _plan_rows(
+    plan: Plan, x: View | Factor, choices: Choices, buffers: Buffers, gathers: bool
+) -> tuple[Factor, View | None]:
+    """The first GEMM's tokens, and the rows of them that it gathers unless they have been sorted."""
+    routes, out = buffers.routes, buffers.sorted_x
+    chunk = routes.first_token, choices.ids.shape[0]
+    if isinstance(out, Unscaled):
+        assert isinstance(x, Unscaled)
+        if not gathers:
+            portable.spread(plan, x.data.rows(*chunk), routes, out.data, None, ROW_SCHEME, choices.arrivals)
+            return out, None
+    elif not gathers and out.shape[1] % ALIGNMENT == 0:
+        if isinstance(x, View):
+            plan_spread(plan, x, routes, out, None)
+            return out, None
+        if isinstance(x, Operand) and x.block == out.block:
+            own = Operand(x.data.rows(*chunk), x.scales.rows(*chunk), x.block)
+            plan_spread(plan, own, routes, out, None, choices.arrivals)
+            return out, None
+    if isinstance(x, View):
+        assert isinstance(buffers.x, Operand)
+        quantize_into(plan, x, buffers.x, ROW_SCHEME)
+        x = buffers.x
+    return x, routes.sources
 
 
 def _check_shapes(operation: str, x: View, w13: View, w2: View) -> None:
@@ -197,11 +222,9 @@ def plan_local(plan: Plan, *arguments: Any) -> tuple[View, ...]:
             count = min(chunk, tokens - first)
             buffers = carve(memory.slot, count, sizes)
             if not isinstance(source, View):  # Gathered from where it lies, as its scales may span chunks.
-                buffers = buffers._replace(x=source, routes=buffers.routes._replace(first_token=first))
-            elif isinstance(buffers.x, Operand):
-                quantize_into(plan, source.rows(first, count), buffers.x, ROW_SCHEME)
+                buffers = buffers._replace(routes=buffers.routes._replace(first_token=first))
             own = choices._replace(ids=choices.ids.rows(first, count), expected_tokens=expected_tokens)
-            plan_experts(plan, experts, own, buffers)
+            plan_experts(plan, experts, source.rows(first, count) if isinstance(source, View) else source, own, buffers)
             factors, out = weights.rows(first, count), matrix.rows(first, count)
             plan_sum_slots(
                 plan, buffers.y, buffers.routes.slot_rows, factors, out, addend=addend and addend.rows(first, count)

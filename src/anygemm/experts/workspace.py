@@ -1,6 +1,7 @@
 """The scratch memory of `moe`: its size, the chunks of tokens that fit it, and the buffers cut from it."""
 
 import bisect
+import copy
 from typing import NamedTuple
 
 import torch
@@ -49,10 +50,10 @@ class Buffers(NamedTuple):
 
     x: Factor
     routes: Routes
-    gate_up: View
     activated: Factor
-    y: View  # In the memory of `gate_up`, which has been read by the time that this is written.
-    sorted_x: View | None  # For BF16 tokens, which Hopper's GEMM does not gather.
+    gate_up: View
+    sorted_x: Factor  # A row for each live slot.
+    y: View  # In the memory of the two above, which have been read by the time that this is written.
     size: int  # In bytes.
 
 
@@ -97,10 +98,15 @@ def carve(slot: int, tokens: int, sizes: Sizes) -> Buffers:
     rows, cutter = most_rows(tokens * top_k, experts, ROW_ALIGNMENT), Cutter(slot)
     take = cutter.take
 
-    def take_factor(height: int, width: int) -> Factor:
+    def take_factor(height: int, width: int, is_scattered: bool = False) -> Factor:
         if is_bf16:
             return Unscaled(take((height, width), torch.bfloat16, ALIGNMENT))
-        scales = take((ceil_div(width, GATED_BLOCK), height), torch.float32, 4).transposed()
+        blocks = ceil_div(width, GATED_BLOCK)  # Rows that arrive scattered have their scales together.
+        scales = (
+            take((height, blocks), torch.float32)
+            if is_scattered
+            else take((blocks, height), torch.float32, 4).transposed()
+        )
         return Operand(take((height, width), FP8, ALIGNMENT), scales, (1, GATED_BLOCK))
 
     counts_shape = run_counts_shape(tokens * top_k, experts)
@@ -112,13 +118,11 @@ def carve(slot: int, tokens: int, sizes: Sizes) -> Buffers:
         sources=take((rows,), torch.int32),
     )
     x, activated = take_factor(tokens, hidden), take_factor(rows, intermediate)
-    shared = take((rows, max(2 * intermediate, hidden)), torch.bfloat16, ALIGNMENT)
-    gate_up, y = (
-        shared._replace(shape=(rows, width), strides=(align(width, ALIGNMENT), 1))
-        for width in (2 * intermediate, hidden)
-    )
-    sorted_x = take_factor(rows, hidden).data if is_bf16 else None
-    return Buffers(x, routes, gate_up, activated, y, sorted_x, cutter.used)
+    later = copy.copy(cutter)
+    gate_up = take((rows, 2 * intermediate), torch.bfloat16, ALIGNMENT)
+    sorted_x = take_factor(rows, hidden, is_scattered=True)
+    y = later.take((rows, hidden), torch.bfloat16, ALIGNMENT)
+    return Buffers(x, routes, activated, gate_up, sorted_x, y, max(cutter.used, later.used))
 
 
 def _size(tokens: int, sizes: Sizes) -> int:

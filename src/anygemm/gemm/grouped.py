@@ -23,6 +23,7 @@ from anygemm.core.views import View
 from anygemm.gemm import reference
 from anygemm.gemm.functions import Order, flatten_factor, plan_gemm, plan_no_products, prepare_operands, route_tokens
 from anygemm.gemm.hopper import grouped as hopper
+from anygemm.gemm.hopper import grouped_tiling as hopper_tiling
 from anygemm.gemm.portable import grouped as portable
 from anygemm.gemm.problem import (
     CHECKPOINT_ORDER,
@@ -128,11 +129,18 @@ def check_grouped_output(operation: str, names: tuple[str, str, str], a: View, b
     check_output(operation, names[2], out, shape)
 
 
-def fuses_gating(plan: Plan, a_block: int, b: Factor, groups: Groups, order: RowOrder = CHECKPOINT_ORDER) -> bool:
+def fuses_gating(plan: Plan, a_block: int, b: Factor, groups: Groups) -> bool:
     """Whether `plan_grouped` takes a `gating` here, and is faster with it than a separate activation would be."""
     if plan.backend != "hopper" or isinstance(b, Unscaled) or b.is_fp4:
         return False
-    return hopper.fuses_gating(plan, a_block, b, groups, order)
+    return hopper.fuses_gating(plan, a_block, b, groups)
+
+
+def gathering_pays(plan: Plan, b: Factor, groups: Groups) -> bool:
+    """Whether `plan_grouped` is faster with `sources` than after a kernel that has sorted the rows."""
+    if isinstance(b, Unscaled):  # No kernel gathers it.
+        return plan.backend == "reference"
+    return plan.backend != "hopper" or hopper_tiling.gathering_pays(groups.expected_rows, b.shape[1])
 
 
 def plan_grouped(

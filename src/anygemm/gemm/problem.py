@@ -89,6 +89,7 @@ class Groups(NamedTuple):
     layout: View | None
     alignment: int
     expected_rows: float  # Of an expert, on average. It only picks the tiles.
+    is_guess: bool = False  # There may well be many times more.
 
     def segments(self, rows: int, experts: int) -> int:
         """The runs of rows that a kernel looks at: blocks with "row_experts", else experts."""

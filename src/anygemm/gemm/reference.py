@@ -64,7 +64,7 @@ def plan_k_grouped(plan: Plan, problem: KGroupedProblem) -> None:
 
 def segments(groups: Groups, layout: list[int], rows: int, experts: int) -> Iterator[tuple[int, int, int, int]]:
     """Each run of live rows: its expert, its first row, its end, and the end of the zeros that follow it."""
-    kind, _, alignment, _ = groups
+    kind, alignment = groups.kind, groups.alignment
     if kind == "row_experts":
         for first in range(0, rows, alignment):
             if 0 <= layout[first] < experts:

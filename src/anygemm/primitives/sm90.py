@@ -162,9 +162,13 @@ def copy_word(destination: gl.tensor, source: gl.tensor, enabled: gl.tensor) -> 
 
 @gluon.jit
 def copy_vector(destination: gl.tensor, base: gl.tensor, row: gl.tensor, stride: gl.tensor, zero: gl.tensor) -> None:
-    """Each thread starts a copy to shared memory of the 16 bytes at `base + row * stride`, or of zeros."""
-    TEXT: gl.constexpr = """.reg .b64 source; .reg .pred zero; setp.ne.b32 zero, $5, 0; mad.wide.u32 source, $3, $4, $2;
-        cp.async.cg.shared.global [$1], [source], 16, zero;"""
+    """Each thread starts a copy to shared memory of the 16 bytes at `base + row * stride`, or of zeros.
+
+    The two halves become one instruction, where `mad.wide` would become three.
+    """
+    TEXT: gl.constexpr = """.reg .b64 source; .reg .b32 low, high; .reg .pred zero; setp.ne.b32 zero, $5, 0;
+        mov.b64 {low, high}, $2; mad.lo.cc.u32 low, $3, $4, low; madc.hi.u32 high, $3, $4, high;
+        mov.b64 source, {low, high}; cp.async.cg.shared.global [$1], [source], 16, zero;"""
     execute(TEXT, ",r,l,r,r,r", (destination, base, row, stride, zero.to(gl.int32)))
 
 
@@ -217,6 +221,11 @@ def load_float_pairs(addresses: gl.tensor) -> gl.tensor:
 @gluon.jit
 def load_integer(address: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [address], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def load_half_word(address: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.shared.u16 $0, [$1];", "=r,r", [address], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

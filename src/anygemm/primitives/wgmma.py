@@ -69,6 +69,30 @@ def start(left: gl.tensor, right: gl.tensor, scratch: gl.tuple, DEPTH: gl.conste
     return _multiply(left, right, scratch, DEPTH, True, ())
 
 
+@gluon.constexpr_function
+def _negated_text(width: int, outputs: int) -> str:
+    """After the outputs, 8 numbers each: the right descriptor, and the four words of the left operand."""
+    results = ", ".join([f"${index}" for index in range(width // 2)])
+    left = ", ".join([f"${outputs + 8 * word}" for word in range(1, 5)])
+    text = "".join([f"mov.f32 ${index}, 0f00000000; " for index in range(width // 2, outputs)])
+    text += f"{{ .reg .b64 right; wgmma.fence.sync.aligned; mov.b64 right, {{${outputs}, 0x40000040}}; "
+    text += f"wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 {{{results}}}, {{{left}}}, right, 0, -1, 1; "
+    return text + "wgmma.commit_group.sync.aligned; }"
+
+
+@gluon.jit
+def start_negated(left: gl.tuple, right: gl.tensor, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
+    """Like `start`, for minus a product 32 deep whose left operand is in registers. WIDTH is a multiple of 8.
+
+    Lane l's word w holds four values of row `l // 4 + w % 2 * 8`, from depth `l % 4 * 4 + w // 2 * 16`.
+    """
+    CHUNKS: gl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
+    TEXT: gl.constexpr = _negated_text(WIDTH, 8 * CHUNKS)
+    CONSTRAINTS: gl.constexpr = _constraints("=f", 8 * CHUNKS, 0, 8 * 5)
+    operands = (gl.full((ROWS, CHUNK), right, gl.int32, layout(ROWS)),) + left
+    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, operands, (gl.float32,) * CHUNKS, is_pure=False, pack=8)
+
+
 @gluon.jit
 def add_bf16(
     left: gl.tensor,
@@ -109,16 +133,17 @@ def finish(pending: gl.tuple, LATER: gl.constexpr) -> gl.tuple:
 
 
 @gluon.constexpr_function
-def _promote_text() -> str:
-    return " ".join([f"fma.rn.f32 ${i}, ${8 + i}, ${16 + i}, ${24 + i};" for i in range(8)])
+def _promote_text(columns: int) -> str:
+    added = [f"fma.rn.f32 ${i}, ${8 + i}, ${16 + i}, ${24 + i};" for i in range(min(columns // 2, 8))]
+    return " ".join(added + [f"mov.f32 ${i}, ${24 + i};" for i in range(len(added), 8)])
 
 
 @gluon.jit
-def promote(total: gl.tensor, partial: gl.tensor, scale: gl.tensor) -> gl.tensor:
-    """`total + partial * scale`. It is impure, or LLVM would sink it past the next MMA and spill."""
+def promote(total: gl.tensor, partial: gl.tensor, scale: gl.tensor, COLUMNS: gl.constexpr = CHUNK) -> gl.tensor:
+    """`total + partial * scale` in the first COLUMNS. Were it pure, LLVM would sink it past the next MMA."""
     operands = (partial, scale, total)
     return gl.inline_asm_elementwise(
-        _promote_text(), _constraints("=f", 8, 24, 0), operands, gl.float32, is_pure=False, pack=8
+        _promote_text(COLUMNS), _constraints("=f", 8, 24, 0), operands, gl.float32, is_pure=False, pack=8
     )
 
 

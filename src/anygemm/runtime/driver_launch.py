@@ -65,7 +65,7 @@ class _Parameters(NamedTuple):
 class _Arguments:
     """The parameter memory of one launch in progress."""
 
-    __slots__ = ("address", "config", "maps", "pointers", "stream", "table", "words")
+    __slots__ = ("address", "config", "encoded", "maps", "pointers", "stream", "table", "words")
 
     def __init__(self, parameters: _Parameters, config: Any, addresses: Sequence[int]) -> None:
         words, self.pointers, maps = parameters
@@ -73,10 +73,11 @@ class _Arguments:
         self.stream = 0
         self.words = (ctypes.c_uint64 * len(words))()
         self.words[:] = list(words)
-        self.maps = [(_encode(m, addresses[m.view.slot] + m.view.offset), m.view.slot, m.view.offset) for m in maps]
+        self.encoded = [_encode(m, addresses[m.view.slot] + m.view.offset) for m in maps]
+        self.maps = [(e, m.view.slot, m.view.offset) for e, m in zip(self.encoded, maps, strict=True) if m.is_used]
         first_word = ctypes.addressof(self.words)
         self.table = (ctypes.c_uint64 * (len(words) + len(maps)))()
-        self.table[:] = [*range(first_word, first_word + 8 * len(words), 8), *(m.getPtr() for m, _, _ in self.maps)]
+        self.table[:] = [*range(first_word, first_word + 8 * len(words), 8), *(m.getPtr() for m in self.encoded)]
         self.address = ctypes.addressof(self.table)
 
 
@@ -158,7 +159,7 @@ def _encode(tensor_map: TensorMap, address: int) -> Any:
         address,
         [cuda.cuuint64_t(length) for length in lengths],
         [cuda.cuuint64_t(pitch) for pitch in pitches],
-        [cuda.cuuint32_t(side) for side in (box_columns, box_rows, 1)[: view.ndim]],
+        [cuda.cuuint32_t(side) for side in (box_columns, box_rows, tensor_map.matrices)[: view.ndim]],
         [cuda.cuuint32_t(1)] * view.ndim,
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         _SWIZZLES[box_columns * size],

@@ -39,6 +39,8 @@ class TensorMap:
     symbol: str
     view: View
     box: tuple[int, int]  # Rows and columns of one copy; the row's bytes are the swizzle width.
+    matrices: int = 1  # Of one copy.
+    is_used: bool = True  # Else a launch need not give it the tensor's address.
 
 
 class Matrices(NamedTuple):

@@ -130,11 +130,11 @@ def _plan_moe(plan: Plan, shared: View, distances: View, *arguments: Any) -> tup
     launch.send(plan, wire, tokens, memory, peers, return_rows)
     _plan_barrier(plan, seat)
     arrived = Operand(inbox.data, inbox.scales, (1, BLOCK)) if inbox.scales else Unscaled(inbox.data)
-    buffers = carve(scratch.slot, chunk, sizes)._replace(x=prepare_tokens(plan, arrived, experts))
+    x, buffers = prepare_tokens(plan, arrived, experts), carve(scratch.slot, chunk, sizes)
     for first in range(0, rows, chunk):  # Arrived tokens fill the first chunks, and the others' kernels exit at once.
         arrivals = _arrivals(wire, memory.counts, first, chunk)
         choices = Choices(inbox.ids, None, wire.local_experts, expected, arrivals, wire.experts)
-        plan_experts(plan, experts, choices, buffers)
+        plan_experts(plan, experts, x, choices, buffers)
         slot_rows = buffers.routes.slot_rows
         launch.return_sums(plan, buffers.y, slot_rows, inbox.weights, memory.returns, arrivals, peers, expected)
     _plan_barrier(plan, seat)

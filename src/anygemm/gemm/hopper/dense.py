@@ -3,10 +3,10 @@
 from anygemm.core.integers import ceil_div, reciprocal
 from anygemm.core.views import View
 from anygemm.gemm.hopper import launch
-from anygemm.gemm.hopper.records import BAND_ROWS, DenseSchedule, Work
+from anygemm.gemm.hopper.records import BAND_ROWS, DenseSchedule, Side, Tile, Work
 from anygemm.gemm.hopper.tiling import Tiling, choose_tiling, lay_out_memory
 from anygemm.gemm.problem import Gaps, Problem
-from anygemm.runtime.kernels import Long
+from anygemm.runtime.kernels import Hinted, Long, TensorMap
 from anygemm.runtime.plan import Plan
 
 
@@ -18,7 +18,13 @@ def stores_gaps(gaps: Gaps, out: View) -> bool:
 def plan_gemm(plan: Plan, problem: Problem) -> None:
     (m, n, k), a, b, out, addend, bias, alpha, gaps = problem
     is_crowded = addend is not None and (bias is not None or alpha is not None)
-    demands = launch.demands(a, b, launch.staged_size(out), is_crowded, can_swap=gaps is None)
+    demands = launch.demands(
+        a,
+        b,
+        launch.staged_size(out),
+        is_crowded,
+        can_swap=gaps is None and not (b.is_fp4 and plan.settings.deterministic),
+    )
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
         tiling = choose_tiling(m, n, k, demands, plan.device, plan.sms, plan.settings.deterministic)
@@ -33,11 +39,13 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     # TMA fills rows past the end slowly, and the stale rows that a shorter box leaves are never stored.
     right_box = min(tile.columns, columns) if sharers == 1 else tile.columns // 2
     arguments = {
-        "left": launch.side("left_map", left, min(tile.rows, rows), read_once=across == 1),
+        "left": _with_last_map(
+            launch.side("left_map", left, min(tile.height, rows), read_once=across == 1), rows, tile
+        ),
         "right": launch.side("right_map", right, right_box, read_once=down == 1),
         "output": output,
-        "schedule": _schedule(rows, columns, down, across, min(down, BAND_ROWS // (tile.rows * sharers))),
-        "work": Work(k, splits, *divmod(ceil_div(k, tile.depth), splits), sharers),
+        "schedule": _schedule(rows, columns, down, across, min(down, BAND_ROWS // (tile.height * sharers))),
+        "work": Work(k, splits, *divmod(ceil_div(k, tile.depth), splits), Hinted(1) if tile.fp4 else sharers),
         "memory": memory,
     }
     cluster = splits * sharers
@@ -45,6 +53,14 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     summary = f"{tiling}, {memory.stages} stages, {'TMA' if staged else 'direct'} stores"
     options = {"grid": clusters * cluster, "cluster": cluster, "shared_memory": shared_memory, "summary": summary}
     plan.launch(launch.kernel_call("hopper_dense_gemm", arguments, epilogue, tile, **options))
+
+
+def _with_last_map(side: Side, rows: int, tile: Tile) -> Side:
+    if tile.swapped or tile.left_transposed:
+        return side
+    last_rows = rows % side.box_rows or side.box_rows
+    last = TensorMap("last_map", side.map.view, (last_rows, side.map.box[1]), is_used=last_rows < side.box_rows)
+    return side._replace(last_map=last, last_rows=last_rows)
 
 
 def _schedule(rows: int, columns: int, down: int, across: int, band: int) -> DenseSchedule:

@@ -23,9 +23,9 @@ MAP_BYTES = gl.constexpr(records.MAP_BYTES)
 def locate(layout: DepthLayout, work: Work, memory: Memory, turn: gl.tensor, TILE: gl.constexpr) -> Place:
     """An empty group is given a depth of 1 and no live row, which makes its product zero."""
     group, row, column, size, scale_start, maps = tile_queue.read_fields(memory, turn, 6)
-    reach = gl.minimum(row + TILE.rows, layout.rows)
-    row_end = gl.where(size > 0, reach, row)
-    return Place(row, column, row_end, layout.columns, reach, group, row_end, gl.maximum(size, 1), scale_start, maps)
+    reach = gl.minimum(row + TILE.height, layout.rows)
+    row_end, k = gl.where(size > 0, reach, row), gl.maximum(size, 1)
+    return Place(row, column, row_end, layout.columns, reach, group, row_end, work.sharers, k, scale_start, maps)
 
 
 @gluon.jit
@@ -37,7 +37,7 @@ def locate_maps(work: Work, pair: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 @gluon.jit
 def fill(left: Side, right: Side, layout: DepthLayout, work: Work, memory: Memory, TILE: gl.constexpr) -> None:
     KIND: gl.constexpr = TILE.depths
-    height = (layout.rows + TILE.rows * work.sharers - 1) // (TILE.rows * work.sharers)
+    height = (layout.rows + TILE.height * work.sharers - 1) // (TILE.height * work.sharers)
     width = (layout.columns + TILE.columns - 1) // TILE.columns
     index, turn, pair = sm90.read("%clusterid.x"), gl.to_tensor(0), gl.to_tensor(0)
     before, scales_before = gl.to_tensor(0), gl.to_tensor(0)
@@ -61,8 +61,8 @@ def fill(left: Side, right: Side, layout: DepthLayout, work: Work, memory: Memor
                 _write_map(maps[0], draft, left, layout, start, size, TILE.left_transposed)
                 _write_map(maps[1], draft + MAP_BYTES, right, layout, start, size, TILE.right_transposed)
                 while index < tiles:
-                    down, across = banded(index, height, width, records.BAND_ROWS // (TILE.rows * work.sharers))
-                    row = (down * work.sharers + sm90.cluster_rank()) * TILE.rows
+                    down, across = banded(index, height, width, records.BAND_ROWS // (TILE.height * work.sharers))
+                    row = (down * work.sharers + sm90.cluster_rank()) * TILE.height
                     tile_queue.push(memory, turn, (first + owner, row, across * TILE.columns, size, scale_start, pair))
                     index, turn = index + sm90.read("%nclusterid.x"), turn + 1
                 pair += 1

@@ -19,15 +19,16 @@ def store_direct(
     TILE: gl.constexpr,
 ) -> None:
     """From registers to any strides."""
+    FIRST: gl.constexpr = PASS * TILE.pass_columns
+    place = _of_pass(place, PASS, TILE)
     chunks, pointer = _with_zero_tail(totals[PASS], place, warp, TILE), output.pointer
     if output.expert_stride is not None:
         pointer += place.expert.to(gl.int64) * output.expert_stride
     rows, columns = _coordinates(place.row, place.column, TILE)
     pointers = pointer + _offsets(rows, output.row_stride, columns, output.column_stride)
-    for chunk in gl.static_range(PASS * len(chunks), (PASS + 1) * len(chunks)):
-        values = _finished(chunks[chunk % len(chunks)], output, place, chunk * wgmma.CHUNK, TILE)
-        inside = (rows < place.reach) & (columns < place.column_end - chunk * wgmma.CHUNK)
-        gl.store(pointers + _skip(chunk * wgmma.CHUNK, output.column_stride), values, inside)
+    for first in gl.static_range(FIRST, FIRST + TILE.width, wgmma.CHUNK):
+        values = _finished(chunks[(first - FIRST) // wgmma.CHUNK], output, place, first, TILE)
+        gl.store(pointers + _skip(first, output.column_stride), values, _is_written(place, first, TILE))
 
 
 @gluon.jit
@@ -45,18 +46,20 @@ def store_staged(
     DTYPE: gl.constexpr = output.pointer.dtype.element_ty
     SIZE: gl.constexpr = DTYPE.primitive_bitwidth // 8
     IN_PAIRS: gl.constexpr = SIZE == 4 and TILE.scales_in_turn  # Others lack the registers.
+    FIRST: gl.constexpr = PASS * TILE.pass_columns
+    place = _of_pass(place, PASS, TILE)
     if not TILE.is_grouped or place.row + 16 * warp < place.reach:
-        chunks, first = _with_zero_tail(totals[PASS], place, warp, TILE), place.column + PASS * TILE.width
+        chunks, first = _with_zero_tail(totals[PASS], place, warp, TILE), place.column + FIRST
+        # Adding this 0 keeps the addresses from being held between tiles, for which a stacked tile lacks registers.
+        lane = sm90.lane() + (place.row >> 31 if TILE.stacked else 0)
         sm90.wait_for_stores()
         for chunk in gl.static_range(0, len(chunks), 2 if IN_PAIRS else 1):
-            values = _finished(chunks[chunk], output, place, PASS * TILE.width + chunk * wgmma.CHUNK, TILE)
-            address = _staging_address(memory, warp, chunk, SIZE, TILE)
+            values = _finished(chunks[chunk], output, place, FIRST + chunk * wgmma.CHUNK, TILE)
+            address = _staging_address(memory, warp, lane, chunk, SIZE, TILE)
             if SIZE == 2:
                 wgmma.store_halves(values.to(DTYPE), address)
             elif IN_PAIRS:  # Odd rows store a strip's second chunk first, or they would meet even ones in the banks.
-                second = _finished(
-                    chunks[chunk + 1], output, place, PASS * TILE.width + (chunk + 1) * wgmma.CHUNK, TILE
-                )
+                second = _finished(chunks[chunk + 1], output, place, FIRST + (chunk + 1) * wgmma.CHUNK, TILE)
                 odd = sm90.lane() >> 2 & 1
                 wgmma.store_floats(gl.where(odd != 0, second, values), address ^ (odd * 64))
                 wgmma.store_floats(gl.where(odd != 0, values, second), address ^ (odd * 64) ^ 64)
@@ -88,7 +91,7 @@ def store_gated(
         factor = gl.fdiv(1.0, scale)[:, None]
         sm90.wait_for_stores()
         for chunk in gl.static_range(len(chunks)):
-            wgmma.store_codes(chunks[chunk] * factor, _staging_address(memory, warp, chunk, 1, TILE))
+            wgmma.store_codes(chunks[chunk] * factor, _staging_address(memory, warp, sm90.lane(), chunk, 1, TILE))
         _send_strips(output.map, place.column, (), (place.row + 16 * warp,), memory, warp, 1, False, TILE)
         rows = place.row + gl.arange(0, TILE.rows, gl.SliceLayout(1, wgmma.layout(TILE.rows)))
         offsets = _offsets(rows, output.row_stride, place.column // TILE.width, output.column_stride)
@@ -111,15 +114,15 @@ def add_staged(
 
 @gluon.jit
 def _staging_address(
-    memory: Memory, warp: gl.tensor, CHUNK: gl.constexpr, SIZE: gl.constexpr, TILE: gl.constexpr
+    memory: Memory, warp: gl.tensor, lane: gl.tensor, CHUNK: gl.constexpr, SIZE: gl.constexpr, TILE: gl.constexpr
 ) -> gl.tensor:
     """Where a chunk goes: each lane's address, or in FP32 each element's."""
     STRIP: gl.constexpr = TILE.strip(SIZE)
     PITCH: gl.constexpr = STRIP * SIZE
     if SIZE == 2:
-        offset = (sm90.lane() & 15) * PITCH + (sm90.lane() & 16)
+        offset = (lane & 15) * PITCH + (lane & 16)
     elif SIZE == 1:
-        offset = (sm90.lane() >> 2) * PITCH + (sm90.lane() & 3) * 2
+        offset = (lane >> 2) * PITCH + (lane & 3) * 2
     else:
         rows, columns = _coordinates(0, 0, TILE)
         offset = (rows & 15) * PITCH + columns * SIZE
@@ -154,13 +157,28 @@ def _send_strips(
 
 @gluon.jit
 def _with_zero_tail(chunks: gl.tuple, place: Place, warp: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
-    if TILE.is_grouped and place.row_end < place.row + 16 * warp + 16:
-        rows, _ = _coordinates(place.row, 0, TILE)
+    if TILE.is_grouped and (TILE.swapped or place.row_end < place.row + 16 * warp + 16):
+        rows, columns = _coordinates(place.row, place.column, TILE)
         cleared = ()
         for chunk in gl.static_range(len(chunks)):
-            cleared += (gl.where(rows < place.row_end, chunks[chunk], 0.0),)
+            is_live = columns < place.column_end - chunk * wgmma.CHUNK if TILE.swapped else rows < place.row_end
+            cleared += (gl.where(is_live, chunks[chunk], 0.0),)
         chunks = cleared
     return chunks
+
+
+@gluon.jit
+def _of_pass(place: Place, PASS: gl.constexpr, TILE: gl.constexpr) -> Place:
+    """With the first row of a stacked pass."""
+    return Place(place.row + PASS * TILE.pass_rows, *place[1:])
+
+
+@gluon.jit
+def _is_written(place: Place, FIRST: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
+    """For the chunk that starts at the tile's column FIRST."""
+    rows, columns = _coordinates(place.row, place.column, TILE)
+    row_end, column_end = (place.row_end, place.reach) if TILE.swapped else (place.reach, place.column_end)
+    return (rows < row_end) & (columns < column_end - FIRST)
 
 
 @gluon.jit
@@ -190,7 +208,7 @@ def _finished(values: gl.tensor, output: Output, place: Place, FIRST: gl.constex
         if output.addend_expert_stride is not None:
             addends += place.expert.to(gl.int64) * output.addend_expert_stride
         addends += _offsets(rows, output.addend_row_stride, columns, output.addend_column_stride)
-        inside = (rows < place.reach) & (columns < place.column_end - FIRST)
+        inside = _is_written(place, FIRST, TILE)
         values += gl.load(addends + _skip(FIRST, output.addend_column_stride), inside).to(gl.float32)
     return values
 

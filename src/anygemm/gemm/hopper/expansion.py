@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anygemm.core import formats
-from anygemm.gemm.hopper import records, ring, scale_copies
+from anygemm.gemm.hopper import boxes, records, ring, scale_copies
 from anygemm.gemm.hopper.records import Memory, Side, Work
 from anygemm.gemm.hopper.schedulers import take_tile
 from anygemm.primitives import lanes, sm90
@@ -34,15 +34,14 @@ def load(
     while SCHEDULER.has_tile(schedule, memory, turn):
         place = take_tile(schedule, work, memory, turn, SCHEDULER, TILE)
         sources = scale_copies.locate(side, place, COLUMNS, 1, TILE, False)
-        matrix = () if side.by_expert is None else (place.expert,)
         first_k, end_k = ring.k_range(work, place, TILE)
         for k in range(first_k, end_k, BLOCKS * MX_BLOCK):
             full, codes = memory.base + records.FP4_FULL_BARRIERS + 8 * stage, memory.fp4 + stage * TILE.fp4_stage_bytes
             sm90.wait(memory.base + records.FP4_EMPTY_BARRIERS + 8 * stage, phase)
             sm90.arrive_expecting(full, records.FP4_BYTES)
-            sm90.load_box(codes, sm90.map_address(side.map), (k >> 1, place.column) + matrix, full, side.policy)
-            slot = codes + records.FP4_BYTES
-            scale_copies.start(slot, *sources, side, place, k, full, COLUMNS, TILE.fp4_scale_words, 4 * COLUMNS, 32)
+            boxes.load(codes, side, sm90.map_address(side.map), place, place.column, k >> 1, full, PITCH=ROW_BYTES // 2)
+            copy = (codes + records.FP4_BYTES,) + sources
+            scale_copies.start(*copy, side, place, k, full, COLUMNS, TILE.fp4_scale_words, 4 * COLUMNS, 32, TILE)
             stage, phase = sm90.advance(stage, phase, TILE.fp4_stages)
         turn += 1
     sm90.wait_for_copies()
@@ -62,7 +61,7 @@ def expand(
     while SCHEDULER.has_tile(schedule, memory, turn):
         first_k, end_k = ring.k_range(work, take_tile(schedule, work, memory, turn, SCHEDULER, TILE), TILE)
         for k in range(first_k, end_k, BLOCKS * MX_BLOCK):
-            if (source & 1) == warp >> 2:
+            if TILE.expanders == 4 or (source & 1) == warp >> 2:
                 sm90.wait(memory.base + records.FP4_FULL_BARRIERS + 8 * source, source_phase)
                 _expand_stage(memory, source, stage, phase, warp & 3, work.k - k, TILE)
             source, source_phase = sm90.advance(source, source_phase, TILE.fp4_stages)
@@ -99,15 +98,19 @@ def _expand_stage(
                 sm90.store_integer(ring.fine_scales(memory, stage, block, TILE) + 4 * row, scale)
             exponents, common = (top - MOST_SHIFT,) * BLOCKS, gl.to_tensor(UNFOLDED)
 
-    target = memory.operands + stage * TILE.operand_bytes + TILE.rows * ROW_BYTES
+    target = memory.operands + stage * TILE.operand_bytes + TILE.height * ROW_BYTES
     for block in gl.static_range(BLOCKS):
         shift = exponents[block] - (top - MOST_SHIFT)
         table = 0x3C383000 + shift * 0x08080800, 0x4C484440 + shift * 0x08080808  # E2M1's magnitudes in E4M3.
         for half in gl.static_range(2):
             values = _to_fp8(words[block][2 * half], *table) + _to_fp8(words[block][2 * half + 1], *table)
-            sm90.store_vector(target, row * ROW_BYTES + 16 * ((2 * block + half) ^ (row & 7)), values)
+            offset = row * ROW_BYTES + 16 * (row & 7)
+            if TILE.stacked:  # There are no registers to keep the eight offsets in.
+                sm90.store_vector((target + offset) ^ (16 * (2 * block + half)), 0, values)
+            else:
+                sm90.store_vector(target, offset ^ (16 * (2 * block + half)), values)
     for group in gl.static_range(GROUPS):
-        sm90.store_integer(ring.scales(memory, stage, group, TILE) + 4 * (TILE.rows + span), common)
+        sm90.store_integer(ring.scales(memory, stage, group, TILE) + 4 * (TILE.height + span), common)
     sm90.sync_warp()  # The consumers fence these writes for the MMA, which costs less there.
     sm90.arrive(ring.full_barrier(memory, stage), sm90.lane() == 0)
     sm90.arrive(memory.base + records.FP4_EMPTY_BARRIERS + 8 * source, sm90.lane() == 0)

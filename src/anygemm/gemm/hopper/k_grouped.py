@@ -29,7 +29,7 @@ def plan_k_grouped(plan: Plan, problem: KGroupedProblem) -> None:
     maps = plan.allocate((grid, QUEUE_SLOTS, 2, MAP_BYTES), torch.uint8)
     output, epilogue = launch.output(out, tile, demands.staged_size > 0, addend)
     arguments = {
-        "left": _side("left_map", a, tile.rows, depths.is_flat),
+        "left": _side("left_map", a, tile.height, depths.is_flat),
         "right": _side("right_map", b, min(tile.columns, n) if sharers == 1 else tile.columns // 2, depths.is_flat),
         "output": output,
         "layout": DepthLayout.of(problem),

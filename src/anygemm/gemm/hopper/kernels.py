@@ -69,7 +69,7 @@ def _run_roles(
     warp = sm90.warp()
     if output.map is not None and warp == TILE.warps + 3:  # The spare loader.
         sm90.prefetch_map(output.map)
-    if TILE.fp4 is not None and warp >= TILE.warps + records.LOADER_WARPS:
+    if TILE.expanders > 0 and warp >= TILE.warps + records.LOADER_WARPS:
         expansion.expand(schedule, work, memory, warp - (TILE.warps + records.LOADER_WARPS), SCHEDULER, TILE)
     elif warp >= TILE.warps:
         produce(left, right, schedule, work, memory, warp - TILE.warps, SCHEDULER, TILE)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from anygemm.core.formats import PACKED_UE8M0
-from anygemm.core.integers import align, log2
+from anygemm.core.integers import align, log2, lowest_bit
 from anygemm.core.views import ALIGNMENT, View
-from anygemm.gemm.hopper.records import FP4_COLUMNS, SQUARE, Fp4Scales, Output, Side, Tile
+from anygemm.gemm.hopper.records import FP4_COLUMNS, ROW_BYTES, RUN_ROWS, SQUARE, Fp4Scales, Output, Side, Tile
 from anygemm.gemm.hopper.tiling import Demands
-from anygemm.gemm.problem import K_BLOCK, Factor, Gaps, Unscaled, scale_depth
+from anygemm.gemm.problem import K_BLOCK, Factor, Gaps, RowOrder, Unscaled, scale_depth
 from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer, TensorMap, cache_policy
 
 
@@ -29,7 +29,8 @@ def demands(a: Factor, b: Factor, staged_size: int, is_crowded: bool, can_swap: 
         return Demands(staged_size=staged_size, can_swap=can_swap, transposes=(_is_transposed(a), b.is_transposed))
     if b.is_fp4:
         fp4: Fp4Scales = "words" if b.scales.dtype == PACKED_UE8M0 else "floats"
-        return Demands(scale_depth(a, a), staged_size=staged_size, can_swap=False, fp4=fp4)
+        can_swap &= fp4 == "floats" or b.shape[-1] % K_BLOCK == 0  # Past K, a byte of a word may be NaN.
+        return Demands(scale_depth(a, a), 128, staged_size, is_crowded, can_swap, fp4=fp4)
     return Demands(scale_depth(a, b), min(b.block[-2], 128), staged_size, is_crowded, can_swap)
 
 
@@ -43,7 +44,8 @@ def side(symbol: str, operand: Factor, box_rows: int, read_once: bool, alignment
         return Side(TensorMap(symbol, data, (box_rows, SQUARE)), policy, box_rows, by_expert)
     _, scales, block = operand
     # Whether FP4 scales fold must not depend on what an earlier tile left in the rows past the end.
-    box, whole = ((FP4_COLUMNS, K_BLOCK // 2), FP4_COLUMNS) if operand.is_fp4 else ((box_rows, K_BLOCK), 4)
+    is_expanded = operand.is_fp4 and symbol == "right_map"
+    box, whole = ((FP4_COLUMNS, ROW_BYTES // 2), FP4_COLUMNS) if is_expanded else ((box_rows, ROW_BYTES), 4)
     has_runs = (
         block[-2] == 1 and alignment % 4 == scales.shape[-2] % whole == 0 and scales.transposed().has_aligned_rows
     )
@@ -52,6 +54,21 @@ def side(symbol: str, operand: Factor, box_rows: int, read_once: bool, alignment
     matrix = Pointer(scales, hinted=False), *map(Long, scales.strides[-2:]), *map(log2, block[-2:]), int(has_runs)
     experts = (Long(scales.strides[0]), log2(block[0])) if by_expert else (None, None)
     return Side(TensorMap(symbol, data, box), policy, box[0], by_expert, *matrix, *experts)
+
+
+def reordered(side: Side, order: RowOrder) -> Side:
+    """For a batch of weights with no gaps between them."""
+    data = side.map.view
+    experts, rows, columns = data.shape
+    if order.data_run:
+        runs = (experts * rows // (2 * RUN_ROWS), 2 * RUN_ROWS, columns)
+        view = data._replace(shape=runs, strides=(2 * RUN_ROWS * data.strides[1], *data.strides[1:]))
+        box_rows = min(lowest_bit(side.box_rows), 128)  # So that no box has both gates and ups.
+        by_runs = TensorMap(side.map.symbol, view, (RUN_ROWS, side.map.box[1]), box_rows // RUN_ROWS)
+        side = side._replace(map=by_runs, half=rows // 2, run_box_rows=box_rows)
+    if order.scale_run:
+        side = side._replace(half=rows // 2, scale_run=order.scale_run, has_runs=0)
+    return side._replace(shuffles_scales=Hinted(1), has_runs=0) if order.shuffles_scales else side
 
 
 def output_map(out: View, tile: Tile) -> TensorMap:

@@ -1,18 +1,17 @@
 """The loading warpgroup: one warp brings the operands by TMA, and one for each side copies its scales.
 
-The two warps with the least to do also gather the left operand, where its rows are scattered.
+The warps with the least to do also gather the tokens, where those are scattered.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.hopper import depth_queue, expansion, gather, records, ring, scale_copies
+from anygemm.gemm.hopper import boxes, depth_queue, expansion, gather, records, ring, scale_copies
 from anygemm.gemm.hopper.records import Memory, Place, Side, Work
 from anygemm.gemm.hopper.schedulers import take_tile
 from anygemm.primitives import sm90
 
 ROW_BYTES = gl.constexpr(records.ROW_BYTES)
-SQUARE = gl.constexpr(records.SQUARE)
 
 
 @gluon.jit
@@ -27,9 +26,12 @@ def produce(
     TILE: gl.constexpr,
 ) -> None:
     if TILE.depths is None and role == 0:
-        if not TILE.gathers:
+        if left.map is not None:
             sm90.prefetch_map(left.map)
-        sm90.prefetch_map(right.map)
+        if left.last_map is not None and left.last_rows < left.box_rows:
+            sm90.prefetch_map(left.last_map)
+        if right.map is not None:
+            sm90.prefetch_map(right.map)
     sm90.sync_block()
     sm90.set_registers(TILE.registers.loader, False)
     if ring.is_clustered(work):
@@ -43,10 +45,10 @@ def produce(
             if TILE.is_scaled:
                 _load_scales(left, left, schedule, work, memory, SCHEDULER, TILE, True)
         elif (role & 1) == 0:
-            if TILE.fp4 is not None:
+            if TILE.expanders > 0:
                 expansion.load(right, schedule, work, memory, SCHEDULER, TILE)
             elif TILE.is_scaled:
-                _load_scales(right, left, schedule, work, memory, SCHEDULER, TILE, False)
+                _load_scales(right, right if TILE.swapped else left, schedule, work, memory, SCHEDULER, TILE, False)
         elif SCHEDULER.run is not None:
             SCHEDULER.run(left, right, schedule, work, memory, TILE)
     if work.splits > 1:
@@ -62,9 +64,14 @@ def _load_operands(
     sm90.follow_previous_kernel()
     while SCHEDULER.has_tile(schedule, memory, turn):
         place = take_tile(schedule, work, memory, turn, SCHEDULER, TILE)
-        gathered = gather.find_rows(left, place, 1, TILE)
-        if TILE.depths is None:
-            maps = sm90.map_address(right.map if TILE.gathers else left.map), sm90.map_address(right.map)
+        gathered = gather.find_rows(left, place, 1, TILE) if TILE.gathers_left else ()
+        left_rows = left.box_rows
+        if left.last_map is not None:
+            is_short = place.row_end - place.row < left.box_rows
+            left_rows = gl.where(is_short, left.last_rows, left_rows)
+            maps = gl.where(is_short, sm90.map_address(left.last_map), boxes.locate_map(left)), boxes.locate_map(right)
+        elif TILE.depths is None:
+            maps = boxes.locate_map(left), boxes.locate_map(right)
         else:
             maps = depth_queue.locate_maps(work, place.maps)
             if place.maps != acquired:
@@ -74,13 +81,13 @@ def _load_operands(
         first_k, end_k = ring.k_range(work, place, TILE)
         for k in range(first_k, end_k, DEPTH):
             sm90.wait(ring.empty_barrier(memory, stage), phase)
-            _load_stage(left, right, maps, place, k, stage, work, memory, TILE)
-            if TILE.gathers:
-                gather.copy_rows(memory.operands + stage * TILE.operand_bytes, left, place, gathered, k, work.k, 1)
+            _load_stage(left, right, maps, left_rows, place, k, stage, work, memory, TILE)
+            if TILE.gathers_left:
+                gather.copy_rows(memory.operands + stage * TILE.operand_bytes, left, place, gathered, k, 1, TILE)
                 sm90.arrive_after_copies(ring.full_barrier(memory, stage), gl.to_tensor(True))
             stage, phase = sm90.advance(stage, phase, memory.stages)
         turn += 1
-    if TILE.gathers:
+    if TILE.gathers_left:
         sm90.wait_for_copies()
     if work.sharers > 1:  # Stay until the other block's last arrivals have reached our barriers.
         for _ in range(memory.stages):
@@ -93,6 +100,7 @@ def _load_stage(
     left: Side,
     right: Side,
     maps: gl.tuple,
+    left_rows: gl.tensor,
     place: Place,
     k: gl.tensor,
     stage: gl.tensor,
@@ -102,56 +110,48 @@ def _load_stage(
 ) -> None:
     LEFT: gl.constexpr = TILE.left_transposed
     RIGHT: gl.constexpr = TILE.right_transposed
+    LOADS_RIGHT: gl.constexpr = TILE.expanders == 0 and right.map is not None
     full = ring.full_barrier(memory, stage)
     left_tile = memory.operands + stage * TILE.operand_bytes
-    right_tile = left_tile + TILE.rows * ROW_BYTES
-    right_rows = 0 if TILE.fp4 is not None else right.box_rows * work.sharers * (TILE.columns // TILE.result_columns)
-    if TILE.gathers:
+    right_tile = left_tile + TILE.height * ROW_BYTES
+    halves = 2 if TILE.gating is not None else work.sharers
+    right_rows = right.box_rows * halves if LOADS_RIGHT else 0
+    if LOADS_RIGHT and TILE.has_fp4_left:
+        live = gl.minimum(gl.maximum(place.column_end - place.column, 0), TILE.columns)
+        token_rows = (live + right.box_rows - 1) // right.box_rows * right.box_rows
+        right_rows = TILE.right_tiles * token_rows
+    if TILE.gathers_left:
         sm90.arrive_expecting(full, right_rows * ROW_BYTES)
-    elif TILE.is_grouped:
+    elif TILE.is_grouped and not TILE.swapped:
         rows = (gl.maximum(place.row_end - place.row, 0) + left.box_rows - 1) & -left.box_rows
         sm90.arrive_expecting(full, (rows + right_rows) * ROW_BYTES)
         for row in range(0, rows, left.box_rows):
-            _load_box(left_tile + row * ROW_BYTES, left, maps[0], place, place.row + row, k, full, LEFT, False)
+            boxes.load(left_tile + row * ROW_BYTES, left, maps[0], place, place.row + row, k, full, LEFT)
     else:
-        sm90.arrive_expecting(full, (left.box_rows + right_rows) * ROW_BYTES)
-        _load_box(left_tile, left, maps[0], place, place.row, k, full, LEFT, False)
-    if TILE.fp4 is not None:
-        pass
-    elif work.sharers > 1:
-        half = sm90.cluster_rank() * (TILE.columns // 2)
-        _load_box(right_tile + half * ROW_BYTES, right, maps[1], place, place.column + half, k, full, RIGHT, True)
-    else:
-        _load_box(right_tile, right, maps[1], place, place.column, k, full, RIGHT, False)
-    if TILE.gating is not None:
-        ups = place.column + place.column_end
-        _load_box(right_tile + TILE.width * ROW_BYTES, right, maps[1], place, ups, k, full, RIGHT, False)
-
-
-@gluon.jit
-def _load_box(
-    tile: gl.tensor,
-    side: Side,
-    tensor_map: gl.tensor,
-    place: Place,
-    row: gl.tensor,
-    k: gl.tensor,
-    full: gl.tensor,
-    TRANSPOSED: gl.constexpr,
-    TO_PAIR: gl.constexpr,
-) -> None:
-    matrix = () if side.by_expert is None else (place.expert,)
-    if TRANSPOSED:
-        for first in range(0, side.box_rows, SQUARE):
-            sm90.load_box(tile + first * ROW_BYTES, tensor_map, (row + first, k) + matrix, full, side.policy, TO_PAIR)
-    else:
-        sm90.load_box(tile, tensor_map, (k, row) + matrix, full, side.policy, TO_PAIR)
+        sm90.arrive_expecting(full, (left_rows + right_rows) * ROW_BYTES)
+        boxes.load(left_tile, left, maps[0], place, place.row, k // TILE.right_tiles, full, LEFT)
+    if LOADS_RIGHT and TILE.has_fp4_left:
+        for row in range(0, token_rows, right.box_rows):
+            for part in gl.static_range(2):
+                tile = right_tile + (part * TILE.columns + row) * ROW_BYTES
+                boxes.load(tile, right, maps[1], place, place.column + row, k + part * ROW_BYTES, full)
+    elif LOADS_RIGHT:
+        HALF_BYTES: gl.constexpr = TILE.columns // 2 * ROW_BYTES
+        apart = TILE.columns // 2 if TILE.gating is None else place.column_end  # From the gates to their ups.
+        if place.sharers > 1:
+            half = sm90.cluster_rank()
+            row = place.column + half * apart
+            boxes.load(right_tile + half * HALF_BYTES, right, maps[1], place, row, k, full, RIGHT, True)
+        else:
+            boxes.load(right_tile, right, maps[1], place, place.column, k, full, RIGHT)
+            if TILE.layout is not None and halves > 1:
+                boxes.load(right_tile + HALF_BYTES, right, maps[1], place, place.column + apart, k, full, RIGHT)
 
 
 @gluon.jit
 def _load_scales(
     side: Side,
-    left: Side,
+    tokens: Side,
     schedule: gl.tuple,
     work: Work,
     memory: Memory,
@@ -159,24 +159,27 @@ def _load_scales(
     TILE: gl.constexpr,
     LEFT: gl.constexpr,
 ) -> None:
-    COUNT: gl.constexpr = TILE.rows if LEFT else TILE.column_scales
-    OFFSET: gl.constexpr = 0 if LEFT else 4 * TILE.rows
-    GATHERS: gl.constexpr = TILE.gathers and (TILE.fp4 is not None or not LEFT)
+    COUNT: gl.constexpr = TILE.height if LEFT else TILE.column_scales
+    IS_FINE: gl.constexpr = LEFT and TILE.has_fp4_left
+    OFFSET: gl.constexpr = TILE.groups * TILE.group_scale_bytes if IS_FINE else 0 if LEFT else 4 * TILE.row_scales
+    SETS: gl.constexpr = TILE.fp4_scale_words if IS_FINE else TILE.groups
+    SET_BYTES: gl.constexpr = 4 * COUNT if IS_FINE else TILE.group_scale_bytes
+    GATHERS: gl.constexpr = TILE.gathers and (TILE.expanders > 0 or not LEFT)
     LANES: gl.constexpr = 32 if GATHERS else min(COUNT, 32)
     DEPTH: gl.constexpr = TILE.depth
     stage, phase, turn = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
     sm90.follow_previous_kernel()
     while SCHEDULER.has_tile(schedule, memory, turn):
         place = take_tile(schedule, work, memory, turn, SCHEDULER, TILE)
-        gathered = gather.find_rows(left, place, 0, TILE) if GATHERS else ()
+        gathered = gather.find_rows(tokens, place, 0, TILE) if GATHERS else ()
         sources = scale_copies.locate(side, place, COUNT, TILE.scale_span, TILE, LEFT)
         first_k, end_k = ring.k_range(work, place, TILE)
         for k in range(first_k, end_k, DEPTH):
             sm90.wait(ring.empty_barrier(memory, stage), phase)
             if GATHERS:
-                gather.copy_rows(memory.operands + stage * TILE.operand_bytes, left, place, gathered, k, work.k, 0)
+                gather.copy_rows(memory.operands + stage * TILE.operand_bytes, tokens, place, gathered, k, 0, TILE)
             slot, full = ring.scales(memory, stage, 0, TILE) + OFFSET, ring.full_barrier(memory, stage)
-            scale_copies.start(slot, *sources, side, place, k, full, COUNT, TILE.groups, TILE.group_scale_bytes, LANES)
+            scale_copies.start(slot, *sources, side, place, k, full, COUNT, SETS, SET_BYTES, LANES, TILE)
             stage, phase = sm90.advance(stage, phase, memory.stages)
         turn += 1
     sm90.wait_for_copies()

@@ -23,13 +23,14 @@ def multiply(
     TILE: gl.constexpr,
     EPILOGUE: gl.constexpr,
     previous: gl.tuple,
+    SKIPPED_PASSES: gl.constexpr = 0,
 ) -> State:
     """Take BLOCKS stages, of which the first is full, and wait for the next if the tile has any `remaining`.
 
     With an EPILOGUE this is a tile's first block. `previous` is then the tile before: if any, its output and place.
     """
     GROUPS: gl.constexpr = TILE.groups
-    PER_BLOCK: gl.constexpr = TILE.passes * GROUPS
+    PER_BLOCK: gl.constexpr = (TILE.passes - SKIPPED_PASSES) * GROUPS
     PRODUCTS: gl.constexpr = BLOCKS * PER_BLOCK
     BANKS: gl.constexpr = TILE.banks
     totals, banks, stage, phase = state
@@ -43,7 +44,9 @@ def multiply(
                 if previous[0]:
                     EPILOGUE(previous[1], totals, previous[2], memory, seat.warp, new // GROUPS, TILE)
                 totals = _replace(totals, new // GROUPS, wgmma.zeros(TILE.rows, TILE.width))
-            scales += (_read_scales(ring.scales(memory, stage, new % GROUPS, TILE), new % PER_BLOCK // GROUPS, TILE),)
+            address = ring.scales(memory, stage, new % GROUPS, TILE)
+            row_scales = _read_row_scales(address, new % PER_BLOCK // GROUPS, TILE)
+            scales += ((row_scales, read_column_scales(address, new % PER_BLOCK // GROUPS, TILE)),)
             if new % PER_BLOCK == PER_BLOCK - 1:
                 stage, phase = sm90.advance(stage, phase, memory.stages)
                 sm90.wait(ring.full_barrier(memory, stage), phase, remaining == 0 if new == PRODUCTS - 1 else 0)
@@ -51,8 +54,9 @@ def multiply(
             partial = wgmma.finish(banks[old % BANKS], min(new, PRODUCTS - 1) - old)
             total = totals[old % PER_BLOCK // GROUPS]
             if TILE.fp4 is not None and unfolded.is_needed(scales[old][1]):  # Rare, so the product was tried anyway.
+                position = memory, stages[old], seat.warp
                 total, partial = unfolded.add_products(
-                    total, partial, scales[old][0], memory, stages[old], seat.warp, old % GROUPS, TILE
+                    total, partial, scales[old][0], *position, old % PER_BLOCK // GROUPS, old % GROUPS, TILE
                 )
                 _release(seat, stages[old], old, PER_BLOCK)
             else:
@@ -80,7 +84,7 @@ def _start(
 ) -> gl.tuple:
     warpgroup = warp >> 2
     ALONG: gl.constexpr = PRODUCT % TILE.groups * TILE.scale_depth
-    left, right = ring.descriptors(memory, stage, warpgroup, ALONG, PRODUCT // TILE.groups * TILE.width, TILE)
+    left, right = ring.descriptors(memory, stage, warpgroup, ALONG, PRODUCT // TILE.groups, TILE)
     if (TILE.gathers or TILE.fp4 is not None) and PRODUCT == 0:
         sm90.publish_to_tensor_cores()
     if TILE.takes_turns:
@@ -92,12 +96,17 @@ def _start(
 
 
 @gluon.jit
-def _read_scales(address: gl.tensor, PASS: gl.constexpr, TILE: gl.constexpr) -> tuple[gl.tensor, gl.tuple]:
-    """The rows' scales, and for each chunk a scalar or a row of column scales."""
+def _read_row_scales(address: gl.tensor, PASS: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
+    rows = gl.arange(0, TILE.rows, gl.SliceLayout(1, wgmma.layout(TILE.rows)))
+    return sm90.load_float(address + 4 * rows + 4 * PASS * TILE.pass_rows)[:, None]
+
+
+@gluon.jit
+def read_column_scales(address: gl.tensor, PASS: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+    """For each chunk, a scalar or a row."""
     LAYOUT: gl.constexpr = wgmma.layout(TILE.rows)
     WIDTH: gl.constexpr = TILE.width
-    row_scales = sm90.load_float(address + 4 * gl.arange(0, TILE.rows, gl.SliceLayout(1, LAYOUT)))[:, None]
-    address += 4 * (TILE.rows + PASS * WIDTH // TILE.scale_span)
+    address += 4 * (TILE.row_scales + PASS * TILE.pass_columns // TILE.scale_span)
     column_scales = ()
     if TILE.scale_span == 1:
         for first in gl.static_range(0, WIDTH, wgmma.CHUNK):
@@ -106,7 +115,7 @@ def _read_scales(address: gl.tensor, PASS: gl.constexpr, TILE: gl.constexpr) -> 
     else:
         for span in gl.static_range(WIDTH // TILE.scale_span):
             column_scales += (sm90.load_float(address + 4 * span),) * (TILE.scale_span // wgmma.CHUNK)
-    return row_scales, column_scales
+    return column_scales
 
 
 @gluon.jit

@@ -14,6 +14,7 @@ from anygemm.gemm.problem import K_BLOCK, DepthKind, LayoutKind
 ROW_BYTES = 128  # Of a row of an operand in a stage. A stage's depth is called a K block.
 SQUARE = 64  # A transposed BF16 operand is loaded in squares with this side.
 MAP_BYTES = 128
+RUN_ROWS = 8  # Of gates or ups, where weights have them in turn.
 FP4_COLUMNS = 128  # Of a tile: a row of weights for each thread of an expanding warpgroup.
 FP4_BYTES = FP4_COLUMNS * K_BLOCK // 2  # Of a stage, as loaded.
 MX_BLOCKS = K_BLOCK // MX_BLOCK
@@ -21,7 +22,6 @@ MAX_STAGES = 16
 QUEUE_SLOTS = 8
 SLOT_BYTES = 48  # Two barriers and a place.
 LOADER_WARPS = 4
-EXPANDER_WARPS = 8  # Two warpgroups, which take the K blocks of FP4 weights in turn.
 BAND_ROWS = 2048  # About the side of the square that one wave of the largest tiles covers.
 
 # Byte offsets in shared memory. The regions after the scales are placed by `Memory`.
@@ -52,6 +52,7 @@ class Tile:
     rows: int  # 64 for each consumer warpgroup.
     width: int  # Columns of one MMA, a multiple of 16.
     passes: int = 1  # MMAs side by side. They use one left tile, and in turn one bank of registers.
+    stacked: bool = False  # The passes lie one above the other instead, and use one right tile.
     banks: int = 1  # With 2, a warpgroup starts an MMA before it scales the last one's result.
     unroll: int = 1  # K blocks in a turn of the loop. MMAs overlap only within one.
     swapped: bool = False  # The weights are the left operand, which suits few tokens.
@@ -59,13 +60,23 @@ class Tile:
     scale_span: int = 1  # Columns that share a scale: 1, or a power of two from 16 that divides `width`.
     scales_in_turn: bool = False  # Apply the tokens' scales and then the weights', rather than their product.
     layout: LayoutKind | None = None  # Of a grouped GEMM.
-    gathers: bool = False  # The left operand's rows are picked by `Side.sources`.
+    gathers: bool = False  # The tokens are picked by `Side.sources`.
     gating: str | None = None  # The activation's form. The two passes are then gates and their ups.
     depths: DepthKind | None = None  # Of a K-grouped GEMM.
     is_scaled: bool = True  # Else BF16: one MMA spans all passes, which only divide the stores.
     left_transposed: bool = False  # K is not the contiguous axis. Only in BF16.
     right_transposed: bool = False
-    fp4: Fp4Scales | None = None  # The right operand is FP4 with such scales, and is expanded to FP8 on its way.
+    fp4: Fp4Scales | None = None  # The weights are FP4 with such scales.
+
+    @property
+    def expanders(self) -> int:
+        """Warps that expand FP4 weights on the right. Two warpgroups take the K blocks in turn."""
+        return 0 if not self.fp4 or self.swapped else 4 if self.stacked else 8
+
+    @property
+    def has_fp4_left(self) -> bool:
+        """The consumers then expand the weights in their own registers."""
+        return self.swapped and self.fp4 is not None
 
     @property
     def itemsize(self) -> int:
@@ -78,15 +89,38 @@ class Tile:
     @property
     def depth(self) -> int:
         """Of a stage."""
-        return ROW_BYTES // self.itemsize
+        return self.right_tiles * ROW_BYTES // self.itemsize
+
+    @property
+    def right_tiles(self) -> int:
+        """In a stage, one after the other along K."""
+        return 2 if self.has_fp4_left else 1
+
+    @property
+    def height(self) -> int:
+        return self.rows * (self.passes if self.stacked else 1)
 
     @property
     def columns(self) -> int:
-        return self.width * self.passes
+        return self.width * (1 if self.stacked else self.passes)
 
     @property
-    def result_columns(self) -> int:
-        return self.width if self.gating else self.columns
+    def tokens(self) -> int:
+        return self.columns if self.swapped else self.height
+
+    @property
+    def features(self) -> int:
+        """Results for each token."""
+        return self.rows if self.swapped else self.width if self.gating else self.columns
+
+    @property
+    def pass_rows(self) -> int:
+        """From one pass to the next."""
+        return self.rows * self.stacked
+
+    @property
+    def pass_columns(self) -> int:
+        return 0 if self.stacked else self.width
 
     @property
     def is_grouped(self) -> bool:
@@ -94,7 +128,7 @@ class Tile:
 
     @property
     def scales_start(self) -> int:
-        if self.fp4:
+        if self.expanders:
             return FP4_EMPTY_BARRIERS + 8 * MAX_STAGES
         return MAP_DRAFTS + 2 * MAP_BYTES if self.depths else QUEUE + QUEUE_SLOTS * SLOT_BYTES * self.is_grouped
 
@@ -105,31 +139,37 @@ class Tile:
     @property
     def loading_warps(self) -> int:
         """Those that follow the tiles, besides the consumers."""
-        return (3 if self.is_scaled else 1) + EXPANDER_WARPS * bool(self.fp4)
+        return (3 if self.is_scaled else 1) + self.expanders
 
     @property
     def extra_warps(self) -> int:
-        return LOADER_WARPS + EXPANDER_WARPS * bool(self.fp4)
+        return LOADER_WARPS + self.expanders
 
     @property
     def arrivals(self) -> int:
         """On a stage's full barrier: the TMA warp's, each copying lane's, and each expanding warp's."""
         if not self.is_scaled:
             return 1
-        right = 4 if self.fp4 else 32 if self.gathers else min(self.column_scales, 32)
-        return 1 + 32 + right + 32 * self.gathers
+        right = 4 if self.expanders else 32 if self.gathers else min(self.column_scales, 32)
+        return 1 + 32 + right + 32 * self.gathers_left
+
+    @property
+    def gathers_left(self) -> bool:
+        return self.gathers and not self.swapped
 
     @property
     def registers(self) -> Registers:
         """With one consumer warpgroup and no expanders, two blocks fit an SM."""
-        if self.fp4:
+        if self.expanders == 4:
+            return Registers(128, 216, 40, 40)
+        if self.expanders:
             return Registers(128, 232, 56, 112) if self.rows == 64 else Registers(96, 168, 48, 48)
         return Registers(128, 216, 40) if self.rows == 64 else Registers(168, 232, 40)
 
     @property
     def groups(self) -> int:
         """Pairs of scales in a stage."""
-        return K_BLOCK // self.scale_depth if self.is_scaled else 0
+        return self.depth // self.scale_depth if self.is_scaled else 0
 
     @property
     def column_scales(self) -> int:
@@ -138,31 +178,37 @@ class Tile:
     @property
     def operand_bytes(self) -> int:
         """Of one stage: the left tile, then the right."""
-        return (self.rows + self.columns) * ROW_BYTES
+        return (self.height + self.right_tiles * self.columns) * ROW_BYTES
+
+    @property
+    def row_scales(self) -> int:
+        """In a group. Those of FP4 weights follow the groups."""
+        return 0 if self.has_fp4_left else self.height
 
     @property
     def group_scale_bytes(self) -> int:
         """Of one group in a stage: the row scales, then the column scales."""
-        return align(4 * (self.rows + self.column_scales), 16)
+        return align(4 * (self.row_scales + self.column_scales), 16)
 
     @property
     def scale_bytes(self) -> int:
-        """In FP4, the groups are followed by room for the scale of each column in each block of 32."""
-        return self.groups * self.group_scale_bytes + (4 * MX_BLOCKS * FP4_COLUMNS if self.fp4 else 0)
+        """In FP4, the groups are followed by sets of fine scales, with a word for each row of weights."""
+        sets = self.fp4_scale_words if self.has_fp4_left else MX_BLOCKS if self.fp4 else 0
+        return self.groups * self.group_scale_bytes + 4 * sets * FP4_COLUMNS
 
     @property
     def fp4_scale_words(self) -> int:
-        """Of a column in a stage, as loaded."""
-        return 1 if self.fp4 == "words" else MX_BLOCKS
+        """Of a row of weights in a stage, as loaded."""
+        return self.depth // (K_BLOCK if self.fp4 == "words" else MX_BLOCK)
 
     @property
     def fp4_stage_bytes(self) -> int:
-        return FP4_BYTES + 4 * self.fp4_scale_words * FP4_COLUMNS if self.fp4 else 0
+        return FP4_BYTES + 4 * self.fp4_scale_words * FP4_COLUMNS if self.expanders else 0
 
     @property
     def fp4_stages(self) -> int:
         """Even, so that each belongs to one expanding warpgroup, which then sees all of its barriers' phases."""
-        return 8 if self.rows == 64 else 6
+        return {64: 8, 128: 6, 256: 4}[self.height]
 
     @property
     def takes_turns(self) -> bool:
@@ -171,6 +217,16 @@ class Tile:
         With two scales to apply, the tensor cores are not the bound.
         """
         return self.is_scaled and self.warps == 8 and self.banks == 1 and not self.scales_in_turn
+
+    @property
+    def stores_apart(self) -> bool:
+        """A tile is stored before the next one's first MMA and not under it, to save registers or code."""
+        return self.fp4 is not None and (self.stacked or self.swapped)
+
+    @property
+    def can_pair(self) -> bool:
+        """Whether a grouped kernel holds the code for two blocks to share weights."""
+        return self.columns == 256
 
     @property
     def can_split(self) -> bool:
@@ -214,6 +270,14 @@ class Side(NamedTuple):
     data: Any = None
     data_stride: Any = None  # Bytes. In a K-grouped GEMM, a group lies `start * data_stride` after `data`.
     flat_size: Any = None  # Bytes of an element, where each group has its own row stride.
+    # On the left of a dense GEMM, for the last tile down. TMA fills a row past the end in the time of five loaded ones.
+    last_map: Any = None
+    last_rows: Any = None
+    # Of weights with a `RowOrder`:
+    half: Any = None  # Rows of gates.
+    run_box_rows: Any = None  # Where gates and ups lie in turn, the rows of one box of `map`, which skips the others.
+    scale_run: Any = None
+    shuffles_scales: Any = None
 
 
 class Work(NamedTuple):
@@ -249,9 +313,10 @@ class Place(NamedTuple):
     column: Any
     row_end: Any
     column_end: Any
-    reach: Any  # The rows from `row_end` to here are written as zeros.
+    reach: Any  # The tokens from the last live one to here are written as zeros.
     expert: Any
-    busy_end: Any  # A warpgroup whose rows start here or later stands by.
+    busy_end: Any  # A warpgroup skips the passes whose rows start here or later.
+    sharers: Any  # 2 if the other block of the pair has the same right tile, else 1.
     k: Any  # Of this tile's product.
     scale_start: Any  # Where along K its scales start.
     maps: Any  # In a K-grouped GEMM, which pair of `Work.maps` describes its operands.

@@ -27,7 +27,7 @@ def init_barriers(work: Work, memory: Memory, warp: gl.tensor, TILE: gl.constexp
         for stage in gl.static_range(0, STAGES, 4):
             sm90.init_barrier(full_barrier(memory, stage + warp), TILE.arrivals)
             sm90.init_barrier(empty_barrier(memory, stage + warp), TILE.warps * work.sharers)
-            if TILE.fp4 is not None and stage < TILE.fp4_stages:
+            if TILE.expanders > 0 and stage < TILE.fp4_stages:
                 sm90.init_barrier(memory.base + records.FP4_FULL_BARRIERS + 8 * (stage + warp), 1 + 32)
                 sm90.init_barrier(memory.base + records.FP4_EMPTY_BARRIERS + 8 * (stage + warp), 4)
         if TILE.can_split:
@@ -55,11 +55,13 @@ def split_barrier(memory: Memory, slot: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def descriptors(
-    memory: Memory, stage: gl.tensor, warpgroup: gl.tensor, BYTE: gl.constexpr, COLUMN: gl.constexpr, TILE: gl.constexpr
+    memory: Memory, stage: gl.tensor, warpgroup: gl.tensor, BYTE: gl.constexpr, PASS: gl.constexpr, TILE: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """Of a warpgroup's left rows and of the right ones from COLUMN on, both from this BYTE of each row."""
+    """Of a warpgroup's left and right rows in a pass, both from this BYTE of each row."""
     tiles = wgmma.descriptor(memory.operands) + stage * (TILE.operand_bytes // 16) + BYTE // 16
-    return tiles + warpgroup * (64 * records.ROW_BYTES // 16), tiles + (TILE.rows + COLUMN) * records.ROW_BYTES // 16
+    ROW: gl.constexpr = records.ROW_BYTES // 16
+    left = tiles + warpgroup * (64 * ROW) + PASS * TILE.pass_rows * ROW
+    return left, tiles + (TILE.height + PASS * TILE.pass_columns) * ROW
 
 
 @gluon.jit
@@ -69,7 +71,7 @@ def scales(memory: Memory, stage: gl.tensor, group: gl.tensor, TILE: gl.constexp
 
 @gluon.jit
 def fine_scales(memory: Memory, stage: gl.tensor, block: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
-    """Of FP4 columns whose scales could not be folded into their values, for a block of 32 along K."""
+    """A set of the scales of FP4 weights, where those are not folded into their values."""
     return scales(memory, stage, TILE.groups, TILE) + block * (4 * records.FP4_COLUMNS)
 
 

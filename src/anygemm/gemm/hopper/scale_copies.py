@@ -8,8 +8,8 @@ end take the last one or none, as their result is never stored.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm import problem
 from anygemm.gemm.hopper.records import Place, Side
+from anygemm.gemm.row_order import interleaved, shuffled
 from anygemm.primitives import sm90
 
 
@@ -33,10 +33,14 @@ def locate(
             row = first + offset % TILE.width + gl.where(offset < TILE.width, 0, end)
         else:
             row = gl.minimum(first + offset, end - 1)
-        if TILE.gathers and LEFT:
+        if side.sources is not None:
             row = gl.load(side.sources + row)
+        if side.scale_run is not None:
+            row = interleaved(row, side.half, side.scale_run)
+        if side.shuffles_scales is not None:
+            row = shuffled(row)
         sources += (scales + (row >> side.row_shift).to(gl.int64) * side.row_stride,)
-    if (LEFT or SPAN == 1) and not TILE.gathers:
+    if (LEFT or SPAN == 1) and side.sources is None and (TILE.fp4 is not None or not TILE.gathers):
         run = (scales + first, 4 * (gl.minimum(gl.maximum(end - first, 1), COUNT) + 3 & -4))
     return sources, run
 
@@ -54,15 +58,17 @@ def start(
     GROUPS: gl.constexpr,
     GROUP_BYTES: gl.constexpr,
     LANES: gl.constexpr,
+    TILE: gl.constexpr,
 ) -> None:
-    """Copy the GROUPS sets of scales of a K block. So many LANES arrive on the `full` barrier."""
+    """Copy the GROUPS sets of scales of a stage. So many LANES arrive on the `full` barrier."""
+    STEP: gl.constexpr = TILE.depth // GROUPS
     if len(run) > 0 and side.has_runs != 0:
         for group in gl.static_range(GROUPS):
-            sm90.copy_run(slot + group * GROUP_BYTES, run[0] + _along(side, place, k, group, GROUPS), run[1], full)
+            sm90.copy_run(slot + group * GROUP_BYTES, run[0] + _along(side, place, k + group * STEP), run[1], full)
         sm90.arrive_for_lanes(full, LANES)
     else:
         for group in gl.static_range(GROUPS):
-            along, words = _along(side, place, k, group, GROUPS), slot + group * GROUP_BYTES + 4 * sm90.lane()
+            along, words = _along(side, place, k + group * STEP), slot + group * GROUP_BYTES + 4 * sm90.lane()
             for word in gl.static_range(0, COUNT, 32):
                 enabled = gl.to_tensor(True) if word + 32 <= COUNT else sm90.lane() < COUNT - word
                 sm90.copy_word(words + 4 * word, sources[word // 32] + along, enabled)
@@ -70,6 +76,6 @@ def start(
 
 
 @gluon.jit
-def _along(side: Side, place: Place, k: gl.tensor, GROUP: gl.constexpr, GROUPS: gl.constexpr) -> gl.tensor:
-    depth = place.scale_start + gl.minimum(k + GROUP * (problem.K_BLOCK // GROUPS), place.k - 1)
+def _along(side: Side, place: Place, k: gl.tensor) -> gl.tensor:
+    depth = place.scale_start + gl.minimum(k, place.k - 1)
     return (depth >> side.k_shift).to(gl.int64) * side.k_stride

@@ -38,10 +38,13 @@ def has_tile(layout: Layout, memory: Memory, turn: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def locate(layout: Layout, work: Work, memory: Memory, turn: gl.tensor, TILE: gl.constexpr) -> Place:
-    expert, row, column, row_end, reach, busy_end = read_fields(memory, turn, 6)
-    return Place(
-        row, column, row_end, layout.columns, reach, expert, busy_end, work.k, gl.to_tensor(0), gl.to_tensor(0)
-    )
+    expert, token, feature, token_end, reach, busy_end, sharers = read_fields(memory, turn, 7)
+    features, zero = layout.columns, gl.to_tensor(0)
+    if TILE.swapped:
+        corners, busy_end = (feature, token, features, token_end), features
+    else:
+        corners = token, feature, token_end, features
+    return Place(*corners, reach, expert, busy_end, sharers if TILE.can_pair else work.sharers, work.k, zero, zero)
 
 
 @gluon.jit
@@ -52,7 +55,9 @@ def release(memory: Memory, turn: gl.tensor) -> None:
 
 @gluon.jit
 def fill(left: Side, right: Side, layout: Layout, work: Work, memory: Memory, TILE: gl.constexpr) -> None:
+    """Blocks are paired only where an expert has an even number of tiles, so both of a pair have each turn."""
     KIND: gl.constexpr = TILE.layout
+    TOKENS: gl.constexpr = TILE.tokens
     index, turn = gl.program_id(0), gl.to_tensor(0)
     sm90.follow_previous_kernel()
     if layout.entries is not None:
@@ -61,25 +66,29 @@ def fill(left: Side, right: Side, layout: Layout, work: Work, memory: Memory, TI
         experts, firsts, ends, reaches = read_segment(layout, start + sm90.lane(), KIND)
         if KIND == "row_experts":
             reaches = _join_blocks(layout, experts, firsts, reaches)
-        counts = (reaches - firsts + TILE.rows - 1) // TILE.rows * layout.across
+        counts = (reaches - firsts + TOKENS - 1) // TOKENS * layout.across
         tiles = lanes.total(counts)
         while index < tiles:
             tile_ends = lanes.running_total(counts)
             owner = lanes.lowest(lanes.where_true(tile_ends > index))
             first, reach = lanes.take(firsts, owner), lanes.take(reaches, owner)
             within = index - lanes.take(tile_ends - counts, owner)
-            height = (reach - first + TILE.rows - 1) // TILE.rows
-            down, across = banded(within, height, layout.across, records.BAND_ROWS // TILE.rows)
-            row = first + down * TILE.rows
-            reach = gl.minimum(reach, row + TILE.rows)
+            height = (reach - first + TOKENS - 1) // TOKENS
+            down, across = banded(within, height, layout.across, records.BAND_ROWS // TOKENS)
+            sharers = gl.to_tensor(1)
+            if work.sharers > 1:
+                sharers += banded(within ^ 1, height, layout.across, records.BAND_ROWS // TOKENS)[1] == across
+            step = ((reach - first + height - 1) // height + 63) & -64 if TILE.stacked else TOKENS  # Even shares.
+            row = first + down * step
+            reach = gl.minimum(reach, row + step)
             if KIND == "row_experts":
-                row_end = _live_end(layout, row, reach, TILE.rows)
+                row_end = _live_end(layout, row, reach, TOKENS)
             else:
                 row_end = gl.minimum(lanes.take(ends, owner), reach)
             # Tiles that share weights must keep pace, or each reads them from DRAM instead of from L2.
-            busy_end = gl.where((height > 1) & (row_end > row), row + TILE.rows, row_end)
-            column = across * TILE.result_columns
-            push(memory, turn, (lanes.take(experts, owner), row, column, row_end, reach, busy_end))
+            busy_end = row_end if TILE.stacked else gl.where((height > 1) & (row_end > row), row + TOKENS, row_end)
+            column = across * TILE.features
+            push(memory, turn, (lanes.take(experts, owner), row, column, row_end, reach, busy_end, sharers))
             index, turn = index + gl.num_programs(0), turn + 1
         index -= tiles
     push(memory, turn, (-1,))

@@ -5,6 +5,7 @@ Times are in microseconds, fitted to an H200. Only their order matters, and that
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,26 +16,35 @@ from anygemm.gemm.problem import K_BLOCK
 
 # Each tile with its time for one K block. That follows the bytes that cross shared memory, not the tensor work.
 BLOCK_TIMES = {
-    Tile(64, 16, banks=2, unroll=2, swapped=True): 0.108,
-    Tile(64, 32, banks=2, unroll=2): 0.131,
-    Tile(64, 64, banks=2, unroll=2): 0.162,
-    Tile(128, 64, banks=2, unroll=4): 0.244,
-    Tile(128, 96, banks=2, unroll=4): 0.314,
-    Tile(128, 128): 0.359,
-    Tile(128, 160): 0.435,
-    Tile(128, 192): 0.514,
-    Tile(128, 128, passes=2): 0.671,
+    Tile(64, 16, banks=2, unroll=2, swapped=True): 0.107,
+    Tile(64, 32, banks=2, unroll=2, swapped=True): 0.137,
+    Tile(64, 32, banks=2, unroll=2): 0.128,
+    Tile(64, 64, banks=2, unroll=2): 0.163,
+    Tile(64, 96, banks=2, unroll=2): 0.197,
+    Tile(64, 128): 0.26,
+    Tile(128, 64, banks=2, unroll=4): 0.259,
+    Tile(128, 96, banks=2, unroll=4): 0.316,
+    Tile(128, 128): 0.373,
+    Tile(128, 160): 0.443,
+    Tile(128, 192): 0.508,
+    Tile(128, 128, passes=2): 0.681,
 }
 FP4_BLOCK_TIMES = {
+    Tile(FP4_COLUMNS, 48, banks=3, swapped=True): 0.90,
     Tile(64, FP4_COLUMNS, scale_span=32): 0.40,
     Tile(128, FP4_COLUMNS, scale_span=32): 0.63,
+    Tile(128, FP4_COLUMNS, passes=2, stacked=True, scale_span=32): 1.04,
 }
 BYTES_PER_MICROSECOND = 3.9e6
-_STORE_TIME = 0.46 / 16384  # For each element of the last tile, whose store nothing hides.
-_TILE_TIME = 0.63 / 16384  # For each element of every tile.
-_ODD_WIDTH = 1.25  # What that is multiplied by where the columns are no multiple of 128.
-_SPLIT_TIME = 0.36
-_EXCHANGE_TIME = 1.65 / 65536  # For each byte that a block receives.
+_SM_BYTES_PER_MICROSECOND = 9.6e4  # What one SM can draw.
+_STORE_TIME = 0.64 / 16384  # For each element of the last tile, whose store nothing hides.
+_TURN_TIME = 0.045  # For every tile.
+_TILE_TIME = 0.594 / 16384  # For each element of every tile.
+_ODD_WIDTH = 1.12  # What that is multiplied by where the columns are no multiple of 128.
+_SPLIT_TIME = 0.43
+_EXCHANGE_TIME = 1.96 / 65536  # For each byte that a block receives.
+_HALF_TILE = 0.76  # Of a K block's time, where one of two warpgroups stands by.
+_EXPANDING = 0.56  # Of the time of FP4 on the left: the part that does not follow the tokens.
 
 _SPLITS = (2, 3, 4, 6, 8)
 _MIN_STAGES = 3  # A consumer holds up to two stages while it waits for the next.
@@ -61,13 +71,15 @@ class Tiling(NamedTuple):
 
     def __str__(self) -> str:
         tile = self.tile
-        sides = f"{tile.columns}x{tile.rows} tiles, transposed" if tile.swapped else f"{tile.rows}x{tile.columns} tiles"
+        sides = (
+            f"{tile.columns}x{tile.rows} tiles, transposed" if tile.swapped else f"{tile.height}x{tile.columns} tiles"
+        )
         return sides + (f", K split {self.splits} ways" if self.splits > 1 else "") + ", in pairs" * (self.sharers > 1)
 
     def extent(self, m: int, n: int) -> tuple[int, int]:
         """Clusters' tiles down and across the accumulator."""
         rows, columns = (n, m) if self.tile.swapped else (m, n)
-        return ceil_div(rows, self.tile.rows * self.sharers), ceil_div(columns, self.tile.columns)
+        return ceil_div(rows, self.tile.height * self.sharers), ceil_div(columns, self.tile.columns)
 
 
 def choose_tiling(m: int, n: int, k: int, demands: Demands, device: Device, sms: int, deterministic: bool) -> Tiling:
@@ -82,7 +94,7 @@ def _choose(m: int, n: int, k: int, demands: Demands, device: Device, sms: int, 
         options = (option for option in options if option.splits == 1 or not deterministic)
         return min(options, key=lambda option: _time(option, tiles[option.tile], m, n, k, sms))
 
-    tiles = {tile: time for tile, time in fitted_tiles(demands).items() if m <= tile.columns or not tile.swapped}
+    tiles = {tile: time for tile, time in fitted_tiles(demands).items() if m <= _most_tokens(tile)}
     tiling = best(tiles, device.sms)
     return tiling if sms == device.sms else best({tiling.tile: tiles[tiling.tile]}, sms)
 
@@ -91,7 +103,9 @@ def _choose(m: int, n: int, k: int, demands: Demands, device: Device, sms: int, 
 def choose_batch_tiling(count: int, m: int, n: int, k: int, demands: Demands, device: Device, sms: int) -> Tiling:
     """For `count` products of one shape in one launch, which never splits K."""
     tiles = fitted_tiles(demands)
-    tile = min(tiles, key=lambda tile: _time(Tiling(tile), tiles[tile], count * align(m, tile.rows), n, k, device.sms))
+    tile = min(
+        tiles, key=lambda tile: _time(Tiling(tile), tiles[tile], count * align(m, tile.height), n, k, device.sms)
+    )
     return Tiling(tile, sharers=2 if _pairs_up(tile, m, n, count, sms) else 1)
 
 
@@ -100,7 +114,11 @@ def fitted_tiles(demands: Demands) -> dict[Tile, float]:
     """The tiles that suit these operands and fit the registers, with their times for a K block."""
     if demands.fp4:
         changes: dict[str, Any] = {"fp4": demands.fp4, "scale_depth": demands.scale_depth}
-        return {dataclasses.replace(tile, **changes): time for tile, time in FP4_BLOCK_TIMES.items()}
+        # A stacked tile has registers for the plainest product only.
+        can_stack = (demands.fp4, demands.scale_depth, demands.staged_size) == ("words", K_BLOCK, 2)
+        tiles = [tile for tile in FP4_BLOCK_TIMES if demands.can_swap or not tile.swapped]
+        tiles = [tile for tile in tiles if (can_stack and not demands.is_crowded) or not tile.stacked]
+        return {dataclasses.replace(tile, **changes): FP4_BLOCK_TIMES[tile] for tile in tiles}
     fitted = {}
     for plain, time in BLOCK_TIMES.items():
         tile = _fit_bf16(plain, demands, *demands.transposes) if demands.transposes else _fit_fp8(plain, demands)
@@ -165,19 +183,40 @@ def lay_out_memory(tiling: Tiling, demands: Demands, shared_memory: int) -> tupl
 
 def tile_overhead(tile: Tile) -> float:
     """The time of a tile beyond its K blocks."""
-    return tile.rows * tile.columns * _TILE_TIME * (_ODD_WIDTH if tile.columns % 128 else 1)
+    return _TURN_TIME + tile.height * tile.columns * _TILE_TIME * (_ODD_WIDTH if tile.columns % 128 else 1)
 
 
-def with_traffic(computing: float, tile: Tile, m: float, n: int, k: int, weights: float = 1) -> float:
-    """The time to compute while `m` tokens, their results and so many weight matrices cross memory."""
-    moving = ((m * tile.itemsize + weights * n * tile.weight_size) * k + 2 * m * n) / BYTES_PER_MICROSECOND
+def busy_share(tile: Tile, tokens: int, is_grouped: bool) -> float:
+    """Of a K block's time, where a matrix has so many tokens."""
+    if tile.has_fp4_left:
+        return _EXPANDING + (1 - _EXPANDING) * min(align(tokens, 8) / tile.tokens, 1)
+    return _HALF_TILE if is_grouped and tile.tokens == 128 and tokens <= 64 else 1
+
+
+def with_traffic(computing: float, tile: Tile, size: float, tiles: int, depth: int, sms: int) -> float:
+    """The time to compute while `size` bytes cross memory. A last wave of few tiles cannot draw all that it gives."""
+    moving = size / BYTES_PER_MICROSECOND
+    last_wave = moving * ((tiles - 1) % sms + 1) / tiles
+    moving += max(tile.features * depth * tile.weight_size / _SM_BYTES_PER_MICROSECOND - last_wave, 0)
     overlapped: float = (computing**4 + moving**4) ** 0.25  # A maximum that is rounded where the two are close.
     return overlapped
 
 
+def traffic(tile: Tile, m: float, n: int, k: int, weights: float = 1) -> float:
+    """The bytes of `m` tokens, their results and so many weight matrices."""
+    return (m * tile.itemsize + weights * n * tile.weight_size) * k + 2 * m * n
+
+
+def _most_tokens(tile: Tile) -> float:
+    """In a dense product. From 17 tokens, swapping FP8 gains nothing there for the kernel that it costs."""
+    return math.inf if not tile.swapped else tile.tokens if tile.fp4 else 16 * (tile.tokens == 16)
+
+
 def _pairs_up(tile: Tile, m: int, n: int, count: int, sms: int) -> bool:
     down, across = Tiling(tile).extent(m, n)
-    return tile.passes > 1 and down % 2 == 0 and sms % 2 == 0 and count * down * across > sms
+    if (tile.height, tile.columns) == (64, 128) and not tile.fp4:  # The pair then stands for a tile twice as high.
+        return down == 2 and sms % 2 == 0
+    return tile.can_pair and down % 2 == 0 and sms % 2 == 0 and count * down * across > sms
 
 
 def _exchange_bytes(tiling: Tiling) -> int:
@@ -186,9 +225,9 @@ def _exchange_bytes(tiling: Tiling) -> int:
 
 
 def _time(tiling: Tiling, block_time: float, m: int, n: int, k: int, sms: int) -> float:
-    tile, (down, across) = tiling.tile, tiling.extent(m, n)
-    area = tile.rows * tile.columns
-    waves = ceil_div(down * across * tiling.sharers * tiling.splits, sms)
-    computing = waves * (ceil_div(ceil_div(k, tile.depth), tiling.splits) * block_time + tile_overhead(tile))
-    exchanging = _SPLIT_TIME + _exchange_bytes(tiling) * _EXCHANGE_TIME if tiling.splits > 1 else 0
-    return with_traffic(computing, tile, m, n, k) + area * _STORE_TIME + exchanging
+    (tile, splits, sharers), (down, across) = tiling, tiling.extent(m, n)
+    tiles, blocks = down * across * sharers * splits, ceil_div(ceil_div(k, tile.depth), splits)
+    computing = ceil_div(tiles, sms) * (blocks * block_time * busy_share(tile, m, False) + tile_overhead(tile))
+    running = with_traffic(computing, tile, traffic(tile, m, n, k), tiles, blocks * tile.depth, sms)
+    exchanging = _SPLIT_TIME + _exchange_bytes(tiling) * _EXCHANGE_TIME if splits > 1 else 0
+    return running + tile.height * tile.columns * _STORE_TIME + exchanging

@@ -28,13 +28,14 @@ def add_products(
     memory: Memory,
     stage: gl.tensor,
     warp: gl.tensor,
+    PASS: gl.constexpr,
     GROUP: gl.constexpr,
     TILE: gl.constexpr,
 ) -> tuple[gl.tuple, gl.tuple]:
-    """For one group of a stage. Returns the totals and the bank."""
+    """For one pass and group of a stage. Returns the totals and the bank."""
     BLOCKS: gl.constexpr = TILE.scale_depth // MX_BLOCK
-    left, right = ring.descriptors(memory, stage, warp >> 2, 0, 0, TILE)
-    commons = ring.scales(memory, stage, GROUP, TILE) + 4 * TILE.rows
+    left, right = ring.descriptors(memory, stage, warp >> 2, 0, PASS, TILE)
+    commons = ring.scales(memory, stage, GROUP, TILE) + 4 * TILE.height
     columns = gl.arange(0, wgmma.CHUNK, gl.SliceLayout(0, wgmma.layout(TILE.rows)))
     for block in range(GROUP * BLOCKS, (GROUP + 1) * BLOCKS):
         step, fine = block * (MX_BLOCK // 16), ring.fine_scales(memory, stage, block, TILE) + 4 * columns
