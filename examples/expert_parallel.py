@@ -46,6 +46,7 @@ def main() -> None:
         parser.error("start it with torchrun")
 
     device = join()
+    anygemm.configure(deterministic=True)  # So that both layers below round at the same steps, whatever their loads.
     experts = EXPERTS_A_RANK * dist.get_world_size()
     group = anygemm.ExpertGroup(
         num_experts=experts, top_k=TOP_K, hidden=HIDDEN, capacity=options.tokens, transport=options.transport

@@ -181,8 +181,8 @@ def serve(group, form, settings, options, steps=2):
         client.buffer.destroy()
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_the_result_and_the_statistics(ranks, form, size):
     ranks.run(serve, form, {"strict": True}, {}, size=size)
 

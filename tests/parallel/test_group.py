@@ -270,7 +270,8 @@ def check_compiling_comes_first(process_group, transport):
         with mock.patch.object(owner, name, noting(getattr(owner, name), lambda *_: "wait")):
             out = run(group, layer)
         first_wait = events.index("wait")
-        assert len(set(events[:first_wait])) > 4
+        names = " ".join(map(str, events[:first_wait]))
+        assert all(name in names for name in ("place_slots", "grouped_gemm", "sum_slots"))
         assert set(events[first_wait:]) - {"wait", None} <= set(events[:first_wait])
         assert_right(out, layer)
 

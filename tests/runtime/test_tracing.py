@@ -76,6 +76,7 @@ def test_the_table_calls_every_operation():
         for function, args, kwargs in (make(ROW_COUNTS[0]) for make in CALLS.values()):
             function(*args, **kwargs)
     defined = {each.name for each in gc.get_objects() if type(each) is Operation} - {"probe"}
+    defined -= {"dispatch", "combine"}  # They break the graph, which tests/parallel checks.
     assert defined - {plan.operation for plan in plans} == set()
 
 
