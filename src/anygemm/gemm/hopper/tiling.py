@@ -48,7 +48,7 @@ _EXPANDING = 0.56  # Of the time of FP4 on the left: the part that does not foll
 
 _SPLITS = (2, 3, 4, 6, 8)
 _MIN_STAGES = 3  # A consumer holds up to two stages while it waits for the next.
-_TENSOR_REGISTERS = 192  # Of a consumer's 232; addresses and the epilogue need the rest.
+_TENSOR_REGISTERS = {64: 152, 128: 192}  # By a tile's rows. Addresses and the epilogue need a consumer's others.
 _BYTES_IN_FLIGHT = 1 << 16  # Of weights, for each SM. Asking for more only scatters the reads over DRAM pages.
 
 
@@ -131,7 +131,9 @@ def _fit_fp8(plain: Tile, demands: Demands) -> Tile | None:
     span = min(lowest_bit(plain.width), demands.weight_block)
     span = 1 if plain.swapped or span < 16 else span
     bank_registers = plain.width // 2 + (plain.width // 4 if span == 1 else 0)
-    if plain.columns // 2 + plain.banks * bank_registers > _TENSOR_REGISTERS - demands.is_crowded:
+    if plain.columns // 2 + plain.banks * bank_registers > _TENSOR_REGISTERS[plain.rows]:
+        return None
+    if demands.is_crowded and plain.columns > 128:
         return None
     unroll = max(plain.unroll * demands.scale_depth // K_BLOCK, 1)
     # A product of scales for each element reads more registers, but finer blocks along K spill without it.
