@@ -15,6 +15,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._symmetric_memory as symmetric_memory
 
 import anygemm
 from anygemm.experts.layer import run_layer
@@ -333,6 +334,31 @@ def check_setting_up(process_group):
                 build(**sizes)
 
 
+def check_obstacles(process_group):
+    """Whichever rank meets one, all take all-to-all or are told why symmetric memory cannot serve."""
+    build = functools.partial(anygemm.ExpertGroup, process_group, num_experts=4, **SIZES)
+    allocation = mock.patch.object(joining, "_allocate", lambda size, device: torch.empty(size, device=device))
+    mapping = RuntimeError("no socket\nand a trace") if process_group.rank() == 1 else mock.DEFAULT
+    obstacles = {
+        "is set to NVSHMEM": [mock.patch.object(symmetric_memory, "get_backend", return_value="NVSHMEM")],
+        r"could not map each other's memory \(no socket\)": [
+            allocation,
+            mock.patch.object(symmetric_memory, "rendezvous", side_effect=[mapping] * 3),
+        ],
+    }
+    for message, patches in obstacles.items():
+        with contextlib.ExitStack() as stack:
+            for patch in (mock.patch.object(joining, "_out_of_reach", return_value=None), *patches):
+                stack.enter_context(patch)
+            stack.enter_context(mock.patch.object(joining, "_no_peer_access", return_value=None))
+            with pytest.raises(anygemm.ArgumentError, match=message):
+                build(transport=SYMMETRIC)
+            with anygemm.override(strict=True), pytest.raises(anygemm.SlowPathError, match=message):
+                build()
+            with anygemm.override(strict=False):
+                assert build().transport == ALL_TO_ALL
+
+
 def check_tracing(process_group, transport):
     with joined(process_group, transport) as group:
         layer = own_layer(group, 5)
@@ -451,6 +477,10 @@ def test_two_ranks(ranks, check, transport):
 
 def test_ranks_that_disagree_are_all_told(ranks):
     ranks.run(check_setting_up, size=2)
+
+
+def test_ranks_give_up_symmetric_memory_together(ranks):
+    ranks.run(check_obstacles, size=2)
 
 
 @pytest.mark.gpu

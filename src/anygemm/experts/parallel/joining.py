@@ -5,7 +5,7 @@ import functools
 import os
 import socket
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,8 @@ from anygemm.runtime.operation import warn_once
 NAME = "ExpertGroup"
 TRANSPORTS = ("symmetric_memory", "all_to_all")
 SHARING = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
+
+_Outcome = TypeVar("_Outcome")
 
 
 def choose_device(device: torch.device | str | int | None) -> torch.device:
@@ -56,23 +58,36 @@ def agree(process_group: dist.ProcessGroup, device: torch.device, given: dict[st
 
 
 def connect(process_group: dist.ProcessGroup, device: torch.device, wire: Wire, wanted: str) -> tuple[str, Transport]:
-    rank = process_group.rank()
     if wanted != "all_to_all":
         facts = socket.gethostname(), device.index, settings.current().backend
         hosts, indices, backends = zip(*_gather(process_group, device, facts), strict=True)
         obstacle = _out_of_reach(device, hosts, backends)
         if obstacle is None:
-            memory = _no_peer_access(device, indices) or _allocate(Memory.cut(0, wire).size, device)
-            faults = _gather(process_group, device, memory if isinstance(memory, str) else None)
-            obstacle = next(filter(None, faults), None)
-            if obstacle is None:
-                assert not isinstance(memory, str)
-                return "symmetric_memory", SymmetricMemory(wire, rank, memory, *_share(memory, process_group))
+            transport = _symmetric_memory(process_group, device, wire, indices)
+            if not isinstance(transport, str):
+                return "symmetric_memory", transport
+            obstacle = transport
             if wanted == "auto":
                 _report_fallback(obstacle)
         if wanted != "auto":
             raise ArgumentError(f"{NAME}: symmetric memory cannot serve this group, as {obstacle}")
-    return "all_to_all", AllToAll(wire, rank, process_group, device)
+    return "all_to_all", AllToAll(wire, process_group.rank(), process_group, device)
+
+
+def _symmetric_memory(
+    process_group: dist.ProcessGroup, device: torch.device, wire: Wire, indices: tuple[int, ...]
+) -> SymmetricMemory | str:
+    """Or, on every rank, why one of them cannot have it."""
+
+    def on_all_ranks(outcome: _Outcome | str) -> _Outcome | str:
+        faults = _gather(process_group, device, outcome if isinstance(outcome, str) else None)
+        return next(filter(None, faults), outcome)
+
+    memory = on_all_ranks(_no_peer_access(device, indices) or _allocate(Memory.cut(0, wire).size, device))
+    if isinstance(memory, str):
+        return memory
+    shared = on_all_ranks(_share(memory, process_group))
+    return shared if isinstance(shared, str) else SymmetricMemory(wire, process_group.rank(), memory, *shared)
 
 
 def _check_size(name: str, value: Any) -> int:
@@ -83,9 +98,13 @@ def _check_size(name: str, value: Any) -> int:
 
 def _gather(process_group: dist.ProcessGroup, device: torch.device, value: Any) -> list[Any]:
     values = [None] * process_group.size()
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():  # NCCL takes the current.
+    with _selected(device):  # NCCL takes the current GPU.
         dist.all_gather_object(values, value, process_group)
     return values
+
+
+def _selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def _out_of_reach(device: torch.device, hosts: tuple[str, ...], backends: tuple[str | None, ...]) -> str | None:
@@ -111,23 +130,33 @@ def _no_peer_access(device: torch.device, indices: tuple[int, ...]) -> str | Non
 def _allocate(size: int, device: torch.device) -> torch.Tensor | str:
     """Or say why not. A rank that raised here would leave the others waiting."""
     from torch._C._distributed_c10d import _SymmetricMemory
+    from torch.distributed._symmetric_memory import get_backend
 
+    if (kind := get_backend(device)) in ("NVSHMEM", "NCCL"):  # Some releases' barrier returns at once, or raises.
+        return f"torch's symmetric memory is set to {kind}, and only with CUDA is its barrier sure to wait"
     try:  # Not from torch's pool, which never frees, and may hand two ranks the blocks of different closed groups.
         memory = _SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device)
     except RuntimeError as error:
-        return f"{size} bytes of it could not be allocated ({str(error).splitlines()[0]})"
+        return f"{size} bytes of it could not be allocated ({_first_line(error)})"
     torch.cuda.synchronize(device)  # Torch has cleared it before another rank can write to it.
     return memory
 
 
-def _share(memory: torch.Tensor, process_group: dist.ProcessGroup) -> tuple[list[int], Any]:
-    """Each rank's address, and the barrier."""
+def _share(memory: torch.Tensor, process_group: dist.ProcessGroup) -> tuple[list[int], Any] | str:
+    """Each rank's address, and the barrier. Containers that share a host's name may be unable to swap handles."""
     import torch.distributed._symmetric_memory as symmetric_memory
 
-    with torch.cuda.device(memory.device):
-        handle = symmetric_memory.rendezvous(memory, process_group)
+    try:
+        with _selected(memory.device):
+            handle = symmetric_memory.rendezvous(memory, process_group)
+    except RuntimeError as error:
+        return f"the ranks could not map each other's memory ({_first_line(error)})"
     milliseconds = max(_timeout(process_group, memory.device) // timedelta(milliseconds=1), 1)
     return handle.buffer_ptrs, functools.partial(handle.barrier, channel=0, timeout_ms=milliseconds)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
 
 
 def _timeout(process_group: dist.ProcessGroup, device: torch.device) -> timedelta:
