@@ -245,6 +245,38 @@ def check_traffic(process_group, transport):
     assert bytes_moved(process_group, transport, 8) == bytes_moved(process_group, transport, 8192 if HAS_GPU else 200)
 
 
+def check_new_routing_needs_no_plan(process_group):
+    """From 49 to 64 tokens arrive at rank 1, and each rank gets 57 to 64 sums back."""
+    with joined(process_group, ALL_TO_ALL, capacity=32) as group:
+        layer = own_layer(group, 32)
+        layer.topk_weights.nan_to_num_(1.0)
+        with mock.patch.object(operation, "Program", wraps=operation.Program) as planning:
+            for travelling in (32, 29, 25):
+                planning.reset_mock()
+                layer.topk_ids.fill_(0)
+                layer.topk_ids[:travelling, 0] = 2
+                outs = run(group, layer), in_steps(group, layer)
+                assert not planning.called or travelling == 32
+                for out in outs:
+                    assert_right(out, layer)
+
+
+def check_sorted_rows(process_group, transport):
+    """As Hopper does for wide, busy experts: in chunks, from FP8 tokens that lie where they arrived."""
+    with (
+        joined(process_group, transport, capacity=7) as group,
+        anygemm.override(backend=None if HAS_GPU else "portable"),
+        mock.patch("anygemm.experts.steps.gathering_pays", return_value=False),
+    ):
+        layer = own_layer(group, TOKENS[2 * group.rank])
+        size = anygemm.moe_workspace_size(7, SIZES["top_k"], 2, SIZES["hidden"], 128)
+        workspace = torch.full((size,), 255, dtype=torch.uint8, device=DEVICE)
+        with operation.record_plans() as plans:
+            run(group, layer, workspace=workspace)
+        assert any("copy each token to its rows" in step.summary for plan in plans for step in plan.steps)
+        assert_right(run(group, layer, workspace=workspace), layer)
+
+
 def check_compiling_comes_first(process_group, transport):
     """Rank 1 has no tokens, and gets more slots than it would sort in one launch if it knew."""
     events = []
@@ -272,7 +304,8 @@ def check_compiling_comes_first(process_group, transport):
             out = run(group, layer)
         first_wait = events.index("wait")
         names = " ".join(map(str, events[:first_wait]))
-        assert all(name in names for name in ("place_slots", "grouped_gemm", "sum_slots"))
+        last = "sum_slots" if transport == ALL_TO_ALL else "return_sums"  # With no tokens, nothing follows that.
+        assert all(name in names for name in ("place_slots", "grouped_gemm", last))
         assert set(events[first_wait:]) - {"wait", None} <= set(events[:first_wait])
         assert_right(out, layer)
 
@@ -469,10 +502,23 @@ def test_the_layer(ranks, size, transport, settings):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize(
-    "check", [check_formats, check_bf16, check_odd_shapes, check_traffic, check_compiling_comes_first, check_refusals]
+    "check",
+    [
+        check_formats,
+        check_bf16,
+        check_odd_shapes,
+        check_traffic,
+        check_sorted_rows,
+        check_compiling_comes_first,
+        check_refusals,
+    ],
 )
 def test_two_ranks(ranks, check, transport):
     ranks.run(check, transport, size=2)
+
+
+def test_all_to_all_keeps_its_plans_as_the_routing_changes(ranks):
+    ranks.run(check_new_routing_needs_no_plan, size=2)
 
 
 def test_ranks_that_disagree_are_all_told(ranks):

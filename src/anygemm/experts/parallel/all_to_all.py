@@ -9,7 +9,7 @@ import torch.distributed as dist
 from anygemm.core.activations import Activation
 from anygemm.core.errors import AnygemmError, bad_argument
 from anygemm.core.formats import Operand
-from anygemm.core.integers import align, ceil_div
+from anygemm.core.integers import align, ceil_div, next_power_of_two
 from anygemm.core.views import View
 from anygemm.experts.parallel.transport import SENT_NAMES, SORTED_NAMES, Sorted, plan_sort
 from anygemm.experts.parallel.wire import (
@@ -32,6 +32,7 @@ from anygemm.runtime.plan import Plan
 
 MAX_CHUNKS = 4
 CHUNK_TOKENS = 1024  # The fewest of a rank's tokens that are worth a chunk, as each chunk reads all weights.
+ROW_GRAIN = 16
 
 
 class _Trip(NamedTuple):
@@ -84,8 +85,8 @@ class AllToAll:
         self._compile_total(len(rows), tensors.addend, out)
         if not is_dry_run():
             schedule = self._agree(rows, chunks)
-            returns, returning = self._sums(len(schedule.tokens)), []
-            parts, places = schedule.split(schedule.tokens), schedule.split(returns)
+            returns, returning = self._sums(self._padded(len(schedule.tokens))), []
+            parts, places = schedule.split(schedule.tokens), schedule.split(returns[: len(schedule.tokens)])
             following = self._send(rows, parts[0], schedule.trips[0])
             for index, trip in enumerate(schedule.trips):
                 arrived, arriving = following
@@ -124,7 +125,7 @@ class AllToAll:
         self._compile_total(len(schedule.return_rows), None, out)
         _total((y, slot_rows, weights, None, sums))
         if not is_dry_run():
-            returns = self._sums(len(schedule.tokens))
+            returns = self._sums(self._padded(len(schedule.tokens)))
             self._exchange(returns, sums, *schedule.trips[0]).wait()
             _total((returns, schedule.return_rows, None, None, out))
 
@@ -157,14 +158,22 @@ class AllToAll:
         return _Schedule(trips, token, return_rows)
 
     def _send(self, rows: torch.Tensor, tokens: torch.Tensor, trip: _Trip) -> tuple[torch.Tensor, Any]:
-        arrived = self._rows(sum(trip.received))
+        count = sum(trip.received)
+        arrived = self._rows(self._padded(count))
+        if count < len(arrived):
+            arrived[count:].fill_(255)  # Ids of -1.
         words = rows.view(torch.int64).index_select(0, tokens)  # Bytes are copied one at a time.
         return arrived, self._exchange(arrived, words, trip.received, trip.sent)
 
     def _exchange(self, out: torch.Tensor, rows: torch.Tensor, received: list[int], sent: list[int]) -> Any:
-        """As bytes, since gloo refuses some dtypes."""
-        out, rows = out.view(torch.uint8), rows.view(torch.uint8)
+        """As bytes, since gloo refuses some dtypes. Padding does not travel."""
+        out, rows = out[: sum(received)].view(torch.uint8), rows[: sum(sent)].view(torch.uint8)
         return dist.all_to_all_single(out, rows, received, sent, self._process_group, async_op=True)
+
+    def _padded(self, count: int) -> int:
+        """Counts change with each routing, and a new shape costs a new plan. So a doubling has at most eight."""
+        grain = max(ROW_GRAIN, next_power_of_two(count) // 16)
+        return min(align(count, grain), self._wire.ranks * self._wire.capacity)
 
     def _compile_total(self, tokens: int, addend: torch.Tensor | None, out: torch.Tensor) -> None:
         _total.compile((self._sums(2), self._return_rows(tokens), None, addend, out))
