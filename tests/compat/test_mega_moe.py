@@ -307,7 +307,7 @@ def refuse(group):
         "hidden to be a positive multiple of 128": {"hidden": 192},
         "num_topk to be at least 1": {"num_topk": 0},
         "mma_type to be 'fp8xfp4' or": {"mma_type": "nvfp4xnvfp4"},
-        "activation to be 'swiglu' or": {"activation": "relu2"},
+        "activation to be 'swiglu' or": {"activation": "swigluoai"},
         "use_fp8_dispatch": {"use_fp8_dispatch": False},
     }.items():
         with pytest.raises(anygemm.ArgumentError, match=message):
