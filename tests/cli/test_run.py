@@ -31,6 +31,11 @@ def start(run, monkeypatch, tmp_path):
     """Runs on a bare machine of one's choice, up to the moment where the command would take over."""
 
     def start(line="-- serve", gpu="sm90", release="12.9", **variables):
+        def identify_gpus():
+            if isinstance(gpu, Exception):
+                raise gpu
+            return [TARGETS[gpu]] if gpu else []
+
         started = SimpleNamespace()
         if release:
             install_nvcc(tmp_path / "cuda", release)
@@ -38,7 +43,7 @@ def start(run, monkeypatch, tmp_path):
             patch.setattr(os, "environ", {"PATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path), **variables})
             patch.setattr(os, "execvpe", lambda _, command, set_: vars(started).update(command=command, set=set_))
             patch.setattr(nvcc, "STANDARD_TOOLKIT", tmp_path / "cuda")
-            patch.setattr(engines, "identify_gpus", lambda: [TARGETS[gpu]] if gpu else [])
+            patch.setattr(engines, "identify_gpus", identify_gpus)
             result = run(f"run {line}")
         assert (result.exit_code, result.stdout) == (0, "")
         started.said = result.stderr.splitlines()
@@ -188,7 +193,15 @@ def test_a_toolkit_that_passes_is_left_alone(start, client):
 
 def test_sglang_is_told_of_the_flag_for_its_experts(start):
     assert "--moe-runner-backend deep_gemm" in start("-- python -m sglang.launch_server").warnings
+    assert "--moe-runner-backend deep_gemm" in start("-- uv run python -u -m sglang.launch_server").warnings
     assert not start("-- sglang serve --moe-runner-backend=deep_gemm").warnings
+    assert not start("-- /opt/sglang/bin/python train.py").warnings
+
+
+def test_a_driver_that_fails_does_not_keep_the_command_from_starting(start):
+    started = start(gpu=RuntimeError("CUDA unknown error"))
+    assert started.command == ["serve"]
+    assert "cannot tell which GPUs these are (RuntimeError('CUDA unknown error'))" in started.warnings
 
 
 def test_a_checkout_of_deepgemm_in_the_current_folder_is_named(start, tmp_path):
@@ -198,17 +211,17 @@ def test_a_checkout_of_deepgemm_in_the_current_folder_is_named(start, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("line", "words"),
+    ("line", "status", "words"),
     [
-        ("run -- ./absent", "cannot start './absent': No such file"),
-        ("run -- ./", "cannot start './': Permission denied"),
-        ("run", "Missing argument"),
-        ("run --skip-nvcc-check sglang -- ./absent", "'sglang' is not one of"),
+        ("run -- ./absent", 127, "cannot start './absent': No such file"),
+        ("run -- ./", 126, "cannot start './': Permission denied"),
+        ("run", 2, "Missing argument"),
+        ("run --skip-nvcc-check sglang -- ./absent", 2, "'sglang' is not one of"),
     ],
 )
-def test_a_bad_command_is_named(run, line, words):
+def test_a_bad_command_is_named(run, line, status, words):
     result = run(line)
-    assert result.exit_code != 0
+    assert result.exit_code == status
     assert words in result.stderr
 
 

@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 RIVALS = {"deep_gemm/__init__.py": "", "vllm/__init__.py": "", "vllm/third_party/deep_gemm/__init__.py": ""}
 SERVER = """
     import multiprocessing, os, runpy
@@ -34,3 +36,11 @@ def test_the_command_has_our_process_with_its_input_and_default_signals():
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         assert process.communicate("hello\n", timeout=120)[0] == f"hello {process.pid}\n"
     assert process.returncode == -signal.SIGPIPE
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])
+def test_the_command_gets_its_words_and_gives_its_status_with_nowhere_to_log(redirection):
+    words = ["a b", "", "$HOME", "'*\""]
+    command = sys.executable, "-m", "anygemm", "run", "--", "sh", "-c", 'printf "%s\\n" "$@"; exit 7', "sh", *words
+    done = subprocess.run(["sh", "-c", f'"$@" {redirection}', "sh", *command], stdout=subprocess.PIPE, check=False)
+    assert (done.returncode, done.stdout.decode().splitlines()) == (7, words)

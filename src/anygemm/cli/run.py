@@ -3,11 +3,10 @@
 import os
 import shlex
 import signal
-import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from anygemm.cli import engines, nvcc
 from anygemm.cli.files import why_unwritable
@@ -30,16 +29,25 @@ def run(
 ) -> None:
     """Start an engine with anygemm as its DeepGEMM: anygemm run -- vllm serve MODEL."""
     variables = dict(os.environ)  # Taken first, as torch adds its own when it looks at the GPUs.
-    gpus = engines.identify_gpus()
+    gpus = _look_at_gpus()
     _come_first(variables)
     _share_the_cache(variables)
     passing = _face_nvcc_checks(variables, gpus, skip_nvcc_check)
     _steer_engines(variables, gpus, nvcc.Checker.VLLM in passing)
     for caveat in filter(None, map(engines.caveat, gpus)):
         _warn(caveat)
-    if any("sglang" in word for word in command[:3]) and not any("--moe-runner-backend" in word for word in command):
+    is_sglang = any(Path(word).name.partition(".")[0] == "sglang" for word in command)
+    if is_sglang and not any("--moe-runner-backend" in word for word in command):
         _warn("SGLang keeps its experts from anygemm unless it has --moe-runner-backend deep_gemm or uses DeepEP")
     _become(command, variables)
+
+
+def _look_at_gpus() -> list[Device]:
+    try:
+        return engines.identify_gpus()
+    except Exception as error:  # noqa: BLE001 - torch raises several kinds, and the command may have another torch.
+        _warn(f"cannot tell which GPUs these are ({error!r})")
+        return []
 
 
 def _come_first(variables: dict[str, str]) -> None:
@@ -119,14 +127,15 @@ def _warn(text: str) -> None:
 
 def _become(command: list[str], variables: dict[str, str]) -> None:
     """No process stays in between, so signals and the exit status are the command's own."""
-    sys.stderr.flush()
     # Python ignores these, which the command would inherit.
     ignored = [getattr(signal, name) for name in ("SIGPIPE", "SIGXFSZ") if hasattr(signal, name)]
     handlers = {number: signal.signal(number, signal.SIG_DFL) for number in ignored}
     try:
         os.execvpe(command[0], command, variables)
     except (OSError, ValueError) as error:
-        raise AnygemmError(f"run: cannot start {command[0]!r}: {getattr(error, 'strerror', error)}") from error
+        remark(f"error: run: cannot start {command[0]!r}: {getattr(error, 'strerror', error)}", "red")
+        is_absent = isinstance(error, FileNotFoundError) or not command[0]
+        raise Exit(127 if is_absent else 126) from error  # As a shell does, which sets it apart from a failed command.
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -1,5 +1,6 @@
 """How the commands write: plain text, times, progress and errors."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import ParamSpec
@@ -24,8 +25,9 @@ def say(text: str = "", style: str | None = None) -> None:
 
 
 def remark(text: str, style: str | None = None) -> None:
-    """`say` on standard error, where the output belongs to someone else."""
-    _errors.print(text, style=style, soft_wrap=True)
+    """`say` on standard error, where the output belongs to someone else. A full log stops nothing."""
+    with contextlib.suppress(OSError):
+        _errors.print(text, style=style, soft_wrap=True)
 
 
 def format_time(microseconds: float) -> str:
