@@ -56,6 +56,18 @@ def test_hopper_tiles_cover_every_output_and_k_block_once(shape, num_sms, block)
     assert call.shared_memory <= TARGETS["sm90"].shared_memory
 
 
+@hypothesis.given(shape=SHAPES, fp4=st.sampled_from([None, None, "words", "floats"]), deterministic=st.booleans())
+def test_hopper_passes_over_no_tile_that_would_be_faster(shape, fp4, deterministic):
+    (m, n, k), demands, device = (16 * ceil_div(shape[0], 16), *shape[1:]), hopper.Demands(fp4=fp4), TARGETS["sm90"]
+    times = {
+        way: hopper._time(way, time, m, n, k, device.sms)
+        for tile, time in hopper.fitted_tiles(demands).items()
+        for way in hopper.tilings(tile, m, n, k, demands, device, device.sms)
+        if m <= hopper._most_tokens(tile) and (way.splits == 1 or not deterministic)
+    }
+    assert hopper.choose_tiling(m, n, k, demands, device, device.sms, deterministic) == min(times, key=times.get)
+
+
 @hypothesis.given(x=st.integers(0, 2**31 - 1), divisor=st.integers(1, 2**31 - 1))
 def test_reciprocals_divide_exactly(x, divisor):
     for dividend in (x, x // divisor * divisor, max(x // divisor * divisor - 1, 0)):

@@ -6,6 +6,7 @@ Times are in microseconds, fitted to an H200. Only their order matters, and that
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -51,6 +52,8 @@ _MIN_STAGES = 3  # A consumer holds up to two stages while it waits for the next
 _TENSOR_REGISTERS = {64: 152, 128: 192}  # By a tile's rows. Addresses and the epilogue need a consumer's others.
 _BYTES_IN_FLIGHT = 1 << 16  # Of weights, for each SM. Asking for more only scatters the reads over DRAM pages.
 
+_time_of = operator.itemgetter(0)
+
 
 class Demands(NamedTuple):
     """What limits the choice, besides the sizes."""
@@ -89,14 +92,28 @@ def choose_tiling(m: int, n: int, k: int, demands: Demands, device: Device, sms:
 
 @functools.lru_cache(maxsize=4096)
 def _choose(m: int, n: int, k: int, demands: Demands, device: Device, sms: int, deterministic: bool) -> Tiling:
-    def best(tiles: dict[Tile, float], sms: int) -> Tiling:
-        options = (option for tile in tiles for option in tilings(tile, m, n, k, demands, device, sms))
-        options = (option for option in options if option.splits == 1 or not deterministic)
-        return min(options, key=lambda option: _time(option, tiles[option.tile], m, n, k, sms))
+    def best(tile: Tile, block_time: float, sms: int) -> tuple[float, Tiling]:
+        options = (way for way in tilings(tile, m, n, k, demands, device, sms) if way.splits == 1 or not deterministic)
+        return min([(_time(way, block_time, m, n, k, sms), way) for way in options], key=_time_of)
 
-    tiles = {tile: time for tile, time in fitted_tiles(demands).items() if m <= _most_tokens(tile)}
-    tiling = best(tiles, device.sms)
-    return tiling if sms == device.sms else best({tiling.tile: tiles[tiling.tile]}, sms)
+    # Engines sweep thousands of sizes. The large tiles come first, as their times rule out most of the others.
+    tiles, least = fitted_tiles(demands), math.inf
+    for tile, block_time, most_tokens, element_time in _contenders(demands, k):
+        if m <= most_tokens and m * n * element_time <= least * device.sms:
+            time, found = best(tile, block_time, device.sms)
+            if time <= least:
+                least, tiling = time, found
+    return tiling if sms == device.sms else best(tiling.tile, tiles[tiling.tile], sms)[1]
+
+
+@functools.lru_cache(maxsize=256)
+def _contenders(demands: Demands, k: int) -> list[tuple[Tile, float, float, float]]:
+    """Each tile from the last, with its block time, its most tokens and the least that a result costs an SM."""
+    contenders = []
+    for tile, time in reversed(fitted_tiles(demands).items()):
+        whole = ceil_div(k, tile.depth) * time * busy_share(tile, 0, False) + tile_overhead(tile)
+        contenders.append((tile, time, _most_tokens(tile), whole / (tile.height * tile.columns)))
+    return contenders
 
 
 @functools.lru_cache(maxsize=4096)
@@ -159,7 +176,7 @@ def tilings(tile: Tile, m: int, n: int, k: int, demands: Demands, device: Device
     if _pairs_up(tile, m, n, 1, sms):
         yield Tiling(tile, sharers=2)  # First, so that it wins the tie: it moves a third less through L2.
     yield Tiling(tile)
-    for splits in _SPLITS if tile.can_split else ():
+    for splits in _SPLITS if 2 * down * across <= sms and tile.can_split else ():
         fits_at_once = down * across <= min(device.clusters[splits - 1], sms // splits)
         if fits_at_once and 2 * splits * tile.depth <= k:
             memory, _ = lay_out_memory(Tiling(tile, splits), demands, device.shared_memory)
