@@ -35,12 +35,11 @@ class View(NamedTuple):
     @property
     def has_aligned_rows(self) -> bool:
         """Whether the rows of these matrices are contiguous, apart, and each start on an aligned address."""
-        (*outer, columns), (*outer_strides, column_stride) = self.shape, self.strides
-        spaced = all(
-            size == 1 or (stride >= columns and stride * self.dtype.itemsize % ALIGNMENT == 0)
-            for size, stride in zip(outer, outer_strides, strict=True)
-        )
-        return self.aligned and (columns == 1 or column_stride == 1) and spaced
+        shape, strides = self.shape, self.strides
+        for axis in range(len(shape) - 1):
+            if shape[axis] != 1 and (strides[axis] < shape[-1] or strides[axis] * self.dtype.itemsize % ALIGNMENT):
+                return False
+        return self.aligned and (shape[-1] == 1 or strides[-1] == 1)
 
     @property
     def overlaps_itself(self) -> bool:

@@ -15,7 +15,7 @@ from anygemm.core.views import ALIGNMENT
 from anygemm.primitives import releases
 from anygemm.runtime import compiler, driver
 from anygemm.runtime.backends import describe_device
-from anygemm.runtime.kernels import KernelCall, Pointer, TensorMap, is_constant
+from anygemm.runtime.kernels import KernelCall, Long, Pointer, TensorMap, is_constant
 
 _MAP_BYTES = 128
 _MAP_TYPES = {
@@ -48,8 +48,12 @@ class _Parameters(NamedTuple):
         words: list[int] = []
         pointers, maps = [], []
         for value in arguments:
+            if value is None:
+                continue
             if isinstance(value, int):
                 words.append(value)
+            elif isinstance(value, Long):
+                words.append(value.value)
             elif isinstance(value, TensorMap):
                 maps.append(value)
             elif isinstance(value, Pointer):

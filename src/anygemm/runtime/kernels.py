@@ -54,12 +54,12 @@ class Matrices(NamedTuple):
     @classmethod
     def vectorised(cls, view: View) -> "Matrices":
         """For bulk data: the kernel is compiled for its alignment."""
-        return cls(Pointer(_addressable(view)), *_hinted_strides(_as_batch(view)))
+        return cls(Pointer(_addressable(view)), *_hinted_strides(*_as_batch(view)))
 
     @classmethod
     def scattered(cls, view: View) -> "Matrices":
         """For scales: one kernel serves every layout."""
-        return cls(Pointer(_addressable(view), hinted=False), *map(Long, _as_batch(view).strides))
+        return cls(Pointer(_addressable(view), hinted=False), *map(Long, _as_batch(view)[1]))
 
     @classmethod
     def by_rows(cls, view: View) -> "Matrices":
@@ -137,13 +137,9 @@ def map_leaves(function: Any, argument: Any) -> Any:
     return function(argument)
 
 
-def _hinted_strides(view: View) -> list[Hinted]:
+def _hinted_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[Hinted]:
     """An axis of length 1 has an arbitrary stride, which must not cost a kernel of its own."""
-    last = view.ndim - 1
-    return [
-        Hinted(stride if size > 1 else int(axis == last))
-        for axis, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True))
-    ]
+    return [Hinted(strides[axis] if shape[axis] > 1 else usual) for axis, usual in enumerate((0, 0, 1))]
 
 
 def _addressable(view: View) -> View:
@@ -151,6 +147,7 @@ def _addressable(view: View) -> View:
     return view.as_bytes() if view.dtype.itemsize == 1 else view
 
 
-def _as_batch(view: View) -> View:
+def _as_batch(view: View) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and the strides."""
     missing = 3 - view.ndim
-    return view._replace(shape=(1,) * missing + view.shape, strides=(0,) * missing + view.strides)
+    return (1,) * missing + view.shape, (0,) * missing + view.strides
