@@ -63,3 +63,23 @@ def test_the_start_of_a_sweep_brings_the_kernels_of_the_rest(compiled):
     dense_calls(4096, range(17, 16385, 48))
     assert compiled[0] == at_use
     assert compiled[1]
+
+
+def test_a_foreseen_call_that_is_slow_or_fails_troubles_nobody(compiled, caplog):
+    """The fixture has strict mode on."""
+
+    def planner(plan, x, _weight):
+        if x.shape[0] > foresight.SWEEP_LENGTH:
+            plan.miss_tuned_path("it is long", "Shorten it")
+            foreseen.append(x.shape[0])
+            assert x.shape[0] == 100, "a planner's own fault"
+        return ()
+
+    def sequels(swept, views, options):
+        return [foresight.Sequel(swept, [views[1]._replace(shape=(rows,)), views[1]], ()) for rows in (99, 100)]
+
+    foreseen = []
+    swept = operation.Operation("swept", ("x", "w"), planner, foresight=foresight.Foresight(1, sequels))
+    for rows in range(1, foresight.SWEEP_LENGTH + 1):
+        swept((empty(rows), empty(4)))
+    assert (foreseen, caplog.text) == ([99, 100], "")

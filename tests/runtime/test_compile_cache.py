@@ -29,7 +29,10 @@ calls, device = [plan.steps[0] for plan in plans], plans[0].device
 compiler.compile_ahead([calls[0]._replace(kernel="anygemm:absent"), *calls, *calls], device)
 assert threading.active_count() == 1
 alone, compiler._compile = [compiler._compile(call, device) for call in calls], None
-print([compiler.compile_call(call, device) for call in calls] == alone)
+same = [compiler.compile_call(call, device) for call in calls] == alone
+compiler.compile_call = lambda call, _: print(call.name, "was tried again")
+compiler.compile_ahead([calls[0]._replace(kernel="anygemm:absent"), *calls], device)
+print(same)
 """
 
 

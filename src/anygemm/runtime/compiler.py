@@ -41,6 +41,7 @@ _THREADS = 4  # One for each part of the compiler, and one that waits for the fr
 
 _locks: dict[str, threading.Lock] = {}  # For each kernel, and for each part of the compiler.
 _unsaved: dict[str, "Binary"] = {}  # Compiled ahead, and refused by the disk.
+_tried: set[Hashable] = set()  # Variants that this process has read, compiled or failed to compile.
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_locks.clear)  # The threads that held them do not exist in the child.
@@ -63,31 +64,38 @@ class Binary(NamedTuple):
 
 
 _I32, _I64, _FP32, _ABSENT = map(Parameter, ("i32", "i64", "fp32", "constexpr"))
-_PLAIN = {int: _I32, bool: _I32, Long: _I64, float: _FP32, type(None): _ABSENT}
+_PLAIN = {int: _I32, Long: _I64, float: _FP32, type(None): _ABSENT}
 
 
 def parameter(argument: Any) -> Parameter:
-    if plain := _PLAIN.get(type(argument)):  # Most are, and each new row count asks for dozens.
-        return plain
-    match argument:
-        case Pointer(view, hinted):
-            return Parameter(_POINTER_TYPES[view.dtype], releases.MULTIPLE_OF_16 if hinted and view.aligned else None)
-        case TensorMap(symbol):
-            return Parameter("constexpr", constant=symbol)
-        case Hinted(1):
-            return Parameter("constexpr", constant=1)
-        case Hinted(value, wide):
-            return Parameter("i64" if wide else "i32", None if value % 16 else releases.MULTIPLE_OF_16)
-        case int():
-            return _I32
-        case float():
-            return _FP32
+    """Each new row count asks for dozens, so this makes no object and matches no pattern."""
+    if isinstance(argument, Hinted):
+        if argument.value == 1:
+            return _constant(1)
+        return _variable("i64" if argument.wide else "i32", argument.value % 16 == 0)
+    if isinstance(argument, Pointer):
+        return _variable(_POINTER_TYPES[argument.view.dtype], argument.hinted and argument.view.aligned)
+    if isinstance(argument, TensorMap):
+        return _constant(argument.symbol)
+    for kind, plain in _PLAIN.items():
+        if isinstance(argument, kind):
+            return plain
     raise TypeError(f"{argument!r} is not a kernel argument")
+
+
+@functools.cache
+def _constant(value: Hashable) -> Parameter:
+    return Parameter("constexpr", constant=value)
+
+
+@functools.cache
+def _variable(type_name: str, is_multiple_of_16: bool) -> Parameter:
+    return Parameter(type_name, releases.MULTIPLE_OF_16 if is_multiple_of_16 else None)
 
 
 def variant(call: KernelCall, device: Device) -> Hashable:
     """Equal for two calls exactly when they share machine code."""
-    parameters = tuple(map(parameter, call.flat_arguments))
+    parameters = tuple([_PLAIN.get(type(argument)) or parameter(argument) for argument in call.flat_arguments])
     options = call.warps, call.extra_warps, call.stages, call.registers
     return call.kernel, parameters, tuple(call.constants.items()), options, device.arch
 
@@ -107,6 +115,7 @@ def _cache_key(call: KernelCall, device: Device) -> str:
 def compile_call(call: KernelCall, device: Device) -> Binary:
     key = _cache_key(call, device)
     with _turn(key):
+        _tried.add(variant(call, device))
         if key in _unsaved:
             return _unsaved.pop(key)
         if (stored := disk_cache.read(key)) is not None:
@@ -129,10 +138,11 @@ def compile_ahead(calls: Iterable[KernelCall], device: Device) -> None:
         if not is_cached(call, device):
             _unsaved[_cache_key(call, device)] = binary
 
+    new = {key: call for call in calls if (key := variant(call, device)) not in _tried}
     pool = ThreadPoolExecutor(_THREADS, "anygemm-compile")
     try:
         with contextlib.suppress(RuntimeError):  # No thread can be started, so each kernel is compiled at its use.
-            for call in {variant(call, device): call for call in calls}.values():
+            for call in new.values():
                 pool.submit(prepare, call)
         pool.shutdown()
     finally:

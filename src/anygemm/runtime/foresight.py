@@ -37,5 +37,5 @@ class Foresight(NamedTuple):
         key = plan.operation, plan.device, plan.backend, plan.settings.deterministic, dtypes, views[self.weight].shape
         if len(_plans_by_weight) >= _MAX_WEIGHTS:
             _plans_by_weight.clear()
-        _plans_by_weight[key] += 1
-        return _plans_by_weight[key] == SWEEP_LENGTH
+        count = _plans_by_weight[key] = _plans_by_weight[key] + 1  # Read again, it could have passed the length.
+        return count == SWEEP_LENGTH

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch.compiler import is_compiling
 
 from anygemm.core import settings
-from anygemm.core.errors import AnygemmError, KernelError, SlowPathError, bad_argument
+from anygemm.core.errors import KernelError, SlowPathError, bad_argument
 from anygemm.core.formats import check_dense
 from anygemm.core.integers import align
 from anygemm.core.views import ALIGNMENT, View
@@ -188,7 +188,8 @@ class Operation:
         if compiles and self.foresight and self.foresight.notices_sweep(plan, views):
             from anygemm.runtime import compiler  # It imports Triton.
 
-            compiler.compile_ahead(_launches(self.foresight.sequels(self, views, options), place), plan.device)
+            sequels = self.foresight.sequels(self, views, options)
+            compiler.compile_ahead([call for sequel in sequels for call in _launches(sequel, place)], plan.device)
         return program
 
     def _device_of(self, tensors: Sequence[Any]) -> torch.device:
@@ -210,10 +211,13 @@ def _views(tensors: Sequence[torch.Tensor | None]) -> list[View | None]:
     return [None if tensor is None else View.of(slot, tensor) for slot, tensor in enumerate(tensors)]
 
 
-def _launches(sequels: Iterable[Sequel], place: torch.device) -> Iterator[KernelCall]:
-    for operation, views, options in sequels:
-        with contextlib.suppress(AnygemmError):  # It is only a guess, and nobody has made that call.
-            yield from (s for s in operation._plan_views(place, views, options).steps if isinstance(s, KernelCall))
+def _launches(sequel: Sequel, place: torch.device) -> list[KernelCall]:
+    operation, views, options = sequel
+    try:
+        return [step for step in operation._plan_views(place, views, options).steps if isinstance(step, KernelCall)]
+    except Exception as error:  # noqa: BLE001 - nobody has made that call, so nobody may get its error.
+        logger.debug("A call of %s that was foreseen has no plan: %r", operation.name, error)
+        return []
 
 
 def _skip(program: Program, key: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -230,14 +234,14 @@ def _likeness(key: Sequence[Any]) -> Hashable:
     """A program's key, with the row count and the strides known only as well as the choice of kernels needs."""
     first = key[_KEY_HEAD]
     rows = first[-2] if first and len(first) > 1 else -1
-    like = list(key)
+    like, without_rows = list(key), {rows: None}.get
     index = _KEY_HEAD
     while index < len(like):
         if (shape := like[index]) is None:
             index += 1
             continue
         if rows in shape:
-            like[index] = tuple([None if size == rows else size for size in shape])
+            like[index] = tuple(map(without_rows, shape, shape))
             like[index + 1] = _rough_strides(like[index + 1])
         index += _KEY_FIELDS
     return _roughly(rows), tuple(like)
