@@ -109,8 +109,10 @@ def checkpoint(tmp_path_factory):
 
 
 def load(checkpoint, experts="deepgemm", **options):
+    """On a GPU, `use_kernels` would fetch the Hub's kernels for other layers, such as the rotary embedding."""
+    options |= {"experts_implementation": experts, "use_kernels": False}
     return transformers.AutoModelForCausalLM.from_pretrained(
-        checkpoint, dtype=torch.bfloat16, device_map=DEVICE, experts_implementation=experts, **options
+        checkpoint, dtype=torch.bfloat16, device_map=DEVICE, **options
     ).requires_grad_(False)
 
 
