@@ -5,6 +5,7 @@ import collections
 import pytest
 import torch
 
+import anygemm
 from anygemm import compat
 from anygemm.bench.replay_engines import ENGINES, traffic
 from anygemm.bench.replay_layer import Layer
@@ -31,7 +32,7 @@ def compiled(monkeypatch):
     monkeypatch.setattr(operation, "_programs", collections.OrderedDict())
     monkeypatch.setattr(operation, "_compiled", set())
     monkeypatch.setattr(foresight, "_plans_by_weight", collections.Counter())
-    with settings.scoped(target=TARGETS["sm90"], backend=None, arch=None, strict=True):
+    with settings.scoped(target=TARGETS["sm90"], backend=None, arch=None, strict=True, compile_ahead=True):
         yield at_use, ahead
 
 
@@ -54,6 +55,13 @@ def dense_calls(n, row_counts):
 def test_a_few_calls_wait_for_no_other_kernel(compiled):
     for n in (512, 4096):
         dense_calls(n, [*range(1, foresight.SWEEP_LENGTH)] * 2)
+    assert not compiled[1]
+
+
+def test_a_sweep_waits_for_no_other_kernel_unless_that_is_asked_for(compiled):
+    with anygemm.override(compile_ahead=False):
+        dense_calls(4096, range(1, 2 * foresight.SWEEP_LENGTH))
+    assert compiled[0]
     assert not compiled[1]
 
 

@@ -46,7 +46,16 @@ def test_a_bad_setting_changes_nothing(change):
     assert not settings.current().deterministic
 
 
-@pytest.mark.parametrize("name", ["ANYGEMM_BACKEND", "ANYGEMM_ARCH", "ANYGEMM_STRICT"])
+def test_compiling_ahead_is_off_until_it_is_asked_for(monkeypatch):
+    monkeypatch.delenv("ANYGEMM_COMPILE_AHEAD", raising=False)
+    assert not settings.current().compile_ahead
+    monkeypatch.setenv("ANYGEMM_COMPILE_AHEAD", "1")
+    assert settings.current().compile_ahead
+    anygemm.configure(compile_ahead=False)
+    assert not settings.current().compile_ahead
+
+
+@pytest.mark.parametrize("name", ["ANYGEMM_BACKEND", "ANYGEMM_ARCH", "ANYGEMM_STRICT", "ANYGEMM_COMPILE_AHEAD"])
 def test_a_bad_environment_variable_is_named(monkeypatch, name):
     monkeypatch.setenv(name, "fast")
     with pytest.raises(anygemm.ArgumentError, match=f"{name} to be .* got 'fast'"):

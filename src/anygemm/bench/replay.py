@@ -5,6 +5,7 @@ import importlib
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,7 +49,7 @@ class EngineReplay(Case):
 
     def _start_and_serve(self, library: Library, device: torch.device, caches: Path) -> Result:
         engine = self._engine(device)
-        with library.selected(), anygemm.override(pdl=True):  # Both engines turn it on.
+        with library.selected(), _as_in_an_engine():
             microseconds, compiled = _timed(engine.warm_up, device), compiled_kernels(library, caches)
             for batch in traffic(_BATCHES):
                 engine.forward(batch)
@@ -59,7 +60,7 @@ class EngineReplay(Case):
     def _restart(self, library: Library, device: torch.device) -> tuple[float, float]:
         """The warm-up's time, and that of its launches alone, which a graph gives."""
         engine, graph = self._engine(device), torch.cuda.CUDAGraph()
-        with library.selected(), anygemm.override(pdl=True):
+        with library.selected(), _as_in_an_engine():
             microseconds = _timed(engine.warm_up, device)
             with torch.cuda.graph(graph):
                 engine.warm_up()
@@ -70,6 +71,11 @@ class EngineReplay(Case):
         layer = Layer(device)
         layer.ends(1), layer.row_experts(1), layer.prefill(1, 1)  # torch loads each of its kernels at its first use.
         return ENGINES[self.engine](layer)
+
+
+def _as_in_an_engine() -> AbstractContextManager[None]:
+    """Both engines turn dependent launch on."""
+    return anygemm.override(pdl=True, compile_ahead=True)
 
 
 def _timed(work: Callable[[], object], device: torch.device) -> float:

@@ -26,6 +26,7 @@ class Changes(TypedDict, total=False):
     num_sms: int
     pdl: bool
     deterministic: bool
+    compile_ahead: bool
 
 
 class Settings(NamedTuple):
@@ -35,6 +36,7 @@ class Settings(NamedTuple):
     num_sms: int = 0
     pdl: bool = False
     deterministic: bool = False
+    compile_ahead: bool = False
     compile_only: bool = False  # Check, plan and compile each call, but launch nothing. See `set_compile_mode`.
     # For tests and tools, through `scoped` only:
     target: Device | None = None  # Plan for this device, whatever the tensors are on.
@@ -50,13 +52,14 @@ _latest: tuple[Hashable, Settings] = (None, Settings())  # The last fingerprint 
 # `os.environ.get` costs about a microsecond for an unset name; the dictionary behind it does not.
 _environment = getattr(os.environ, "_data", os.environ)
 _encode = str if _environment is os.environ else os.environ.encodekey
-_BACKEND, _ARCH, _STRICT = map(_encode, ("ANYGEMM_BACKEND", "ANYGEMM_ARCH", "ANYGEMM_STRICT"))
+_FLAG_VARIABLES = {"strict": "ANYGEMM_STRICT", "compile_ahead": "ANYGEMM_COMPILE_AHEAD"}
+_BACKEND, _ARCH, _STRICT, _AHEAD = map(_encode, ("ANYGEMM_BACKEND", "ANYGEMM_ARCH", *_FLAG_VARIABLES.values()))
 
 
 def fingerprint() -> tuple[Any, ...]:
     """A cheap value that changes whenever `current()` does."""
     read = _environment.get
-    return _configured, _overridden.get(), read(_BACKEND), read(_ARCH), read(_STRICT)
+    return _configured, _overridden.get(), read(_BACKEND), read(_ARCH), read(_STRICT), read(_AHEAD)
 
 
 def current() -> Settings:
@@ -83,6 +86,7 @@ def configure(**changes: Unpack[Changes]) -> None:
         num_sms: Launch at most this many blocks at once; 0 uses the whole GPU.
         pdl: Let a kernel start while the one before it finishes (SM90 and later).
         deterministic: Make a row's bits independent of the other rows in its batch.
+        compile_ahead: When DeepGEMM's names are swept over row counts, compile the kernels that serving will need.
     """
     assign(**_checked("configure", dict(changes)))
 
@@ -119,10 +123,11 @@ def _from_environment() -> dict[str, Any]:
         found["backend"] = _backend("environment", "ANYGEMM_BACKEND", backend.strip().lower())
     if arch := os.environ.get("ANYGEMM_ARCH"):
         found["arch"] = _arch("environment", "ANYGEMM_ARCH", int(arch) if arch.isdecimal() else arch)
-    if strict := os.environ.get("ANYGEMM_STRICT", "").strip().lower():
-        if strict not in ("0", "1", "false", "true"):
-            raise bad_argument("environment", "ANYGEMM_STRICT", "be 0 or 1", repr(strict))
-        found["strict"] = strict in ("1", "true")
+    for name, variable in _FLAG_VARIABLES.items():
+        if flag := os.environ.get(variable, "").strip().lower():
+            if flag not in ("0", "1", "false", "true"):
+                raise bad_argument("environment", variable, "be 0 or 1", repr(flag))
+            found[name] = flag in ("1", "true")
     return found
 
 
@@ -171,4 +176,5 @@ _CHECKS = {
     "num_sms": check_count,
     "pdl": check_flag,
     "deterministic": check_flag,
+    "compile_ahead": check_flag,
 }

@@ -53,7 +53,7 @@ class Operation:
             last of `writes` is given.
         adapt: `adapt(tensors, *options)` gives the planner's options at each call, on real tensors and numbers even
             when compiled. It is the place to compare addresses, or to coarsen a hint.
-        foresight: What else to compile once an engine's warm-up sweeps this operation.
+        foresight: What else to compile once an engine's warm-up sweeps this operation, with `compile_ahead` set.
     """
 
     def __init__(
@@ -184,8 +184,8 @@ class Operation:
             _triton_failure = f"Triton {releases.VERSION} is untested and failed ({cause}), so Triton's launcher runs"
             _triton_failure += " the portable kernels"
             return self._prepare(tensors, options)
-        compiles = through_driver and plan.backend != "reference"
-        if compiles and self.foresight and self.foresight.notices_sweep(plan, views):
+        compiles_ahead = plan.settings.compile_ahead and through_driver and plan.backend != "reference"
+        if compiles_ahead and self.foresight and self.foresight.notices_sweep(plan, views):
             from anygemm.runtime import compiler  # It imports Triton.
 
             sequels = self.foresight.sequels(self, views, options)
