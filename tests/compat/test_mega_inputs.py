@@ -130,7 +130,9 @@ def test_pre_dispatch_packs_scales_for_blackwell(device):
         ("x to have 6 or more rows", 5, torch.float32, {"num_tokens": 6}),
         ("buf_x_sf to have dtype", 5, torch.int32, {"num_tokens": 5}),
         ("group_size to be 128", 5, torch.float32, {"num_tokens": 5, "group_size": 64}),
-        ("be a finite number", 5, torch.float32, {"num_tokens": 5, "routed_scaling_factor": None}),
+        ("finite in FP32", 5, torch.float32, {"num_tokens": 5, "routed_scaling_factor": None}),
+        ("finite in FP32", 5, torch.float32, {"num_tokens": 5, "routed_scaling_factor": 1e39}),
+        ("num_tokens to be an integer", 5, torch.float32, {"num_tokens": torch.tensor(5)}),
     ],
 )
 def test_pre_dispatch_refuses_before_it_writes(message, rows, scale_dtype, options):

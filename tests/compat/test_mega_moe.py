@@ -305,7 +305,7 @@ def refuse(group):
     sizes = {"num_experts": LOCAL, "num_max_tokens_per_rank": 8, "num_topk": 1, "hidden": 128}
     for message, change in {
         "hidden to be a positive multiple of 128": {"hidden": 192},
-        "num_topk to be at least 1": {"num_topk": 0},
+        "num_topk to be an integer of 1 or more": {"num_topk": 0},
         "mma_type to be 'fp8xfp4' or": {"mma_type": "nvfp4xnvfp4"},
         "activation to be 'swiglu' or": {"activation": "swigluoai"},
         "use_fp8_dispatch": {"use_fp8_dispatch": False},

@@ -277,6 +277,6 @@ def test_chunks_do_not_repeat_the_copies_of_odd_operands(target, block):
 
 
 def test_activation_values_must_fit_fp32_and_a_larger_clamp_is_none():
-    with pytest.raises(anygemm.ArgumentError, match="alpha to be a finite number within FP32"):
+    with pytest.raises(anygemm.ArgumentError, match="alpha to be a number that is finite in FP32"):
         anygemm.SwiGLU(alpha=1e39)
     assert kernel_form(anygemm.SwiGLU(clamp=1e300))[3] == torch.inf

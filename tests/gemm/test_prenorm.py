@@ -125,7 +125,7 @@ def test_a_weight_needs_three_kernels_and_none_warns():
         ({"b": torch.ones(8, 64, dtype=torch.bfloat16)}, "b to have dtype torch.float32"),
         ({"b": torch.ones(8, 32)}, r"b to have shape \[N, 64\]"),
         ({"num_splits": 1}, r"d, as num_splits is 1, to have shape \[1, 4, 8\]"),
-        ({"num_splits": 0}, "num_splits to be None, or 1 or more"),
+        ({"num_splits": 0}, "num_splits to be an integer of 1 or more"),
         ({"num_splits": 1.5}, "num_splits to be an integer"),
         ({"sqr_sum": torch.ones(4, 1)}, r"sqr_sum, as num_splits is None, to have shape \[4\]"),
         ({"sqr_sum": torch.ones(1).expand(4)}, "its own memory for each element"),

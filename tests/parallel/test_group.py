@@ -349,7 +349,7 @@ def check_setting_up(process_group):
             build(**sizes | ({name: odd} if is_last else {}))
     for changes, message in (
         ({"num_experts": 3}, "a multiple of the 2 ranks"),
-        ({"capacity": 0}, "capacity to be at least 1"),
+        ({"capacity": 0}, "capacity to be an integer of 1 or more"),
         ({"top_k": 2.0}, "top_k to be an integer"),
         ({"capacity": 1 << 30}, "the slots of all ranks"),
         ({"transport": "nvlink"}, "transport to be one of"),

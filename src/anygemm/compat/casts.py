@@ -6,9 +6,9 @@ import torch
 
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.recipes import Block, check_granularity
+from anygemm.core.checks import check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FLOAT_DTYPES, FP8, FP8_MAX, PACKED_UE8M0, check_dtype, describe_operand
-from anygemm.core.settings import check_flag
 from anygemm.core.views import View
 from anygemm.quant.functions import allocate_quantized, check_float_input, plan_dequantize, plan_quantize
 from anygemm.quant.reference import round_up_to_power_of_two

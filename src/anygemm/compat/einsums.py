@@ -12,9 +12,9 @@ from anygemm.compat.arguments import (
     with_sharing,
 )
 from anygemm.compat.recipes import Recipe, operand_blocks
+from anygemm.core.checks import check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, check_output, split_pair
-from anygemm.core.settings import check_flag
 from anygemm.core.views import View
 from anygemm.gemm.functions import plan_summed
 from anygemm.gemm.grouped import plan_batched

@@ -10,10 +10,10 @@ from anygemm.compat.checks import check_tensor
 from anygemm.compat.recipes import check_granularity
 from anygemm.compat.ue4m3 import SMALLEST_UE4M3, cast_to_ue4m3, pack_ue4m3_to_int
 from anygemm.compat.ue8m0 import ceil_to_ue8m0, pack_ue8m0_to_int, unpack_ue8m0_from_int
+from anygemm.core.checks import check_flag, is_number
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FLOAT_DTYPES, FP4_DTYPES, FP4_MAX, PACKED_UE8M0, SCALES_PER_WORD
 from anygemm.core.integers import ceil_div
-from anygemm.core.settings import check_flag, is_number
 from anygemm.quant import e2m1
 
 

@@ -18,9 +18,9 @@ from anygemm.compat.arguments import (
     with_sharing,
 )
 from anygemm.compat.recipes import Recipe, operand_blocks
+from anygemm.core.checks import check_count, check_fp32
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, check_output, split_pair
-from anygemm.core.settings import check_count, is_number
 from anygemm.core.views import View
 from anygemm.gemm.functions import plan_gemm
 from anygemm.gemm.problem import Gaps
@@ -142,8 +142,8 @@ def _plan(
         raise bad_argument(
             name, "b", expected, f"shape {list(b_data.shape)}" + f", FP4 with K = {b.shape[1]}" * b.is_fp4
         )
-    if alpha is not None and not (is_number(alpha) and abs(alpha) <= torch.finfo(torch.float32).max):
-        raise bad_argument(name, "alpha", "be a number that is finite in FP32, or None", repr(alpha))
+    if alpha is not None:
+        check_fp32(name, "alpha", alpha)
     gaps = None if head_splits is None else _describe_gaps(name, head_splits, n)
     check_output(name, "d", d, (m, n // (gaps.left + gaps.right) * sum(gaps) if gaps else n))
     factor = None if alpha is None or alpha == 1 else float(alpha)

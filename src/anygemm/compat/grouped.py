@@ -11,9 +11,9 @@ from anygemm.compat import sequels
 from anygemm.compat.arguments import define, describe_matrices, hashable_recipes, paired_along_k, refuse_given
 from anygemm.compat.recipes import Recipe, operand_blocks
 from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
+from anygemm.core.checks import check_flag, is_number
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, split_pair
-from anygemm.core.settings import check_flag, is_number
 from anygemm.core.views import View
 from anygemm.gemm.grouped import check_grouped_output, describe_groups, plan_grouped
 from anygemm.gemm.problem import LayoutKind

@@ -17,6 +17,7 @@ from anygemm.compat.arguments import (
 )
 from anygemm.compat.recipes import Block, Recipe, split_recipe, stored_block
 from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
+from anygemm.core.checks import check_count, check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     FP4_DTYPES,
@@ -32,7 +33,6 @@ from anygemm.core.formats import (
     value_shape,
 )
 from anygemm.core.integers import align, ceil_div
-from anygemm.core.settings import check_count, check_flag
 from anygemm.core.views import View
 from anygemm.gemm.k_grouped import check_depth_layout, plan_k_grouped
 from anygemm.gemm.problem import K_BLOCK, Depths, Factor

@@ -9,10 +9,10 @@ from anygemm.compat.recipes import check_granularity
 from anygemm.compat.runs import lay_out_runs
 from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
 from anygemm.compat.ue8m0 import pack_ue8m0_to_int
+from anygemm.core.checks import check_count, check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import INDEX_DTYPES, PACKED_UE8M0, SCALES_PER_WORD
 from anygemm.core.integers import ceil_div
-from anygemm.core.settings import check_count, check_flag
 from anygemm.gemm.grouped import check_alignment
 
 _NAME = "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor"

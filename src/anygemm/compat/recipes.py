@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from anygemm.core.checks import is_number
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import BLOCKS, PACKED_UE8M0
-from anygemm.core.settings import is_number
 
 Recipe = Sequence[int]
 Block = tuple[int, int]  # Rows, and length along K.

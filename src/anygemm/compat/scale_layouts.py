@@ -6,10 +6,10 @@ from anygemm.compat.checks import check_tensor
 from anygemm.compat.recipes import Recipe, check_block, split_recipe, stored_block
 from anygemm.compat.ue8m0 import pack_ue8m0_to_int
 from anygemm.compat.words import join_words
+from anygemm.core.checks import check_count, check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import MX_BLOCK, PACKED_UE8M0, SCALE_DTYPES, SCALES_PER_WORD, UE8M0
 from anygemm.core.integers import align, ceil_div, is_power_of_two
-from anygemm.core.settings import check_count, check_flag
 from anygemm.core.views import ALIGNMENT, row_major
 
 

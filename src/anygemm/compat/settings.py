@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
+from anygemm.core.checks import check_count, check_flag, is_number
 from anygemm.core.device import TARGETS
 from anygemm.core.errors import bad_argument
-from anygemm.core.settings import Settings, assign, check_count, check_flag, configure, configured, current, is_number
+from anygemm.core.settings import Settings, assign, configure, configured, current
 from anygemm.gemm.grouped import check_alignment
 
 # vLLM takes this for its quantisation block too, and its Hopper kernels need rows padded to it.
@@ -106,7 +107,7 @@ def set_ignore_compile_dims(ignore: bool) -> None:
 def set_block_size_multiple_of(multiple: int | Sequence[int]) -> None:
     """A hint with no effect: it narrows DeepGEMM's choice of tiles. Takes one multiple, or one each for M and N."""
     for each in multiple if isinstance(multiple, (tuple, list)) and len(multiple) == 2 else (multiple,):
-        _check_positive("set_block_size_multiple_of", "multiple, or each of a pair,", each)
+        check_count("set_block_size_multiple_of", "multiple, or each of a pair,", each, least=1)
 
 
 def shutdown() -> None:
@@ -115,10 +116,3 @@ def shutdown() -> None:
 
 def _settings() -> Settings:
     return configured() if torch.compiler.is_dynamo_compiling() else current()
-
-
-def _check_positive(operation: str, name: str, value: object) -> int:
-    count = check_count(operation, name, value)
-    if count == 0:
-        raise bad_argument(operation, name, "be 1 or more", count)
-    return count

@@ -3,12 +3,8 @@
 import math
 from dataclasses import dataclass
 
-import torch
-
+from anygemm.core.checks import FP32_MAX, check_fp32, is_number
 from anygemm.core.errors import bad_argument
-from anygemm.core.settings import is_number
-
-_FP32_MAX = torch.finfo(torch.float32).max
 
 
 @dataclass(frozen=True)
@@ -22,7 +18,8 @@ class SwiGLU:
     def __post_init__(self) -> None:
         if self.clamp is not None and not (is_number(self.clamp) and self.clamp > 0):
             raise bad_argument("SwiGLU", "clamp", "be None or a number above 0", repr(self.clamp))
-        _check_finite("SwiGLU", alpha=self.alpha, beta=self.beta)
+        check_fp32("SwiGLU", "alpha", self.alpha)
+        check_fp32("SwiGLU", "beta", self.beta)
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,8 @@ class SiTU:
     beta: float = 25.0
 
     def __post_init__(self) -> None:
-        _check_finite("SiTU", alpha=self.alpha, beta=self.beta)
+        check_fp32("SiTU", "alpha", self.alpha)
+        check_fp32("SiTU", "beta", self.beta)
         if self.alpha == 0:
             raise bad_argument("SiTU", "alpha", "differ from 0", self.alpha)
 
@@ -55,10 +53,4 @@ def kernel_form(activation: Activation) -> tuple[str, float, float, float]:
         return "silu", alpha, beta, math.inf
     clamp = activation.clamp or math.inf
     form = "swiglu step" if isinstance(activation, StepSwiGLU) else "swiglu"
-    return form, alpha, beta, float(clamp) if clamp <= _FP32_MAX else math.inf
-
-
-def _check_finite(operation: str, **values: float) -> None:
-    for name, value in values.items():
-        if not (is_number(value) and abs(value) <= _FP32_MAX):
-            raise bad_argument(operation, name, "be a finite number within FP32's range", repr(value))
+    return form, alpha, beta, float(clamp) if clamp <= FP32_MAX else math.inf

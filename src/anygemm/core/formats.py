@@ -1,10 +1,11 @@
 """Quantised operands: their types, and how blocks follow from the shape of their scales."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from anygemm.core.checks import is_number
 from anygemm.core.errors import bad_argument
 from anygemm.core.integers import ceil_div
 from anygemm.core.views import View
@@ -86,6 +87,12 @@ def check_dense(operation: str, name: str, tensor: object) -> torch.Tensor:
 def check_dtype(operation: str, name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:
     if dtype not in allowed:
         raise bad_argument(operation, name, f"have dtype {' or '.join(map(str, allowed))}", dtype)
+
+
+def check_block(operation: str, block: Any) -> tuple[int, int]:
+    if not (isinstance(block, (tuple, list)) and len(block) == 2 and all(is_number(n) and n in BLOCKS for n in block)):
+        raise bad_argument(operation, "block", "be (rows, columns), each a power of two up to 128", repr(block))
+    return int(block[0]), int(block[1])
 
 
 def check_lengths(operation: str, name: str, shape: Sequence[int]) -> None:

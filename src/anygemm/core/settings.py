@@ -1,22 +1,19 @@
 """Settings, from weakest to strongest: the environment, `configure`, `override`."""
 
-import numbers
-import operator
 import os
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, SupportsIndex, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
-import torch
 from typing_extensions import Unpack
 
+from anygemm.core.checks import check_count, check_flag
 from anygemm.core.device import Device
 from anygemm.core.errors import bad_argument
 
 BACKENDS = ("hopper", "portable", "reference")
-_REALS = (int, float, numbers.Real, torch.SymInt, torch.SymFloat)
 
 
 class Changes(TypedDict, total=False):
@@ -148,25 +145,6 @@ def _arch(operation: str, name: str, value: Any) -> Any:
     if value not in (None, 80, 86, 89):
         raise bad_argument(operation, name, "be 80, 86 or 89", repr(value))
     return value and int(value)
-
-
-def is_number(value: object) -> bool:
-    """A Python, NumPy or traced number. A tensor is none: it could change under a plan that was cached for it."""
-    return isinstance(value, _REALS) or (type(value).__module__ == "numpy" and isinstance(value, Hashable))
-
-
-def check_count(operation: str, name: str, value: Any) -> int:
-    if type(value) is int and value >= 0:
-        return value  # `operator.index` would make a constant of a traced size.
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < 0:
-        raise bad_argument(operation, name, "be an integer of 0 or more", repr(value))
-    return operator.index(value)
-
-
-def check_flag(operation: str, name: str, value: Any) -> bool:
-    if not is_number(value) or value not in (0, 1):
-        raise bad_argument(operation, name, "be True or False", repr(value))
-    return bool(value)
 
 
 _CHECKS = {

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from anygemm.core.activations import Activation, SwiGLU
+from anygemm.core.checks import check_flag, is_number
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import BLOCKS, FP8, Pair, Quantized, check_dtype, check_lengths, split_pair
 from anygemm.core.integers import align, ceil_div
-from anygemm.core.settings import check_flag, is_number
 from anygemm.core.views import View
 from anygemm.experts import activation_launch, reference
 from anygemm.gemm.grouped import check_alignment

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from anygemm.core.checks import check_fp32, is_number
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     FLOAT_DTYPES,
@@ -18,7 +19,6 @@ from anygemm.core.formats import (
     split_pair,
 )
 from anygemm.core.integers import ceil_div
-from anygemm.core.settings import is_number
 from anygemm.core.views import View
 from anygemm.experts import portable, reference
 from anygemm.experts.records import Arrivals, Routes
@@ -195,8 +195,7 @@ def _plan_unpermute(
         raise bad_argument(name, "slot_rows", "have at least 1 dimension", "a scalar")
     check_lengths(name, "slot_rows", (math.prod(slot_rows.shape[:-1]), slot_rows.shape[-1]))
     check_routing_weights(name, weights, "slot_rows", slot_rows)
-    if not (is_number(scale) and abs(scale) <= torch.finfo(torch.float32).max):
-        raise bad_argument(name, "scale", "be a number that is finite in FP32", repr(scale))
+    check_fp32(name, "scale", scale)
     shape = (*slot_rows.shape[:-1], y.shape[1])
     result = out or plan.allocate(shape, y.dtype)
     check_output(name, "out", result, shape)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from anygemm.core.checks import check_count
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FP8, Operand, check_dtype
 from anygemm.core.integers import align, ceil_div
-from anygemm.core.settings import check_count
 from anygemm.core.views import ALIGNMENT, View, row_major
 from anygemm.experts.records import Routes
 from anygemm.experts.routing import check_expert_count, most_rows, run_counts_shape

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import torch
 
+from anygemm.core.checks import check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     FLOAT_DTYPES,
@@ -19,7 +20,6 @@ from anygemm.core.formats import (
     value_shape,
 )
 from anygemm.core.integers import align
-from anygemm.core.settings import check_flag
 from anygemm.core.views import ALIGNMENT, View
 from anygemm.gemm import reference
 from anygemm.gemm.hopper import dense as hopper

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from anygemm.core.checks import is_number
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     FLOAT_DTYPES,
@@ -18,7 +19,6 @@ from anygemm.core.formats import (
     split_pair,
     value_shape,
 )
-from anygemm.core.settings import is_number
 from anygemm.core.views import View
 from anygemm.gemm import reference
 from anygemm.gemm.functions import Order, flatten_factor, plan_gemm, plan_no_products, prepare_operands, route_tokens

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from anygemm.core.checks import is_number
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FLOAT_DTYPES, FP8, INDEX_DTYPES, MAX_LENGTH, check_dtype, check_lengths, split_pair
-from anygemm.core.settings import is_number
 from anygemm.core.views import View
 from anygemm.indexer.keys import Keys, describe_cache, describe_matrix
 from anygemm.indexer.mx import describe_words, is_fp4

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from anygemm.core.checks import check_flag
 from anygemm.core.formats import FLOAT_DTYPES, Pair, check_dtype, check_output, split_pair
 from anygemm.core.integers import align
-from anygemm.core.settings import check_flag
 from anygemm.core.views import View
 from anygemm.indexer import reference
 from anygemm.indexer.checks import (

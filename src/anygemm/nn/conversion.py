@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import Module, Parameter
 
+from anygemm.core.checks import check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FLOAT_DTYPES, FP8, check_dtype
-from anygemm.core.settings import check_flag
 from anygemm.nn.layer import Linear, check_format, freeze
 from anygemm.runtime.operation import logger
 

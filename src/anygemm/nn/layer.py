@@ -8,9 +8,9 @@ import torch
 from torch.nn import Parameter
 from typing_extensions import Self
 
+from anygemm.core.checks import check_count, check_flag
 from anygemm.core.errors import ArgumentError, bad_argument
 from anygemm.core.formats import (
-    BLOCKS,
     FLOAT_DTYPES,
     FP4,
     FP4_DTYPES,
@@ -21,10 +21,11 @@ from anygemm.core.formats import (
     SCALES_PER_WORD,
     UE8M0,
     Quantized,
+    check_block,
     check_dtype,
 )
 from anygemm.core.integers import ceil_div
-from anygemm.core.settings import check_count, check_flag, scoped
+from anygemm.core.settings import scoped
 from anygemm.nn.dense import linear
 from anygemm.nn.operands import WEIGHT_BLOCK
 from anygemm.quant.functions import dequantize, quantize
@@ -185,9 +186,7 @@ def check_format(operation: str, block: tuple[int, int] | None, dtype: torch.dty
         raise bad_argument(operation, "trainable", "be False, as only frozen weights can be FP4", trainable)
     if block is None:
         return (1, MX_BLOCK) if dtype == FP4 else WEIGHT_BLOCK
-    if not (isinstance(block, (tuple, list)) and len(block) == 2 and all(side in BLOCKS for side in block)):
-        raise bad_argument(operation, "block", "be (rows, columns), each a power of two up to 128", repr(block))
-    return int(block[0]), int(block[1])
+    return check_block(operation, block)
 
 
 def freeze(weight: torch.Tensor, block: tuple[int, int], dtype: torch.dtype = FP8) -> tuple[Parameter, Parameter]:

@@ -4,9 +4,9 @@ import math
 
 import torch
 
+from anygemm.core.checks import check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
-    BLOCKS,
     FLOAT_DTYPES,
     FP4,
     FP8,
@@ -15,6 +15,7 @@ from anygemm.core.formats import (
     Operand,
     Pair,
     Quantized,
+    check_block,
     check_dtype,
     check_lengths,
     describe_operand,
@@ -22,7 +23,6 @@ from anygemm.core.formats import (
     value_shape,
 )
 from anygemm.core.integers import align, ceil_div
-from anygemm.core.settings import check_flag, is_number
 from anygemm.core.views import ALIGNMENT, View, row_major
 from anygemm.quant import portable, reference
 from anygemm.quant.operands import flatten_operand
@@ -135,14 +135,13 @@ def _plan_quantize(
     plan: Plan, x: View, block: tuple[int, int], dtype: torch.dtype, scale_dtype: torch.dtype, power_of_two: bool
 ) -> tuple[View, View]:
     check_float_input(plan.operation, "x", x)
-    if not (isinstance(block, tuple) and len(block) == 2 and all(is_number(n) and n in BLOCKS for n in block)):
-        raise bad_argument(plan.operation, "block", "be (rows, columns), each a power of two up to 128", repr(block))
+    block = check_block(plan.operation, block)
     check_dtype(plan.operation, "the data (dtype)", dtype, (FP8, FP4))
     if dtype == FP4 and x.shape[-1] % 2:
         raise bad_argument(plan.operation, "x", "have an even number of columns for FP4", f"shape {list(x.shape)}")
     check_dtype(plan.operation, "the scales (scale_dtype)", scale_dtype, (torch.float32, UE8M0))
     rounded = check_flag(plan.operation, "power_of_two", power_of_two) or scale_dtype == UE8M0
-    return plan_quantize(plan, x, _scheme((int(block[0]), int(block[1])), dtype, scale_dtype, rounded))[:2]
+    return plan_quantize(plan, x, _scheme(block, dtype, scale_dtype, rounded))[:2]
 
 
 def _plan_dequantize(plan: Plan, data: View, scales: View, dtype: torch.dtype) -> tuple[View]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from anygemm.core.checks import check_count
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     BLOCKS,
@@ -15,7 +16,6 @@ from anygemm.core.formats import (
     split_pair,
 )
 from anygemm.core.integers import ceil_div
-from anygemm.core.settings import check_count
 from anygemm.core.views import View
 from anygemm.quant.reference import unpack_words
 

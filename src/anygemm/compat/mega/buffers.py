@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 from anygemm.compat.mega.options import ACTIVATIONS, BF16_MMA_TYPE, MMA_TYPES, check_choice
 from anygemm.compat.mega.transforms import BLOCK
+from anygemm.core.checks import check_count
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FP8, PACKED_UE8M0
 from anygemm.core.integers import align
-from anygemm.core.settings import check_count
 from anygemm.experts.parallel.group import ExpertGroup
 from anygemm.experts.parallel.joining import choose_device
 from anygemm.runtime.backends import describe_device
@@ -217,9 +217,8 @@ def _parts(
     """The rows of a buffer, and its matrices by attribute."""
     check_choice(operation, "mma_type", mma_type, MMA_TYPES)
     check_choice(operation, "activation", activation, ACTIVATIONS)
-    for name, count in (("num_max_tokens_per_rank", tokens), ("num_topk", top_k)):
-        if check_count(operation, name, count) == 0:
-            raise bad_argument(operation, name, "be at least 1", 0)
+    check_count(operation, "num_max_tokens_per_rank", tokens, least=1)
+    check_count(operation, "num_topk", top_k, least=1)
     for name, width in (("hidden", hidden), ("intermediate_hidden", intermediate)):
         if check_count(operation, name, width) % BLOCK or width == 0:
             raise bad_argument(operation, name, f"be a positive multiple of {BLOCK}", width)

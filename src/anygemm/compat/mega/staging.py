@@ -1,11 +1,11 @@
 """SGLang's pre-dispatch: quantise the tokens into a Mega MoE buffer, and copy their routing beside them."""
 
 import functools
-import math
 
 import torch
 
 from anygemm.compat.mega.options import FP8_MMA_TYPES, check_choice
+from anygemm.core.checks import check_count, check_fp32
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     FLOAT_DTYPES,
@@ -19,7 +19,6 @@ from anygemm.core.formats import (
     check_output,
 )
 from anygemm.core.integers import ceil_div
-from anygemm.core.settings import check_count, is_number
 from anygemm.core.views import View
 from anygemm.quant.functions import quantize_into
 from anygemm.quant.scheme import Scheme
@@ -96,8 +95,7 @@ def _plan_staging(
     check_lengths(name, "buf_topk_idx", (capacity * top_k,))
     if (tokens := check_count(name, "num_tokens", tokens)) > capacity:
         raise bad_argument(name, "num_tokens", f"be at most {capacity}, the buffer's rows", tokens)
-    if not (is_number(factor) and math.isfinite(factor)):
-        raise bad_argument(name, "routed_scaling_factor", "be a finite number", repr(factor))
+    check_fp32(name, "routed_scaling_factor", factor)
     x = _first_rows(name, "x", x, tokens, hidden, FLOAT_DTYPES)
     ids = _first_rows(name, "topk_idx", ids, tokens, top_k, INDEX_DTYPES)
     weights = _first_rows(name, "topk_weights", weights, tokens, top_k, FLOAT_DTYPES)

@@ -9,6 +9,7 @@ from anygemm.compat.mega.options import ACTIVATIONS, MMA_TYPES, check_choice
 from anygemm.compat.scale_layouts import get_mn_major_tma_aligned_tensor
 from anygemm.compat.ue8m0 import ceil_to_ue8m0, pack_ue8m0_to_int
 from anygemm.compat.words import join_words
+from anygemm.core.checks import check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     FP4_DTYPES,
@@ -20,7 +21,6 @@ from anygemm.core.formats import (
     Pair,
     split_pair,
 )
-from anygemm.core.settings import check_flag
 
 BLOCK = 128  # Of FP32 scales, of a word of MX scales, and of the shuffle. Both widths are multiples of it.
 RUN = 8  # Gates, or ups, that lie together.

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from anygemm.compat.testing.utils import require_gpu
+from anygemm.core.checks import check_count
 from anygemm.core.errors import bad_argument
-from anygemm.core.settings import check_count
 
 _FLUSH_BYTES = 256_000_000  # Several times any L2 cache.
 _RESTING_BYTES = 8_000_000_000  # Clearing this much also lets the GPU cool between calls, as in DeepGEMM's figures.
@@ -20,7 +20,7 @@ _HEAD_START_CYCLES = 20_000_000
 
 def bench(fn: Callable[[], object], num_warmups: int = 5, num_tests: int = 10, high_precision: bool = False) -> float:
     """The mean time of `num_tests` calls in a row. `high_precision` queues them behind a wait, to hide host time."""
-    _check_runs("bench", num_tests)
+    check_count("bench", "num_tests", num_tests, least=1)
     check_count("bench", "num_warmups", num_warmups)
     require_gpu("bench")
     torch.zeros(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
@@ -62,7 +62,7 @@ def bench_kineto(
     names = (kernel_names,) if isinstance(kernel_names, str) else kernel_names
     if not isinstance(names, tuple) or not all(isinstance(name, str) for name in names):
         raise bad_argument("bench_kineto", "kernel_names", "be a string or a tuple of them", repr(kernel_names))
-    _check_runs("bench_kineto", num_tests)
+    check_count("bench_kineto", "num_tests", num_tests, least=1)
     if os.environ.get("DG_USE_NVIDIA_TOOLS", "0") not in ("", "0"):
         times = (1.0,) * len(names)  # DeepGEMM's placeholder: Nsight and the sanitizer cannot run beside the profiler.
     else:
@@ -74,11 +74,6 @@ def bench_kineto(
         kernels = [event for event in profiler.key_averages() if event.device_type.name == "CUDA"]
         times = tuple(_mean_seconds(kernels, name, with_multiple_kernels) for name in names)
     return times[0] if isinstance(kernel_names, str) else times
-
-
-def _check_runs(operation: str, num_tests: int) -> None:
-    if check_count(operation, "num_tests", num_tests) == 0:
-        raise bad_argument(operation, "num_tests", "be 1 or more", num_tests)
 
 
 def _profile(

@@ -5,8 +5,8 @@ import os
 import torch
 import torch.distributed as dist
 
+from anygemm.core.checks import check_count
 from anygemm.core.errors import AnygemmError, bad_argument
-from anygemm.core.settings import check_count
 
 __all__ = ["dist_print", "init_dist", "uneven_all_gather"]
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from anygemm.core import settings
+from anygemm.core.checks import check_count
 from anygemm.core.errors import ArgumentError, SlowPathError, bad_argument
 from anygemm.core.formats import check_lengths
 from anygemm.experts.parallel.all_to_all import AllToAll
@@ -47,7 +48,7 @@ def agree(process_group: dist.ProcessGroup, device: torch.device, given: dict[st
     if given["transport"] not in ("auto", *TRANSPORTS):
         raise bad_argument(NAME, "transport", f"be one of auto, {', '.join(TRANSPORTS)}", repr(given["transport"]))
     experts, top_k, hidden, capacity = (
-        _check_size(name, given[name]) for name in ("num_experts", "top_k", "hidden", "capacity")
+        check_count(NAME, name, given[name], least=1) for name in ("num_experts", "top_k", "hidden", "capacity")
     )
     wire = Wire(len(everyone), experts, top_k, hidden, capacity, given["the use of BF16"])
     if experts % wire.ranks:
@@ -88,12 +89,6 @@ def _symmetric_memory(
         return memory
     shared = on_all_ranks(_share(memory, process_group))
     return shared if isinstance(shared, str) else SymmetricMemory(wire, process_group.rank(), memory, *shared)
-
-
-def _check_size(name: str, value: Any) -> int:
-    if settings.check_count(NAME, name, value) == 0:
-        raise bad_argument(NAME, name, "be at least 1", 0)
-    return int(value)
 
 
 def _gather(process_group: dist.ProcessGroup, device: torch.device, value: Any) -> list[Any]:

@@ -2,9 +2,9 @@
 
 import torch
 
+from anygemm.core.checks import check_count
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import check_dtype, check_lengths, check_output
-from anygemm.core.settings import check_count
 from anygemm.core.views import View
 from anygemm.gemm.prenorm import portable, reference
 from anygemm.runtime.plan import Plan
@@ -21,9 +21,7 @@ def plan_prenorm(plan: Plan, a: View, b: View, d: View, sqr_sum: View, num_split
         raise bad_argument(name, "b", f"have shape [N, {k}] for a of shape {list(a.shape)}", list(b.shape))
     check_lengths(name, "a", a.shape)
     check_lengths(name, "b", b.shape)
-    slices = () if num_splits is None else (check_count(name, "num_splits", num_splits),)
-    if slices == (0,):
-        raise bad_argument(name, "num_splits", "be None, or 1 or more", num_splits)
+    slices = () if num_splits is None else (check_count(name, "num_splits", num_splits, least=1),)
     check_output(name, f"d, as num_splits is {num_splits},", d, (*slices, m, b.shape[0]), (torch.float32,))
     check_output(name, f"sqr_sum, as num_splits is {num_splits},", sqr_sum, (*slices, m), (torch.float32,))
 

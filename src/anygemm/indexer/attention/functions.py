@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from anygemm.core.checks import is_number
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import check_dtype, check_lengths
-from anygemm.core.settings import is_number
 from anygemm.core.views import View
 from anygemm.indexer.attention import portable, reference
 from anygemm.indexer.attention.problem import Problem

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from anygemm.core.checks import check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     FLOAT_DTYPES,
@@ -21,7 +22,6 @@ from anygemm.core.formats import (
     check_output,
     split_pair,
 )
-from anygemm.core.settings import check_flag
 from anygemm.core.views import View
 from anygemm.indexer.cache import launch, reference
 from anygemm.indexer.checks import check_length

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from anygemm.core.checks import check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FLOAT_DTYPES, Pair, check_dtype, check_lengths, check_output, split_pair
-from anygemm.core.settings import check_flag
 from anygemm.core.views import View
 from anygemm.indexer.checks import (
     PAGED_TENSORS,
