@@ -11,7 +11,7 @@ from anygemm.bench.replay_engines import ENGINES, traffic
 from anygemm.bench.replay_layer import Layer
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
-from anygemm.runtime import compiler, foresight, operation, program
+from anygemm.runtime import compile_mode, compiler, foresight, operation, program
 from planning import empty, pair
 
 
@@ -30,7 +30,7 @@ def compiled(monkeypatch):
     monkeypatch.setattr(program, "_prepare", prepare)
     monkeypatch.setattr(compiler, "compile_ahead", compile_ahead)
     monkeypatch.setattr(operation, "_programs", collections.OrderedDict())
-    monkeypatch.setattr(operation, "_compiled", set())
+    monkeypatch.setattr(compile_mode, "_seen", set())
     monkeypatch.setattr(foresight, "_plans_by_weight", collections.Counter())
     with settings.scoped(target=TARGETS["sm90"], backend=None, arch=None, strict=True, compile_ahead=True):
         yield at_use, ahead

@@ -5,14 +5,14 @@ import anygemm
 from anygemm import compat
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
-from anygemm.runtime import compiler, operation
+from anygemm.runtime import compile_mode, compiler, operation
 from oracle import assert_product, random_pair
 from planning import empty, pair, plan
 
 
 @pytest.fixture(autouse=True)
 def _nothing_seen(monkeypatch):
-    monkeypatch.setattr(operation, "_compiled", set())
+    monkeypatch.setattr(compile_mode, "_seen", set())
 
 
 def test_mode_1_writes_nothing_and_mode_0_computes_again(device):
@@ -27,6 +27,26 @@ def test_mode_1_writes_nothing_and_mode_0_computes_again(device):
         compat.set_compile_mode(0)
         compat.fp8_gemm_nt(a, b, d)
         assert_product(d, a, b, (1, 128), (128, 128))
+
+
+@pytest.mark.parametrize("mode", [0, 1])
+def test_a_mode_that_another_thread_sets_during_a_first_call_is_for_later_calls(monkeypatch, mode):
+    a, b = random_pair((20, 256), (1, 128), "cpu"), random_pair((64, 256), (128, 128), "cpu")
+    d, prepare = torch.empty(20, 64), operation.Program
+
+    def prepare_and_switch(*arguments):
+        compat.set_compile_mode(1 - mode)
+        return prepare(*arguments)
+
+    monkeypatch.setattr(operation, "_programs", type(operation._programs)())
+    monkeypatch.setattr(operation, "Program", prepare_and_switch)
+    for _ in range(2):
+        compat.set_compile_mode(mode)
+        compat.fp8_gemm_nt(a, b, d.fill_(7))
+        if mode:
+            assert (d == 7).all()
+        else:
+            assert_product(d, a, b, (1, 128), (128, 128))
 
 
 def test_results_keep_their_shapes(device):

@@ -35,6 +35,13 @@ def test_rows_of_no_group_are_zero(device, order, is_fused):
     d.check()
 
 
+def test_explaining_clears_no_row():
+    d = floats(128, 32).fill_(7)
+    operands = floats(128, 64), floats(2, 32, 64)
+    anygemm.explain(legacy.m_grouped_bf16_gemm_nt_contiguous_tl, *operands, d, integers([1] * 100 + [-1] * 28))
+    assert (d == 7).all()
+
+
 @pytest.mark.parametrize("indexed", ["a", "b"])
 @pytest.mark.parametrize(("acc", "dtype"), [(False, torch.bfloat16), (True, torch.float32)])
 def test_runs_along_k_may_lie_anywhere(device, indexed, acc, dtype):

@@ -55,6 +55,20 @@ def test_compiling_ahead_is_off_until_it_is_asked_for(monkeypatch):
     assert not settings.current().compile_ahead
 
 
+def test_a_fingerprint_keeps_the_settings_of_its_time(monkeypatch):
+    monkeypatch.setenv("ANYGEMM_ARCH", "86")
+    taken = settings.fingerprint()
+    monkeypatch.setenv("ANYGEMM_ARCH", "89")
+    anygemm.configure(pdl=True)
+    assert (settings.current().arch, settings.resolve(taken).arch, settings.resolve(taken).pdl) == (89, 86, False)
+
+
+@pytest.mark.parametrize(("word", "is_on"), [("1", True), ("Yes", True), ("on", True), ("0", False), ("OFF", False)])
+def test_a_flag_takes_the_usual_words(monkeypatch, word, is_on):
+    monkeypatch.setenv("ANYGEMM_STRICT", word)
+    assert settings.current().strict is is_on
+
+
 @pytest.mark.parametrize("name", ["ANYGEMM_BACKEND", "ANYGEMM_ARCH", "ANYGEMM_STRICT", "ANYGEMM_COMPILE_AHEAD"])
 def test_a_bad_environment_variable_is_named(monkeypatch, name):
     monkeypatch.setenv(name, "fast")

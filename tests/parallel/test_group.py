@@ -22,7 +22,7 @@ from anygemm.experts.layer import run_layer
 from anygemm.experts.parallel import all_to_all, joining
 from anygemm.experts.parallel.launch import Memory
 from anygemm.experts.parallel.wire import Wire
-from anygemm.runtime import compiler, operation, program
+from anygemm.runtime import compile_mode, compiler, operation, program
 from anygemm.runtime.kernels import KernelCall
 from layers import assert_layer, random_layer
 from oracle import assert_within
@@ -298,7 +298,7 @@ def check_compiling_comes_first(process_group, transport):
         layer.topk_ids[:, 0] = 2
         layer.topk_weights.nan_to_num_(1.0)
         operation._programs.clear()
-        operation._compiled.clear()
+        compile_mode._seen.clear()
         events.clear()
         with mock.patch.object(owner, name, noting(getattr(owner, name), lambda *_: "wait")):
             out = run(group, layer)

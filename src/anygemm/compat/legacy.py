@@ -16,6 +16,7 @@ from anygemm.core.checks import check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import INDEX_DTYPES
 from anygemm.core.integers import align
+from anygemm.runtime.operation import is_dry_run
 
 __all__ = [
     "a_fused_k_grouped_bf16_gemm_tn_contiguous_tl",
@@ -34,7 +35,7 @@ def m_grouped_bf16_gemm_nt_contiguous_tl(
 ) -> None:
     """`m_grouped_bf16_gemm_nt_contiguous` with a per-row layout, except that every row of no group is zero in `d`."""
     m_grouped_bf16_gemm_nt_contiguous(a, b, d, m_indices)
-    d.detach().masked_fill_(m_indices[:, None] < 0, 0)
+    _clear_rows_of_no_group(d, m_indices)
 
 
 def m_grouped_bf16_gemm_nn_contiguous_tl(
@@ -42,7 +43,7 @@ def m_grouped_bf16_gemm_nn_contiguous_tl(
 ) -> None:
     """The same for `b` of shape [G, K, N]."""
     m_grouped_bf16_gemm_nn_contiguous(a, b, d, m_indices)
-    d.detach().masked_fill_(m_indices[:, None] < 0, 0)
+    _clear_rows_of_no_group(d, m_indices)
 
 
 def a_fused_m_grouped_bf16_gemm_nt_contiguous_tl(
@@ -76,6 +77,11 @@ def b_fused_k_grouped_bf16_gemm_tn_contiguous_tl(
 ) -> None:
     """The same for `a[run].T @ b[k_indices[run]]`."""
     _multiply_runs("b_fused_k_grouped_bf16_gemm_tn_contiguous_tl", a, b, d, handle, acc, indexed="b")
+
+
+def _clear_rows_of_no_group(d: torch.Tensor, m_indices: torch.Tensor) -> None:
+    if not is_dry_run():
+        d.detach().masked_fill_(m_indices[:, None] < 0, 0)
 
 
 def _map_rows(operation: str, a: torch.Tensor, mappings: Vectors) -> tuple[torch.Tensor, torch.Tensor]:

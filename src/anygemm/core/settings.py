@@ -44,11 +44,12 @@ _Items = tuple[tuple[str, Any], ...]
 _configured: _Items = ()
 _configuring = threading.Lock()
 _overridden: ContextVar[_Items] = ContextVar("anygemm_settings", default=())
-_latest: tuple[Hashable, Settings] = (None, Settings())  # The last fingerprint that `current` met, and its answer.
+_latest: tuple[Hashable, Settings] = (None, Settings())  # The last fingerprint that `resolve` met, and its answer.
 
 # `os.environ.get` costs about a microsecond for an unset name; the dictionary behind it does not.
 _environment = getattr(os.environ, "_data", os.environ)
 _encode = str if _environment is os.environ else os.environ.encodekey
+_ON, _OFF = ("1", "true", "yes", "y", "on"), ("0", "false", "no", "n", "off")
 _FLAG_VARIABLES = {"strict": "ANYGEMM_STRICT", "compile_ahead": "ANYGEMM_COMPILE_AHEAD"}
 _BACKEND, _ARCH, _STRICT, _AHEAD = map(_encode, ("ANYGEMM_BACKEND", "ANYGEMM_ARCH", *_FLAG_VARIABLES.values()))
 
@@ -60,11 +61,16 @@ def fingerprint() -> tuple[Any, ...]:
 
 
 def current() -> Settings:
+    return resolve(fingerprint())
+
+
+def resolve(taken: tuple[Any, ...]) -> Settings:
+    """The settings when this fingerprint was taken, whatever another thread has changed since."""
     global _latest
     known, found = _latest
-    if (now := fingerprint()) != known:
-        found = Settings(**{**_from_environment(), **dict(now[0]), **dict(now[1])})
-        _latest = now, found
+    if taken != known:
+        found = Settings(**{**_from_environment(*taken[2:]), **dict(taken[0]), **dict(taken[1])})
+        _latest = taken, found
     return found
 
 
@@ -114,17 +120,18 @@ def _merged(items: _Items, changes: dict[str, Any]) -> _Items:
     return tuple(sorted({**dict(items), **changes}.items()))
 
 
-def _from_environment() -> dict[str, Any]:
+def _from_environment(*values: str | bytes | None) -> dict[str, Any]:
+    backend, arch, *flags = (os.fsdecode(value or "").strip().lower() for value in values)
     found: dict[str, Any] = {}
-    if backend := os.environ.get("ANYGEMM_BACKEND"):
-        found["backend"] = _backend("environment", "ANYGEMM_BACKEND", backend.strip().lower())
-    if arch := os.environ.get("ANYGEMM_ARCH"):
+    if backend:
+        found["backend"] = _backend("environment", "ANYGEMM_BACKEND", backend)
+    if arch:
         found["arch"] = _arch("environment", "ANYGEMM_ARCH", int(arch) if arch.isdecimal() else arch)
-    for name, variable in _FLAG_VARIABLES.items():
-        if flag := os.environ.get(variable, "").strip().lower():
-            if flag not in ("0", "1", "false", "true"):
+    for (name, variable), flag in zip(_FLAG_VARIABLES.items(), flags, strict=True):
+        if flag:
+            if flag not in _ON + _OFF:
                 raise bad_argument("environment", variable, "be 0 or 1", repr(flag))
-            found[name] = flag in ("1", "true")
+            found[name] = flag in _ON
     return found
 
 

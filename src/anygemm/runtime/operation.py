@@ -9,14 +9,14 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from anygemm.core import settings
 from anygemm.core.errors import KernelError, SlowPathError, bad_argument
 from anygemm.core.formats import check_dense
-from anygemm.core.integers import align
+from anygemm.core.settings import Settings
 from anygemm.core.views import ALIGNMENT, View
-from anygemm.runtime import tracing
+from anygemm.runtime import compile_mode, tracing
 from anygemm.runtime.backends import choose_backend, planning_device
 from anygemm.runtime.foresight import Foresight, Sequel
 from anygemm.runtime.kernels import KernelCall
@@ -24,11 +24,9 @@ from anygemm.runtime.plan import Plan
 from anygemm.runtime.program import Program, allocate_results
 
 MAX_PROGRAMS = 8192  # Over all operations; the oldest goes first.
-_KEY_HEAD, _KEY_FIELDS = 3, 5  # Items of a program's key: before the tensors, and for each that is given.
 
 logger = logging.getLogger("anygemm")
 _programs: OrderedDict[Hashable, Program] = OrderedDict()
-_compiled: set[Hashable] = set()  # Calls that return nothing, seen with `compile_only` set.
 _recording: ContextVar[list[Plan] | None] = ContextVar("anygemm_recording", default=None)
 _triton_failure: str | None = None  # Set once an untested Triton release has failed us.
 
@@ -103,7 +101,7 @@ class Operation:
             tracing.call(self, (*tensors, *outs), options)
         else:
             self.run((*tensors, *outs), options)
-            torch.autograd.graph.increment_version(outs)  # Autograd may have saved what they held.
+            mark_written(outs)
 
     def compile(self, tensors: Sequence[Any], *options: Hashable) -> None:
         """Check a call that returns nothing and compile its kernels, but launch none."""
@@ -140,21 +138,25 @@ class Operation:
             recording.append(self._plan(tensors, options))
             return allocate_results(recording[-1].results, self._device_of(tensors))
         if program is None:
-            if _compiled and _likeness(key) in _compiled:
-                return ()  # Engines sweep every row count, so a call much like an earlier one is not even planned.
-            program = self._prepare(tensors, options)
-            if settings.current().compile_only:
-                return _skip(program, key)
+            current = settings.resolve(key[1])  # Another thread may change them while this one compiles.
+            if current.compile_only and compile_mode.has_seen(key):
+                return ()
+            program = self._prepare(tensors, options, current)
+            if current.compile_only:
+                if not (results := program.empty_results()):
+                    compile_mode.remember(key)
+                return results
             _programs[tuple(key)] = program
             if len(_programs) > MAX_PROGRAMS:
                 _programs.popitem(last=False)
         return program.run(tensors, pointers)
 
     def _plan(self, tensors: Sequence[Any], options: Sequence[Hashable]) -> Plan:
-        return self._plan_views(self._device_of(tensors), _views(tensors), options)
+        return self._plan_views(self._device_of(tensors), _views(tensors), options, settings.current())
 
-    def _plan_views(self, place: torch.device, views: Sequence[View | None], options: Sequence[Hashable]) -> Plan:
-        current = settings.current()
+    def _plan_views(
+        self, place: torch.device, views: Sequence[View | None], options: Sequence[Hashable], current: Settings
+    ) -> Plan:
         device = planning_device(self.name, place, current)
         backend, reason = choose_backend(self.name, device, current)
         plan = Plan(self.name, device, current, backend, reason, len(views))
@@ -164,10 +166,10 @@ class Operation:
         plan.results = tuple(self.planner(plan, *views, *options))
         return plan
 
-    def _prepare(self, tensors: Sequence[Any], options: Sequence[Hashable]) -> Program:
+    def _prepare(self, tensors: Sequence[Any], options: Sequence[Hashable], current: Settings) -> Program:
         global _triton_failure
         place, views = self._device_of(tensors), _views(tensors)
-        plan = self._plan_views(place, views, options)
+        plan = self._plan_views(place, views, options, current)
         for slow_path in plan.slow_paths:
             if plan.settings.strict:
                 raise SlowPathError(f"{self.name}: {slow_path} Strict mode makes this an error.")
@@ -183,13 +185,14 @@ class Operation:
             cause = str(error).partition("\n")[0]
             _triton_failure = f"Triton {releases.VERSION} is untested and failed ({cause}), so Triton's launcher runs"
             _triton_failure += " the portable kernels"
-            return self._prepare(tensors, options)
+            return self._prepare(tensors, options, current)
         compiles_ahead = plan.settings.compile_ahead and through_driver and plan.backend != "reference"
         if compiles_ahead and self.foresight and self.foresight.notices_sweep(plan, views):
             from anygemm.runtime import compiler  # It imports Triton.
 
             sequels = self.foresight.sequels(self, views, options)
-            compiler.compile_ahead([call for sequel in sequels for call in _launches(sequel, place)], plan.device)
+            calls = [call for sequel in sequels for call in _launches(sequel, place, current)]
+            compiler.compile_ahead(calls, plan.device)
         return program
 
     def _device_of(self, tensors: Sequence[Any]) -> torch.device:
@@ -211,50 +214,14 @@ def _views(tensors: Sequence[torch.Tensor | None]) -> list[View | None]:
     return [None if tensor is None else View.of(slot, tensor) for slot, tensor in enumerate(tensors)]
 
 
-def _launches(sequel: Sequel, place: torch.device) -> list[KernelCall]:
+def _launches(sequel: Sequel, place: torch.device, current: Settings) -> list[KernelCall]:
     operation, views, options = sequel
     try:
-        return [step for step in operation._plan_views(place, views, options).steps if isinstance(step, KernelCall)]
+        plan = operation._plan_views(place, views, options, current)
     except Exception as error:  # noqa: BLE001 - nobody has made that call, so nobody may get its error.
         logger.debug("A call of %s that was foreseen has no plan: %r", operation.name, error)
         return []
-
-
-def _skip(program: Program, key: Sequence[Any]) -> Sequence[torch.Tensor]:
-    """What a call gives with `compile_only` set."""
-    results = program.empty_results()
-    if not results:
-        if len(_compiled) >= MAX_PROGRAMS:
-            _compiled.clear()
-        _compiled.add(_likeness(key))
-    return results
-
-
-def _likeness(key: Sequence[Any]) -> Hashable:
-    """A program's key, with the row count and the strides known only as well as the choice of kernels needs."""
-    first = key[_KEY_HEAD]
-    rows = first[-2] if first and len(first) > 1 else -1
-    like, without_rows = list(key), {rows: None}.get
-    index = _KEY_HEAD
-    while index < len(like):
-        if (shape := like[index]) is None:
-            index += 1
-            continue
-        if rows in shape:
-            like[index] = tuple(map(without_rows, shape, shape))
-            like[index + 1] = _rough_strides(like[index + 1])
-        index += _KEY_FIELDS
-    return _roughly(rows), tuple(like)
-
-
-@functools.lru_cache(maxsize=64)
-def _rough_strides(strides: tuple[int, ...]) -> Hashable:
-    return tuple(map(_roughly, strides))
-
-
-def _roughly(count: int) -> tuple[int, bool]:
-    """Counts that round up alike stand for each other, except that multiples of 16 get kernels of their own."""
-    return align(count, 1 if count <= 16 else 16 if count <= 512 else 64 if count <= 2048 else 256), count % 16 == 0
+    return [step for step in plan.steps if isinstance(step, KernelCall)]
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
@@ -270,8 +237,14 @@ def warn_once(message: str) -> None:
 
 
 def is_dry_run() -> bool:
-    """Whether calls are only explained or compiled."""
-    return _recording.get() is not None or settings.current().compile_only
+    """Whether calls are only explained or compiled. A trace cannot tell."""
+    return not is_dynamo_compiling() and (_recording.get() is not None or settings.current().compile_only)
+
+
+def mark_written(tensors: Sequence[torch.Tensor]) -> None:
+    """Autograd may have saved what they held."""
+    if not is_dry_run():
+        torch.autograd.graph.increment_version(tensors)
 
 
 @contextlib.contextmanager

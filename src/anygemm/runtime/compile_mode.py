@@ -1,0 +1,50 @@
+"""Engines sweep every row count in compile mode, so a call much like an earlier one is not even planned."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from anygemm.core.integers import align
+
+_MAX_SEEN = 8192
+_KEY_HEAD, _KEY_FIELDS = 3, 5  # Items of the key in `Operation.run`: before the tensors, and for each that is given.
+
+_seen: set[Hashable] = set()
+
+
+def has_seen(key: Sequence[Any]) -> bool:
+    return bool(_seen) and _likeness(key) in _seen
+
+
+def remember(key: Sequence[Any]) -> None:
+    """Only for a call that returns nothing, and whose key has the settings of compile mode."""
+    if len(_seen) >= _MAX_SEEN:
+        _seen.clear()
+    _seen.add(_likeness(key))
+
+
+def _likeness(key: Sequence[Any]) -> Hashable:
+    """A program's key, with the row count and the strides known only as well as the choice of kernels needs."""
+    first = key[_KEY_HEAD]
+    rows = first[-2] if first and len(first) > 1 else -1
+    like, without_rows = list(key), {rows: None}.get
+    index = _KEY_HEAD
+    while index < len(like):
+        if (shape := like[index]) is None:
+            index += 1
+            continue
+        if rows in shape:
+            like[index] = tuple(map(without_rows, shape, shape))
+            like[index + 1] = _rough_strides(like[index + 1])
+        index += _KEY_FIELDS
+    return _roughly(rows), tuple(like)
+
+
+@functools.lru_cache(maxsize=64)
+def _rough_strides(strides: tuple[int, ...]) -> Hashable:
+    return tuple(map(_roughly, strides))
+
+
+def _roughly(count: int) -> tuple[int, bool]:
+    """Counts that round up alike stand for each other, except that multiples of 16 get kernels of their own."""
+    return align(count, 1 if count <= 16 else 16 if count <= 512 else 64 if count <= 2048 else 256), count % 16 == 0
