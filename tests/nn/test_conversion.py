@@ -156,3 +156,9 @@ def test_a_failure_to_quantise_converts_nothing():
     with pytest.raises(anygemm.ArgumentError, match="memory of its own"):
         nn.convert(model)
     assert converted(model) == []
+
+
+@pytest.mark.parametrize(("given", "block"), [(None, (64, 64)), ((32, 32), (32, 32))])
+def test_freezing_our_own_layer_keeps_its_block_unless_one_is_given(given, block):
+    layer = nn.convert(nn.Linear(128, 128, block=(64, 64), trainable=True), block=given)
+    assert (layer.block, layer.weight_scale_inv.shape) == (block, (128 // block[0], 128 // block[1]))

@@ -22,6 +22,17 @@ def test_a_checkpoint_is_held_and_saved_as_it_is(device, form):
     assert (saved["weight"].dtype, same_bits(saved["weight_scale_inv"], scales)) == (data.dtype, True)
 
 
+@pytest.mark.parametrize(("depth", "k"), [(16, 64), (32, 128), (64, 256), (128, 128), (128, 384), (64, 512)])
+def test_packed_scales_have_the_block_of_the_layer(device, depth, k):
+    pair, x = random_fp4((24, k), device, block=(1, depth)), random_values((3, k), device)
+    data, scales = stored(pair, "words")
+    layer = anygemm.nn.Linear(k, 24, bias=False, device=device, block=(1, depth), weight_dtype=FP4)
+    for state in ({"weight": data, "weight_scale_inv": scales}, None):
+        layer.load_state_dict(state or copy.deepcopy(layer.state_dict()))
+        with anygemm.override(strict=False):  # Blocks of 16 take a slow path.
+            assert_plain_product(layer(x), exact_values(anygemm.quantize(x), (1, 128)), fp4_values(pair, (1, depth)))
+
+
 def test_a_converted_model_passes_gradients_to_its_input(device):
     torch.manual_seed(0)
     original = torch.nn.Linear(128, 64, device=device)

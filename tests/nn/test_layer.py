@@ -8,6 +8,7 @@ import torch
 
 import anygemm
 from anygemm import nn
+from anygemm.core import settings
 from gradients import randn
 from oracle import FP8, exact_values, random_pair, same_bits
 
@@ -154,3 +155,20 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(changes, trainable, mess
 def test_bad_options_are_named(options, message):
     with pytest.raises(anygemm.ArgumentError, match=message):
         nn.Linear(**{"in_features": K, "out_features": N} | options)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_a_bad_bias_leaves_the_weight_as_it_was(trainable):
+    layer = nn.Linear(K, N, trainable=trainable)
+    before = copy.deepcopy(layer.state_dict())
+    with pytest.raises(RuntimeError, match=rf"bias to have shape \[{N}\]"):
+        layer.load_state_dict(checkpoint() | {"bias": torch.zeros(N + 1)})
+    assert all(same_bits(tensor, before[name]) for name, tensor in layer.state_dict().items())
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_compile_mode_does_not_reach_the_weights(trainable):
+    state = torch.nn.Linear(K, N).state_dict() if not trainable else checkpoint()
+    with settings.scoped(compile_only=True):
+        layer = loaded(state, trainable=trainable)
+    assert same_bits(layer.weight, loaded(state, trainable=trainable).weight)

@@ -43,7 +43,7 @@ def convert(
         skip: Linears to leave alone. Names or shell patterns, each of which matches whole parts of a dotted name
             ("lm_head", "layers.0", "*_gate"), or a function of the name and the linear.
         block: The rows and columns that share a scale in a checkpoint, and in a frozen weight. By default 128x128,
-            and 1x32 for FP4.
+            or that of a layer that is already ours; and 1x32 for FP4.
         weight_dtype: `torch.float4_e2m1fn_x2` freezes them as MXFP4 instead.
 
     Returns:
@@ -52,6 +52,7 @@ def convert(
     if not isinstance(model, Module):
         raise bad_argument(_NAME, "model", "be a torch.nn.Module", type(model).__name__)
     trainable = check_flag(_NAME, "trainable", trainable)
+    keeps_blocks = block is None and weight_dtype == FP8
     block = check_format(_NAME, block, weight_dtype, trainable)
     is_skipped = _as_filter(skip)
     names: dict[Any, list[str]] = defaultdict(list)
@@ -66,11 +67,12 @@ def convert(
     for layer in layers:
         for name, parameter in layer.named_parameters(names[layer][0], recurse=False):
             check_dtype(_NAME, name, parameter.dtype, FLOAT_DTYPES)
-    weights = set() if trainable else {layer.weight for layer in layers}
-    frozen = {weight: freeze(weight, block, weight_dtype) for weight in weights}
+    blocks = {layer.weight: block for layer in layers}
+    blocks |= {layer.weight: layer.block for layer in layers if keeps_blocks and isinstance(layer, Linear)}
+    frozen = {} if trainable else {weight: freeze(weight, blocks[weight], weight_dtype) for weight in blocks}
     for layer in layers:
         layer.__class__ = Linear  # Hooks, and every reference to the module, stay valid.
-        layer._adopt(block, frozen.get(layer.weight))
+        layer._adopt(blocks[layer.weight], frozen.get(layer.weight))
     for obstacle in dict.fromkeys(obstacles.values()):
         left = ", ".join(names[layer][0] or "the model" for layer in obstacles if obstacles[layer] == obstacle)
         logger.warning("%s: not converted, as %s: %s. Pass them in skip to silence this.", _NAME, obstacle, left)

@@ -1,7 +1,7 @@
 """`Linear`: a module over `nn.linear` that reads and writes block-FP8 and MXFP4 checkpoints."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -131,6 +131,8 @@ class Linear(torch.nn.Linear):
         weight, scales = state_dict.get(prefix + "weight"), state_dict.get(prefix + _SCALES)
         try:
             (self._check_fp4_checkpoint if self._is_fp4 else self._check_checkpoint)(prefix, weight, scales)
+            if self.bias is not None and prefix + "bias" in state_dict:
+                _check_entry(prefix + "bias", state_dict[prefix + "bias"], [self.out_features])
         except ArgumentError as error:
             error_msgs.append(str(error))
             return
@@ -141,6 +143,8 @@ class Linear(torch.nn.Linear):
         elif self._is_fp4:
             if weight is not None and weight.dtype in FLOAT_DTYPES:
                 weight, scales = freeze(weight, self.block, FP4)
+            elif scales is not None:
+                scales = self._unambiguous(scales)
             for name, entry in (("weight", weight), (_SCALES, scales)):
                 if entry is not None:
                     entries[prefix + name] = entry
@@ -152,6 +156,13 @@ class Linear(torch.nn.Linear):
                 entries[prefix + _SCALES], self._checkpoint_scale_dtype = scales.float(), scales.dtype
         reports = missing_keys, unexpected_keys, error_msgs
         super()._load_from_state_dict(entries, prefix, local_metadata, strict, *reports)
+
+    def _unambiguous(self, scales: torch.Tensor) -> torch.Tensor:
+        """A product takes the block from the shape of the scales, and a single word along K fits several."""
+        if scales.dtype != PACKED_UE8M0 or scales.shape[1] != 1 or self.block[1] == MX_BLOCK:
+            return scales
+        shifts = 8 * torch.arange(ceil_div(self.in_features, self.block[1]), device=scales.device)
+        return ((scales >> shifts) & 255).to(torch.uint8)
 
     def _check_checkpoint(self, prefix: str, weight: torch.Tensor | None, scales: torch.Tensor | None) -> None:
         """Torch would cast whatever it is given. A frozen layer's two tensors may come from different shards."""
@@ -206,8 +217,11 @@ def thaw(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.
 
 
 def _able_backend(weight: torch.Tensor) -> AbstractContextManager[None]:
-    """A model that will run on a forced GPU back end is still built and loaded on the CPU. The bits are the same."""
-    return scoped(backend=None) if weight.is_cpu else nullcontext()
+    """A model that will run on a forced GPU back end is still built and loaded on the CPU. The bits are the same.
+
+    Compile mode would replace its weights with uninitialised memory.
+    """
+    return scoped(compile_only=False, backend=None) if weight.is_cpu else scoped(compile_only=False)
 
 
 def _fp4_bytes(weight: torch.Tensor, block: tuple[int, int]) -> list[torch.Tensor]:
@@ -232,9 +246,11 @@ def _scale_shape(weight: torch.Tensor, block: tuple[int, int]) -> list[int]:
     return list(map(ceil_div, weight.shape, block))
 
 
-def _check_entry(name: str, entry: object, shape: list[int], dtypes: tuple[torch.dtype, ...], why: str = "") -> None:
+def _check_entry(
+    name: str, entry: object, shape: list[int], dtypes: tuple[torch.dtype, ...] | None = None, why: str = ""
+) -> None:
     if not isinstance(entry, torch.Tensor):
         raise bad_argument(_NAME, name, "be a tensor", type(entry).__name__)
-    check_dtype(_NAME, name, entry.dtype, dtypes)
+    check_dtype(_NAME, name, entry.dtype, dtypes or (entry.dtype,))
     if list(entry.shape) != shape:
         raise bad_argument(_NAME, name, f"have shape {shape}{why}", list(entry.shape))
