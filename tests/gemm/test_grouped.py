@@ -6,6 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 import anygemm
+from anygemm.runtime import operation
 from groups import KINDS, assert_grouped_product, grouped_operands
 from oracle import Guarded, assert_product, random_pair, same_bits
 
@@ -22,6 +23,15 @@ def run(case, dtype=torch.bfloat16, strides=None, **options):
 @pytest.mark.parametrize("hint", [None, 1, 10**9])
 def test_any_hint_gives_the_product(device, kind, hint):
     run(grouped_operands(kind, [130, 0, 1, 256, 0, 65], 136, 272, device, spare=131), expected_rows=hint)
+
+
+def test_nearby_hints_share_a_plan(monkeypatch):
+    monkeypatch.setattr(operation, "_programs", type(operation._programs)())
+    case = grouped_operands("ends", [3], 8, 32, torch.device("cpu"))
+    with anygemm.override(backend="reference"):
+        for hint in range(64, 128):
+            anygemm.grouped_linear(case.x, case.weight, **case.options, expected_rows=hint)
+    assert len(operation._programs) == 5  # 64, 80, 96, 112 and 128.
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,8 +1,7 @@
 """The GEMMs in FP8, FP4 and BF16 that group rows by expert: contiguous and masked."""
 
 import functools
-import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,16 +10,15 @@ from anygemm.compat import sequels
 from anygemm.compat.arguments import define, describe_matrices, hashable_recipes, paired_along_k, refuse_given
 from anygemm.compat.recipes import Recipe, operand_blocks
 from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
-from anygemm.core.checks import check_flag, is_number
+from anygemm.core.checks import check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, split_pair
 from anygemm.core.views import View
-from anygemm.gemm.grouped import check_grouped_output, describe_groups, plan_grouped
+from anygemm.gemm.grouped import check_grouped_output, describe_groups, plan_grouped, with_coarse_hint
 from anygemm.gemm.problem import LayoutKind
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
-_HINT_BITS = 3
 _NO_RECIPES = (None, None, None)
 
 
@@ -175,18 +173,6 @@ def _contiguous(
     operation(tensors, expected_m, kind, get_mk_alignment_for_contiguous_layout(), *recipes)
 
 
-def _with_coarse_hint(tensors: Sequence[Any], hint: float | None, *options: Hashable) -> tuple[Hashable, ...]:
-    return _coarse(hint), *options
-
-
-def _coarse(hint: float | None) -> float | None:
-    """Engines send a new hint with nearly every batch, and each value would get a plan of its own."""
-    if hint is None or not is_number(hint) or not math.isfinite(hint):
-        return hint  # The plan's checks judge it.
-    fraction, exponent = math.frexp(hint)
-    return round(math.ldexp(fraction, _HINT_BITS)) * 2.0 ** (exponent - _HINT_BITS)
-
-
 def _plan(
     layout_name: str,
     b_is_k_first: bool,
@@ -215,7 +201,7 @@ def _plan(
 
 def _define(name: str, layout_name: str, b_is_k_first: bool = False, is_scaled: bool = True) -> Operation:
     planner = functools.partial(_plan, layout_name, b_is_k_first)
-    return define(name, (layout_name,), planner, _with_coarse_hint, is_scaled, sequels.GROUPED)
+    return define(name, (layout_name,), planner, with_coarse_hint, is_scaled, sequels.GROUPED)
 
 
 _nt = _define("m_grouped_fp8_gemm_nt_contiguous", "grouped_layout")

@@ -1,6 +1,7 @@
 """`grouped_linear`, and the checks and planning that every GEMM with grouped rows goes through."""
 
 import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ from anygemm.runtime.plan import Plan
 
 MAX_ALIGNMENT = 1 << 15  # A row count that is rounded up to it must fit 32 bits.
 
+_HINT_BITS = 3
 _ORDER_GRAIN = 128  # Rows: the longest run of a `RowOrder`, and the reach of its shuffle.
 _PLANNERS = {"hopper": hopper.plan_grouped, "portable": portable.plan_grouped, "reference": reference.plan_grouped}
 
@@ -78,13 +80,21 @@ def grouped_linear(
     """
     name = "grouped_linear"
     tensors = (*split_pair(name, "x", x), *split_pair(name, "weight", weight), row_experts, ends, counts)
-    return _grouped_linear.into(out, tensors, alignment, expected_rows, out_dtype)
+    return _grouped_linear.into(out, tensors, expected_rows, alignment, out_dtype)
 
 
 def check_alignment(operation: str, alignment: int) -> int:
     if not is_number(alignment) or alignment not in range(1, MAX_ALIGNMENT + 1):
         raise bad_argument(operation, "alignment", f"be an integer from 1 to {MAX_ALIGNMENT}", repr(alignment))
     return int(alignment)
+
+
+def with_coarse_hint(tensors: Sequence[Any], hint: float | None, *options: Hashable) -> tuple[Hashable, ...]:
+    """Engines send new expected rows with nearly every batch, and each value would get a plan of its own."""
+    if hint is None or not is_number(hint) or not math.isfinite(hint):
+        return hint, *options  # The plan's checks judge it.
+    fraction, exponent = math.frexp(hint)
+    return round(math.ldexp(fraction, _HINT_BITS)) * 2.0 ** (exponent - _HINT_BITS), *options
 
 
 def describe_groups(
@@ -216,8 +226,8 @@ def _plan_grouped_linear(
     ends: View | None,
     counts: View | None,
     out: View | None,
-    alignment: int,
     expected_rows: float | None,
+    alignment: int,
     out_dtype: torch.dtype | None,
 ) -> tuple[View, ...]:
     name = plan.operation
@@ -250,4 +260,5 @@ _grouped_linear = Operation(
     optional=_OPTIONAL,
     writes=("out",),
     results=_results,
+    adapt=with_coarse_hint,
 )

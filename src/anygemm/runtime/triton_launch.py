@@ -1,8 +1,10 @@
 """Launch through Triton: on AMD, under its interpreter, and on a release that our launcher cannot serve."""
 
 import contextlib
+import json
 import pkgutil
 import tempfile
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +12,8 @@ import torch
 import triton
 
 from anygemm.runtime.kernels import Hinted, KernelCall, Long, Pointer, map_leaves
+
+_moving_cache = threading.Lock()  # Its folder is a setting of the process, and each move must restore the user's.
 
 
 class TritonLaunch:
@@ -30,7 +34,8 @@ class TritonLaunch:
         with torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
             try:
                 self._kernel(*arguments, **options)
-            except OSError:  # Triton's cache is full or read-only. It keeps the kernel in memory from here on.
-                with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+            except (OSError, json.JSONDecodeError, UnicodeDecodeError):
+                # Triton's cache is full, read-only or corrupt. It keeps the kernel in memory from here on.
+                with _moving_cache, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
                     triton.knobs.cache.dir = folder
                     self._kernel(*arguments, **options)
