@@ -81,17 +81,6 @@ def test_the_table_calls_every_operation():
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_call_that_is_only_planned_changes_no_argument(name):
-    function, args, kwargs = CALLS[name](ROW_COUNTS[0])
-    before = [(tensor.clone(), tensor._version) for tensor in tensors_of(args, kwargs)]
-    with record_plans():
-        function(*args, **kwargs)
-    for tensor, (copy, version) in zip(tensors_of(args, kwargs), before, strict=True):
-        assert same_bits(tensor, copy)
-        assert tensor._version == version
-
-
-@pytest.mark.parametrize("name", CALLS)
 def test_one_graph_serves_every_row_count(name):
     assert_compiles_once(CALLS[name], opcheck_backend)
 

@@ -98,5 +98,12 @@ class View(NamedTuple):
         return base.as_strided(self.shape, self.strides, start)
 
 
+def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Torch's deterministic mode fills new tensors, which it cannot do in FP4."""
+    if dtype == torch.float4_e2m1fn_x2:
+        return torch.empty_strided(shape, strides, dtype=torch.uint8, device=device).view(dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod([max(size, 1) for size in shape[axis + 1 :]]) for axis in range(len(shape)))

@@ -26,6 +26,7 @@ from anygemm.core.formats import (
 )
 from anygemm.core.integers import ceil_div
 from anygemm.core.settings import scoped
+from anygemm.core.views import allocate, row_major
 from anygemm.nn.dense import linear
 from anygemm.nn.operands import WEIGHT_BLOCK
 from anygemm.quant.functions import dequantize, quantize
@@ -104,7 +105,7 @@ class Linear(torch.nn.Linear):
         def move(tensor: torch.Tensor) -> torch.Tensor:
             if not any(tensor is kept for kept in frozen):
                 return fn(tensor)
-            probe = fn(tensor.new_empty(0))
+            probe = fn(allocate((0,), (1,), tensor.dtype, tensor.device))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
         super()._apply(move, recurse)  # type: ignore[no-untyped-call]
@@ -239,7 +240,7 @@ def _fp4_bytes(weight: torch.Tensor, block: tuple[int, int]) -> list[torch.Tenso
 def _take_form(parameter: Parameter, entry: torch.Tensor) -> None:
     """Torch would convert the entry to the parameter's type, which means something else."""
     if (parameter.dtype, parameter.shape) != (entry.dtype, entry.shape):
-        parameter.data = parameter.new_empty(entry.shape, dtype=entry.dtype)
+        parameter.data = allocate(entry.shape, row_major(entry.shape), entry.dtype, parameter.device)
 
 
 def _scale_shape(weight: torch.Tensor, block: tuple[int, int]) -> list[int]:

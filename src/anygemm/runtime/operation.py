@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from anygemm.core import settings
@@ -71,6 +72,7 @@ class Operation:
         self.planner = planner
         self.optional = optional
         self.writes = writes
+        self._written_slots = [slot for slot, each in enumerate(tensor_names) if each in writes]
         self.results = results
         self.adapt = adapt
         self.foresight = foresight
@@ -101,7 +103,6 @@ class Operation:
             tracing.call(self, (*tensors, *outs), options)
         else:
             self.run((*tensors, *outs), options)
-            mark_written(outs)
 
     def compile(self, tensors: Sequence[Any], *options: Hashable) -> None:
         """Check a call that returns nothing and compile its kernels, but launch none."""
@@ -149,6 +150,9 @@ class Operation:
             _programs[tuple(key)] = program
             if len(_programs) > MAX_PROGRAMS:
                 _programs.popitem(last=False)
+        for slot in self._written_slots:
+            if pointers[slot]:
+                increment_version(tensors[slot])  # Autograd may have saved what it held.
         return program.run(tensors, pointers)
 
     def _plan(self, tensors: Sequence[Any], options: Sequence[Hashable]) -> Plan:
@@ -239,12 +243,6 @@ def warn_once(message: str) -> None:
 def is_dry_run() -> bool:
     """Whether calls are only explained or compiled. A trace cannot tell."""
     return not is_dynamo_compiling() and (_recording.get() is not None or settings.current().compile_only)
-
-
-def mark_written(tensors: Sequence[torch.Tensor]) -> None:
-    """Autograd may have saved what they held."""
-    if not is_dry_run():
-        torch.autograd.graph.increment_version(tensors)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from anygemm.core.views import View
+from anygemm.core.views import View, allocate
 from anygemm.runtime.kernels import KernelCall
 from anygemm.runtime.plan import Plan, TorchCall
 
@@ -24,7 +24,7 @@ class Program:
         if self._buffers:
             tensors = list(tensors)
             for shape, strides, dtype in self._buffers:
-                buffer = torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+                buffer = allocate(shape, strides, dtype, self._device)
                 tensors.append(buffer)
                 pointers.append(buffer.data_ptr())
         for step in self._steps:
@@ -36,7 +36,7 @@ class Program:
 
 
 def allocate_results(results: Sequence[View], device: torch.device) -> list[torch.Tensor]:
-    return [torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device=device) for view in results]
+    return [allocate(view.shape, view.strides, view.dtype, device) for view in results]
 
 
 def _prepare(step: KernelCall | TorchCall, plan: Plan, device: torch.device, through_driver: bool) -> Step:

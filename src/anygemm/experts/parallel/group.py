@@ -18,7 +18,7 @@ from anygemm.experts.parallel import joining
 from anygemm.experts.parallel.transport import Transport
 from anygemm.experts.steps import NAMES, OPTIONAL, WRITES, Arguments, allocate_result, plan_local
 from anygemm.gemm.grouped import check_alignment
-from anygemm.runtime.operation import Operation, mark_written
+from anygemm.runtime.operation import Operation, is_dry_run
 
 _numbers = itertools.count()
 _groups: "weakref.WeakValueDictionary[int, ExpertGroup]" = weakref.WeakValueDictionary()
@@ -140,7 +140,8 @@ class ExpertGroup:
         if out.requires_grad and torch.is_grad_enabled():
             raise bad_argument(name, "out", "need no gradient, as none is recorded", "requires_grad=True")
         self._open(name).combine(y, dispatched._way_back, out)
-        mark_written((out,))
+        if not is_dry_run():
+            torch.autograd.graph.increment_version(out)
         return out
 
     def close(self) -> None:
