@@ -25,7 +25,7 @@ def test_doctor_reports_and_passes(run, monkeypatch, tmp_path):
     result = run("doctor")
     assert result.exit_code == 0
     assert f"{tmp_path}: 1 kernels, 0.3 MB, writable" in result.output
-    assert result.output.count("reference (the tensors are on the CPU)") == 11
+    assert result.output.count("  reference (the tensors are on the CPU)") == 11
 
 
 def test_an_unusable_cache_is_reported_and_is_no_failure(run, monkeypatch, tmp_path):

@@ -32,6 +32,8 @@ def test_bitwise_equality_names_the_first_difference():
         testing.assert_bitwise_equal(x, torch.stack([x[0], -x[1]]), "logits")
     with pytest.raises(AssertionError, match=r"torch.float32 \[2, 2\], and the other torch.float32 \[4\]"):
         testing.assert_bitwise_equal(x, x.flatten())
+    with pytest.raises(AssertionError, match=r"\[0\] is 1 and 2"):
+        testing.assert_bitwise_equal(*torch.tensor([[1], [2]], dtype=torch.uint8).view(torch.float4_e2m1fn_x2))
 
 
 def test_a_filter_decides_at_each_call(capsys):

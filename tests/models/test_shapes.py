@@ -121,6 +121,15 @@ def test_blocks_are_those_that_shard_leaves(tmp_path):
         (V3, V3 | {"quantization_config": {"quant_method": "fp8"}, "time_step_limit": [float("nan"), float("inf")]}),
         (V32, without(V32, "first_k_dense_replace") | {"mlp_layer_types": ["dense", "sparse"], "head_dim": 64}),
         (V32, V32 | {"model_type": "deepseek_v3"}),
+        *(
+            (V3 | {"quantization_config": usual}, V3 | {"quantization_config": named})
+            for usual, named in [
+                ({"quant_method": "fp8"}, {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}),
+                (scheme(num_bits=8, type="float", strategy="channel"), {"quant_method": "fbgemm_fp8"}),
+                (scheme(num_bits=8, type="float", strategy="channel"), {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}),
+                (scheme(num_bits=8, type="float", strategy="group", group_size=32), {"quant_algo": "MXFP8"}),
+            ]
+        ),
         (KIMI_K2, {"model_type": "kimi_k25", "text_config": KIMI_K2}),
         (KIMI_K2, {"model_type": "kimi_k25", "text_config": without(KIMI_K2, "model_type")}),
         (V3, {"model_type": "any", "text_config": V3 | {"quantization_config": None}, "quantization_config": FP8}),

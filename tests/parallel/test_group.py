@@ -344,14 +344,17 @@ def check_refusals(process_group, transport):
 def check_setting_up(process_group):
     build, is_last = functools.partial(anygemm.ExpertGroup, process_group), process_group.rank() == 1
     sizes = {"num_experts": 4, **SIZES}
-    for name, odd in {"num_experts": 8, "top_k": 1, "hidden": 128, "capacity": -1, "transport": ALL_TO_ALL}.items():
-        with pytest.raises(anygemm.ArgumentError, match=f"{name} to be the same on all ranks, .* and {odd} on rank 1"):
+    others = {"num_experts": 8, "top_k": 1, "hidden": 128, "capacity": -1, "transport": ALL_TO_ALL}
+    for name, odd in (*others.items(), ("num_experts", "4")):
+        with pytest.raises(anygemm.ArgumentError, match=f"{name} to be the same on all ranks, .* {odd!r} on rank 1"):
             build(**sizes | ({name: odd} if is_last else {}))
     for changes, message in (
         ({"num_experts": 3}, "a multiple of the 2 ranks"),
         ({"capacity": 0}, "capacity to be an integer of 1 or more"),
         ({"top_k": 2.0}, "top_k to be an integer"),
         ({"capacity": 1 << 30}, "the slots of all ranks"),
+        ({"device": "gpu"}, "device to name a torch device"),
+        ({"device": "cuda:99"}, "device to be the CPU or one of this machine's"),
         ({"transport": "nvlink"}, "transport to be one of"),
         ({"transport": SYMMETRIC, "device": "cpu"}, "the ranks are on the CPU"),
     ):

@@ -128,5 +128,5 @@ def _passes(check: selftest.Check) -> bool:
         findings += [] if passed else ["the result differs from the reference"]
     except Exception as error:  # noqa: BLE001 - a broken installation raises anything.
         findings.append(summarize(error))
-    say(f"  {'ok' if passed else 'FAILED':<8}{check.name:<18}{'; '.join(findings)}", None if passed else "red")
+    say(f"  {'ok' if passed else 'FAILED':<8}{check.name:<18}  {'; '.join(findings)}", None if passed else "red")
     return passed

@@ -6,7 +6,7 @@ import torch
 
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.recipes import Block, check_granularity
-from anygemm.core.checks import check_flag
+from anygemm.core.checks import check_flag, is_integer
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FLOAT_DTYPES, FP8, FP8_MAX, PACKED_UE8M0, check_dtype, describe_operand
 from anygemm.core.views import View
@@ -45,12 +45,12 @@ def per_custom_dims_cast_to_fp8(
     """Quantise with one scale for each position along `dims`. The scales have no axis of length 1."""
     name = "per_custom_dims_cast_to_fp8"
     check_tensor(name, "x", x, FLOAT_DTYPES)
-    if not isinstance(dims, (tuple, list)) or not all(type(dim) is int and -x.ndim <= dim < x.ndim for dim in dims):
+    if not isinstance(dims, (tuple, list)) or not all(is_integer(dim) and -x.ndim <= dim < x.ndim for dim in dims):
         raise bad_argument(name, "dims", f"be a tuple of axes of x, which has {x.ndim}", repr(dims))
     check_flag(name, "use_ue8m0", use_ue8m0)
     values = x.detach().float()
     largest = values.abs()
-    for axis in set(range(x.ndim)) - {dim % x.ndim for dim in dims}:
+    for axis in set(range(x.ndim)) - {int(dim) % x.ndim for dim in dims}:
         # `amax` refuses an empty axis, where `sum` gives the zeros that we want.
         largest = largest.amax(axis, keepdim=True) if x.shape[axis] else largest.sum(axis, keepdim=True)
     scales = largest.clamp(min=SMALLEST_AMAX) / torch.full_like(largest, FP8_MAX)  # Exact on a GPU too, unlike `/ 448`.

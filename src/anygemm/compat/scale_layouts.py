@@ -6,18 +6,18 @@ from anygemm.compat.checks import check_tensor
 from anygemm.compat.recipes import Recipe, check_block, split_recipe, stored_block
 from anygemm.compat.ue8m0 import pack_ue8m0_to_int
 from anygemm.compat.words import join_words
-from anygemm.core.checks import check_count, check_flag
+from anygemm.core.checks import check_count, check_flag, is_integer
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import MX_BLOCK, PACKED_UE8M0, SCALE_DTYPES, SCALES_PER_WORD, UE8M0
-from anygemm.core.integers import align, ceil_div, is_power_of_two
+from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import ALIGNMENT, row_major
 
 
 def get_tma_aligned_size(x: int, element_size: int) -> int:
     """Round a count of elements up to a multiple of 16 bytes."""
-    if not is_power_of_two(element_size) or element_size > ALIGNMENT:
+    if not is_integer(element_size) or element_size not in (1, 2, 4, 8, 16):
         raise bad_argument("get_tma_aligned_size", "element_size", "be 1, 2, 4, 8 or 16", repr(element_size))
-    return align(check_count("get_tma_aligned_size", "x", x), ALIGNMENT // element_size)
+    return align(check_count("get_tma_aligned_size", "x", x), ALIGNMENT // int(element_size))
 
 
 def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:

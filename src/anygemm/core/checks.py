@@ -19,11 +19,16 @@ def is_number(value: object) -> bool:
     return isinstance(value, _REALS) or (type(value).__module__ == "numpy" and isinstance(value, Hashable))
 
 
+def is_integer(value: object) -> bool:
+    if type(value) is int:
+        return True
+    return is_number(value) and isinstance(value, SupportsIndex) and not isinstance(value, bool)
+
+
 def check_count(operation: str, name: str, value: Any, least: int = 0) -> int:
     if type(value) is int and value >= least:
         return value  # `operator.index` would make a constant of a traced size.
-    is_integer = is_number(value) and isinstance(value, SupportsIndex) and not isinstance(value, bool)
-    if not is_integer or operator.index(value) < least:
+    if not is_integer(value) or operator.index(value) < least:
         raise bad_argument(operation, name, f"be an integer of {least} or more", repr(value))
     return operator.index(value)
 

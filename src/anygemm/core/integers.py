@@ -12,10 +12,6 @@ def align(x: int, y: int) -> int:
     return (x + y - 1) // y * y
 
 
-def is_power_of_two(x: object) -> bool:
-    return isinstance(x, int) and not isinstance(x, bool) and x > 0 and x & (x - 1) == 0
-
-
 def next_power_of_two(x: int) -> int:
     return 1 << max(x - 1, 0).bit_length()
 

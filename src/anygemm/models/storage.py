@@ -16,6 +16,14 @@ class Storage(NamedTuple):
 
 _UNQUANTISED = Storage("not quantised, so taken as FP8 in blocks of 128x128", (128, 128))
 _MXFP4 = Storage("MXFP4", (1, MX_BLOCK), power_of_two=True, is_fp4=True)
+_FP8_ROWS = Storage("FP8 with a scale for each row", (1, WHOLE_AXIS))
+_BY_METHOD = {  # Those that have no options.
+    "MXFP4": _MXFP4,
+    "MXFP8": Storage("FP8 in blocks of 1x32, UE8M0 scales", (1, MX_BLOCK), power_of_two=True),
+    "FBGEMM_FP8": _FP8_ROWS,
+    "FP8_PER_CHANNEL_PER_TOKEN": _FP8_ROWS,
+    "FP8_PB_WO": Storage("FP8 in blocks of 128x128", (128, 128)),
+}
 
 
 def dense_and_expert_storage(config: Config) -> tuple[Storage, Storage]:
@@ -36,7 +44,7 @@ def dense_and_expert_storage(config: Config) -> tuple[Storage, Storage]:
 def _of_method(quantization: Config) -> Storage:
     method = str(quantization.get("quant_algo") or quantization.get("quant_method") or "an unnamed format").upper()
     if method != "FP8":
-        return _MXFP4 if method == "MXFP4" else Storage(method)
+        return _BY_METHOD.get(method, Storage(method))
     if (kind := str(quantization.get("fmt") or "e4m3").upper()) not in ("E4M3", "E4M3FN"):
         return Storage(f"FP8 as {kind}")
     # Only transformers' own method has blocks by default.
@@ -60,7 +68,7 @@ def _of_scheme(weights: Config) -> Storage:
         formats = {(4, MX_BLOCK): _MXFP4, (4, 16): Storage("NVFP4")}
         return formats.get((bits, weights.count("group_size")), Storage(f"FP{bits}"))
     if weights.get("strategy") == "channel":
-        return Storage("FP8 with a scale for each row", (1, WHOLE_AXIS))
+        return _FP8_ROWS
     if weights.get("strategy") == "group":
         return _fp8(Config(weights.path, {"group_size": [1, group]}), "group_size", power_of_two=group == 32)
     return _fp8(weights, "block_structure", power_of_two=False)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from anygemm.core.checks import check_count
+from anygemm.core.checks import check_count, is_integer
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     BLOCKS,
@@ -41,7 +41,7 @@ def shard(weight: Pair, rank: int, world_size: int, *, dim: int, parts: int | Se
     shape, block = operand.shape, operand.block
     if scales.device != data.device:
         raise bad_argument("shard", "the scales of weight", f"be on {data.device} like its data", scales.device)
-    if not isinstance(dim, int) or isinstance(dim, bool) or not -data.ndim <= dim < data.ndim:
+    if not is_integer(dim) or not -data.ndim <= dim < data.ndim:
         raise bad_argument("shard", "dim", f"be an axis of a weight of shape {list(data.shape)}", repr(dim))
     dim %= data.ndim
     slices = _slices(_part_lengths(parts, shape[dim]), rank, world_size)

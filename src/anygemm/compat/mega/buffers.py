@@ -78,8 +78,9 @@ class SymmBuffer:
         if base is not None:
             _check_base(name, base, group, device, size)
         self.group: Any = group
-        self.num_experts, self.num_max_tokens_per_rank, self.num_topk = num_experts, rows, num_topk
-        self.hidden, self.intermediate_hidden, self.num_shared_experts = hidden, intermediate_hidden, num_shared_experts
+        self.num_experts, self.num_max_tokens_per_rank = check_count(name, "num_experts", num_experts, least=1), rows
+        self.num_topk, self.hidden = int(num_topk), int(hidden)
+        self.intermediate_hidden, self.num_shared_experts = int(intermediate_hidden), int(num_shared_experts)
         self.mma_type, self.activation = mma_type, activation
         self._ranks: Any = self._join(base)
         with torch.inference_mode(False):  # Clients write it in either mode.
@@ -217,8 +218,8 @@ def _parts(
     """The rows of a buffer, and its matrices by attribute."""
     check_choice(operation, "mma_type", mma_type, MMA_TYPES)
     check_choice(operation, "activation", activation, ACTIVATIONS)
-    check_count(operation, "num_max_tokens_per_rank", tokens, least=1)
-    check_count(operation, "num_topk", top_k, least=1)
+    tokens = check_count(operation, "num_max_tokens_per_rank", tokens, least=1)
+    top_k, hidden = check_count(operation, "num_topk", top_k, least=1), check_count(operation, "hidden", hidden)
     for name, width in (("hidden", hidden), ("intermediate_hidden", intermediate)):
         if check_count(operation, name, width) % BLOCK or width == 0:
             raise bad_argument(operation, name, f"be a positive multiple of {BLOCK}", width)

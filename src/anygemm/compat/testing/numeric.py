@@ -26,6 +26,8 @@ def assert_bitwise_equal(x: torch.Tensor, y: torch.Tensor, label: str = "") -> N
     prefix = f"{label}: " if label else ""
     if x.shape != y.shape or x.dtype != y.dtype:
         raise AssertionError(f"{prefix}one is {x.dtype} {list(x.shape)}, and the other {y.dtype} {list(y.shape)}")
+    if x.dtype == torch.float4_e2m1fn_x2:  # Torch cannot show its elements.
+        x, y = x.view(torch.uint8), y.view(torch.uint8)
     x_bytes, y_bytes = _bytes_of_each(x), _bytes_of_each(y)
     wrong = (x_bytes != y_bytes).any(1).nonzero()[:, 0]
     if len(wrong):

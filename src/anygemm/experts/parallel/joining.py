@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from anygemm.core import settings
-from anygemm.core.checks import check_count
+from anygemm.core.checks import check_count, is_number
 from anygemm.core.errors import ArgumentError, SlowPathError, bad_argument
 from anygemm.core.formats import check_lengths
 from anygemm.experts.parallel.all_to_all import AllToAll
@@ -30,7 +30,12 @@ _Outcome = TypeVar("_Outcome")
 
 
 def choose_device(device: torch.device | str | int | None) -> torch.device:
-    chosen = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        chosen = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    except (RuntimeError, TypeError):
+        raise bad_argument(NAME, "device", "name a torch device", repr(device)) from None
+    if chosen.type == "cuda" and (chosen.index or 0) >= (count := torch.cuda.device_count()):
+        raise bad_argument(NAME, "device", f"be the CPU or one of this machine's {count} GPUs", chosen)
     if chosen.type == "cuda" and chosen.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu") if chosen.type == "cpu" else chosen
@@ -38,7 +43,8 @@ def choose_device(device: torch.device | str | int | None) -> torch.device:
 
 def agree(process_group: dist.ProcessGroup, device: torch.device, given: dict[str, Any]) -> Wire:
     """Compare first and check after, so that every rank gets the same error."""
-    texts = {name: str(value) for name, value in given.items()} | {"the device's type": device.type}
+    texts = {name: str(value) if is_number(value) else repr(value) for name, value in given.items()}
+    texts["the device's type"] = device.type
     everyone = _gather(process_group, device, texts)
     for name, first in everyone[0].items():
         for rank, theirs in enumerate(everyone):
