@@ -68,11 +68,12 @@ wheel-check: $(VENV)/.extra-test
 		venv/bin/python -c 'import deep_gemm, anygemm.compat; assert deep_gemm is anygemm.compat' \
 	); done
 
+# As modules: a tool that lies beside a borrowed torch is not installed again, and so has no script in $(BIN).
 lint: $(VENV)/.extra-test $(VENV)/.extra-lint
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
+	$(BIN)/python -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
 
 compile-check: $(TRITON_RELEASES:%=compile-check-%)
 
