@@ -178,6 +178,20 @@ def check_formats(process_group, transport):
         assert (statistics - 1).tolist() == slots_received(process_group, group, ids)
 
 
+def check_autograd_hears_of_writes(process_group, transport):
+    with joined(process_group, transport) as group:
+        layer = own_layer(group, 2)
+        rows = group.dispatch(layer.x, layer.topk_ids, layer.topk_weights)
+        y, out = torch.zeros(rows.x.data.shape, device=DEVICE), torch.zeros_like(layer.x)
+        for write in (functools.partial(run, group, layer), functools.partial(group.combine, y, rows)):
+            loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+            anygemm.explain(write, out=out)
+            loss.backward(retain_graph=True)
+            write(out=out)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+
+
 def check_bf16(process_group, transport):
     class Unquantised(anygemm.ExpertGroup):
         _is_bf16 = True
@@ -508,6 +522,7 @@ def test_the_layer(ranks, size, transport, settings):
     "check",
     [
         check_formats,
+        check_autograd_hears_of_writes,
         check_bf16,
         check_odd_shapes,
         check_traffic,

@@ -150,10 +150,14 @@ class Operation:
             _programs[tuple(key)] = program
             if len(_programs) > MAX_PROGRAMS:
                 _programs.popitem(last=False)
-        for slot in self._written_slots:
-            if pointers[slot]:
-                increment_version(tensors[slot])  # Autograd may have saved what it held.
+        self._mark_written(tensors)
         return program.run(tensors, pointers)
+
+    def _mark_written(self, tensors: Sequence[Any]) -> None:
+        """Autograd may have saved what they held, and kernels do not tell it."""
+        for slot in self._written_slots:
+            if tensors[slot] is not None:
+                increment_version(tensors[slot])
 
     def _plan(self, tensors: Sequence[Any], options: Sequence[Hashable]) -> Plan:
         return self._plan_views(self._device_of(tensors), _views(tensors), options, settings.current())

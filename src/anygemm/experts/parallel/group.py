@@ -159,7 +159,10 @@ class _SharedLayer(Operation):
 
     def run(self, tensors: Sequence[Any], options: tuple[Hashable, ...]) -> Sequence[torch.Tensor]:
         number, activation, orders = options
-        return _groups[number]._open("moe").moe(Arguments(*tensors[1:]), activation, orders)  # type: ignore[arg-type, index]
+        results = _groups[number]._open("moe").moe(Arguments(*tensors[1:]), activation, orders)  # type: ignore[arg-type, index]
+        if not is_dry_run():
+            self._mark_written(tensors)
+        return results
 
 
 def run_shared(group: ExpertGroup, tensors: Sequence[Any], out: torch.Tensor | None, *options: Any) -> torch.Tensor:
