@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import anygemm
 from anygemm import compat
@@ -26,6 +27,10 @@ class Call(NamedTuple):
 
 def call(function, *args, **kwargs):
     return Call(function, args, kwargs)
+
+
+def tensors_of(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
 def floats(*shape, dtype=torch.bfloat16):

@@ -4,18 +4,13 @@ import contextlib
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 import anygemm
 from anygemm.runtime import operation, program
-from calls import CALLS, FP4
+from calls import CALLS, FP4, tensors_of
 from oracle import same_bits
 
 ROWS = 11
-
-
-def tensors_of(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -8,12 +8,11 @@ import pytest
 import torch
 from torch._inductor import config as inductor_config
 from torch.fx.experimental import _config as shape_config
-from torch.utils._pytree import tree_leaves
 
 import anygemm
 from anygemm import compat
 from anygemm.runtime.operation import Operation, record_plans
-from calls import CALLS, K, N, call, floats, integers, tokens, weight
+from calls import CALLS, K, N, call, floats, integers, tensors_of, tokens, weight
 from oracle import same_bits
 
 ROW_COUNTS = (11, 256)  # The second is a multiple of every tile and alignment.
@@ -38,10 +37,6 @@ def opcheck_backend(graph, _):
     """Run the graph as it is, and check our ops in the first run."""
     first = [OpChecker(graph).run]
     return lambda *inputs: first.pop()(*inputs) if first else graph(*inputs)
-
-
-def tensors_of(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
 def fix_constant_sizes(first, other):

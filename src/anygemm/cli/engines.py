@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from anygemm.core.device import Device
+from anygemm.core.settings import ON_WORDS
 
 
 class Switch(NamedTuple):
@@ -17,7 +18,7 @@ class Switch(NamedTuple):
         return str(int(self.on))
 
     def agrees_with(self, value: str) -> bool:
-        return (value.strip().lower() in ("1", "true", "yes", "y", "on")) == self.on
+        return (value.strip().lower() in ON_WORDS) == self.on
 
 
 def _of_vllm_and_aphrodite(name: str, on: bool, otherwise: str) -> list[Switch]:

@@ -14,6 +14,7 @@ from anygemm.core.device import Device
 from anygemm.core.errors import bad_argument
 
 BACKENDS = ("hopper", "portable", "reference")
+ON_WORDS, OFF_WORDS = ("1", "true", "yes", "y", "on"), ("0", "false", "no", "n", "off")  # Of a variable.
 
 
 class Changes(TypedDict, total=False):
@@ -49,7 +50,6 @@ _latest: tuple[Hashable, Settings] = (None, Settings())  # The last fingerprint 
 # `os.environ.get` costs about a microsecond for an unset name; the dictionary behind it does not.
 _environment = getattr(os.environ, "_data", os.environ)
 _encode = str if _environment is os.environ else os.environ.encodekey
-_ON, _OFF = ("1", "true", "yes", "y", "on"), ("0", "false", "no", "n", "off")
 _FLAG_VARIABLES = {"strict": "ANYGEMM_STRICT", "compile_ahead": "ANYGEMM_COMPILE_AHEAD"}
 _BACKEND, _ARCH, _STRICT, _AHEAD = map(_encode, ("ANYGEMM_BACKEND", "ANYGEMM_ARCH", *_FLAG_VARIABLES.values()))
 
@@ -129,9 +129,9 @@ def _from_environment(*values: str | bytes | None) -> dict[str, Any]:
         found["arch"] = _arch("environment", "ANYGEMM_ARCH", int(arch) if arch.isdecimal() else arch)
     for (name, variable), flag in zip(_FLAG_VARIABLES.items(), flags, strict=True):
         if flag:
-            if flag not in _ON + _OFF:
+            if flag not in ON_WORDS + OFF_WORDS:
                 raise bad_argument("environment", variable, "be 0 or 1", repr(flag))
-            found[name] = flag in _ON
+            found[name] = flag in ON_WORDS
     return found
 
 

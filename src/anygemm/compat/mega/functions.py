@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anygemm.compat.checks import check_tensor
 from anygemm.compat.mega.buffers import SymmBuffer
 from anygemm.compat.mega.options import BF16_MMA_TYPE, FP8_MMA_TYPES, check_choice, named_activation
 from anygemm.compat.mega.transforms import BLOCK, RUN
@@ -18,8 +19,6 @@ from anygemm.core.formats import (
     PACKED_UE8M0,
     UE8M0,
     Pair,
-    check_dense,
-    check_dtype,
     split_pair,
 )
 from anygemm.experts.layer import run_layer
@@ -146,7 +145,7 @@ def _check_call(operation: str, y: torch.Tensor, buffer: SymmBuffer, mma_types: 
         actual = "a destroyed one" if isinstance(buffer, SymmBuffer) else type(buffer).__name__
         raise bad_argument(operation, "sym_buffer", "be a SymmBuffer", actual)
     check_choice(operation, "the mma_type of sym_buffer", buffer.mma_type, mma_types)
-    check_dtype(operation, "y", check_dense(operation, "y", y).dtype, (torch.bfloat16,))
+    check_tensor(operation, "y", y, (torch.bfloat16,))
     if y.ndim != 2 or y.shape[1] != buffer.hidden or y.shape[0] > buffer.num_max_tokens_per_rank:
         expected = f"have at most {buffer.num_max_tokens_per_rank} rows, and {buffer.hidden} columns, like sym_buffer"
         raise bad_argument(operation, "y", expected, f"shape {list(y.shape)}")
@@ -166,7 +165,7 @@ def _run(
     experts = (len(ranks.local_experts),)
     w13, w2, orders = _read_experts(operation, "", routed, layouts, experts, hidden, buffer.intermediate_hidden)
     if statistics is not None:
-        _check_tensor(operation, "cumulative_local_expert_recv_stats", statistics, (torch.int32,), experts)
+        _check_shaped(operation, "cumulative_local_expert_recv_stats", statistics, (torch.int32,), experts)
     x, addend = _tokens(buffer, tokens), None
     if shared[0] is not None or shared[1] is not None:
         if not buffer.num_shared_experts:
@@ -211,14 +210,14 @@ def _read(
 ) -> tuple[_Weights, _Layout]:
     """Check a weight of `shape` values, and view it as a batch."""
     if None in layouts:
-        _check_tensor(operation, name, weight, layouts[None].data_dtypes, shape)
+        _check_shaped(operation, name, weight, layouts[None].data_dtypes, shape)
         return _as_batch(weight), layouts[None]
     (data, scales), (*experts, n, k) = split_pair(operation, name, weight), shape
     scales_name, dtypes = f"the scales of {name}", [dtype for dtype in layouts if dtype is not None]
-    check_dtype(operation, scales_name, check_dense(operation, scales_name, scales).dtype, dtypes)
+    check_tensor(operation, scales_name, scales, dtypes)
     layout, is_fp4 = layouts[scales.dtype], getattr(data, "dtype", None) in FP4_DTYPES
-    _check_tensor(operation, f"the data of {name}", data, layout.data_dtypes, (*experts, n, k // 2 if is_fp4 else k))
-    _check_tensor(operation, scales_name, scales, (scales.dtype,), (*experts, n // layout.scale_rows, k // BLOCK))
+    _check_shaped(operation, f"the data of {name}", data, layout.data_dtypes, (*experts, n, k // 2 if is_fp4 else k))
+    _check_shaped(operation, scales_name, scales, (scales.dtype,), (*experts, n // layout.scale_rows, k // BLOCK))
     if scales.dtype == PACKED_UE8M0 and k == BLOCK and not is_fp4:
         scales = scales.squeeze(-1).unsqueeze(-1).view(UE8M0)  # One word would be read as one block.
     return (_as_batch(data), _as_batch(scales)), layout
@@ -228,9 +227,9 @@ def _as_batch(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.ndim == 3 else tensor[None]
 
 
-def _check_tensor(
+def _check_shaped(
     operation: str, name: str, tensor: Any, dtypes: Sequence[torch.dtype], shape: tuple[int, ...]
 ) -> None:
-    check_dtype(operation, name, check_dense(operation, name, tensor).dtype, dtypes)
+    check_tensor(operation, name, tensor, dtypes)
     if tensor.shape != shape:
         raise bad_argument(operation, name, f"have shape {list(shape)} for this sym_buffer", list(tensor.shape))

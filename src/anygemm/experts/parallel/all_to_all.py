@@ -11,7 +11,7 @@ from anygemm.core.errors import AnygemmError, bad_argument
 from anygemm.core.formats import Operand
 from anygemm.core.integers import align, ceil_div, next_power_of_two
 from anygemm.core.views import View
-from anygemm.experts.parallel.transport import SENT_NAMES, SORTED_NAMES, Sorted, plan_sort
+from anygemm.experts.parallel.transport import SENT_NAMES, SORTED_NAMES, Sorted, plan_sort, plan_total
 from anygemm.experts.parallel.wire import (
     BLOCK,
     ROW_BYTES,
@@ -22,7 +22,7 @@ from anygemm.experts.parallel.wire import (
     describe_sent,
     describe_shared_layer,
 )
-from anygemm.experts.permutation import ROW_SCHEME, plan_sum_slots
+from anygemm.experts.permutation import ROW_SCHEME
 from anygemm.experts.records import Choices
 from anygemm.experts.steps import NAMES, OPTIONAL, Arguments, Orders, local_layer
 from anygemm.quant.functions import quantize_into
@@ -257,15 +257,7 @@ def _plan_sort(plan: Plan, arrived: View, expert_map: View, *arguments: Any) -> 
     return ()
 
 
-def _plan_total(plan: Plan, y: View, rows: View, weights: View | None, addend: View | None, out: View) -> tuple[()]:
-    if out.numel:
-        with plan.as_matrix(out) as matrix:
-            addend = addend and plan.flatten("addend", addend)
-            plan_sum_slots(plan, plan.flatten("y", y), rows, weights, matrix, addend=addend)
-    return ()
-
-
 _pack = Operation("dispatch", SENT_NAMES, _plan_pack, OPTIONAL)
 _pack_layer = Operation("moe", NAMES, _plan_pack_layer, OPTIONAL)
 _sort = Operation("dispatch", ("the rows", "expert_map", *SORTED_NAMES), _plan_sort)
-_total = Operation("combine", ("y", "slot_rows", "weights", "addend", "out"), _plan_total, ("weights", "addend"))
+_total = Operation("combine", ("y", "slot_rows", "weights", "addend", "out"), plan_total, ("weights", "addend"))

@@ -17,9 +17,8 @@ from anygemm.core.formats import Operand
 from anygemm.core.views import View
 from anygemm.experts.parallel import launch
 from anygemm.experts.parallel.launch import DISTANCE_BYTES, Memory
-from anygemm.experts.parallel.transport import SENT_NAMES, SORTED_NAMES, Sorted, plan_sort
+from anygemm.experts.parallel.transport import SENT_NAMES, SORTED_NAMES, Sorted, plan_sort, plan_total
 from anygemm.experts.parallel.wire import BLOCK, Wire, describe_sent, describe_shared_layer
-from anygemm.experts.permutation import plan_sum_slots
 from anygemm.experts.records import Arrivals, Choices, Peers
 from anygemm.experts.steps import (
     NAMES,
@@ -108,13 +107,6 @@ def _expected_tokens(wire: Wire, return_rows: View) -> int:
     return max(return_rows.shape[0], 1) * wire.ranks
 
 
-def _plan_total(plan: Plan, memory: Memory, return_rows: View, out: View, addend: View | None = None) -> None:
-    if out.numel:
-        with plan.as_matrix(out) as matrix:
-            addend = addend and plan.flatten("addend", addend)
-            plan_sum_slots(plan, memory.returns, return_rows, None, matrix, addend=addend)
-
-
 def _plan_moe(plan: Plan, shared: View, distances: View, *arguments: Any) -> tuple[View, ...]:
     *tensors, seat, activation, orders = arguments
     views, wire = Arguments(*tensors), seat.wire
@@ -138,7 +130,7 @@ def _plan_moe(plan: Plan, shared: View, distances: View, *arguments: Any) -> tup
         slot_rows = buffers.routes.slot_rows
         launch.return_sums(plan, buffers.y, slot_rows, inbox.weights, memory.returns, arrivals, peers, expected)
     _plan_barrier(plan, seat)
-    _plan_total(plan, memory, return_rows, result, views.addend)
+    plan_total(plan, memory.returns, return_rows, None, views.addend, result)
     return (result,) if views.out is None else ()
 
 
@@ -170,7 +162,7 @@ def _plan_combine(plan: Plan, shared: View, distances: View, y: View, *arguments
     _plan_barrier(plan, seat)
     launch.return_sums(plan, y, slot_rows, weights, memory.returns, _arrivals(seat.wire, counts), peers, expected)
     _plan_barrier(plan, seat)
-    _plan_total(plan, memory, return_rows, out)
+    plan_total(plan, memory.returns, return_rows, None, None, out)
     return ()
 
 

@@ -1,4 +1,4 @@
-"""The interface of both transports, and the sorted rows that their `dispatch` fills."""
+"""The interface of both transports, and the steps that both take: sorting what arrives, and adding what returns."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -7,8 +7,9 @@ import torch
 
 from anygemm.core.activations import Activation
 from anygemm.core.formats import FP8, Operand, check_lengths
+from anygemm.core.views import View
 from anygemm.experts.parallel.wire import BLOCK, Rows, Wire
-from anygemm.experts.permutation import plan_spread
+from anygemm.experts.permutation import plan_spread, plan_sum_slots
 from anygemm.experts.records import Choices, Routes
 from anygemm.experts.routing import most_rows, plan_routes
 from anygemm.experts.steps import Arguments, Orders
@@ -61,3 +62,12 @@ def plan_sort(plan: Plan, rows: Rows, choices: Choices, out: Sorted, alignment: 
     data, scales = (plan.flatten("the sorted rows", view) for view in (out.data, out.scales))
     x = Operand(rows.data, rows.scales, (1, BLOCK))
     plan_spread(plan, x, routes, Operand(data, scales, x.block), None, choices.arrivals)
+
+
+def plan_total(plan: Plan, y: View, rows: View, weights: View | None, addend: View | None, out: View) -> tuple[()]:
+    """Add each token's `rows` of `y`."""
+    if out.numel:
+        with plan.as_matrix(out) as matrix:
+            addend = addend and plan.flatten("addend", addend)
+            plan_sum_slots(plan, plan.flatten("y", y), rows, weights, matrix, addend=addend)
+    return ()
