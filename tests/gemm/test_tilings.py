@@ -16,8 +16,8 @@ from anygemm.gemm.hopper.grouped_tiling import candidate_tiles
 from anygemm.gemm.portable import tiling as portable
 from anygemm.runtime import compiler
 from groups import KINDS, assert_grouped_product, grouped_operands
-from oracle import FP8, Guarded, assert_product, random_pair
-from planning import empty, plan, plan_grouped, plan_linear
+from oracle import Guarded, assert_product, random_pair
+from planning import plan_grouped, plan_linear
 
 SHAPES = st.tuples(st.integers(1, 9000), st.integers(1, 40000), st.integers(1, 1200).map(lambda x: 16 * x))
 WEIGHTS = [(576, 7168), (4096, 7168), (7168, 2048), (32768, 512), (129280, 7168)]
@@ -66,13 +66,6 @@ def test_hopper_passes_over_no_tile_that_would_be_faster(shape, fp4, determinist
         if m <= hopper._most_tokens(tile) and (way.splits == 1 or not deterministic)
     }
     assert hopper.choose_tiling(m, n, k, demands, device, device.sms, deterministic) == min(times, key=times.get)
-
-
-@pytest.mark.parametrize("rows", [4, 4096])
-def test_hopper_copies_no_scales_in_bulk_as_that_can_overtake_their_readers(rows):
-    x, weight = ((empty(length, 1024, dtype=FP8), empty(8, length).T) for length in (rows, 4096))
-    (call,) = plan(anygemm.linear, x, weight).steps
-    assert (call.arguments["left"].has_runs, call.arguments["right"].has_runs) == (0, 0)
 
 
 @hypothesis.given(x=st.integers(0, 2**31 - 1), divisor=st.integers(1, 2**31 - 1))

@@ -181,6 +181,12 @@ def arrive_after_copies(barrier: gl.tensor, enabled: gl.tensor) -> None:
 
 
 @gluon.jit
+def follow_reads() -> None:
+    """A barrier's arrival can pass the reads that its warp has queued, and so could a `copy_run` without this."""
+    execute("fence.proxy.async.shared::cta;", "", ())
+
+
+@gluon.jit
 def copy_run(destination: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor) -> None:
     """The warp starts a copy of aligned vectors to shared memory, which the barrier's phase then waits for."""
     TEXT: gl.constexpr = f"""{_ONE_LANE} mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$4], $3;

@@ -12,10 +12,6 @@ from anygemm.gemm.hopper.tiling import Demands
 from anygemm.gemm.problem import K_BLOCK, Factor, Gaps, RowOrder, Unscaled, scale_depth
 from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer, TensorMap, cache_policy
 
-# A consumer frees a stage while its reads of the scales may still be queued, and a bulk copy can overtake those.
-# This stays off until a proxy fence before `sm90.copy_run` has been tested on a GPU.
-_COPIES_RUNS = False
-
 
 def staged_size(out: View) -> int:
     """The bytes of an element, or 0 where TMA cannot address the output."""
@@ -50,7 +46,7 @@ def side(symbol: str, operand: Factor, box_rows: int, read_once: bool, alignment
     # Whether FP4 scales fold must not depend on what an earlier tile left in the rows past the end.
     is_expanded = operand.is_fp4 and symbol == "right_map"
     box, whole = ((FP4_COLUMNS, ROW_BYTES // 2), FP4_COLUMNS) if is_expanded else ((box_rows, ROW_BYTES), 4)
-    has_runs = _COPIES_RUNS and block[-2] == 1 and alignment % 4 == scales.shape[-2] % whole == 0
+    has_runs = block[-2] == 1 and alignment % 4 == scales.shape[-2] % whole == 0
     has_runs = has_runs and scales.transposed().has_aligned_rows
     if scales.dtype == PACKED_UE8M0:
         block = (*block[:-1], K_BLOCK)  # Of a word.

@@ -1,8 +1,7 @@
 """A warp copies scales into the stages as they lie, so they may have any strides and are never laid out anew.
 
-They go word by word. With `has_runs`, which `launch` keeps off, one bulk copy takes them instead and spares shared
-memory's bandwidth. Depths past the end take the last scale, as their data is zero. Rows past the end take the last one
-or none, as their result is never stored.
+They go word by word, or with `has_runs` in one bulk copy, which spares shared memory's bandwidth. Depths past the end
+take the last scale, as their data is zero. Rows past the end take the last one or none, as their result is not stored.
 """
 
 from triton.experimental import gluon
@@ -63,6 +62,7 @@ def start(
     """Copy the GROUPS sets of scales of a stage. So many LANES arrive on the `full` barrier."""
     STEP: gl.constexpr = TILE.depth // GROUPS
     if len(run) > 0 and side.has_runs != 0:
+        sm90.follow_reads()
         for group in gl.static_range(GROUPS):
             sm90.copy_run(slot + group * GROUP_BYTES, run[0] + _along(side, place, k + group * STEP), run[1], full)
         sm90.arrive_for_lanes(full, LANES)
