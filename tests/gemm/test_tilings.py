@@ -10,22 +10,23 @@ from hypothesis import strategies as st
 import anygemm
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
-from anygemm.core.integers import ceil_div, reciprocal
+from anygemm.core.integers import align, ceil_div, reciprocal
+from anygemm.gemm.grouped import telling_buffer_rows
 from anygemm.gemm.hopper import tiling as hopper
 from anygemm.gemm.hopper.grouped_tiling import candidate_tiles
 from anygemm.gemm.portable import tiling as portable
 from anygemm.runtime import compiler
 from groups import KINDS, assert_grouped_product, grouped_operands
 from oracle import Guarded, assert_product, random_pair
-from planning import plan_grouped, plan_linear
+from planning import empty, pair, plan, plan_grouped, plan_linear
 
 SHAPES = st.tuples(st.integers(1, 9000), st.integers(1, 40000), st.integers(1, 1200).map(lambda x: 16 * x))
 WEIGHTS = [(576, 7168), (4096, 7168), (7168, 2048), (32768, 512), (129280, 7168)]
 ROW_COUNTS = [*range(1, 600, 7), *range(600, 16385, 211)]
 
 
-def kernels(plan):
-    return {compiler.variant(step, plan.device) for step in plan.steps}
+def kernels(planned):
+    return {compiler.variant(step, planned.device) for step in planned.steps}
 
 
 def hopper_tiles(call):
@@ -162,6 +163,36 @@ def test_grouped_blocks_are_paired_only_if_each_has_as_many_tiles(kind, rows, n,
     (call,) = plan_grouped(kind, 8, rows, n, 4096, num_sms=num_sms).steps
     assert call.grid % call.cluster == call.arguments["layout"].across % call.cluster == 0
     assert call.constants["TILE"].tokens % call.arguments["left"].box_rows == 0 or call.constants["TILE"].swapped
+
+
+def grouped_call(kind, experts, buffer_rows, n, k, **options):
+    weight = [part.repeat(experts, 1, 1) for part in pair(n, k, (128, 128))]
+    options[kind] = empty(buffer_rows if kind == "row_experts" else experts, dtype=torch.int32)
+    return plan(anygemm.grouped_linear, pair(buffer_rows, k, (1, 128)), weight, **options).steps[0]
+
+
+@pytest.mark.parametrize(("experts", "blocks", "n", "k"), [(4, 4, 4096, 7168), (8, 8, 3072, 4096), (5, 10, 3072, 5120)])
+def test_a_buffer_of_few_blocks_leaves_no_wave_nearly_empty(experts, blocks, n, k):
+    call = grouped_call("row_experts", experts, 128 * blocks, n, k)
+    tiles = 128 * blocks // call.constants["TILE"].tokens * call.arguments["layout"].across
+    assert tiles / align(tiles, TARGETS["sm90"].sms) > 0.9
+
+
+@pytest.mark.parametrize("experts", [8, 32, 256])
+@pytest.mark.parametrize("rows", [4, 20, 96, 1024])
+def test_a_buffer_for_the_worst_case_stands_for_a_hint(experts, rows):
+    """vLLM gives none with prefix sums."""
+    sizes = "ends", experts, experts * (rows + 127), 4096, 2048
+    assert grouped_call(*sizes).constants == grouped_call(*sizes, expected_rows=rows).constants
+
+
+@pytest.mark.parametrize("kind", ["row_experts", "ends"])
+@pytest.mark.parametrize("experts", [4, 32])
+def test_a_few_buffers_meet_the_tiles_of_all(kind, experts):
+    def tiles(sizes):
+        return {grouped_call(kind, experts, rows, 3072, 4096).constants["TILE"] for rows in sizes}
+
+    assert tiles(range(128, 128 * 300, 128)) <= tiles(telling_buffer_rows(experts, 128))
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ from anygemm.compat.settings import get_compile_mode, get_mk_alignment_for_conti
 from anygemm.core.formats import FP8
 from anygemm.core.integers import align, rising
 from anygemm.core.views import View, row_major
+from anygemm.gemm.grouped import telling_buffer_rows
 from anygemm.runtime.foresight import Foresight, Sequel
 from anygemm.runtime.operation import Operation
 
@@ -31,13 +32,19 @@ def _grouped(operation: Operation, views: Sequence[Any], options: Sequence[Any])
     vLLM runs its warm-up in the per-row layout, and serves in the psum one. SGLang, which sweeps in compile mode,
     takes the masked layout while it has the memory, and the per-row one after that.
     """
-    (a, a_scales, b, b_scales, d, layout), (_hint, swept, _alignment, *recipes) = views, options
+    (a, a_scales, b, b_scales, d, layout), (hint, swept, _alignment, *recipes) = views, options
     others = ("counts", "row_experts") if get_compile_mode() else ("ends",) * (swept == "row_experts")
     experts, alignment = b.shape[0], get_mk_alignment_for_contiguous_layout()
-    for mean in _EXPERT_ROWS:
-        each = align(int(mean) + 1, alignment)
-        for kind in dict.fromkeys((swept, *others)):
-            rows = (experts, each) if kind == "counts" else (experts * each,)
+    hinted = [(mean, align(int(mean) + 1, alignment)) for mean in _EXPERT_ROWS]
+    for kind in dict.fromkeys((swept, *others)):
+        loads: Sequence[tuple[float | None, tuple[int, ...]]]
+        if kind == "counts":
+            loads = [(mean, (experts, each)) for mean, each in hinted]
+        elif kind == swept and hint is not None:
+            loads = [(mean, (experts * each,)) for mean, each in hinted]
+        else:
+            loads = [(None, (rows,)) for rows in telling_buffer_rows(experts, alignment)]
+        for mean, rows in loads:
             entries = layout._replace(shape=rows if kind == "row_experts" else (experts,))
             sized = _resized(a, *rows), _resized(a_scales, *rows), b, b_scales, _resized(d, *rows), entries
             yield Sequel(operation, sized, (mean, kind, alignment, *recipes))

@@ -20,6 +20,7 @@ from anygemm.core.formats import (
     split_pair,
     value_shape,
 )
+from anygemm.core.integers import rising
 from anygemm.core.views import View
 from anygemm.gemm import reference
 from anygemm.gemm.functions import Order, flatten_factor, plan_gemm, plan_no_products, prepare_operands, route_tokens
@@ -97,6 +98,13 @@ def with_coarse_hint(tensors: Sequence[Any], hint: float | None, *options: Hasha
     return round(math.ldexp(fraction, _HINT_BITS)) * 2.0 ** (exponent - _HINT_BITS), *options
 
 
+def telling_buffer_rows(experts: int, alignment: int) -> list[int]:
+    """Enough sizes of a contiguous buffer to meet the tiles that are chosen with no hint."""
+    first_blocks = rising(1, 1 << 10, 24)
+    further_blocks = (experts + blocks for blocks in rising(1, max(experts, 1) << 6, 6))
+    return sorted({round(blocks) * alignment for blocks in (*first_blocks, *further_blocks)})
+
+
 def describe_groups(
     operation: str,
     names: tuple[str, str, str],
@@ -122,12 +130,14 @@ def describe_groups(
     length, each = (rows, f"row of {a_name}") if kind == "row_experts" else (experts, f"group of {b_name}")
     if layout.shape != (length,):
         raise bad_argument(operation, layout_name, f"have shape [{length}], one for each {each}", list(layout.shape))
+    is_capacity = expected_rows is None
     if expected_rows is None:
         expected_rows = rows if rank == 3 else rows / max(experts, 1)
     elif not is_number(expected_rows) or not math.isfinite(expected_rows):
         raise bad_argument(operation, "the expected rows", "be a finite number", repr(expected_rows))
     hint = min(max(float(expected_rows), 0.0), rows)
-    return Groups(kind, layout, 1 if rank == 3 else check_alignment(operation, alignment), hint)
+    alignment = 1 if rank == 3 else check_alignment(operation, alignment)
+    return Groups(kind, layout, alignment, hint, is_capacity=is_capacity)
 
 
 def check_grouped_output(operation: str, names: tuple[str, str, str], a: View, b: View, out: View) -> None:

@@ -90,6 +90,7 @@ class Groups(NamedTuple):
     alignment: int
     expected_rows: float  # Of an expert, on average. It only picks the tiles.
     is_guess: bool = False  # There may well be many times more.
+    is_capacity: bool = False  # Nobody gave a hint, so `expected_rows` is an expert's share of the buffer.
 
     def segments(self, rows: int, experts: int) -> int:
         """The runs of rows that a kernel looks at: blocks with "row_experts", else experts."""

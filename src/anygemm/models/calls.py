@@ -19,6 +19,7 @@ from anygemm.compat.prenorm import tf32_hc_prenorm_gemm
 from anygemm.core.device import Device
 from anygemm.core.formats import FP4, FP8, INDEX_DTYPES, MX_BLOCK, PACKED_UE8M0, SCALES_PER_WORD, UE8M0, Quantized
 from anygemm.core.integers import align, ceil_div, rising
+from anygemm.gemm.grouped import telling_buffer_rows
 from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Prenorm, SparseAttention, Weight
 
 Call = Callable[[], object]
@@ -99,6 +100,10 @@ def _grouped(layer: Experts, dtype: torch.dtype, device: Device) -> Iterator[Cal
                 product = partial(anygemm.grouped_linear, expected_rows=mean, out_dtype=dtype)
                 for shape, layout in _layouts(experts, align(int(mean) + 1, 128)):
                     yield partial(product, _tokens(*shape, part.k), weight, **layout)
+            for rows in () if _is_widened(weight) else telling_buffer_rows(experts, 128):
+                unhinted = partial(anygemm.grouped_linear, _tokens(rows, part.k), weight, out_dtype=dtype)
+                yield partial(unhinted, row_experts=_empty(rows, dtype=torch.int32))
+                yield partial(unhinted, ends=_empty(experts, dtype=torch.int32))
 
 
 def _steps(layer: Experts, dtype: torch.dtype) -> Iterator[Call]:

@@ -29,7 +29,7 @@ def fuses_gating(plan: Plan, a_block: int, b: Operand, groups: Groups) -> bool:
     is_whole = n % (2 * GATED_BLOCK) == 0 and groups.kind == "ends" and groups.alignment % 16 == 0
     if not (is_whole and b.data.numel and demands.scale_depth >= MMA_DEPTH and gating_tile(demands)):
         return False
-    load = Load(experts, groups.expected_rows, groups.alignment, n, k)
+    load = Load.of(groups, experts, n, k)
     return plan.settings.deterministic or gating_pays(load, demands, plan.device.sms)
 
 
@@ -37,7 +37,7 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     (_, n, k), a, b, out, groups, sources, gating, addend, _order = problem
     can_stage = groups.kind == "counts" or groups.alignment % 16 == 0  # A warp stores 16 rows, all of one expert.
     demands = launch.demands(a, b, launch.staged_size(out) * can_stage, addend is not None, _can_swap(plan, b, groups))
-    load = Load(b.data.shape[0], groups.expected_rows, groups.alignment, n, k, sources is not None)
+    load = Load.of(groups, b.data.shape[0], n, k, sources is not None)
     tiling = plan.settings.tiling
     if gating and (fused := gating_tile(demands)):
         tiling = paired(fused, load, plan.sms)

@@ -15,20 +15,25 @@ from anygemm.gemm.hopper.tiling import (
     Tiling,
     busy_share,
     fitted_tiles,
+    overlapped,
+    store_time,
     tile_overhead,
     traffic,
-    with_traffic,
 )
-from anygemm.gemm.problem import GATED_BLOCK
+from anygemm.gemm.problem import GATED_BLOCK, Groups
 
 _SPREAD = (0.76, 0.88, 1.0, 1.12, 1.24)  # Of experts' rows around their mean.
-_QUEUE_TIME = 0.093  # For every tile.
-_TAIL = 0.265  # Of a tile's time: how long the last blocks run alone.
+_DEAD = (0.25, 0.75)  # Of an expert's last block.
+_QUANTILES = (-1.28, -0.52, 0.0, 0.52, 1.28)  # Of a normal distribution, in deviations: the middle of each fifth.
+_SHARPNESS = 6  # Of `overlapped`.
+_TAIL = 0.1  # Of a tile's time: how long the last blocks run alone.
 _PAIRED_DEPTH = 2048  # The least K at which pairs gain.
 _PAIRED_TIME = 0.98  # Of a K block's time.
 _BUSY_ROWS = 100  # Of an expert. With fewer, its products wait for memory.
 _SORTED_COLUMNS = 1536  # From here on, an eighth of a row's product outlasts writing the row and reading it again.
 _ACTIVATION_TIME = 2.5  # Of the launch that fusing saves, besides its traffic.
+
+_Counts = tuple[tuple[int, float], ...]  # Of an expert's rows, each with its chance.
 
 
 class Load(NamedTuple):
@@ -38,6 +43,15 @@ class Load(NamedTuple):
     n: int
     k: int
     gathers: bool = False
+    is_padded: bool = False  # `rows` counts the dead ones of live blocks too, so the number of tiles is known.
+
+    @classmethod
+    def of(cls, groups: Groups, experts: int, n: int, k: int, gathers: bool = False) -> "Load":
+        """With no hint, the buffer tells. Engines give "row_experts" only live blocks, and "ends" the worst case."""
+        rows, alignment = groups.expected_rows, groups.alignment
+        if groups.is_capacity and groups.kind == "ends":
+            rows = max(rows - (alignment - 1), rows / alignment)
+        return cls(experts, rows, alignment, n, k, gathers, groups.is_capacity and groups.kind == "row_experts")
 
 
 def candidate_tiles(demands: Demands, gathers: bool = False) -> dict[Tile, float]:
@@ -85,27 +99,47 @@ def gating_pays(load: Load, demands: Demands, sms: int) -> bool:
 
 
 def _time(tile: Tile, block_time: float, load: Load, sms: int) -> float:
-    experts, mean, alignment, n, k, _ = load
+    """A last wave of few tiles takes as long to compute as a full one, so this averages over their likely numbers."""
+    experts, mean, alignment, n, k, _, is_padded = load
     block_time *= _PAIRED_TIME if paired(tile, load, sms).sharers > 1 else 1
-    busy, counts = _spread(experts, mean)
-    height, share = _tiles_down(tile, counts, alignment)
-    tiles = busy * height * ceil_div(n, tile.features)
-    tile_time = ceil_div(k, tile.depth) * block_time * share + tile_overhead(tile) + _QUEUE_TIME
-    size = traffic(tile, experts * mean, n, k, weights=busy)
-    running = with_traffic(max(tiles / sms, 1) * tile_time, tile, size, math.ceil(tiles), k, sms)
-    return running + _TAIL * tile_time * (tiles > sms)
+    busy, counts = _spread(experts, mean, alignment, is_padded)
+    height, variance, share = _tiles_down(tile, counts, alignment)
+    across, down = ceil_div(n, tile.features), busy * height
+    rows = busy * sum(count * chance for count, chance in counts)
+    computing = ceil_div(k, tile.depth) * block_time * share + tile_overhead(tile)
+    moving = traffic(tile, rows, n, k, weights=busy) / (down * across * BYTES_PER_MICROSECOND)
+    deviation = 0 if is_padded else math.sqrt(busy * (variance + height**2 * max(1 - busy / experts, 0)))
+    outcomes = [max(round(down + quantile * deviation), 1) for quantile in (_QUANTILES if deviation else (0,))]
+    full_wave, total = overlapped(computing, sms * moving, _SHARPNESS), 0.0
+    for outcome in outcomes:
+        waves, rest = divmod(outcome * across, sms)
+        total += waves * full_wave + (overlapped(computing, rest * moving, _SHARPNESS) if rest else 0)
+    return total / len(outcomes) + _TAIL * computing + store_time(tile)
 
 
 @functools.lru_cache(maxsize=16)
-def _spread(experts: int, mean: float) -> tuple[float, tuple[int, ...]]:
-    """How many experts have rows, and some likely counts of those."""
-    busy = max(experts * -math.expm1(-mean), 1)
-    return busy, tuple(max(round(experts * mean / busy * factor), 1) for factor in _SPREAD)
+def _spread(experts: int, mean: float, alignment: int, is_padded: bool) -> tuple[float, _Counts]:
+    """How many experts have rows, and the likely counts of those."""
+    if is_padded:
+        blocks = max(round(experts * mean / alignment), 1)
+        busy = min(experts, blocks)
+        fewer, longer = blocks // busy, blocks % busy / busy
+        lengths = (fewer, 1 - longer), (fewer + 1, longer)
+        return busy, tuple(
+            (math.ceil((length - dead) * alignment), chance / len(_DEAD))
+            for length, chance in lengths
+            for dead in _DEAD
+        )
+    expected = max(experts * -math.expm1(-mean), 1)
+    return expected, tuple((max(round(experts * mean / expected * factor), 1), 1 / len(_SPREAD)) for factor in _SPREAD)
 
 
-@functools.lru_cache(maxsize=256)
-def _tiles_down(tile: Tile, counts: tuple[int, ...], alignment: int) -> tuple[float, float]:
-    """An expert's on average, and their mean `busy_share`."""
-    heights = [ceil_div(align(count, alignment), tile.tokens) for count in counts]
-    share = sum(height * busy_share(tile, count, True) for height, count in zip(heights, counts, strict=True))
-    return sum(heights) / len(heights), share / sum(heights)
+def _tiles_down(tile: Tile, counts: _Counts, alignment: int) -> tuple[float, float, float]:
+    """The mean and the variance of an expert's, and their mean `busy_share`."""
+    mean = square = busy = 0.0
+    for count, chance in counts:
+        height = ceil_div(align(count, alignment), tile.tokens)
+        mean += chance * height
+        square += chance * height * height
+        busy += chance * height * busy_share(tile, count, True)
+    return mean, max(square - mean * mean, 0), busy / mean

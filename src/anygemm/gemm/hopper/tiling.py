@@ -218,13 +218,21 @@ def busy_share(tile: Tile, tokens: int, is_grouped: bool) -> float:
     return _HALF_TILE if is_grouped and tile.tokens == 128 and tokens <= 64 else 1
 
 
-def with_traffic(computing: float, tile: Tile, size: float, tiles: int, depth: int, sms: int) -> float:
+def store_time(tile: Tile) -> float:
+    return tile.height * tile.columns * _STORE_TIME
+
+
+def overlapped(computing: float, moving: float, sharpness: int = 4) -> float:
+    """A maximum that is rounded where the two are close."""
+    return math.pow(computing**sharpness + moving**sharpness, 1 / sharpness)
+
+
+def _with_traffic(computing: float, tile: Tile, size: float, tiles: int, depth: int, sms: int) -> float:
     """The time to compute while `size` bytes cross memory. A last wave of few tiles cannot draw all that it gives."""
     moving = size / BYTES_PER_MICROSECOND
     last_wave = moving * ((tiles - 1) % sms + 1) / tiles
     moving += max(tile.features * depth * tile.weight_size / _SM_BYTES_PER_MICROSECOND - last_wave, 0)
-    overlapped: float = (computing**4 + moving**4) ** 0.25  # A maximum that is rounded where the two are close.
-    return overlapped
+    return overlapped(computing, moving)
 
 
 def traffic(tile: Tile, m: float, n: int, k: int, weights: float = 1) -> float:
@@ -267,6 +275,6 @@ def _time(tiling: Tiling, block_time: float, m: int, n: int, k: int, sms: int) -
     (tile, splits, sharers), (down, across) = tiling, tiling.extent(m, n)
     tiles, blocks = down * across * sharers * splits, ceil_div(ceil_div(k, tile.depth), splits)
     computing = ceil_div(tiles, sms) * (blocks * block_time * busy_share(tile, m, False) + tile_overhead(tile))
-    running = with_traffic(computing, tile, traffic(tile, m, n, k), tiles, blocks * tile.depth, sms)
+    running = _with_traffic(computing, tile, traffic(tile, m, n, k), tiles, blocks * tile.depth, sms)
     exchanging = _SPLIT_TIME + _exchange_bytes(tiling) * _EXCHANGE_TIME if splits > 1 else 0
-    return running + tile.height * tile.columns * _STORE_TIME + exchanging
+    return running + store_time(tile) + exchanging
