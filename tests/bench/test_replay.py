@@ -80,6 +80,24 @@ def test_the_start_of_a_sweep_brings_the_kernels_of_the_rest(compiled):
     assert compiled[1]
 
 
+def contiguous_call(experts, n, k, rows, is_psum, hint):
+    weight = [part.repeat(experts, 1, 1) for part in pair(n, k, (128, 128))]
+    out, layout = empty(rows, n, dtype=torch.bfloat16), empty(experts if is_psum else rows, dtype=torch.int32)
+    options = {"use_psum_layout": is_psum, "expected_m_for_psum_layout": hint}
+    compat.m_grouped_fp8_gemm_nt_contiguous(pair(rows, k, (1, 128)), weight, out, layout, **options)
+
+
+@pytest.mark.parametrize(("weight", "swept"), [((4, 7168, 2048), (False, None)), ((256, 512, 7168), (True, 8))])
+def test_prefix_sums_are_foreseen_with_a_hint_and_without(compiled, weight, swept):
+    for blocks in range(1, foresight.SWEEP_LENGTH + 1):
+        contiguous_call(*weight, 128 * blocks, *swept)
+    at_use = set(compiled[0])
+    for rows in (256, 512, 1024):
+        for hint in (None, 2, 112):
+            contiguous_call(*weight, rows, True, hint)
+    assert compiled[0] == at_use
+
+
 def test_a_foreseen_call_that_is_slow_or_fails_troubles_nobody(compiled, caplog):
     """The fixture has strict mode on."""
 

@@ -37,13 +37,11 @@ def _grouped(operation: Operation, views: Sequence[Any], options: Sequence[Any])
     experts, alignment = b.shape[0], get_mk_alignment_for_contiguous_layout()
     hinted = [(mean, align(int(mean) + 1, alignment)) for mean in _EXPERT_ROWS]
     for kind in dict.fromkeys((swept, *others)):
-        loads: Sequence[tuple[float | None, tuple[int, ...]]]
-        if kind == "counts":
-            loads = [(mean, (experts, each)) for mean, each in hinted]
-        elif kind == swept and hint is not None:
-            loads = [(mean, (experts * each,)) for mean, each in hinted]
-        else:
-            loads = [(None, (rows,)) for rows in telling_buffer_rows(experts, alignment)]
+        loads: list[tuple[float | None, tuple[int, ...]]] = []
+        if kind != "row_experts" or (kind == swept and hint is not None):
+            loads += [(mean, (experts, each) if kind == "counts" else (experts * each,)) for mean, each in hinted]
+        if kind != "counts":
+            loads += [(None, (rows,)) for rows in telling_buffer_rows(experts, alignment)]
         for mean, rows in loads:
             entries = layout._replace(shape=rows if kind == "row_experts" else (experts,))
             sized = _resized(a, *rows), _resized(a_scales, *rows), b, b_scales, _resized(d, *rows), entries

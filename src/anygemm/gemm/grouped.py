@@ -99,7 +99,7 @@ def with_coarse_hint(tensors: Sequence[Any], hint: float | None, *options: Hasha
 
 
 def telling_buffer_rows(experts: int, alignment: int) -> list[int]:
-    """Enough sizes of a contiguous buffer to meet the tiles that are chosen with no hint."""
+    """Sizes of a contiguous buffer that meet all but the rarest tiles that are chosen with no hint."""
     first_blocks = rising(1, 1 << 10, 24)
     further_blocks = (experts + blocks for blocks in rising(1, max(experts, 1) << 6, 6))
     return sorted({round(blocks) * alignment for blocks in (*first_blocks, *further_blocks)})

@@ -51,6 +51,12 @@ def warp() -> gl.tensor:
 
 
 @gluon.jit
+def pinned(value: gl.tensor) -> gl.tensor:
+    """The same integer, computed here and not where it is used."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def cluster_rank() -> gl.tensor:
     return read("%cluster_ctarank")
 
@@ -264,6 +270,12 @@ def store_global(pointer: gl.tensor, value: gl.tensor, enabled: gl.tensor) -> No
 @gluon.jit
 def prefetch(pointer: gl.tensor) -> None:
     execute("prefetch.global.L1 [$1];", ",l", (pointer,))
+
+
+@gluon.jit
+def prefetch_to_l2(pointer: gl.tensor) -> None:
+    """Each lane asks for a line of 128 bytes, one after the other. It is safe before `follow_previous_kernel`."""
+    execute("prefetch.global.L2 [$1];", ",l", (pointer,))
 
 
 @gluon.constexpr_function

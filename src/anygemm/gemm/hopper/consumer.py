@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.hopper import accumulation, fp4_left, promotion, ring, split_k
 from anygemm.gemm.hopper.records import Memory, Place, Seat, State, Work
+from anygemm.gemm.hopper.schedulers import dense_place
 from anygemm.primitives import sm90, wgmma
 
 
@@ -27,9 +28,14 @@ def consume(
     first_k, end_k = ring.k_run(work)
     zeros = wgmma.zeros(TILE.rows, TILE.width)
     totals, banks, stage, phase = (zeros,) * PASSES, (zeros,) * BANKS, gl.to_tensor(0), gl.to_tensor(0)
-    turn = gl.to_tensor(0)
+    turn, row, column = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     while SCHEDULER.has_tile(schedule, memory, turn):
-        previous = SCHEDULER.locate(schedule, work, memory, gl.maximum(turn - 1, 0), TILE)
+        if TILE.keeps_corner:
+            previous = dense_place(schedule, work, row, column, TILE)
+            current = SCHEDULER.locate(schedule, work, memory, turn, TILE)
+            row, column = sm90.pinned(current.row), sm90.pinned(current.column)
+        else:
+            previous = SCHEDULER.locate(schedule, work, memory, gl.maximum(turn - 1, 0), TILE)
         if SCHEDULER.release is not None:
             SCHEDULER.release(memory, turn - 1)
         later_blocks = end_k - first_k - 1
@@ -59,7 +65,10 @@ def consume(
         stores, combined = split_k.combine(totals[0], work.splits, memory, warp, TILE)
         totals = (combined,)
     if stores:
-        last = SCHEDULER.locate(schedule, work, memory, turn - 1, TILE)
+        if TILE.keeps_corner:
+            last = dense_place(schedule, work, row, column, TILE)
+        else:
+            last = SCHEDULER.locate(schedule, work, memory, turn - 1, TILE)
         for part in gl.static_range(PASSES):
             EPILOGUE(output, totals, last, memory, warp, part, TILE)
     sm90.wait_for_stores()

@@ -5,8 +5,8 @@ from anygemm.core.views import View
 from anygemm.gemm.hopper import launch
 from anygemm.gemm.hopper.records import BAND_ROWS, DenseSchedule, Side, Tile, Work
 from anygemm.gemm.hopper.tiling import Tiling, choose_tiling, lay_out_memory
-from anygemm.gemm.problem import Gaps, Problem
-from anygemm.runtime.kernels import Hinted, Long, TensorMap
+from anygemm.gemm.problem import Factor, Gaps, Problem
+from anygemm.runtime.kernels import Hinted, Long, Pointer, TensorMap
 from anygemm.runtime.plan import Plan
 
 
@@ -38,11 +38,13 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
 
     # TMA fills rows past the end slowly, and the stale rows that a shorter box leaves are never stored.
     right_box = min(tile.columns, columns) if sharers == 1 else tile.columns // 2
+    left_side = launch.side("left_map", left, min(tile.height, rows), read_once=across == 1)
+    right_side = launch.side("right_map", right, right_box, read_once=down == 1)
+    # Prefetching loses where blocks share their weights, or where the previous kernel may still be running.
+    prefetches = m <= tile.tokens and not plan.settings.pdl
     arguments = {
-        "left": _with_last_map(
-            launch.side("left_map", left, min(tile.height, rows), read_once=across == 1), rows, tile
-        ),
-        "right": launch.side("right_map", right, right_box, read_once=down == 1),
+        "left": _prefetched(left_side, b, prefetches) if tile.swapped else _with_last_map(left_side, rows, tile),
+        "right": right_side if tile.swapped else _prefetched(right_side, b, prefetches),
         "output": output,
         "schedule": _schedule(rows, columns, down, across, min(down, BAND_ROWS // (tile.height * sharers))),
         "work": Work(k, splits, *divmod(ceil_div(k, tile.depth), splits), Hinted(1) if tile.fp4 else sharers),
@@ -55,8 +57,17 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     plan.launch(launch.kernel_call("hopper_dense_gemm", arguments, epilogue, tile, **options))
 
 
+def _prefetched(side: Side, weights: Factor, is_on: bool) -> Side:
+    """On or off, it is the same kernel."""
+    if weights.is_fp4 or launch.is_transposed(weights):
+        return side
+    data = weights.data
+    stride = data.strides[0] * data.dtype.itemsize if is_on else 0
+    return side._replace(early_data=Pointer(data.as_bytes(), hinted=False), early_stride=Long(stride))
+
+
 def _with_last_map(side: Side, rows: int, tile: Tile) -> Side:
-    if tile.swapped or tile.left_transposed:
+    if tile.left_transposed:
         return side
     last_rows = rows % side.box_rows or side.box_rows
     last = TensorMap("last_map", side.map.view, (last_rows, side.map.box[1]), is_used=last_rows < side.box_rows)

@@ -27,8 +27,10 @@ _DEAD = (0.25, 0.75)  # Of an expert's last block.
 _QUANTILES = (-1.28, -0.52, 0.0, 0.52, 1.28)  # Of a normal distribution, in deviations: the middle of each fifth.
 _SHARPNESS = 6  # Of `overlapped`.
 _TAIL = 0.1  # Of a tile's time: how long the last blocks run alone.
-_PAIRED_DEPTH = 2048  # The least K at which pairs gain.
+_PAIRED_DEPTH = 2048  # The least K at which pairs always gain.
+_DRIFTING_WAVES = 6
 _PAIRED_TIME = 0.98  # Of a K block's time.
+_SWAPPED_TIME = 0.99  # Of the time to move the same bytes.
 _BUSY_ROWS = 100  # Of an expert. With fewer, its products wait for memory.
 _SORTED_COLUMNS = 1536  # From here on, an eighth of a row's product outlasts writing the row and reading it again.
 _ACTIVATION_TIME = 2.5  # Of the launch that fusing saves, besides its traffic.
@@ -82,7 +84,9 @@ def paired(tile: Tile, load: Load, sms: int) -> Tiling:
     """Two blocks load half of their common weights each, and so keep in step. That costs a little at each tile."""
     across = ceil_div(load.n, tile.columns)
     has_pairs = sms % 2 == across % 2 == 0 and load.rows * _SPREAD[-1] > tile.height
-    return Tiling(tile, sharers=2 if has_pairs and tile.can_pair and load.k >= _PAIRED_DEPTH else 1)
+    # A block with short tiles stores less and runs ahead, so that in time their weights are read from DRAM twice.
+    drifts = load.alignment < tile.height and load.experts * across >= _DRIFTING_WAVES * sms
+    return Tiling(tile, sharers=2 if has_pairs and tile.can_pair and (load.k >= _PAIRED_DEPTH or drifts) else 1)
 
 
 def gating_tile(demands: Demands) -> Tile | None:
@@ -108,6 +112,7 @@ def _time(tile: Tile, block_time: float, load: Load, sms: int) -> float:
     rows = busy * sum(count * chance for count, chance in counts)
     computing = ceil_div(k, tile.depth) * block_time * share + tile_overhead(tile)
     moving = traffic(tile, rows, n, k, weights=busy) / (down * across * BYTES_PER_MICROSECOND)
+    moving *= _SWAPPED_TIME if tile.swapped else 1
     deviation = 0 if is_padded else math.sqrt(busy * (variance + height**2 * max(1 - busy / experts, 0)))
     outcomes = [max(round(down + quantile * deviation), 1) for quantile in (_QUANTILES if deviation else (0,))]
     full_wave, total = overlapped(computing, sms * moving, _SHARPNESS), 0.0

@@ -26,7 +26,7 @@ def adds_in_l2(out: View, addend: View | None) -> bool:
 
 def demands(a: Factor, b: Factor, staged_size: int, is_crowded: bool, can_swap: bool = False) -> Demands:
     if isinstance(b, Unscaled):
-        return Demands(staged_size=staged_size, can_swap=can_swap, transposes=(_is_transposed(a), b.is_transposed))
+        return Demands(staged_size=staged_size, can_swap=can_swap, transposes=(is_transposed(a), b.is_transposed))
     if b.is_fp4:
         fp4: Fp4Scales = "words" if b.scales.dtype == PACKED_UE8M0 else "floats"
         can_swap &= fp4 == "floats" or b.shape[-1] % K_BLOCK == 0  # Past K, a byte of a word may be NaN.
@@ -38,7 +38,7 @@ def side(symbol: str, operand: Factor, box_rows: int, read_once: bool, alignment
     """Tiles start at multiples of `alignment`."""
     data, policy = operand.data, cache_policy(read_once)
     by_expert = Hinted(1) if data.ndim == 3 else None
-    if _is_transposed(operand):
+    if is_transposed(operand):
         return Side(TensorMap(symbol, data.transposed(), (SQUARE, SQUARE)), policy, align(box_rows, SQUARE), by_expert)
     if isinstance(operand, Unscaled):
         return Side(TensorMap(symbol, data, (box_rows, SQUARE)), policy, box_rows, by_expert)
@@ -115,5 +115,5 @@ def _expert_stride(view: View | None) -> Long | None:
     return Long(view.strides[0]) if view and view.ndim == 3 else None
 
 
-def _is_transposed(operand: Factor) -> bool:
+def is_transposed(operand: Factor) -> bool:
     return isinstance(operand, Unscaled) and operand.is_transposed

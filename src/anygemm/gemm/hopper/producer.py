@@ -12,6 +12,7 @@ from anygemm.gemm.hopper.schedulers import take_tile
 from anygemm.primitives import sm90
 
 ROW_BYTES = gl.constexpr(records.ROW_BYTES)
+EARLY_LINES = gl.constexpr(256)  # Of a block. More would hold up its other warps.
 
 
 @gluon.jit
@@ -32,6 +33,10 @@ def produce(
             sm90.prefetch_map(left.last_map)
         if right.map is not None:
             sm90.prefetch_map(right.map)
+    if left.early_data is not None and role == 3 and left.early_stride != 0:
+        _prefetch_weights(left, SCHEDULER.locate(schedule, work, memory, gl.to_tensor(0), TILE), work, TILE)
+    if right.early_data is not None and role == 3 and right.early_stride != 0:
+        _prefetch_weights(right, SCHEDULER.locate(schedule, work, memory, gl.to_tensor(0), TILE), work, TILE)
     sm90.sync_block()
     sm90.set_registers(TILE.registers.loader, False)
     if ring.is_clustered(work):
@@ -53,6 +58,19 @@ def produce(
             SCHEDULER.run(left, right, schedule, work, memory, TILE)
     if work.splits > 1:
         sm90.cluster_wait()
+
+
+@gluon.jit
+def _prefetch_weights(side: Side, place: Place, work: Work, TILE: gl.constexpr) -> None:
+    """DRAM would otherwise idle until the barriers exist and TMA has read its tensor map."""
+    ROWS: gl.constexpr = TILE.features
+    BLOCKS: gl.constexpr = EARLY_LINES // ROWS
+    first, end = (place.row, place.row_end) if TILE.swapped else (place.column, place.column_end)
+    first_block, last_byte = ring.k_run(work)[0], work.k.to(gl.int64) * TILE.itemsize - 1
+    for offset in gl.static_range(0, ROWS, 32):
+        rows = side.early_data + gl.minimum(first + offset + sm90.lane(), end - 1) * side.early_stride
+        for block in gl.static_range(BLOCKS):
+            sm90.prefetch_to_l2(rows + gl.minimum((first_block + block).to(gl.int64) * ROW_BYTES, last_byte))
 
 
 @gluon.jit

@@ -233,6 +233,11 @@ class Tile:
         """Whether the kernel holds the code to split K. Larger tiles would spend the gain on the exchange."""
         return self.passes == 1 and self.width <= 160 and not self.is_grouped
 
+    @property
+    def keeps_corner(self) -> bool:
+        """Small dense tiles have two registers to spare, so their last store need not wait to be located."""
+        return self.can_split and self.fp4 is None and self.rows * self.width <= 64 * 128
+
     def strip(self, itemsize: int) -> int:
         """Columns of one TMA store."""
         return min(lowest_bit(self.width), 128 // itemsize)
@@ -273,6 +278,9 @@ class Side(NamedTuple):
     # On the left of a dense GEMM, for the last tile down. TMA fills a row past the end in the time of five loaded ones.
     last_map: Any = None
     last_rows: Any = None
+    # Of a dense GEMM's weights, as bytes, for a block to prefetch its first:
+    early_data: Any = None
+    early_stride: Any = None  # 0 turns that off.
     # Of weights with a `RowOrder`:
     half: Any = None  # Rows of gates.
     run_box_rows: Any = None  # Where gates and ups lie in turn, the rows of one box of `map`, which skips the others.

@@ -48,8 +48,13 @@ def _locate_dense(schedule: DenseSchedule, work: Work, memory: Memory, turn: gl.
     across = _divide(within, gl.where(is_full, schedule.by_band, schedule.by_last_band))
     down = band * schedule.band + within - across * gl.where(is_full, schedule.band, schedule.last_band)
     down = down * work.sharers + (sm90.cluster_rank() & (work.sharers - 1))
+    return dense_place(schedule, work, down * TILE.height, across * TILE.columns, TILE)
+
+
+@gluon.jit
+def dense_place(schedule: DenseSchedule, work: Work, row: gl.tensor, column: gl.tensor, TILE: gl.constexpr) -> Place:
     rows, columns, zero = schedule.rows, schedule.columns, gl.to_tensor(0)
-    row, column, reach = down * TILE.height, across * TILE.columns, columns if TILE.swapped else rows
+    reach = columns if TILE.swapped else rows
     return Place(row, column, rows, columns, reach, zero, rows, work.sharers, work.k, zero, zero)
 
 

@@ -18,7 +18,11 @@ def combine(
 ) -> tuple[gl.tensor, gl.tuple]:
     """Whether this warp owns its rows, and if so their whole sum. A block may call this once."""
     SHARE: gl.constexpr = len(chunks) * wgmma.CHUNK_BYTES
-    rank, owner, slot = sm90.cluster_rank(), warp % splits, warp // splits
+    MOST_SLOTS: gl.constexpr = TILE.warps // 2
+    slot = gl.to_tensor(0)
+    for earlier in gl.static_range(1, MOST_SLOTS):  # A true division would add 2% to a small product.
+        slot += (warp >= earlier * splits).to(gl.int32)
+    rank, owner = sm90.cluster_rank(), warp - slot * splits
     barrier = ring.split_barrier(memory, slot)
     inbox = memory.exchange + slot * (splits - 1) * SHARE + 16 * sm90.lane()
     if rank == owner:
