@@ -61,9 +61,8 @@ def _prefetched(side: Side, weights: Factor, is_on: bool) -> Side:
     """On or off, it is the same kernel."""
     if weights.is_fp4 or launch.is_transposed(weights):
         return side
-    data = weights.data
-    stride = data.strides[0] * data.dtype.itemsize if is_on else 0
-    return side._replace(early_data=Pointer(data.as_bytes(), hinted=False), early_stride=Long(stride))
+    data = weights.data.as_bytes()
+    return side._replace(early_data=Pointer(data, hinted=False), early_stride=Long(data.strides[0] if is_on else 0))
 
 
 def _with_last_map(side: Side, rows: int, tile: Tile) -> Side:

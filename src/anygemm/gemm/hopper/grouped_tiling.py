@@ -27,8 +27,8 @@ _DEAD = (0.25, 0.75)  # Of an expert's last block.
 _QUANTILES = (-1.28, -0.52, 0.0, 0.52, 1.28)  # Of a normal distribution, in deviations: the middle of each fifth.
 _SHARPNESS = 6  # Of `overlapped`.
 _TAIL = 0.1  # Of a tile's time: how long the last blocks run alone.
-_PAIRED_DEPTH = 2048  # The least K at which pairs always gain.
-_DRIFTING_WAVES = 6
+_PAIRED_DEPTH = 2048  # The least K at which pairs pay for their shared loads alone.
+_DRIFTING_WAVES = 6  # The fewest at which blocks with uneven tiles are paired whatever K is.
 _PAIRED_TIME = 0.98  # Of a K block's time.
 _SWAPPED_TIME = 0.99  # Of the time to move the same bytes.
 _BUSY_ROWS = 100  # Of an expert. With fewer, its products wait for memory.
@@ -84,7 +84,7 @@ def paired(tile: Tile, load: Load, sms: int) -> Tiling:
     """Two blocks load half of their common weights each, and so keep in step. That costs a little at each tile."""
     across = ceil_div(load.n, tile.columns)
     has_pairs = sms % 2 == across % 2 == 0 and load.rows * _SPREAD[-1] > tile.height
-    # A block with short tiles stores less and runs ahead, so that in time their weights are read from DRAM twice.
+    # Uneven tiles gain from pairs, probably as a block with short ones would run ahead and share no weights in L2.
     drifts = load.alignment < tile.height and load.experts * across >= _DRIFTING_WAVES * sms
     return Tiling(tile, sharers=2 if has_pairs and tile.can_pair and (load.k >= _PAIRED_DEPTH or drifts) else 1)
 
