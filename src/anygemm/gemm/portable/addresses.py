@@ -36,6 +36,18 @@ def scales_at(side: Side, run: Run, rows: tl.tensor, along: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def load_data(addresses: tl.tensor, inside_k: tl.tensor, exists: tl.tensor, MASKS_K: tl.constexpr) -> tl.tensor:
+    """`exists` masks rows, unless it is None."""
+    if MASKS_K:
+        values = tl.load(addresses, inside_k if exists is None else inside_k & exists, other=0.0)
+    elif exists is not None:
+        values = tl.load(addresses, exists, other=0.0)
+    else:
+        values = tl.load(addresses)
+    return values
+
+
+@triton.jit
 def load_scales(side: Side, run: Run, rows: tl.tensor, along: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """In FP32, from either form. `inside` is a mask or None."""
     addresses = scales_at(side, run, rows, along)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from anygemm.gemm.portable.addresses import load_scales, row_offsets, scales_at, stored_rows
+from anygemm.gemm.portable.addresses import load_data, load_scales, row_offsets, scales_at, stored_rows
 from anygemm.gemm.portable.records import Run, Side, Span
 from anygemm.primitives.fp4 import decode_fp4, expand_fp8_quads, expand_quads, fold_factor
 from anygemm.primitives.fp8 import split_pairs, to_mma_operand
@@ -63,13 +63,14 @@ def _multiply_folded(
         k, along = first + step * _WORD, quads + step * QUADS
         inside = along < depth // _BLOCK * (_BLOCK // 4)
         token_scales = tl.load(scales_at(tokens, across, columns, k))
-        rights = expand_fp8_quads(_load(token_rows + along[:, None], inside[:, None], MODE.ragged_k), ARCH)
+        rights = expand_fp8_quads(load_data(token_rows + along[:, None], inside[:, None], None, MODE.ragged_k), ARCH)
         promoted = ()
         for slab in tl.static_range(SLABS):
             rows = stored_rows(weights, Run(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
             starts = (weights.data + row_offsets(weights, down, rows) + first // 2).to(tl.pointer_type(tl.uint16))
             factors = _fold_factors(weights, down, rows, k, span.end, MODE.ragged_k)
-            lefts = expand_quads(_load(starts + along[None, :], inside[None, :], MODE.ragged_k), factors, ARCH)
+            codes = load_data(starts + along[None, :], inside[None, :], None, MODE.ragged_k)
+            lefts = expand_quads(codes, factors, ARCH)
             partial = tl.dot(lefts[0], rights[0])
             for place in tl.static_range(1, 4):
                 partial = tl.dot(lefts[place], rights[place], partial)
@@ -136,7 +137,7 @@ def _load_pairs(
     """The even and the odd values in FP16. Rows are whole blocks long, but a MASKED span may end anywhere."""
     starts = side.data + row_offsets(side, run, rows)
     addresses = (starts if FP4 else starts.to(tl.pointer_type(tl.uint16))) + span.start // 2 + pairs
-    codes = _load(addresses, 2 * pairs < span.end, MASKED)
+    codes = load_data(addresses, 2 * pairs < span.end, None, MASKED)
     if FP4:
         even, odd = decode_fp4(codes), decode_fp4(codes >> 4)
     else:
@@ -148,8 +149,3 @@ def _load_pairs(
     if MASKED:
         odd = tl.where(2 * pairs + 1 < span.end, odd, 0.0)
     return even, odd
-
-
-@triton.jit
-def _load(addresses: tl.tensor, inside: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
-    return tl.load(addresses, inside, other=0) if MASKED else tl.load(addresses)

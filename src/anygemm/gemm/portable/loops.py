@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from anygemm.gemm.portable.addresses import load_scales, row_offsets, scales_at, stored_rows
+from anygemm.gemm.portable.addresses import load_data, load_scales, row_offsets, scales_at, stored_rows
 from anygemm.gemm.portable.fp4_loops import multiply_fp4
 from anygemm.gemm.portable.records import Run, Side, Span
 from anygemm.primitives.fp4 import decode_fp4
@@ -63,7 +63,7 @@ def multiply_widened(
         k = step * DEPTH
         right_scale = tl.load(right_scales + tl.cast(k >> right.k_shift, tl.int64) * right.scale_k_stride)
         along = step * PAIRS + pairs[:, None]
-        even, odd = split_pairs(_load(right_rows + along, along, (end_k - first_k) // 2, None, MODE.ragged_k))
+        even, odd = split_pairs(load_data(right_rows + along, along < (end_k - first_k) // 2, None, MODE.ragged_k))
         promoted = ()
         for slab in tl.static_range(SLABS):
             rows = stored_rows(left, Run(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
@@ -137,8 +137,10 @@ def _add_step(
     if MODE.summed:
         lefts += tl.cast(batch, tl.int64) * left.expert_stride
         rights += tl.cast(batch, tl.int64) * right.expert_stride
-    left_tile = _load(lefts, along[None, :], end, rows < left.rows if MODE.left_transposed else None, MASKED)
-    right_tile = _load(rights, along[:, None], end, columns < right.rows if MODE.right_transposed else None, MASKED)
+    has_row = rows < left.rows if MODE.left_transposed else None
+    has_column = columns < right.rows if MODE.right_transposed else None
+    left_tile = load_data(lefts, along[None, :] < end, has_row, MASKED)
+    right_tile = load_data(rights, along[:, None] < end, has_column, MASKED)
     if left.scales is not None:
         partial = tl.dot(to_mma_operand(left_tile, ARCH), to_mma_operand(right_tile, ARCH))
         total += partial * (left_scale * right_scale)
@@ -147,18 +149,6 @@ def _add_step(
     else:
         total = tl.dot(left_tile, right_tile, total)
     return total
-
-
-@triton.jit
-def _load(addresses: tl.tensor, along: tl.tensor, end: tl.tensor, exists: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
-    """`exists` masks rows, unless it is None, and MASKED says to mask K."""
-    if MASKED:
-        values = tl.load(addresses, along < end if exists is None else (along < end) & exists, other=0.0)
-    elif exists is not None:
-        values = tl.load(addresses, exists, other=0.0)
-    else:
-        values = tl.load(addresses)
-    return values
 
 
 @triton.jit
