@@ -74,10 +74,11 @@ def fill(left: Side, right: Side, layout: Layout, work: Work, memory: Memory, TI
             first, reach = lanes.take(firsts, owner), lanes.take(reaches, owner)
             within = index - lanes.take(tile_ends - counts, owner)
             height = (reach - first + TOKENS - 1) // TOKENS
-            down, across = banded(within, height, layout.across, records.BAND_ROWS // TOKENS)
-            sharers = gl.to_tensor(1)
-            if work.sharers > 1:
-                sharers += banded(within ^ 1, height, layout.across, records.BAND_ROWS // TOKENS)[1] == across
+            down, across, sharers = gl.to_tensor(0), within, gl.to_tensor(1)
+            if height > 1:  # Else the divisions would only delay the first load.
+                down, across = banded(within, height, layout.across, records.BAND_ROWS // TOKENS)
+                if work.sharers > 1:
+                    sharers += banded(within ^ 1, height, layout.across, records.BAND_ROWS // TOKENS)[1] == across
             step = ((reach - first + height - 1) // height + 63) & -64 if TILE.stacked else TOKENS  # Even shares.
             row = first + down * step
             reach = gl.minimum(reach, row + step)
