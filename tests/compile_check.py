@@ -37,6 +37,9 @@ PORTABLE_TARGETS = ("sm80", "sm89", "sm90", "sm100", "sm120", "gfx942")
 WEIGHTS = [(576, 7168), (2112, 7168), (7168, 2048), (4096, 7168), (32768, 512)]
 VARIANTS = [
     {"block": (1, 128), "dtype": torch.float32, "add": True},
+    {"block": (1, 128)},
+    {"block": (1, 128), "bias": True},
+    {"block": (1, 128), "add": True},
     {"block": (64, 64), "dtype": torch.float16, "bias": True},
     {"block": (32, 32)},
     {"block": (1, 32), "dtype": torch.float32, "bias": True},
@@ -102,7 +105,7 @@ def portable_plans(target):
     options = {"target": target, "changes": {"backend": "portable"}}
     for m in (1, 32, 64, 128, 4096):
         yield plan_linear(m, 4096, 7168, target=target, backend="portable")
-    for variant in (VARIANTS[0], VARIANTS[2], {"block": (1, 8)}):
+    for variant in (VARIANTS[0], {"block": (32, 32)}, {"block": (1, 8)}):
         yield plan_linear(4096, 4096, 7168, target=target, backend="portable", **variant)
     for kind, rows in zip(KINDS, (1024, 20, 4), strict=True):
         yield plan_grouped(kind, 32, rows, 4096, 7168, target=target, backend="portable")

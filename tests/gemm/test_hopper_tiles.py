@@ -25,6 +25,8 @@ from oracle import (
 
 pytestmark = pytest.mark.gpu
 BF16 = [Demands(transposes=(False, False)), Demands(staged_size=4, transposes=(True, True))]
+GRADIENT_TILES = list(fitted_tiles(Demands(weight_block=1, staged_size=4, can_swap=False)))
+(STACKED,) = (tile for tile in GRADIENT_TILES if tile.stacked)
 
 
 @pytest.mark.parametrize(("demands", "tile"), [(demands, tile) for demands in BF16 for tile in fitted_tiles(demands)])
@@ -56,6 +58,43 @@ def test_every_k_grouped_tile_as_its_tensor_maps_are_reused(card, block, tile):
         results.append(out.tensor)
     assert_products_of_runs(results[0], runs, a, b, None)
     assert all(same_bits(results[0], other) for other in results[1:])
+
+
+@pytest.mark.parametrize("tile", [tile for tile in GRADIENT_TILES if tile.height > 64])
+@pytest.mark.parametrize(("m", "k"), [(20, 128), (129, 400), (700, 128), (1100, 2576)])
+def test_large_tiles_add_gradients_with_the_bits_of_a_small_one(card, tile, m, k):
+    x, weight = random_pair((m, k), (1, 128), "cuda", 1), random_pair((1000, k), (1, 128), "cuda", 2)
+    before, results = random_values((m, 1000), "cuda", 3, torch.float32), []
+    for tiling, sms in ((Tiling(GRADIENT_TILES[0]), card.sms), (Tiling(tile), card.sms), (Tiling(tile), 3)):
+        out = Guarded((m, 1000), torch.float32, "cuda")
+        with settings.scoped(tiling=tiling, num_sms=sms):
+            results.append(anygemm.linear(x, weight, out=out.tensor.copy_(before), accumulate=True))
+        out.check()
+    assert_product(results[0], x, weight, (1, 128), (1, 128), before)
+    assert all(same_bits(results[0], other) for other in results[1:])
+
+
+def test_the_scales_that_a_stacked_tile_reads_last_are_not_replaced_first(card):
+    pairs = [random_pair((2048, 1024), (1, 128), "cuda", seed) for seed in (1, 2)]
+    x, weight = ((data, scales.T.contiguous().T) for data, scales in pairs)
+    with settings.scoped(tiling=Tiling(STACKED), num_sms=32):
+        first = anygemm.linear(x, weight, out_dtype=torch.float32)
+        assert_product(first, x, weight, (1, 128), (1, 128))
+        for _ in range(300):
+            assert torch.equal(anygemm.linear(x, weight, out_dtype=torch.float32), first)
+
+
+@pytest.mark.parametrize("m", [60, 100, 150, 256, 330, 420])
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_k_grouped_stacked_tiles_skip_only_dead_rows(card, m, accumulate):
+    runs = Runs([700, 0, 128, 1, 1300])
+    (x, a), (weight, b) = pair_in_runs(runs, m, (1, 128), "cuda", 1), pair_in_runs(runs, 264, (1, 128), "cuda", 2)
+    out = Guarded((len(runs.sizes), m, 264), torch.float32, "cuda")
+    before = out.tensor.copy_(random_values(out.tensor.shape, "cuda", 3, torch.float32)).clone()
+    with settings.scoped(tiling=Tiling(STACKED), num_sms=4):
+        anygemm.k_grouped_linear(x, weight, ends=runs.layout("ends", "cuda"), out=out.tensor, accumulate=accumulate)
+    out.check()
+    assert_products_of_runs(out.tensor, runs, a, b, before if accumulate else None)
 
 
 @pytest.mark.parametrize("block", [(1, 128), (1, 32), (128, 128)])

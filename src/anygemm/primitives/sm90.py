@@ -224,13 +224,6 @@ def load_two_floats(address: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def load_float_pairs(addresses: gl.tensor) -> gl.tensor:
-    """For a tensor in which each thread holds pairs of neighbouring addresses."""
-    TEXT: gl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$2];"
-    return gl.inline_asm_elementwise(TEXT, "=f,=f,r,r", [addresses], gl.float32, is_pure=False, pack=2)
-
-
-@gluon.jit
 def load_integer(address: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [address], gl.int32, is_pure=False, pack=1)
 
@@ -348,6 +341,14 @@ def load_box(
         [$1], [$2, {_coordinates(5, len(corner))}], [$3]{BLOCKS}, $4;"""
     CONSTRAINTS: gl.constexpr = ",r,l,r,l,r,r,r" if len(corner) == 3 else ",r,l,r,l,r,r"
     execute(TEXT, CONSTRAINTS, (destination, tensor_map, barrier, policy) + corner)
+
+
+@gluon.jit
+def prefetch_box(MAP: gl.constexpr, corner: gl.tuple) -> None:
+    """The warp asks L2 for one box."""
+    PREFETCH: gl.constexpr = f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global"
+    TEXT: gl.constexpr = f"{_ONE_LANE} {PREFETCH} [$1, {_coordinates(2, len(corner))}];"
+    execute(TEXT, ",l,r,r,r" if len(corner) == 3 else ",l,r,r", (map_address(MAP),) + corner)
 
 
 @gluon.jit

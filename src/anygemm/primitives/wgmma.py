@@ -148,6 +148,20 @@ def promote(total: gl.tensor, partial: gl.tensor, scale: gl.tensor, COLUMNS: gl.
 
 
 @gluon.jit
+def load_for_rows(addresses: gl.tensor) -> gl.tensor:
+    """A float for each row, from an array in shared memory. A thread's two loads share one address register."""
+    TEXT: gl.constexpr = "ld.shared.f32 $0, [$2]; ld.shared.f32 $1, [$2+32];"
+    return gl.inline_asm_elementwise(TEXT, "=f,=f,r,r", [addresses], gl.float32, is_pure=False, pack=2)
+
+
+@gluon.jit
+def load_for_columns(addresses: gl.tensor) -> gl.tensor:
+    """The same for each column of a chunk."""
+    TEXT: gl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$4]; ld.shared.v2.f32 {$2, $3}, [$4+32];"
+    return gl.inline_asm_elementwise(TEXT, _constraints("=f", 4, 0, 4), [addresses], gl.float32, is_pure=False, pack=4)
+
+
+@gluon.jit
 def largest_in_rows(chunks: gl.tuple, floor: gl.tensor) -> gl.tensor:
     """Each row's largest magnitude, `floor` at least, or NaN if it holds one."""
     largest = floor

@@ -18,13 +18,9 @@ def stores_gaps(gaps: Gaps, out: View) -> bool:
 def plan_gemm(plan: Plan, problem: Problem) -> None:
     (m, n, k), a, b, out, addend, bias, alpha, gaps = problem
     is_crowded = addend is not None and (bias is not None or alpha is not None)
-    demands = launch.demands(
-        a,
-        b,
-        launch.staged_size(out),
-        is_crowded,
-        can_swap=gaps is None and not (b.is_fp4 and plan.settings.deterministic),
-    )
+    loads_terms = bias is not None or (addend is not None and not launch.adds_in_l2(out, addend))
+    can_swap = gaps is None and not (b.is_fp4 and plan.settings.deterministic)
+    demands = launch.demands(a, b, launch.staged_size(out), is_crowded, can_swap, loads_terms)
     tiling = plan.settings.tiling
     if not isinstance(tiling, Tiling):
         tiling = choose_tiling(m, n, k, demands, plan.device, plan.sms, plan.settings.deterministic)

@@ -60,7 +60,7 @@ def store_staged(
                 wgmma.store_halves(values.to(DTYPE), address)
             elif IN_PAIRS:  # Odd rows store a strip's second chunk first, or they would meet even ones in the banks.
                 second = _finished(chunks[chunk + 1], output, place, FIRST + (chunk + 1) * wgmma.CHUNK, TILE)
-                odd = sm90.lane() >> 2 & 1
+                odd = lane >> 2 & 1
                 wgmma.store_floats(gl.where(odd != 0, second, values), address ^ (odd * 64))
                 wgmma.store_floats(gl.where(odd != 0, values, second), address ^ (odd * 64) ^ 64)
             else:
@@ -124,7 +124,7 @@ def _staging_address(
     elif SIZE == 1:
         offset = (lane >> 2) * PITCH + (lane & 3) * 2
     else:
-        rows, columns = _coordinates(0, 0, TILE)
+        rows, columns = _coordinates(lane >> 5 if TILE.stacked else 0, 0, TILE)  # 0 either way, as in `store_staged`.
         offset = (rows & 15) * PITCH + columns * SIZE
     swizzled = offset ^ ((offset >> 3) & (PITCH - 16))
     strip, within = CHUNK * wgmma.CHUNK // STRIP, CHUNK * wgmma.CHUNK % STRIP

@@ -91,7 +91,7 @@ def paired(tile: Tile, load: Load, sms: int) -> Tiling:
 
 def gating_tile(demands: Demands) -> Tile | None:
     """The tile that holds a block of gates and one of ups, if these scales leave it the registers."""
-    return next((tile for tile in fitted_tiles(demands) if (tile.passes, tile.width) == (2, GATED_BLOCK)), None)
+    return next((tile for tile in fitted_tiles(demands) if (tile.passes, tile.columns) == (2, 2 * GATED_BLOCK)), None)
 
 
 def gating_pays(load: Load, demands: Demands, sms: int) -> bool:

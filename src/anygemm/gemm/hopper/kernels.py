@@ -72,6 +72,6 @@ def _run_roles(
     if TILE.expanders > 0 and warp >= TILE.warps + records.LOADER_WARPS:
         expansion.expand(schedule, work, memory, warp - (TILE.warps + records.LOADER_WARPS), SCHEDULER, TILE)
     elif warp >= TILE.warps:
-        produce(left, right, schedule, work, memory, warp - TILE.warps, SCHEDULER, TILE)
+        produce(left, right, output, schedule, work, memory, warp - TILE.warps, SCHEDULER, TILE)
     else:
         consume(output, schedule, work, memory, warp, SCHEDULER, EPILOGUE, TILE)

@@ -24,14 +24,16 @@ def adds_in_l2(out: View, addend: View | None) -> bool:
     return addend == out and out.dtype == torch.float32 and staged_size(out) > 0
 
 
-def demands(a: Factor, b: Factor, staged_size: int, is_crowded: bool, can_swap: bool = False) -> Demands:
+def demands(
+    a: Factor, b: Factor, staged_size: int, is_crowded: bool, can_swap: bool = False, loads_terms: bool = False
+) -> Demands:
     if isinstance(b, Unscaled):
         return Demands(staged_size=staged_size, can_swap=can_swap, transposes=(is_transposed(a), b.is_transposed))
     if b.is_fp4:
         fp4: Fp4Scales = "words" if b.scales.dtype == PACKED_UE8M0 else "floats"
         can_swap &= fp4 == "floats" or b.shape[-1] % K_BLOCK == 0  # Past K, a byte of a word may be NaN.
         return Demands(scale_depth(a, a), 128, staged_size, is_crowded, can_swap, fp4=fp4)
-    return Demands(scale_depth(a, b), min(b.block[-2], 128), staged_size, is_crowded, can_swap)
+    return Demands(scale_depth(a, b), min(b.block[-2], 128), staged_size, is_crowded, can_swap, loads_terms=loads_terms)
 
 
 def side(symbol: str, operand: Factor, box_rows: int, read_once: bool, alignment: int = 128) -> Side:
@@ -85,13 +87,14 @@ def output(
 ) -> tuple[Output, str]:
     """The kernel's argument, and the epilogue that takes it."""
     epilogue = "store_staged" if staged else "store_direct"
+    is_addend = Hinted(1) if staged and addend == out else None
     if staged and bias is None and adds_in_l2(out, addend):
         epilogue, addend = "add_staged", None
     bias_pointer, _, bias_stride = _strided(bias, False)
     strided = *_strided(out, tile.swapped), *_strided(addend, tile.swapped), bias_pointer, bias_stride
     experts = _expert_stride(out), _expert_stride(addend)
     spacing = (gaps.left + gaps.right, gaps.left, gaps.middle) if gaps else (None, None, None)
-    return Output(output_map(out, tile) if staged else None, *strided, *experts, alpha, *spacing), epilogue
+    return Output(output_map(out, tile) if staged else None, *strided, *experts, alpha, is_addend, *spacing), epilogue
 
 
 def kernel_call(name: str, arguments: dict[str, Any], epilogue: str, tile: Tile, **launch: Any) -> KernelCall:

@@ -6,19 +6,19 @@ The warps with the least to do also gather the tokens, where those are scattered
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.hopper import boxes, depth_queue, expansion, gather, records, ring, scale_copies
+from anygemm.gemm.hopper import boxes, depth_queue, expansion, gather, prefetches, records, ring, scale_copies
 from anygemm.gemm.hopper.records import Memory, Place, Side, Work
 from anygemm.gemm.hopper.schedulers import take_tile
 from anygemm.primitives import sm90
 
 ROW_BYTES = gl.constexpr(records.ROW_BYTES)
-EARLY_LINES = gl.constexpr(256)  # Of a block. More would hold up its other warps.
 
 
 @gluon.jit
 def produce(
     left: Side,
     right: Side,
+    output: gl.tuple,
     schedule: gl.tuple,
     work: Work,
     memory: Memory,
@@ -34,9 +34,9 @@ def produce(
         if right.map is not None:
             sm90.prefetch_map(right.map)
     if left.early_data is not None and role == 3 and left.early_stride != 0:
-        _prefetch_weights(left, SCHEDULER.locate(schedule, work, memory, gl.to_tensor(0), TILE), work, TILE)
+        prefetches.first_weights(left, SCHEDULER.locate(schedule, work, memory, gl.to_tensor(0), TILE), work, TILE)
     if right.early_data is not None and role == 3 and right.early_stride != 0:
-        _prefetch_weights(right, SCHEDULER.locate(schedule, work, memory, gl.to_tensor(0), TILE), work, TILE)
+        prefetches.first_weights(right, SCHEDULER.locate(schedule, work, memory, gl.to_tensor(0), TILE), work, TILE)
     sm90.sync_block()
     sm90.set_registers(TILE.registers.loader, False)
     if ring.is_clustered(work):
@@ -44,7 +44,7 @@ def produce(
     if work.sharers > 1:
         sm90.cluster_wait()  # The other block's barriers exist before a multicast signals them.
     if role == 0:
-        _load_operands(left, right, schedule, work, memory, SCHEDULER, TILE)
+        _load_operands(left, right, output, schedule, work, memory, SCHEDULER, TILE)
     else:
         if (role & 2) == 0:
             if TILE.is_scaled:
@@ -61,21 +61,15 @@ def produce(
 
 
 @gluon.jit
-def _prefetch_weights(side: Side, place: Place, work: Work, TILE: gl.constexpr) -> None:
-    """DRAM would otherwise idle until the barriers exist and TMA has read its tensor map."""
-    ROWS: gl.constexpr = TILE.features
-    BLOCKS: gl.constexpr = EARLY_LINES // ROWS
-    first, end = (place.row, place.row_end) if TILE.swapped else (place.column, place.column_end)
-    first_block, last_byte = ring.k_run(work)[0], work.k.to(gl.int64) * TILE.itemsize - 1
-    for offset in gl.static_range(0, ROWS, 32):
-        rows = side.early_data + gl.minimum(first + offset + sm90.lane(), end - 1) * side.early_stride
-        for block in gl.static_range(BLOCKS):
-            sm90.prefetch_to_l2(rows + gl.minimum((first_block + block).to(gl.int64) * ROW_BYTES, last_byte))
-
-
-@gluon.jit
 def _load_operands(
-    left: Side, right: Side, schedule: gl.tuple, work: Work, memory: Memory, SCHEDULER: gl.constexpr, TILE: gl.constexpr
+    left: Side,
+    right: Side,
+    output: gl.tuple,
+    schedule: gl.tuple,
+    work: Work,
+    memory: Memory,
+    SCHEDULER: gl.constexpr,
+    TILE: gl.constexpr,
 ) -> None:
     DEPTH: gl.constexpr = TILE.depth
     stage, phase, turn, acquired = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0), gl.to_tensor(-1)
@@ -97,9 +91,12 @@ def _load_operands(
                 sm90.acquire_map(maps[1])
             acquired = place.maps
         first_k, end_k = ring.k_range(work, place, TILE)
+        prefetched = gl.to_tensor(0)
         for k in range(first_k, end_k, DEPTH):
             sm90.wait(ring.empty_barrier(memory, stage), phase)
             _load_stage(left, right, maps, left_rows, place, k, stage, work, memory, TILE)
+            if output.is_addend is not None:
+                prefetched = prefetches.addend(output, place, prefetched, end_k - first_k, end_k - k - DEPTH, TILE)
             if TILE.gathers_left:
                 gather.copy_rows(memory.operands + stage * TILE.operand_bytes, left, place, gathered, k, 1, TILE)
                 sm90.arrive_after_copies(ring.full_barrier(memory, stage), gl.to_tensor(True))

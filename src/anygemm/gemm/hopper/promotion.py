@@ -12,6 +12,8 @@ from anygemm.gemm.hopper import ring, unfolded
 from anygemm.gemm.hopper.records import Memory, Seat, State
 from anygemm.primitives import sm90, wgmma
 
+KEPT_COLUMNS = gl.constexpr(96)  # Whose scales a stacked tile has registers for while its MMA runs.
+
 
 @gluon.jit
 def multiply(
@@ -46,7 +48,10 @@ def multiply(
                 totals = _replace(totals, new // GROUPS, wgmma.zeros(TILE.rows, TILE.width))
             address = ring.scales(memory, stage, new % GROUPS, TILE)
             row_scales = _read_row_scales(address, new % PER_BLOCK // GROUPS, TILE)
-            scales += ((row_scales, read_column_scales(address, new % PER_BLOCK // GROUPS, TILE)),)
+            if TILE.keeps_column_scales and new % PER_BLOCK > 0 and EPILOGUE is None:
+                scales += ((row_scales, scales[new - 1][1]),)
+            else:
+                scales += ((row_scales, read_column_scales(address, new % PER_BLOCK // GROUPS, TILE)),)
             if new % PER_BLOCK == PER_BLOCK - 1:
                 stage, phase = sm90.advance(stage, phase, memory.stages)
                 sm90.wait(ring.full_barrier(memory, stage), phase, remaining == 0 if new == PRODUCTS - 1 else 0)
@@ -59,6 +64,11 @@ def multiply(
                     total, partial, scales[old][0], *position, old % PER_BLOCK // GROUPS, old % GROUPS, TILE
                 )
                 _release(seat, stages[old], old, PER_BLOCK)
+            elif TILE.keeps_column_scales:  # The late ones go in the registers that the first chunk frees.
+                first = _promote(total[:1], partial[:1], *scales[old], TILE)
+                late = _read_each_column(ring.scales(memory, stages[old], 0, TILE), KEPT_COLUMNS, TILE.width, TILE)
+                _release(seat, stages[old], old, PER_BLOCK)
+                total = first + _promote(total[1:], partial[1:], scales[old][0], scales[old][1][1:] + late, TILE)
             else:
                 _release(seat, stages[old], old, PER_BLOCK)
                 total = _promote(total, partial, *scales[old], TILE)
@@ -98,24 +108,30 @@ def _start(
 @gluon.jit
 def _read_row_scales(address: gl.tensor, PASS: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
     rows = gl.arange(0, TILE.rows, gl.SliceLayout(1, wgmma.layout(TILE.rows)))
-    return sm90.load_float(address + 4 * rows + 4 * PASS * TILE.pass_rows)[:, None]
+    return wgmma.load_for_rows(address + 4 * rows + 4 * PASS * TILE.pass_rows)[:, None]
 
 
 @gluon.jit
 def read_column_scales(address: gl.tensor, PASS: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
     """For each chunk, a scalar or a row."""
-    LAYOUT: gl.constexpr = wgmma.layout(TILE.rows)
     WIDTH: gl.constexpr = TILE.width
-    address += 4 * (TILE.row_scales + PASS * TILE.pass_columns // TILE.scale_span)
+    address += 4 * (PASS * TILE.pass_columns // TILE.scale_span)
     column_scales = ()
     if TILE.scale_span == 1:
-        for first in gl.static_range(0, WIDTH, wgmma.CHUNK):
-            columns = gl.arange(0, wgmma.CHUNK, gl.SliceLayout(0, LAYOUT))
-            column_scales += (sm90.load_float_pairs(address + 4 * columns + 4 * first)[None, :],)
+        column_scales = _read_each_column(address, 0, KEPT_COLUMNS if TILE.keeps_column_scales else WIDTH, TILE)
     else:
         for span in gl.static_range(WIDTH // TILE.scale_span):
-            column_scales += (sm90.load_float(address + 4 * span),) * (TILE.scale_span // wgmma.CHUNK)
+            scale = sm90.load_float(address + 4 * (TILE.row_scales + span))
+            column_scales += (scale,) * (TILE.scale_span // wgmma.CHUNK)
     return column_scales
+
+
+@gluon.jit
+def _read_each_column(address: gl.tensor, FIRST: gl.constexpr, END: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+    columns, rows = gl.arange(0, wgmma.CHUNK, gl.SliceLayout(0, wgmma.layout(TILE.rows))), ()
+    for first in gl.static_range(FIRST, END, wgmma.CHUNK):
+        rows += (wgmma.load_for_columns(address + 4 * columns + 4 * (TILE.row_scales + first))[None, :],)
+    return rows
 
 
 @gluon.jit

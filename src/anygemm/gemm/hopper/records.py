@@ -214,9 +214,14 @@ class Tile:
     def takes_turns(self) -> bool:
         """Two warpgroups with one bank each would fall into step, and leave the tensor cores idle together.
 
-        With two scales to apply, the tensor cores are not the bound.
+        With two scales to load for each product, the tensor cores are not the bound.
         """
-        return self.is_scaled and self.warps == 8 and self.banks == 1 and not self.scales_in_turn
+        return self.is_scaled and self.warps == 8 and self.banks == 1 and (self.stacked or not self.scales_in_turn)
+
+    @property
+    def keeps_column_scales(self) -> bool:
+        """A scale for each column costs a third of shared memory's bandwidth, so stacked passes load them once."""
+        return self.stacked and self.scale_span == 1
 
     @property
     def stores_apart(self) -> bool:
@@ -363,6 +368,7 @@ class Output(NamedTuple):
     expert_stride: Any
     addend_expert_stride: Any
     alpha: Any
+    is_addend: Any  # 1 where staged stores add to what the output holds, in L2 or through `addend`.
     # Of `Gaps`, for staged stores:
     gap_period: Any
     gap_start: Any
@@ -378,3 +384,4 @@ class GatedOutput(NamedTuple):
     alpha: Any
     beta: Any
     clamp: Any
+    is_addend: None = None

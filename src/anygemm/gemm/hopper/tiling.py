@@ -30,6 +30,8 @@ BLOCK_TIMES = {
     Tile(128, 192): 0.508,
     Tile(128, 128, passes=2): 0.681,
 }
+_STACKED_TILE = Tile(128, 128, passes=2, stacked=True, scales_in_turn=True)  # For weights with a scale for each row.
+_STACKED_TIME = 0.63  # Beside `BLOCK_TIMES`, all of which such scales lengthen by about half.
 FP4_BLOCK_TIMES = {
     Tile(FP4_COLUMNS, 48, banks=3, swapped=True): 0.90,
     Tile(64, FP4_COLUMNS, scale_span=32): 0.40,
@@ -42,6 +44,7 @@ _STORE_TIME = 0.64 / 16384  # For each element of the last tile, whose store not
 _TURN_TIME = 0.045  # For every tile.
 _TILE_TIME = 0.594 / 16384  # For each element of every tile.
 _ODD_WIDTH = 1.12  # What that is multiplied by where the columns are no multiple of 128.
+_WAITING_PASS = 2  # And where the second pass of `_STACKED_TILE` waits until the first has been stored.
 _SPLIT_TIME = 0.43
 _EXCHANGE_TIME = 1.96 / 65536  # For each byte that a block receives.
 _HALF_TILE = 0.76  # Of a K block's time, where one of two warpgroups stands by.
@@ -66,6 +69,7 @@ class Demands(NamedTuple):
     can_swap: bool = True
     transposes: tuple[bool, bool] | None = None  # In BF16, whether each operand is contiguous across K.
     fp4: Fp4Scales | None = None
+    loads_terms: bool = False  # The epilogue loads a bias or an addend.
 
 
 class Tiling(NamedTuple):
@@ -147,6 +151,8 @@ def fitted_tiles(demands: Demands) -> dict[Tile, float]:
         tile = _fit_bf16(plain, demands, *demands.transposes) if demands.transposes else _fit_fp8(plain, demands)
         if tile and (demands.can_swap or not tile.swapped):
             fitted[tile] = time
+    if any(tile.scales_in_turn for tile in fitted) and not (demands.loads_terms or demands.is_crowded):
+        fitted[_STACKED_TILE] = _STACKED_TIME
     return fitted
 
 
@@ -208,7 +214,8 @@ def lay_out_memory(tiling: Tiling, demands: Demands, shared_memory: int) -> tupl
 
 def tile_overhead(tile: Tile) -> float:
     """The time of a tile beyond its K blocks."""
-    return _TURN_TIME + tile.height * tile.columns * _TILE_TIME * (_ODD_WIDTH if tile.columns % 128 else 1)
+    factor = _WAITING_PASS if tile.keeps_column_scales else _ODD_WIDTH if tile.columns % 128 else 1
+    return _TURN_TIME + tile.height * tile.columns * _TILE_TIME * factor
 
 
 def busy_share(tile: Tile, tokens: int, is_grouped: bool) -> float:

@@ -43,7 +43,7 @@ def add_products(
         promoted = ()
         for chunk in gl.static_range(len(totals)):
             common = sm90.load_float(commons + 4 * (chunk * wgmma.CHUNK // TILE.scale_span))
-            column_scales = gl.where(common < 0, sm90.load_float_pairs(fine + 4 * chunk * wgmma.CHUNK), common)
+            column_scales = gl.where(common < 0, wgmma.load_for_columns(fine + 4 * chunk * wgmma.CHUNK), common)
             promoted += (wgmma.promote(totals[chunk], bank[chunk] * row_scales, column_scales[None, :]),)
         totals = promoted
     return totals, bank
