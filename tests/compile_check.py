@@ -1,4 +1,4 @@
-"""Compile every kernel for every architecture with no GPU: `python tests/compile_check.py [PORTABLE TARGET ...]`.
+"""Compile each kernel's usual variants with no GPU: `python tests/compile_check.py [PORTABLE TARGET ...]`.
 
 Fails if one does not compile or fit its GPU's shared memory, or if a Hopper kernel spills a register.
 """
