@@ -178,6 +178,13 @@ def test_a_buffer_of_few_blocks_leaves_no_wave_nearly_empty(experts, blocks, n, 
     assert tiles / align(tiles, TARGETS["sm90"].sms) > 0.9
 
 
+@pytest.mark.parametrize(("experts", "n", "k"), [(8, 6144, 2048), (12, 7168, 3072), (32, 4096, 7168)])
+@pytest.mark.parametrize("rows", [14, 16, 20, 28, 32])
+def test_experts_that_wait_for_memory_get_no_narrow_tile_that_their_rows_would_overflow(experts, n, k, rows):
+    call = grouped_call("ends", experts, 128 * experts, n, k, expected_rows=rows, alignment=1)
+    assert call.constants["TILE"].tokens > 1.2 * rows
+
+
 @pytest.mark.parametrize("experts", [8, 32, 256])
 @pytest.mark.parametrize("rows", [4, 20, 96, 1024])
 def test_a_buffer_for_the_worst_case_stands_for_a_hint(experts, rows):
