@@ -31,7 +31,7 @@ _PAIRED_DEPTH = 2048  # The least K at which pairs pay for their shared loads al
 _DRIFTING_WAVES = 6  # The fewest at which blocks with uneven tiles are paired whatever K is.
 _PAIRED_TIME = 0.98  # Of a K block's time.
 _SWAPPED_TIME = 0.99  # Of the time to move the same bytes.
-_SPILL_TIME = 0.3  # What that gains with each further tile of an expert, whose block asks DRAM for nothing new.
+_OVERFLOW_TIME = 0.3  # Added to that for each further tile of an expert, whose block asks DRAM for nothing new.
 _BUSY_ROWS = 100  # Of an expert. With fewer, its products wait for memory.
 _SORTED_COLUMNS = 1536  # From here on, an eighth of a row's product outlasts writing the row and reading it again.
 _ACTIVATION_TIME = 2.5  # Of the launch that fusing saves, besides its traffic.
@@ -114,7 +114,7 @@ def _time(tile: Tile, block_time: float, load: Load, sms: int) -> float:
     computing = ceil_div(k, tile.depth) * block_time * share + tile_overhead(tile)
     moving = traffic(tile, rows, n, k, weights=busy) / (down * across * BYTES_PER_MICROSECOND)
     if tile.swapped:
-        moving *= _SWAPPED_TIME + (0 if tile.fp4 else _SPILL_TIME * (height - 1))
+        moving *= _SWAPPED_TIME + (0 if tile.fp4 else _OVERFLOW_TIME * (height - 1))
     deviation = 0 if is_padded else math.sqrt(busy * (variance + height**2 * max(1 - busy / experts, 0)))
     outcomes = [max(round(down + quantile * deviation), 1) for quantile in (_QUANTILES if deviation else (0,))]
     full_wave, total = overlapped(computing, sms * moving, _SHARPNESS), 0.0
