@@ -1,5 +1,7 @@
 """Block-scaled FP8 GEMM for any shape, GPU and Python: a pure-Python replacement for DeepGEMM."""
 
+import torch as _torch
+
 from anygemm import nn
 from anygemm.core.activations import SiTU, SwiGLU
 from anygemm.core.errors import AnygemmError, ArgumentError, KernelError, SlowPathError
@@ -22,6 +24,15 @@ from anygemm.quant.sharding import shard
 from anygemm.runtime.explanation import Explanation, explain
 
 __version__ = "0.1.0"
+
+# `torch.load` builds only the classes that it was told are safe. Saved files know them by these paths.
+_torch.serialization.add_safe_globals(
+    [
+        (Attended, "anygemm.indexer.attention.functions.Attended"),
+        (Permuted, "anygemm.experts.permutation.Permuted"),
+        (Quantized, "anygemm.core.formats.Quantized"),
+    ]
+)
 
 __all__ = [
     "AnygemmError",
