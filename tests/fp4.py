@@ -2,6 +2,7 @@
 
 import torch
 
+from anygemm.core.formats import with_count
 from oracle import exact_values, pack_scales
 
 FP4 = torch.float4_e2m1fn_x2
@@ -47,4 +48,5 @@ def stored(pair, scale_form, dtype=torch.uint8):
     elif scale_form != "float32":
         scales = pack_scales(scales.flatten(0, -2)).unflatten(0, scales.shape[:-1])
         scales = scales.contiguous() if scale_form == "row-major words" else scales
+        scales = with_count(scales, pair[1].shape[-1]) if scales.shape[-1] == 1 else scales
     return data, scales

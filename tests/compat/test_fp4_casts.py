@@ -26,10 +26,20 @@ def test_every_code_has_its_value_and_its_half_of_the_byte():
     assert torch.equal(compat.cast_back_from_fp4(data, scales), values)
 
 
-def test_ties_round_toward_zero_and_in_nvfp4_to_even():
+def test_ties_round_to_even():
     values = tensor([[*MIDPOINTS, 6]])
-    assert codes(compat.per_token_cast_to_fp4(values, use_ue8m0=True)[0]) == [list(range(8))]
+    assert codes(compat.per_token_cast_to_fp4(values, use_ue8m0=True)[0]) == [[0, 2, 2, 4, 4, 6, 6, 7]]
+    assert codes(compat.per_token_cast_to_fp4(-values, use_ue8m0=True)[0]) == [[0, 10, 10, 12, 12, 14, 14, 15]]
     assert codes(compat.per_token_cast_to_nvfp4(values)[0]) == [[0, 2, 2, 4, 4, 6, 6, 7]]
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_its_block(is_packed, value):
+    x = floats(2, 256)
+    x[0, 40] = value
+    is_spoilt = ~anygemm.dequantize(compat.per_token_cast_to_fp4(x, True, 32, is_packed)).isfinite()
+    assert is_spoilt.nonzero().tolist() == [[0, column] for column in range(32, 64)]
 
 
 def assert_nearest(restored, x, scales, block):

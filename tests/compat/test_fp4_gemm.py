@@ -26,14 +26,6 @@ def test_the_casts_feed_the_gemm(device, gran_k, use_ue8m0, is_packed):
         assert_plain_product(d, values[0] / 2, values[1], addend)
 
 
-@pytest.mark.parametrize(("gran_k", "recipes"), [(32, {}), (128, {"recipe": (1, 1, 128)})])
-def test_one_word_means_blocks_of_32_unless_the_recipe_says_128(gran_k, recipes):
-    a, d = random_pair((5, 128), (1, 128), "cpu"), torch.empty(5, 8)
-    b = compat.per_token_cast_to_fp4(random_values((8, 128), "cpu") / 64, True, gran_k, True)
-    compat.fp8_fp4_gemm_nt(a, b, d, **recipes)
-    assert_plain_product(d, exact_values(a, (1, 128)), compat.cast_back_from_fp4(*b, gran_k, True))
-
-
 @pytest.mark.parametrize("order", ["nt", "nn", "tn", "tt"])
 @pytest.mark.parametrize("is_k_major", [True, False])
 def test_codes_are_paired_along_the_contiguous_axis(device, order, is_k_major):

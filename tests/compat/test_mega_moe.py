@@ -187,7 +187,7 @@ def test_the_result_and_the_statistics(ranks, form, size):
     ranks.run(serve, form, {"strict": True}, {}, size=size)
 
 
-@pytest.mark.parametrize("form", ["vllm fp8", "mxfp8"])
+@pytest.mark.parametrize("form", ["vllm fp8", "vllm mxfp4", "mxfp8"])
 def test_the_narrowest_experts(ranks, form):
     ranks.run(serve, form, {}, {"intermediate": 128}, size=2)
 

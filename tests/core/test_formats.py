@@ -20,7 +20,7 @@ def view(*shape, dtype=torch.float32):
         ((7, 96), view(1, 2), (128, 64)),
         ((300, 300), view(1, 1), (WHOLE_AXIS, WHOLE_AXIS)),
         ((300, 300), view(), (WHOLE_AXIS, WHOLE_AXIS)),
-        ((2, 128), view(2, 1, dtype=torch.int32), (1, 128)),
+        ((2, 384), view(2, 1, dtype=torch.int32), (1, 128)),
         ((2, 256), view(2, 2, dtype=torch.int32), (1, 32)),
         ((2, 1152), view(2, 3, dtype=torch.int32), (1, 128)),
     ],

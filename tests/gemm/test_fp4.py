@@ -87,7 +87,7 @@ def test_any_scales(device, spread):
 def test_other_blocks(device, blocks):
     check_linear(device, 6, 70, 288, "fractions", blocks=blocks)
     if blocks[1][0] == 1:
-        check_linear(device, 6, 70, 288, form="words", blocks=blocks)
+        check_linear(device, 6, 70, 288, form="e8m0" if blocks[1][1] == 16 else "words", blocks=blocks)
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ def test_every_shard_holds_its_slice_exactly(shares, world_size, others, block, 
         ((4096, 256), 0, 2, (4, 2)),
         ((16, 200, 200), 0, 1, (2, 2, 2)),
         ((0, 256), 0, 2, (0, 2)),
+        ((0, 256), 0, 2**62, (0, 2)),
         ((0, 768), 1, 1, (0, 3)),
     ],
 )
@@ -107,6 +108,15 @@ def test_it_traces_as_one_graph():
     assert all(map(same_bits, *results))
 
 
+@pytest.mark.compiler
+def test_inductor_takes_fp4_and_ue8m0():
+    weight = anygemm.quantize(torch.linspace(-9, 9, 512).view(4, 128), dtype=torch.float4_e2m1fn_x2)
+    results = [shard(weight, 1, 2, dim=-1) for shard in (torch.compile(anygemm.shard, fullgraph=True), anygemm.shard)]
+    for compiled, eager in zip(*results, strict=True):
+        assert compiled.dtype == eager.dtype
+        assert torch.equal(compiled.view(torch.uint8), eager.view(torch.uint8))
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -119,6 +129,7 @@ def test_it_traces_as_one_graph():
         ({"dim": None}, "dim to be an axis"),
         ({"parts": 5}, "parts to be a count that divides the 768"),
         ({"parts": 0}, "parts to be a count"),
+        ({"parts": 2**62}, "parts to be a count that divides the 768"),
         ({"parts": (512, 128)}, "lengths that add up to it"),
         ({"parts": (384.0, 384)}, "each of parts to be an integer"),
         ({"weight": torch.ones(8, 8)}, "weight to be a pair"),

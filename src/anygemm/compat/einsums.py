@@ -54,7 +54,7 @@ def fp8_einsum(
     b: Pair,
     d: torch.Tensor,
     c: torch.Tensor | None = None,
-    recipe: Recipe | None = (1, 128, 128),
+    recipe: Recipe | None = None,
     epilogue: None = None,
     use_128x4_sfd_layout: bool = False,
 ) -> None:
@@ -63,7 +63,7 @@ def fp8_einsum(
     Args:
         expr: "bhr,hdr->bhd", "bhd,hdr->bhr" or "bhd,bhr->hdr". Only the first needs no transposing copy.
         d: A tensor. A pair, which asks for a quantised result, is refused.
-        recipe: The scale blocks along a's own axis, b's own axis and the summed one. None takes them from the shapes.
+        recipe: The scale blocks along a's own axis, b's own axis and the summed one. By default as in `fp8_gemm_nt`.
         use_128x4_sfd_layout: Must be False.
     """
     name = "fp8_einsum"

@@ -9,18 +9,29 @@ from anygemm.compat.casts import SMALLEST_AMAX
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.recipes import check_granularity
 from anygemm.compat.ue4m3 import SMALLEST_UE4M3, cast_to_ue4m3, pack_ue4m3_to_int
-from anygemm.compat.ue8m0 import ceil_to_ue8m0, pack_ue8m0_to_int, unpack_ue8m0_from_int
+from anygemm.compat.ue8m0 import pack_exponents, unpack_ue8m0_from_int
 from anygemm.core.checks import check_flag, is_number
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FLOAT_DTYPES, FP4_DTYPES, FP4_MAX, PACKED_UE8M0, SCALES_PER_WORD
+from anygemm.core.formats import (
+    FLOAT_DTYPES,
+    FP4_DTYPES,
+    FP4_MAX,
+    MAX_AMBIGUOUS_K,
+    NVFP4_BLOCK,
+    PACKED_UE8M0,
+    SCALES_PER_WORD,
+    check_word_count,
+    with_count,
+)
 from anygemm.core.integers import ceil_div
 from anygemm.quant import e2m1
+from anygemm.quant.reference import round_up_to_power_of_two
 
 
 def per_token_cast_to_fp4(
     x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `per_token_cast_to_fp8`, with scales of `max(amax, 1e-4) / 6`. Ties round toward zero."""
+    """As `per_token_cast_to_fp8`, with scales of `max(amax, 1e-4) / 6`. Ties round to even."""
     name = "per_token_cast_to_fp4"
     blocks = _blocks(name, x, gran_k)
     check_flag(name, "use_ue8m0", use_ue8m0)
@@ -29,11 +40,13 @@ def per_token_cast_to_fp4(
     largest = blocks.abs().amax(-1).clamp(min=SMALLEST_AMAX)
     scales = largest / torch.full_like(largest, FP4_MAX)  # Exact on a GPU too, unlike `/ 6`.
     if use_ue8m0:
-        scales = ceil_to_ue8m0(scales)
-    data = _encode(blocks * scales.reciprocal()[..., None], x.shape[-1], ties_to_even=False)
-    if use_packed_ue8m0:
-        scales = pack_ue8m0_to_int(pad(scales, (0, -scales.shape[-1] % SCALES_PER_WORD), value=1.0))
-    return data, scales.contiguous()
+        scales = round_up_to_power_of_two(scales)
+    data = _encode(blocks * scales.reciprocal()[..., None], x.shape[-1])
+    if not use_packed_ue8m0:
+        return data, scales.contiguous()
+    count = scales.shape[-1]
+    words = pack_exponents(pad(scales, (0, -count % SCALES_PER_WORD), value=1.0))
+    return data, with_count(words, count) if gran_k == 128 and 0 < x.shape[-1] <= MAX_AMBIGUOUS_K else words
 
 
 def per_token_cast_to_nvfp4(
@@ -52,12 +65,15 @@ def per_token_cast_to_nvfp4(
     blocks = _blocks(name, x, gran_k)
     is_packed = check_flag(name, "use_packed_e4m3", use_packed_e4m3)
     is_packed |= check_flag(name, "use_packed_ue4m3", use_packed_ue4m3)
+    if is_packed and gran_k != NVFP4_BLOCK:
+        expected = f"be {NVFP4_BLOCK} unless the scales stay FP32, as a GEMM would take other words for exponents"
+        raise bad_argument(name, "gran_k", expected, gran_k)
     outer = 1.0 if global_scale is None else global_scale
     if not (is_number(outer) and 0 < outer < math.inf):
         raise bad_argument(name, "global_scale", "be None or a positive, finite number", repr(global_scale))
     wanted = blocks.abs().amax(-1) * (1 / FP4_MAX) * (1 / outer)
     scales = cast_to_ue4m3(wanted.clamp(min=SMALLEST_UE4M3))
-    data = _encode(blocks / (scales * outer)[..., None], x.shape[-1], ties_to_even=True)
+    data = _encode(blocks / (scales * outer)[..., None], x.shape[-1])
     return data, pack_ue4m3_to_int(scales) if is_packed else scales.contiguous()
 
 
@@ -73,6 +89,7 @@ def cast_back_from_fp4(
     shape = [*packed.shape[:-1], ceil_div(length, block * (SCALES_PER_WORD if is_packed else 1))]
     if list(sf.shape) != shape:
         raise bad_argument(name, "sf", f"have shape {shape} for rows of {length} in blocks of {block}", list(sf.shape))
+    check_word_count(name, "sf", sf.dtype, sf.stride(), length, block)
     scales = unpack_ue8m0_from_int(sf) if is_packed else sf
     return e2m1.decode(packed).float() * scales.repeat_interleave(block, -1)[..., :length]
 
@@ -95,5 +112,5 @@ def _blocks(operation: str, x: torch.Tensor, gran_k: int) -> torch.Tensor:
     return torch.unflatten(pad(x.detach().float(), (0, count * block - length)), -1, (count, block))
 
 
-def _encode(blocks: torch.Tensor, length: int, ties_to_even: bool) -> torch.Tensor:
-    return e2m1.encode(blocks.flatten(-2)[..., :length], ties_to_even).view(torch.int8)
+def _encode(blocks: torch.Tensor, length: int) -> torch.Tensor:
+    return e2m1.encode(blocks.flatten(-2)[..., :length]).view(torch.int8)

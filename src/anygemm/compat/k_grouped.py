@@ -20,6 +20,7 @@ from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
 from anygemm.core.checks import check_count, check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
+    BLOCKS,
     FP4_DTYPES,
     FP8,
     PACKED_UE8M0,
@@ -29,6 +30,7 @@ from anygemm.core.formats import (
     check_dtype,
     check_formats,
     check_output,
+    refuse_nvfp4_bytes,
     split_pair,
     value_shape,
 )
@@ -207,6 +209,8 @@ def _describe_pair(
     operation: str, name: str, data: View, scales: View, block: Block, rows: int, depths: Depths, least_depth: int
 ) -> Operand:
     """With K last. Only the device knows how many scale blocks the groups have, so their count is held to bounds."""
+    if data.dtype in FP4_DTYPES:
+        refuse_nvfp4_bytes(operation, f"the scales of {name}", scales.dtype, block[1], block[1])
     data, scales = check_formats(operation, name, data, scales)
     given = f"shape {list(scales.shape)}"
     if scales.ndim != 2:
@@ -228,6 +232,11 @@ def _describe_pair(
     if scales.shape[0] != ceil_div(rows, block[0]) or not least <= scales.shape[1] <= most:
         counts = f"{ceil_div(rows, block[0])} across K and {least} to {most} along it"
         raise bad_argument(operation, f"the scales of {name}", f"number {counts}, for blocks of {list(block)}", given)
+    if scales.dtype != PACKED_UE8M0 and depths.alignment % span == 0:  # No group then rounds its count up.
+        needed = align(k, depths.alignment) // span
+        if scales.shape[1] > needed and any(scales.shape[1] == ceil_div(k, finer) for finer in BLOCKS):
+            expected = f"number {needed} along K for blocks of {span}, or come with the recipe of their finer blocks"
+            raise bad_argument(operation, f"the scales of {name}", expected, given)
     return Operand(data, scales, block)
 
 

@@ -8,7 +8,7 @@ from anygemm.compat.checks import check_tensor
 from anygemm.compat.recipes import check_granularity
 from anygemm.compat.runs import lay_out_runs
 from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
-from anygemm.compat.ue8m0 import pack_ue8m0_to_int
+from anygemm.compat.ue8m0 import can_check, check_powers, pack_exponents
 from anygemm.core.checks import check_count, check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import INDEX_DTYPES, PACKED_UE8M0, SCALES_PER_WORD
@@ -30,6 +30,8 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     ks: Sequence[int] | None = None,
 ) -> torch.Tensor:
     """Pack the exponents of each group's rows of FP32 powers of two, four rows to one of int32. The rest is zeros.
+
+    Other numbers in a group's rows fare as in `pack_ue8m0_to_int`.
 
     Args:
         sf: [rows, mn], where the groups follow each other with a row for each `gran_k` of their K.
@@ -66,7 +68,9 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     firsts = counts.cumsum(0) - counts
     rows, is_live, _ = lay_out_runs(firsts, counts, SCALES_PER_WORD, words * SCALES_PER_WORD, sf.shape[0])
     spread = sf.detach()[rows].where(is_live[:, None], 0.0)
-    return pack_ue8m0_to_int(spread.T).T.contiguous()
+    if can_check(spread):
+        check_powers(_NAME, "sf", spread)
+    return pack_exponents(spread.T).T.contiguous()
 
 
 def _count_words(

@@ -4,13 +4,29 @@ import torch
 
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.recipes import Recipe, check_block, split_recipe, stored_block
-from anygemm.compat.ue8m0 import pack_ue8m0_to_int
+from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
+from anygemm.compat.ue8m0 import can_check, check_powers, pack_exponents
 from anygemm.compat.words import join_words
 from anygemm.core.checks import check_count, check_flag, is_integer
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import MX_BLOCK, PACKED_UE8M0, SCALE_DTYPES, SCALES_PER_WORD, UE8M0
+from anygemm.core.formats import (
+    INDEX_DTYPES,
+    MAX_AMBIGUOUS_K,
+    MX_BLOCK,
+    PACKED_UE8M0,
+    SCALE_DTYPES,
+    SCALES_PER_WORD,
+    UE8M0,
+    check_word_count,
+    has_tma_columns,
+    is_single_word,
+    refuse_nvfp4_bytes,
+    stated_count,
+    with_count,
+)
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import ALIGNMENT, row_major
+from anygemm.quant.narrow_floats import reinterpret, to_bits
 
 
 def get_tma_aligned_size(x: int, element_size: int) -> int:
@@ -23,6 +39,14 @@ def get_tma_aligned_size(x: int, element_size: int) -> int:
 def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
     """The same [..., mn, n] scales in contiguous columns padded to 16 bytes: `sf` itself if it has those strides."""
     check_tensor("get_mn_major_tma_aligned_tensor", "sf", sf, SCALE_DTYPES, min_ndim=2)
+    columns, strides = to_tma_columns(sf), sf.stride()
+    if is_single_word(sf.dtype, sf.shape) and (stated_count(sf.dtype, strides) or not has_tma_columns(strides)):
+        # DeepGEMM's stride along K would state blocks of 128, so the word keeps its own.
+        return columns.as_strided(sf.shape, (*columns.stride()[:-1], strides[-1]))
+    return columns
+
+
+def to_tma_columns(sf: torch.Tensor) -> torch.Tensor:
     *groups, mn, n = sf.shape
     column = align(mn, ALIGNMENT // sf.element_size())
     strides = (*row_major((*groups, n * column))[:-1], 1, column) if groups else (1, column)
@@ -39,10 +63,12 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(
 ) -> torch.Tensor:
     """Pack FP32 powers of two as `pack_ue8m0_to_int` does, in the layout of `get_mn_major_tma_aligned_tensor`.
 
-    `psum_layout` tells DeepGEMM which rows are padding. It is not needed here, where padding may hold anything.
+    `psum_layout` has the ends of the groups of rows. Rows of no group may hold anything.
     """
-    check_tensor("get_mn_major_tma_aligned_packed_ue8m0_tensor", "sf", sf, (torch.float32,), min_ndim=2)
-    return get_mn_major_tma_aligned_tensor(pack_ue8m0_to_int(sf))
+    name = "get_mn_major_tma_aligned_packed_ue8m0_tensor"
+    check_tensor(name, "sf", sf, (torch.float32,), min_ndim=2)
+    words, count = to_tma_columns(_pack_rows(name, sf, psum_layout)), sf.shape[-1]
+    return with_count(words, count) if 1 < count <= SCALES_PER_WORD else words  # Their block need not be 128.
 
 
 def transform_sf_into_required_layout(
@@ -57,13 +83,14 @@ def transform_sf_into_required_layout(
 ) -> torch.Tensor:
     """Check the scales of a [num_groups, mn, k] or [mn, k] operand, and make them column-major if they are per row.
 
-    Exponents in blocks of 1x32 are also packed into words, which is the fastest form for MXFP4. Block scales are
-    returned as they are, and on no GPU is an FP32 scale rounded or packed, so `disable_ue8m0_cast` and `psum_layout`
-    have no effect. `recipe` is `(gran_m, gran_n, gran_k)` with `is_sfa`, or `(gran_mn, gran_k)` without.
+    Exponents in blocks of 1x32 are also packed into words, which is the fastest form for MXFP4. On Blackwell so are
+    FP32 scales in those blocks, as by `get_mn_major_tma_aligned_packed_ue8m0_tensor`, unless `disable_ue8m0_cast`.
+    Block scales are returned as they are.
+
+    `recipe` is `(gran_m, gran_n, gran_k)` with `is_sfa`, or `(gran_mn, gran_k)` without.
     """
     name = "transform_sf_into_required_layout"
     check_tensor(name, "sf", sf, (*SCALE_DTYPES, torch.uint8), min_ndim=2)
-    sf = sf.view(UE8M0) if sf.dtype == torch.uint8 else sf
     mn, k = check_count(name, "mn", mn), check_count(name, "k", k)
     groups = [] if num_groups is None else [check_count(name, "num_groups", num_groups)]
     if is_sfa is None:
@@ -76,8 +103,37 @@ def transform_sf_into_required_layout(
     if list(sf.shape) != shape:
         expected = f"have shape {shape} for data of shape {[*groups, mn, k]} in blocks of {[rows, depth]}"
         raise bad_argument(name, "sf", expected, f"shape {list(sf.shape)}")
-    if sf.dtype == UE8M0 and (rows, depth) == (1, MX_BLOCK):
+    check_word_count(name, "sf", sf.dtype, sf.stride(), k, depth)
+    if sf.dtype == torch.uint8:
+        refuse_nvfp4_bytes(name, "sf", sf.dtype, depth, depth)
+        sf = reinterpret(sf, UE8M0)
+    if rows != 1:
+        return sf
+    if depth == MX_BLOCK and sf.dtype == UE8M0:
         if shape[-1] <= SCALES_PER_WORD:
-            return sf  # The shape of a single word would not tell its block.
-        sf = join_words(sf.view(torch.uint8))
-    return get_mn_major_tma_aligned_tensor(sf) if rows == 1 else sf
+            return sf  # Unlike a single word, they state their block in any layout.
+        sf = join_words(to_bits(sf))
+    elif depth == MX_BLOCK and sf.dtype == torch.float32 and not disable_ue8m0_cast and is_blackwell(sf.device):
+        sf = _pack_rows(name, sf, psum_layout)
+    sf = to_tma_columns(sf)
+    is_ambiguous = is_single_word(sf.dtype, sf.shape) and k <= MAX_AMBIGUOUS_K
+    return with_count(sf, ceil_div(k, depth)) if is_ambiguous and depth != 128 else sf
+
+
+def is_blackwell(device: torch.device) -> bool:
+    """Clients choose their formats by the GPU, and there expect words."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_properties(device).major in (10, 12)
+
+
+def _pack_rows(operation: str, sf: torch.Tensor, psum_layout: torch.Tensor | None) -> torch.Tensor:
+    if psum_layout is not None:
+        check_tensor(operation, "psum_layout", psum_layout, INDEX_DTYPES, min_ndim=1)
+    if can_check(sf) and psum_layout is None:
+        check_powers(operation, "sf", sf)
+    elif can_check(sf) and psum_layout is not None and sf.shape[:-2].numel() == 1:  # It describes one matrix.
+        first, alignment = 0, get_mk_alignment_for_contiguous_layout()
+        for end in psum_layout.flatten().clamp(min=0).tolist():
+            check_powers(operation, "sf", sf[..., first:end, :])
+            first = align(end, alignment)
+    return pack_exponents(sf)

@@ -3,7 +3,7 @@
 import torch
 
 from anygemm.compat.checks import check_tensor
-from anygemm.compat.scale_layouts import get_mn_major_tma_aligned_tensor
+from anygemm.compat.scale_layouts import to_tma_columns
 from anygemm.compat.words import join_words, split_words
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FLOAT_DTYPES, FP8, FP8_MAX
@@ -38,7 +38,7 @@ def transform_ue4m3_sf_into_required_layout(sf: torch.Tensor, mn: int) -> torch.
     check_tensor(name, "sf", sf, (*FLOAT_DTYPES, FP8), min_ndim=2)
     if sf.shape[-2] != mn:
         raise bad_argument(name, "sf", f"have mn = {mn!r} rows", f"shape {list(sf.shape)}")
-    return get_mn_major_tma_aligned_tensor(pack_ue4m3_to_int(sf))
+    return to_tma_columns(pack_ue4m3_to_int(sf))
 
 
 def _as_e4m3(x: torch.Tensor) -> torch.Tensor:

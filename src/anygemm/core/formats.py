@@ -8,7 +8,7 @@ import torch
 from anygemm.core.checks import is_number
 from anygemm.core.errors import bad_argument
 from anygemm.core.integers import ceil_div
-from anygemm.core.views import View
+from anygemm.core.views import ALIGNMENT, View
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -17,6 +17,7 @@ FP4_MAX = 6.0
 FP4_DTYPES = (FP4, torch.int8, torch.uint8)
 FP4_PAIRS = torch.uint8  # How plans see FP4 data: two E2M1 codes a byte along K, the even one in the low half.
 MX_BLOCK = 32
+NVFP4_BLOCK = 16
 UE8M0 = torch.float8_e8m0fnu
 PACKED_UE8M0 = torch.int32
 SCALES_PER_WORD = 4
@@ -27,6 +28,11 @@ SCALE_DTYPES = (torch.float32, UE8M0, PACKED_UE8M0)
 BLOCKS = (128, 64, 32, 16, 8, 4, 2, 1)
 WHOLE_AXIS = 1 << 31  # The block of a single scale that covers an axis longer than 128.
 MAX_LENGTH = (1 << 31) - (1 << 16)  # Coordinates are 32-bit, and a tile may reach past the end.
+
+# Up to this K, a row of packed scales is a single word under several blocks, so its shape does not give the block.
+MAX_AMBIGUOUS_K = 256
+# Such a word's stride along K addresses nothing. Where we pack one, we set it to this plus the word's count of scales.
+_COUNTED_STRIDE = 1 << 24
 
 
 class Quantized(NamedTuple):
@@ -126,6 +132,7 @@ def describe_operand(
     operation: str, name: str, data: View, scales: View, block: tuple[int, ...] | None = None
 ) -> Operand:
     """Check a pair, and take its blocks from the shape of its scales unless `block` gives them."""
+    stored = scales
     data, scales = check_formats(operation, name, data, scales)
     if data.ndim == 0:
         raise bad_argument(operation, f"the data of {name}", "have at least 1 dimension", "a scalar")
@@ -139,17 +146,87 @@ def describe_operand(
     values = value_shape(data)
     if block is None:
         block = tuple(map(_infer_block, values, scales.shape, packing))
-        if data.dtype == FP4_PAIRS and ceil_div(values[-1], MX_BLOCK * packing[-1]) == scales.shape[-1]:
-            block = (*block[:-1], MX_BLOCK)  # One word fits several blocks.
         if not all(block):
             expected = f"split its shape {list(values)} into blocks of a power of two up to 128, or be one per axis"
             raise bad_argument(operation, f"the scales of {name}", expected, given)
+        if is_single_word(scales.dtype, scales.shape) and 1 < values[-1] <= MAX_AMBIGUOUS_K and data.numel:
+            block = (*block[:-1], _block_of_word(operation, name, data, stored))
+        elif data.dtype == FP4_PAIRS and ceil_div(values[-1], MX_BLOCK * packing[-1]) == scales.shape[-1]:
+            block = (*block[:-1], MX_BLOCK)  # As good as a larger one, and the tuned path.
     else:
         shape = [ceil_div(n, b * p) for n, b, p in zip(values, block, packing, strict=True)]
         if list(scales.shape) != shape:
             expected = f"have shape {shape} for data of shape {list(values)} in blocks of {list(block)}"
             raise bad_argument(operation, f"the scales of {name}", expected, given)
+        check_word_count(operation, f"the scales of {name}", stored.dtype, stored.strides, values[-1], block[-1])
+    if data.dtype == FP4_PAIRS and data.numel:
+        refuse_nvfp4_bytes(operation, f"the scales of {name}", stored.dtype, values[-1], block[-1])
+    if stated_count(scales.dtype, scales.strides):
+        scales = scales._replace(strides=(*scales.strides[:-1], 1))
     return Operand(data, scales, block)
+
+
+def could_be_nvfp4(scale_dtype: torch.dtype, k: int, depth: int) -> bool:
+    """Whether FP4's scales, in blocks of `depth`, are integers that may hold E4M3 numbers as well as exponents."""
+    return scale_dtype in (torch.uint8, PACKED_UE8M0) and min(k, depth) == NVFP4_BLOCK
+
+
+def refuse_nvfp4_bytes(operation: str, name: str, scale_dtype: torch.dtype, k: int, depth: int) -> None:
+    if could_be_nvfp4(scale_dtype, k, depth):
+        expected = (
+            "state their format, as one byte for every 16 FP4 values may be NVFP4's E4M3 or an exponent: view"
+            f" exponents as {UE8M0}; view E4M3 as {FP8}, convert it to FP32 and multiply it by the global scale"
+        )
+        raise bad_argument(operation, name, expected, scale_dtype)
+
+
+def is_single_word(scale_dtype: torch.dtype, shape: Sequence[int]) -> bool:
+    return scale_dtype == PACKED_UE8M0 and shape[-1] == 1
+
+
+def counted_strides(strides: Sequence[int], count: int) -> tuple[int, ...]:
+    """For rows of a single word: the strides that also state how many of its bytes are scales."""
+    return (*strides[:-1], _COUNTED_STRIDE + count)
+
+
+def with_count(words: torch.Tensor, count: int) -> torch.Tensor:
+    return words.as_strided(words.shape, counted_strides(words.stride(), count))
+
+
+def stated_count(scale_dtype: torch.dtype, strides: Sequence[int]) -> int:
+    """The count of `counted_strides`, or 0."""
+    count = strides[-1] - _COUNTED_STRIDE if scale_dtype == PACKED_UE8M0 and strides else 0
+    return count if 0 < count <= SCALES_PER_WORD else 0
+
+
+def has_tma_columns(strides: Sequence[int]) -> bool:
+    """Whether words lie as DeepGEMM requires: in columns that are a multiple of 16 bytes apart."""
+    return len(strides) > 1 and strides[-1] > 0 and strides[-1] * PACKED_UE8M0.itemsize % ALIGNMENT == 0
+
+
+def check_word_count(
+    operation: str, name: str, scale_dtype: torch.dtype, strides: Sequence[int], k: int, depth: int
+) -> None:
+    """Refuse to read a word's padding as scales."""
+    if 0 < (count := stated_count(scale_dtype, strides)) < ceil_div(k, depth) <= SCALES_PER_WORD:
+        expected = f"be {ceil_div(k, depth)} in each row, for {k} values in blocks of {depth}"
+        raise bad_argument(operation, name, expected, f"a word that was packed from {count}")
+
+
+def _block_of_word(operation: str, name: str, data: View, word: View) -> int:
+    """The block along K that a single word's stride states: DeepGEMM's default of 128, or for FP4 MXFP4's too."""
+    k, is_fp4 = value_shape(data)[-1], data.dtype == FP4_PAIRS
+    if count := stated_count(word.dtype, word.strides):
+        for block in (MX_BLOCK, 128) if is_fp4 else (128,):  # Any other count may include the caller's padding.
+            if ceil_div(k, block) == count:
+                return block
+    elif has_tma_columns(word.strides) and not (is_fp4 and k <= MX_BLOCK * SCALES_PER_WORD):
+        return 128
+    expected = (
+        f"state their block, as one packed word fits several at K = {k}: give DeepGEMM's functions a recipe, or pass"
+        f" the scales unpacked, in FP32 or {UE8M0}, as `compat.unpack_ue8m0_from_int(scales)[..., :blocks]` does"
+    )
+    raise bad_argument(operation, f"the scales of {name}", expected, f"{word.dtype} of shape {list(word.shape)}")
 
 
 def _infer_block(length: int, count: int, packing: int) -> int:

@@ -3,7 +3,16 @@
 import torch
 
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FP4_DTYPES, MX_BLOCK, PACKED_UE8M0, SCALES_PER_WORD, UE8M0, value_shape
+from anygemm.core.formats import (
+    FP4_DTYPES,
+    MX_BLOCK,
+    PACKED_UE8M0,
+    SCALES_PER_WORD,
+    UE8M0,
+    check_word_count,
+    refuse_nvfp4_bytes,
+    value_shape,
+)
 from anygemm.core.integers import ceil_div
 from anygemm.core.views import View
 from anygemm.runtime.plan import Plan
@@ -29,10 +38,13 @@ def describe_words(plan: Plan, name: str, data: View, scales: View) -> View:
     # FP8 with a last axis of one word means blocks of 128 everywhere else, so it must not pass for MX.
     word_shapes = (vectors, (*vectors, 1)) if is_fp4(data) else (vectors,)
     if scales.dtype == PACKED_UE8M0 and scales.shape in word_shapes:
+        check_word_count(operation, f"the scales of {name}", scales.dtype, scales.strides, head_size, MX_BLOCK)
         return scales._replace(shape=vectors, strides=scales.strides[: len(vectors)])
     if scales.dtype not in (UE8M0, torch.uint8) or scales.shape != blocks:
         expected = f"be MX scales: int32 of shape {list(vectors)}, or UE8M0 of shape {list(blocks)}"
         raise bad_argument(operation, f"the scales of {name}", expected, f"{scales.dtype} of {list(scales.shape)}")
+    if is_fp4(data):
+        refuse_nvfp4_bytes(operation, f"the scales of {name}", scales.dtype, head_size, MX_BLOCK)
     if scales.numel and (words := scales.as_words()):
         return words._replace(shape=vectors, strides=words.strides[:-1])
     words = plan.allocate(vectors, PACKED_UE8M0)

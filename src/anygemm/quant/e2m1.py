@@ -6,13 +6,13 @@ _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _SIGN = 8
 
 
-def encode(values: torch.Tensor, ties_to_even: bool = True) -> torch.Tensor:
-    """A code counts the midpoints below its value. A table to search would have to be copied from the host."""
+def encode(values: torch.Tensor) -> torch.Tensor:
+    """Ties round to even. A code counts the midpoints below its value: a table would need a copy from the host."""
     size = values.abs()
     codes = torch.zeros_like(values, dtype=torch.uint8)
     for code in range(1, len(_MAGNITUDES)):
         midpoint = (_MAGNITUDES[code - 1] + _MAGNITUDES[code]) / 2
-        codes = codes + (size >= midpoint if ties_to_even and code % 2 == 0 else size > midpoint)
+        codes = codes + (size >= midpoint if code % 2 == 0 else size > midpoint)
     return _join(torch.where((values < 0) & (codes > 0), codes + _SIGN, codes))
 
 

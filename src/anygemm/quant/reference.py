@@ -46,12 +46,12 @@ def decode(data: torch.Tensor) -> torch.Tensor:
 
 def decode_scales(scales: torch.Tensor) -> torch.Tensor:
     """In FP32, with four for each packed word."""
-    return (unpack_words(scales) if scales.dtype == PACKED_UE8M0 else scales).float()
+    return (word_bytes(scales).view(UE8M0) if scales.dtype == PACKED_UE8M0 else scales).float()
 
 
-def unpack_words(words: torch.Tensor) -> torch.Tensor:
+def word_bytes(words: torch.Tensor) -> torch.Tensor:
     codes = torch.stack([words >> shift & 0xFF for shift in (0, 8, 16, 24)], dim=-1)
-    return codes.flatten(-2).to(torch.uint8).view(UE8M0)
+    return codes.flatten(-2).to(torch.uint8)
 
 
 def widen_scales(scales: torch.Tensor, out: torch.Tensor) -> None:

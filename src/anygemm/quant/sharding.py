@@ -1,5 +1,6 @@
 """`shard`: one rank's part of a quantised weight, in plain PyTorch."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -8,16 +9,22 @@ from anygemm.core.checks import check_count, is_integer
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     BLOCKS,
+    MAX_AMBIGUOUS_K,
     PACKED_UE8M0,
+    UE8M0,
     Pair,
     Quantized,
     check_dense,
+    could_be_nvfp4,
     describe_operand,
+    is_single_word,
     split_pair,
+    with_count,
 )
 from anygemm.core.integers import ceil_div
 from anygemm.core.views import View
-from anygemm.quant.reference import unpack_words
+from anygemm.quant.narrow_floats import reinterpret, to_bits
+from anygemm.quant.reference import word_bytes
 
 
 def shard(weight: Pair, rank: int, world_size: int, *, dim: int, parts: int | Sequence[int] = 1) -> Quantized:
@@ -34,7 +41,8 @@ def shard(weight: Pair, rank: int, world_size: int, *, dim: int, parts: int | Se
             split by itself, so 2 gives a rank its gate rows and then its up rows.
 
     Returns:
-        A contiguous copy. Packed scales that are split along K come back as `float8_e8m0fnu`.
+        A contiguous copy. Scales come back as `float8_e8m0fnu` if they are packed and split along K, or are uint8
+        and would pass for NVFP4's.
     """
     data, scales = split_pair("shard", "weight", weight)
     operand = describe_operand("shard", "weight", _metadata("data", data), _metadata("scales", scales))
@@ -51,18 +59,25 @@ def shard(weight: Pair, rank: int, world_size: int, *, dim: int, parts: int | Se
         expected = "leave each part an even number of FP4 values, as a byte holds two"
         raise bad_argument("shard", "world_size", expected, f"lengths {[length for _, length in slices]}")
 
-    pieces = [_bits(data).narrow(dim, start // packing, length // packing) for start, length in slices]
-    data = torch.cat(pieces, dim).contiguous().view(data.dtype)
+    codes = to_bits(data.detach())
+    pieces = [codes.narrow(dim, start // packing, length // packing) for start, length in slices]
+    data = reinterpret(torch.cat(pieces, dim).contiguous(), data.dtype)
+    scales, dtype = to_bits(scales.detach()), scales.dtype
     scales = scales.reshape((1,) * data.ndim) if scales.numel() == 1 else scales
     if scales.dtype == PACKED_UE8M0 and dim == data.ndim - 1:
-        scales = unpack_words(scales)  # The shape of packed scales cannot state a fine block along a short K.
+        scales, dtype = word_bytes(scales), UE8M0  # The shape of words cannot state a fine block along a short K.
+    step = block[dim] if keeps_block else finer_block(block[dim], [length for _, length in slices])
     if keeps_block:
         kept = torch.arange(ceil_div(data.shape[dim] * packing, block[dim]), device=data.device)
     else:
-        step = finer_block(block[dim], [length for _, length in slices])
         firsts = [torch.arange(start, start + length, step, device=data.device) for start, length in slices]
         kept = torch.cat(firsts) // block[dim]
-    return Quantized(data, _bits(scales).index_select(dim, kept).contiguous().view(scales.dtype))
+    scales = scales.index_select(dim, kept).contiguous()
+    k, depth = (data.shape[-1] * packing, step) if dim == data.ndim - 1 else (shape[-1], block[-1])
+    if is_single_word(dtype, scales.shape) and k <= MAX_AMBIGUOUS_K:
+        return Quantized(data, with_count(scales, ceil_div(k, depth)))
+    dtype = UE8M0 if dtype == torch.uint8 and could_be_nvfp4(dtype, k, depth) else dtype
+    return Quantized(data, reinterpret(scales, dtype))
 
 
 def finer_block(block: int, lengths: Sequence[int]) -> int:
@@ -80,7 +95,8 @@ def _part_lengths(parts: int | Sequence[int], length: int) -> list[int]:
         lengths = [check_count("shard", "each of parts", part) for part in parts]
     else:
         count = check_count("shard", "parts", parts)
-        lengths = [length // count for _ in range(count)]
+        divides = count > 0 and length % count == 0  # Before a list is made, as the count may be huge.
+        lengths = [length // count for _ in range(count if length else 1)] if divides else []
     if not lengths or sum(lengths) != length:
         expected = f"be a count that divides the {length} along dim, or lengths that add up to it"
         raise bad_argument("shard", "parts", expected, repr(parts))
@@ -94,10 +110,5 @@ def _slices(lengths: Sequence[int], rank: int, world_size: int) -> list[tuple[in
         raise bad_argument("shard", "rank", f"be below the world_size of {world_size}", rank)
     if any(length % world_size for length in lengths):
         raise bad_argument("shard", "world_size", f"divide the length of each part, {list(lengths)}", world_size)
-    shares = [length // world_size for length in lengths]
-    return [(sum(lengths[:index]) + rank * share, share) for index, share in enumerate(shares)]
-
-
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    """Not every operation of torch takes 8-bit floats."""
-    return tensor.detach().view(torch.uint8) if tensor.dtype.itemsize == 1 else tensor.detach()
+    parts = zip(itertools.accumulate(lengths), lengths, strict=True)
+    return [(end - length + rank * (length // world_size), length // world_size) for end, length in parts]

@@ -6,8 +6,8 @@ import torch
 
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.mega.options import ACTIVATIONS, MMA_TYPES, check_choice
-from anygemm.compat.scale_layouts import get_mn_major_tma_aligned_tensor
-from anygemm.compat.ue8m0 import ceil_to_ue8m0, pack_ue8m0_to_int
+from anygemm.compat.scale_layouts import to_tma_columns
+from anygemm.compat.ue8m0 import check_powers, has_values, pack_exponents
 from anygemm.compat.words import join_words
 from anygemm.core.checks import check_flag
 from anygemm.core.errors import bad_argument
@@ -19,8 +19,10 @@ from anygemm.core.formats import (
     SCALE_DTYPES,
     SCALES_PER_WORD,
     Pair,
+    check_word_count,
     split_pair,
 )
+from anygemm.quant.narrow_floats import reinterpret, to_bits
 
 BLOCK = 128  # Of FP32 scales, of a word of MX scales, and of the shuffle. Both widths are multiples of it.
 RUN = 8  # Gates, or ups, that lie together.
@@ -128,26 +130,27 @@ def _laid_out_scales(operation: str, name: str, pair: Pair, is_l1: bool) -> torc
     shape = [*rows, k // MX_BLOCK // (SCALES_PER_WORD if scales.dtype == PACKED_UE8M0 else 1)]
     if list(scales.shape) != shape:
         raise bad_argument(operation, scales_name, f"have shape {shape}, in blocks of 1x32", list(scales.shape))
+    check_word_count(operation, scales_name, scales.dtype, scales.stride(), k, MX_BLOCK)
     words = _as_words(operation, scales_name, scales)
     words = _interleave(words, RUN) if is_l1 else words
-    shuffled = words.unflatten(-2, (-1, 4, 32)).transpose(-3, -2).flatten(-4, -2)
-    return get_mn_major_tma_aligned_tensor(shuffled)
+    shuffled = torch.unflatten(words, -2, (-1, 4, 32)).transpose(-3, -2).flatten(-4, -2)
+    return to_tma_columns(shuffled)
 
 
 def _laid_out_blocks(scales: torch.Tensor, is_l1: bool) -> torch.Tensor:
-    return get_mn_major_tma_aligned_tensor(_interleave(scales, 1) if is_l1 else scales)
+    return to_tma_columns(_interleave(scales, 1) if is_l1 else scales)
 
 
 def _as_words(operation: str, name: str, scales: torch.Tensor) -> torch.Tensor:
     if scales.dtype != torch.float32:
-        return scales if scales.dtype == PACKED_UE8M0 else join_words(scales.view(torch.uint8))
-    if not scales.is_meta and ((scales > torch.finfo(scales.dtype).tiny) & (scales != ceil_to_ue8m0(scales))).any():
-        raise bad_argument(operation, name, "be powers of two, as only their exponents are kept", "other numbers")
-    return pack_ue8m0_to_int(scales)
+        return scales if scales.dtype == PACKED_UE8M0 else join_words(to_bits(scales))
+    # Weights are laid out once, so an error is worth a wait for the GPU.
+    if has_values(scales) and not (scales.is_cuda and torch.cuda.is_current_stream_capturing()):
+        check_powers(operation, name, scales)
+    return pack_exponents(scales)
 
 
 def _interleave(matrices: torch.Tensor, run: int) -> torch.Tensor:
     """A contiguous copy with runs of the first and of the second half of the rows in turn."""
-    plain = matrices.view(torch.uint8) if matrices.itemsize == 1 else matrices  # Torch cannot copy FP4.
-    runs: torch.Tensor = plain.unflatten(-2, (2, -1, run)).transpose(-4, -3)
-    return runs.clone(memory_format=torch.contiguous_format).flatten(-4, -2).view(matrices.dtype)
+    runs = torch.unflatten(to_bits(matrices), -2, (2, -1, run)).transpose(-4, -3)
+    return reinterpret(runs.clone(memory_format=torch.contiguous_format).flatten(-4, -2), matrices.dtype)
