@@ -6,6 +6,7 @@ import torch
 import anygemm
 import configs
 from anygemm.core.formats import WHOLE_AXIS
+from anygemm.models.config import MAX_BYTES
 from anygemm.models.families import describe_model
 from anygemm.models.layers import Linear, unsupported_format
 from configs import (
@@ -212,6 +213,16 @@ def test_other_formats_are_never_taken_for_fp8(tmp_path, config, dense, experts)
         (V3 | {"hidden_size": "7168"}, 1, 1, 'hidden_size to be an integer from 1 to 1048576, got "7168"'),
         (V3 | {"v_head_dim": float("nan")}, 1, 1, "v_head_dim to be an integer .*, got NaN"),
         (V3 | {"num_attention_heads": 0}, 1, 1, "num_attention_heads to be an integer"),
+        (V3 | {"num_experts_per_tok": 257}, 1, 1, "num_experts_per_tok to be at most the 256 routed experts, got 257"),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, 1, 1, "num_experts_per_tok to be at most .* 8 by default"),
+        (QWEN3_30B | {"num_experts": -1}, 1, 1, "expected num_experts to be an integer"),
+        (QWEN3_30B | {"num_key_value_heads": 64}, 1, 1, "num_key_value_heads to divide the 32 attention heads"),
+        (QWEN3_30B | {"head_dim": None, "hidden_size": 16}, 1, 1, "num_attention_heads to be at most"),
+        (QWEN3_30B | {"mlp_only_layers": [-1]}, 1, 1, "mlp_only_layers to be a list of layers' numbers"),
+        (V3 | {"num_hidden_layers": 10**6}, 1, 1, "num_hidden_layers to be an integer from 1 to 1024"),
+        (V4_FLASH | {"hc_mult": 10**6}, 1, 1, "hc_mult to be an integer from 1 to 64"),
+        (V3 | {"hidden_act": "situ", "activation_situ_beta": float("inf")}, 1, 1, "activation_situ_beta to be"),
+        ({"text_config": V3 | {"hidden_size": 0}}, 1, 1, "text_config.hidden_size to be"),
         (V3 | {"num_experts": 64}, 1, 1, "n_routed_experts and num_experts to agree"),
         (V3 | {"hidden_act": "gelu"}, 1, 1, "hidden_act to be silu or situ"),
         (V3 | {"swiglu_limit": "ten"}, 1, 1, "swiglu_limit to be a number"),
@@ -223,6 +234,24 @@ def test_other_formats_are_never_taken_for_fp8(tmp_path, config, dense, experts)
 def test_what_cannot_be_served_is_named(tmp_path, config, tp, ep, words):
     with pytest.raises(anygemm.ArgumentError, match=words):
         describe(tmp_path, config, tp, ep)
+
+
+@pytest.mark.parametrize("number", ["NaN", "-1", "-Infinity", "1e39", "1e-300", "1" + "0" * 400, "9" * 5000], ids=len)
+@pytest.mark.parametrize("config", [V32, V4_FLASH, QWEN3_30B, KIMI_K3["text_config"]])
+def test_every_absurd_number_is_refused_by_its_key(tmp_path, config, number):
+    for key in (key for key, value in config.items() if type(value) in (int, float)):
+        (tmp_path / "config.json").write_text(json.dumps(config | {key: "?"}).replace('"?"', number))
+        with pytest.raises(anygemm.ArgumentError, match=f"expected {key} to be"):
+            describe_model(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["config.json", "hf_quant_config.json"])
+def test_a_config_over_the_size_limit_is_called_that(tmp_path, name):
+    configs.save(tmp_path, V3)
+    with (tmp_path / name).open("ab") as file:
+        file.truncate(MAX_BYTES + 1)
+    with pytest.raises(anygemm.ArgumentError, match=f"/{name} is too large for a config: the limit is 32 MiB"):
+        describe_model(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 
 import anygemm
 from anygemm.bench.report import installed_version, summarize, triton_version
-from anygemm.cli import engines, selftest
+from anygemm.cli import engines, selftest, serving
 from anygemm.cli.files import why_unwritable
 from anygemm.cli.model import (
     MODEL_OPTION,
@@ -25,6 +25,7 @@ from anygemm.cli.model import (
 from anygemm.cli.terminal import say
 from anygemm.compat.ownership import describe_owner
 from anygemm.models.families import describe_model
+from anygemm.models.layers import is_unquantised
 from anygemm.runtime.backends import describe_device
 from anygemm.runtime.disk_cache import cache_dir
 
@@ -46,11 +47,18 @@ def _check_model(path: Path, tp: int, ep: int, targets: list[str] | None) -> Non
     print_heading(model, tp, ep)
     devices = gpus or [describe_device(torch.device("cpu"))]
     failed = dict.fromkeys(name for device in devices for name in print_layers(model, device))
-    for caveat in filter(None, map(engines.caveat, gpus)):
-        say(f"\n{caveat}.", "yellow")
+    for note in filter(None, [*map(engines.caveat, gpus), serving.split_note(model)]):
+        say(f"\n{note}.", "yellow")
     say("" if gpus else "\nThere is no GPU here. To plan for one, add --target, such as --target sm90.")
+    faults = serving.obstacles(model, gpus)
     if failed:
-        raise anygemm.AnygemmError(f"doctor: anygemm cannot run this model's {', '.join(failed)}")
+        faults.insert(0, f"anygemm cannot run this model's {', '.join(failed)}")
+    elif faults:
+        say("Every layer runs through anygemm's native interface.")
+    if faults:
+        raise anygemm.AnygemmError(f"doctor: {'; '.join(faults)}")
+    if any(map(is_unquantised, model.layers)):
+        say("An engine keeps unquantised weights on its own kernels. They reach ours only after anygemm.quantize.")
     say("Every layer has a back end.", "green")
 
 

@@ -11,7 +11,7 @@ from anygemm.core.device import TARGETS, Device
 from anygemm.core.errors import AnygemmError, bad_argument
 from anygemm.core.formats import WHOLE_AXIS
 from anygemm.models import layers
-from anygemm.models.layers import Layer, Model, Weight, unsupported_format, weights_of
+from anygemm.models.layers import Layer, Model, Weight, is_unquantised, unsupported_format, weights_of
 from anygemm.models.planning import explain_layer
 from anygemm.runtime.backends import describe_device
 
@@ -39,9 +39,19 @@ def chosen_devices(command: str, targets: list[str] | None) -> list[Device]:
 
 def print_heading(model: Model, tp: int, ep: int) -> None:
     say(f"{model.family} with --tp {tp} --ep {ep}", "bold")
-    say(f"dense weights: {model.dense_storage.label}")
-    if any(isinstance(layer, layers.Experts) for layer in model.layers):
-        say(f"experts:       {model.expert_storage.label}")
+    for title, is_routed in (("dense weights:", False), ("experts:", True)):
+        chosen = [layer for layer in model.layers if isinstance(layer, layers.Experts) == is_routed]
+        for index, line in enumerate(_formats(chosen)):
+            say(f"{'' if index else title:<15}{line}")
+
+
+def _formats(chosen: list[Layer]) -> list[str]:
+    """Each format, with its layers if there are several."""
+    names: dict[str, list[str]] = {}
+    for layer in chosen:
+        for label in dict.fromkeys(weight.storage.label for weight in weights_of(layer)):
+            names.setdefault(label, []).append(layer.name)
+    return [f"{label}: {', '.join(names[label])}" if len(names) > 1 else label for label in names]
 
 
 def refusal(layer: Layer) -> str | None:
@@ -78,7 +88,8 @@ def _verdict(layer: Layer, dtype: torch.dtype, device: Device) -> tuple[str, tup
         return "none", (str(error),), False
     if explanation.warnings and strict:
         return "none: strict mode refuses its slow path", explanation.warnings, False
-    return explanation.backend + ", on a slow path" * bool(explanation.warnings), explanation.warnings, True
+    conditions = ", once quantised" * is_unquantised(layer) + ", on a slow path" * bool(explanation.warnings)
+    return explanation.backend + conditions, explanation.warnings, True
 
 
 def _shape(layer: Layer) -> str:

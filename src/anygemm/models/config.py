@@ -1,16 +1,33 @@
-"""Read a `config.json`, and its values with checks."""
+"""Read a JSON file of a checkpoint, and its values with checks."""
 
 import json
 import math
-import os
 from collections.abc import Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from anygemm.core.errors import ArgumentError, bad_argument
 
-_MAX_BYTES = 1 << 25  # Anything larger is a file of weights.
-_MAX_SIZE = 1 << 20
+MAX_BYTES = 32 << 20  # Anything larger is a file of weights.
+MAX_LAYERS = 1 << 10
+_FP32 = torch.finfo(torch.float32)
+# Each is far above any published model's, and keeps the products of sizes small enough to plan.
+_MAX_WIDTH = 1 << 20
+_LIMITS = {
+    "num_hidden_layers": MAX_LAYERS,
+    "n_routed_experts": 1 << 16,
+    "index_topk": 1 << 16,
+    "vocab_size": 1 << 24,
+    **dict.fromkeys(("num_bits", "bits", "hc_mult", "n_shared_experts"), 64),
+    **dict.fromkeys(("num_attention_heads", "index_n_heads", "num_heads", "linear_num_heads"), 1 << 10),
+    **dict.fromkeys(("head_dim", "v_head_dim", "qk_nope_head_dim", "qk_rope_head_dim"), 1 << 12),
+    **dict.fromkeys(("index_head_dim", "linear_head_dim"), 1 << 12),
+    **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "o_lora_rank"), 1 << 16),
+    **dict.fromkeys(("first_k_dense_replace", "decoder_sparse_step", "moe_layer_freq"), MAX_LAYERS),
+}
 # Makers and releases of transformers differ on these. The first name of each is ours.
 _SYNONYMS = (
     ("n_routed_experts", "num_experts", "num_local_experts"),
@@ -23,19 +40,25 @@ _SYNONYMS = (
 class Config:
     """A JSON object. A key that it omits has its default, and one that is null has none."""
 
-    def __init__(self, path: Path, values: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, path: Path, values: Mapping[str, Any], defaults: Mapping[str, Any] | None = None, prefix: str = ""
+    ) -> None:
         self.path = path
         self.values = values
         self.defaults = defaults or {}
+        self.prefix = prefix  # The keys that lead to this object, each with a dot.
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return Config(self.path, self.values, defaults, self.prefix)
 
     def get(self, key: str) -> Any:
-        names = next((names for names in _SYNONYMS if key in names), (key,))
-        if not any(name in self.values for name in names):
+        names = self._spellings(key)
+        if not names:
             return self.defaults.get(key)
-        given = {name: self.values[name] for name in names if self.values.get(name) is not None}
+        given = {name: self.values[name] for name in names if self.values[name] is not None}
         value = next(iter(given.values()), None)
         if len(given) > 1 and any(other != value for other in given.values()):
-            raise bad_argument(str(self.path), " and ".join(given), "agree", _spelt(list(given.values())))
+            raise bad_argument(str(self.path), " and ".join(given), "agree", ", ".join(map(_spelt, given.values())))
         return value
 
     def size(self, key: str) -> int:
@@ -45,58 +68,92 @@ class Config:
         """Like `size`, for what a model may lack."""
         return 0 if self.get(key) is None else self._integer(key, 0)
 
-    def number(self, key: str) -> float | None:
+    def check_sizes(self) -> None:
+        """Also those that no layer of ours has: a model cannot be built with them."""
+        for key in (*_LIMITS, "intermediate_size", "moe_intermediate_size", "num_key_value_heads"):
+            self.count(key)
+
+    def number(self, key: str, may_be_infinite: bool = False) -> float | None:
         value = self.get(key)
         if value is None:
             return None
-        if value == {"__float__": "Infinity"}:  # As transformers 5 writes it.
+        if may_be_infinite and value in (math.inf, {"__float__": "Infinity"}):  # The second is transformers 5's.
             return math.inf
-        if type(value) not in (int, float) or not value >= 0:
-            raise self.fault(key, "be a number of 0 or more")
+        if type(value) not in (int, float) or not (value == 0 or _FP32.tiny <= value <= _FP32.max):
+            raise self.fault(key, "be a number of 0 or more within the range of FP32")
         return float(value)
 
+    def word(self, key: str) -> str:
+        """In upper case, and empty if there is none."""
+        value = self.get(key)
+        if value is not None and not (isinstance(value, str) and value.isprintable() and len(value) <= 64):
+            raise self.fault(key, "be a name")
+        return (value or "").strip().upper()
+
     def items(self, key: str) -> list[Any]:
-        value = self.get(key) or []
-        if not isinstance(value, list):
+        value = self.get(key)
+        if value is not None and not isinstance(value, list):
             raise self.fault(key, "be a list")
-        return value
+        return value or []
+
+    def strings(self, key: str) -> list[str]:
+        if not all(isinstance(item, str) for item in self.items(key)):
+            raise self.fault(key, "be a list of strings")
+        return self.items(key)
 
     def section(self, key: str) -> "Config":
         value = self.get(key) or {}
         if not isinstance(value, dict):
             raise self.fault(key, "be an object")
-        return Config(self.path, value)
+        return Config(self.path, value, prefix=f"{self.prefix}{key}.")
 
     def fault(self, key: str, expected: str) -> ArgumentError:
-        value = self.get(key)
-        return bad_argument(str(self.path), key, expected, "none" if value is None else _spelt(value))
+        value, spellings = self.get(key), self._spellings(key)
+        actual = "none" if value is None else _spelt(value) + ("" if spellings else " by default")
+        return bad_argument(str(self.path), self.prefix + next(iter(spellings), key), expected, actual)
+
+    def _spellings(self, key: str) -> list[str]:
+        """The names under which the file has this key."""
+        names = next((names for names in _SYNONYMS if key in names), (key,))
+        return [name for name in names if name in self.values]
 
     def _integer(self, key: str, least: int) -> int:
-        value = self.get(key)
-        if type(value) not in (int, float) or not least <= value <= _MAX_SIZE or value % 1:
-            raise self.fault(key, f"be an integer from {least} to {_MAX_SIZE}")
+        value, most = self.get(key), _LIMITS.get(key, _MAX_WIDTH)
+        if type(value) not in (int, float) or not least <= value <= most or value % 1:
+            raise self.fault(key, f"be an integer from {least} to {most}")
         return int(value)
 
 
-def read_config(path: Path) -> Config:
-    """`path` is the file, or the folder that holds it as `config.json`."""
-    path = Path(os.path.expanduser(path))
-    path = path / "config.json" if os.path.isdir(path) else path  # noqa: PTH112 - `is_dir` raises for a closed folder.
+def read_start(path: Path) -> bytes:
+    """The file, or its first `MAX_BYTES + 1` bytes."""
     try:
         with path.open("rb") as file:
-            content = file.read(_MAX_BYTES)
+            return file.read(MAX_BYTES + 1)
     except OSError as error:
         remedy = "Give a model's folder or its config.json on this machine; nothing is downloaded"
         raise ArgumentError(f"cannot read {path}: {error.strerror}. {remedy}.") from error
+
+
+def read_config(path: Path) -> Config:
+    content = read_start(path)
+    if len(content) > MAX_BYTES:
+        raise ArgumentError(f"{path} is too large for a config: the limit is {MAX_BYTES >> 20} MiB")
     try:
-        values = json.loads(content)
-    except (ValueError, RecursionError) as error:
+        values = json.loads(content, parse_int=_parse_int)
+    except ValueError as error:
         raise ArgumentError(f"{path} is not JSON: {error}") from error
+    except RecursionError as error:
+        raise ArgumentError(f"{path} is nested too deeply for a config") from error
     if not isinstance(values, dict):
         raise bad_argument(str(path), "the file", "hold a JSON object", _spelt(values))
     return Config(path, values)
 
 
+def _parse_int(digits: str) -> int | Decimal:
+    """`int` refuses thousands of digits, and here the error could not name their key."""
+    return int(digits) if len(digits) < 100 else Decimal(digits)
+
+
 def _spelt(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False)
+    text = f"{value:.3e}" if isinstance(value, Decimal) else json.dumps(value, default=str, ensure_ascii=False)
     return text if len(text) <= 60 else f"{text[:57]}..."

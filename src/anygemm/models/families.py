@@ -8,46 +8,53 @@ import torch
 
 from anygemm.core.errors import ArgumentError
 from anygemm.models.blocks import Blocks
+from anygemm.models.checkpoint import Checkpoint, find_config
 from anygemm.models.config import Config, read_config
 from anygemm.models.layers import Layer, Model
+from anygemm.models.modules import Renames
 from anygemm.models.split import Split
-from anygemm.models.storage import dense_and_expert_storage
 
 
 class Family(NamedTuple):
     attention: Callable[[Blocks], Iterator[Layer]]
     defaults: Mapping[str, int]  # What transformers reads into an omitted key.
+    renames: Renames = ()
 
 
-def _sizes(hidden: int, heads: int, mlp: int, experts: int, expert_width: int, **others: int) -> dict[str, int]:
-    sizes = {"hidden_size": hidden, "num_attention_heads": heads, "intermediate_size": mlp}
-    return sizes | {"n_routed_experts": experts, "moe_intermediate_size": expert_width, **_ROUTING, **others}
+def _sizes(layers: int, hidden: int, heads: int, mlp: int, experts: int, width: int, **others: int) -> dict[str, int]:
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads, "intermediate_size": mlp}
+    return sizes | {"n_routed_experts": experts, "moe_intermediate_size": width, **_ROUTING, **others}
 
 
 _ROUTING = {"num_experts_per_tok": 8, "n_shared_experts": 1, "first_k_dense_replace": 1}
 _LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
-_V3 = _sizes(7168, 128, 18432, 256, 2048, q_lora_rank=1536, **_LATENT)
-_V4 = _sizes(4096, 64, 2048, 256, 2048, head_dim=512, q_lora_rank=1024, o_groups=8, o_lora_rank=1024, **_INDEXER)
+_V3 = _sizes(61, 7168, 128, 18432, 256, 2048, first_k_dense_replace=3, q_lora_rank=1536, **_LATENT)
+_V4 = _sizes(43, 4096, 64, 2048, 256, 2048, head_dim=512, q_lora_rank=1024, o_groups=8, o_lora_rank=1024, **_INDEXER)
 _V4 |= {"num_experts_per_tok": 6, "first_k_dense_replace": 0, "index_topk": 512, "hc_mult": 4, "swiglu_limit": 10}
-_GLM4 = _sizes(4096, 96, 10944, 128, 1408, num_key_value_heads=8)
-_GLM5 = _sizes(6144, 64, 12288, 256, 2048, q_lora_rank=2048, **_LATENT, **_INDEXER)
-_GLM5 |= {"qk_nope_head_dim": 192, "v_head_dim": 256, "index_n_heads": 32}
-_KIMI = _sizes(2304, 32, 9216, 256, 1024, linear_num_heads=32, linear_head_dim=128, **_LATENT)
-_QWEN3 = _sizes(4096, 32, 22016, 0, 0, num_key_value_heads=32, head_dim=128)
-_QWEN3_MOE = _sizes(2048, 32, 6144, 128, 768, num_key_value_heads=4, n_shared_experts=0, first_k_dense_replace=0)
-_QWEN3_VL = _sizes(2048, 16, 5632, 60, 1408, num_key_value_heads=16, n_shared_experts=0, first_k_dense_replace=0)
+_GLM4 = _sizes(46, 4096, 96, 10944, 128, 1408, num_key_value_heads=8)
+_GLM5 = _sizes(78, 6144, 64, 12288, 256, 2048, q_lora_rank=2048, **_LATENT, **_INDEXER)
+_GLM5 |= {"qk_nope_head_dim": 192, "v_head_dim": 256, "index_n_heads": 32, "first_k_dense_replace": 3}
+_KIMI = _sizes(27, 2304, 32, 9216, 256, 1024, linear_num_heads=32, linear_head_dim=128, **_LATENT)
+_QWEN3 = _sizes(32, 4096, 32, 22016, 0, 0, num_key_value_heads=32, head_dim=128)
+_QWEN3_MOE = _sizes(24, 2048, 32, 6144, 128, 768, num_key_value_heads=4, n_shared_experts=0, first_k_dense_replace=0)
+_QWEN3_VL = _sizes(24, 2048, 16, 5632, 60, 1408, num_key_value_heads=16, n_shared_experts=0, first_k_dense_replace=0)
 _QWEN3_VL |= {"num_experts_per_tok": 4}
+
+_NUMBERED = (("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3"))
+_V4_ATTENTION = [(f"{name}_proj", f"w{name}") for name in ("q_a", "q_b", "kv", "o_a", "o_b")]
+_V4_NAMES = (("compressor.", ""), ("self_attn", "attn"), ("mlp", "ffn"), *_V4_ATTENTION, *_NUMBERED)
+_KIMI_NAMES = (*((f"mlp.{name}", f"block_sparse_moe.{name}") for name in ("experts", "shared", "routed")), *_NUMBERED)
 
 FAMILIES = {
     "deepseek_v3": Family(Blocks.latent_attention, _V3),
     "deepseek_v32": Family(Blocks.latent_attention, _V3 | _INDEXER),
-    "deepseek_v4": Family(Blocks.compressed_attention, _V4),
+    "deepseek_v4": Family(Blocks.compressed_attention, _V4, _V4_NAMES),
     "glm4_moe": Family(Blocks.grouped_query_attention, _GLM4),
     "glm4v_moe_text": Family(Blocks.grouped_query_attention, _GLM4 | {"attention_bias": True}),
     "glm_moe_dsa": Family(Blocks.latent_attention, _GLM5),
     "kimi_k2": Family(Blocks.latent_attention, _V3),
-    "kimi_linear": Family(Blocks.hybrid_attention, _KIMI),
+    "kimi_linear": Family(Blocks.hybrid_attention, _KIMI, _KIMI_NAMES),
     "qwen3": Family(Blocks.grouped_query_attention, _QWEN3),
     "qwen3_moe": Family(Blocks.grouped_query_attention, _QWEN3_MOE),
     "qwen3_vl_moe_text": Family(Blocks.grouped_query_attention, _QWEN3_VL),
@@ -59,22 +66,22 @@ _TEXT_FAMILIES = {
     "kimi_k3": "kimi_linear",
     "qwen3_vl_moe": "qwen3_vl_moe_text",
 }
-_SHARED_WITH_TEXT = ("quantization_config", "expert_dtype")
 
 
 def describe_model(path: Path, tp: int = 1, ep: int = 1) -> Model:
     """The layers of one rank. Raises `ArgumentError` for a bad config or an impossible split."""
-    outer = read_config(path)
+    outer = read_config(find_config(path))
     text = outer.section("text_config") if outer.get("text_config") else outer
     name = _family_name(text, outer)
-    inherited = {key: outer.get(key) for key in _SHARED_WITH_TEXT if not text.get(key)}
-    config = Config(text.path, {**text.values, **inherited}, FAMILIES[name].defaults)
-    split, storages = Split(tp, ep), dense_and_expert_storage(config)
-    blocks = Blocks(config, split, *storages)
-    layers = [*FAMILIES[name].attention(blocks), *blocks.feed_forward()]
+    family, split = FAMILIES[name], Split(tp, ep)
+    checkpoint = Checkpoint(outer, text, family.renames)
+    blocks = Blocks(text.with_defaults(family.defaults), split, checkpoint)
+    layers = [*family.attention(blocks), *blocks.feed_forward()]
+    text.check_sizes()
+    checkpoint.check()
     split.check()
-    dtype = torch.float16 if (text.get("dtype") or outer.get("dtype")) == "float16" else torch.bfloat16
-    return Model(name, dtype, *storages, layers)
+    is_fp16 = (text.word("dtype") or outer.word("dtype")).removeprefix("TORCH.") == "FLOAT16"
+    return Model(name, torch.float16 if is_fp16 else torch.bfloat16, layers)
 
 
 def _family_name(text: Config, outer: Config) -> str:

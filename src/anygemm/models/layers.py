@@ -23,6 +23,8 @@ class Linear(NamedTuple):
     parts: tuple[int, ...] = ()  # The rows of the weights that engines fuse into it, and others keep apart.
     bias: bool = False
     activation: Activation | None = None  # If its rows are gates and then ups.
+    cuts_blocks: bool = False  # Whether the split of K ends inside the checkpoint's scale blocks.
+    is_expert: bool = False  # Whether it is a shared expert's output, whose split engines can adapt.
 
 
 class BatchedLinear(NamedTuple):
@@ -39,6 +41,7 @@ class Experts(NamedTuple):
     w13: Weight
     w2: Weight
     activation: Activation
+    cuts_blocks: bool = False
 
 
 class Prenorm(NamedTuple):
@@ -68,8 +71,6 @@ Layer = Linear | BatchedLinear | Experts | Prenorm | Indexer | SparseAttention
 class Model(NamedTuple):
     family: str
     dtype: torch.dtype  # Of the activations.
-    dense_storage: Storage
-    expert_storage: Storage
     layers: list[Layer]
 
 
@@ -77,6 +78,10 @@ def weights_of(layer: Layer) -> tuple[Weight, ...]:
     if isinstance(layer, Experts):
         return layer.w13, layer.w2
     return (layer.weight,) if isinstance(layer, (Linear, BatchedLinear)) else ()
+
+
+def is_unquantised(layer: Layer) -> bool:
+    return not all(weight.storage.is_quantised for weight in weights_of(layer))
 
 
 def unsupported_format(layer: Layer) -> str | None:

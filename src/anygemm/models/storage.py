@@ -1,6 +1,5 @@
-"""How a checkpoint stores its weights, as its config says."""
+"""The formats in which checkpoints store weights, and the ways in which configs spell them."""
 
-import json
 from typing import NamedTuple
 
 from anygemm.core.formats import BLOCKS, MX_BLOCK, WHOLE_AXIS
@@ -13,78 +12,81 @@ class Storage(NamedTuple):
     power_of_two: bool = False
     is_fp4: bool = False
 
+    @property
+    def is_quantised(self) -> bool:
+        return self.label != UNQUANTISED.label
 
-_UNQUANTISED = Storage("not quantised, so taken as FP8 in blocks of 128x128", (128, 128))
+
+UNQUANTISED = Storage("not quantised", (128, 128))  # With the block that `quantize` would be given.
 _MXFP4 = Storage("MXFP4", (1, MX_BLOCK), power_of_two=True, is_fp4=True)
+_FP8_TENSOR = Storage("FP8 with one scale", (WHOLE_AXIS, WHOLE_AXIS))
 _FP8_ROWS = Storage("FP8 with a scale for each row", (1, WHOLE_AXIS))
-_BY_METHOD = {  # Those that have no options.
+_FP8_BLOCKS = Storage("FP8 in blocks of 128x128", (128, 128))
+_BY_NAME = {
     "MXFP4": _MXFP4,
     "MXFP8": Storage("FP8 in blocks of 1x32, UE8M0 scales", (1, MX_BLOCK), power_of_two=True),
+    "FP8": _FP8_TENSOR,
     "FBGEMM_FP8": _FP8_ROWS,
     "FP8_PER_CHANNEL_PER_TOKEN": _FP8_ROWS,
-    "FP8_PB_WO": Storage("FP8 in blocks of 128x128", (128, 128)),
+    "FP8_PB_WO": _FP8_BLOCKS,
+    "FP8_BLOCK_SCALES": _FP8_BLOCKS,
+    **dict.fromkeys(("BF16", "BFLOAT16", "FP16", "FLOAT16"), UNQUANTISED),
 }
 
 
-def dense_and_expert_storage(config: Config) -> tuple[Storage, Storage]:
-    quantization = config.section("quantization_config")
-    if groups := quantization.section("config_groups").values:
-        dense, experts = _of_groups(quantization, list(groups))
-    elif not quantization.values:
-        dense = experts = _UNQUANTISED
-    else:
-        dense = experts = _of_method(quantization)
-    expert_dtype = str(quantization.get("expert_dtype") or config.get("expert_dtype") or "fp8").lower()
-    if expert_dtype in ("fp4", "mxfp4") or quantization.get("store_dtype") == "mxfp4":
-        experts = _MXFP4
-    is_spared = (dense.block is None or dense.is_fp4) and _spares_attention(quantization)
-    return _UNQUANTISED if is_spared else dense, experts
+def named_storage(name: str) -> Storage:
+    """That of a method or algorithm with no options. An unknown one keeps its name, and has no block."""
+    return _BY_NAME.get(name, Storage(name))
 
 
-def _of_method(quantization: Config) -> Storage:
-    method = str(quantization.get("quant_algo") or quantization.get("quant_method") or "an unnamed format").upper()
-    if method != "FP8":
-        return _BY_METHOD.get(method, Storage(method))
-    if (kind := str(quantization.get("fmt") or "e4m3").upper()) not in ("E4M3", "E4M3FN"):
+def fp8_storage(section: Config) -> Storage:
+    """That of `"quant_method": "fp8"`."""
+    kind = section.word("fmt").removeprefix("TORCH.").removeprefix("FLOAT8_")
+    if kind not in ("", "E4M3", "E4M3FN"):
         return Storage(f"FP8 as {kind}")
-    # Only transformers' own method has blocks by default.
-    defaults = {} if quantization.get("quant_algo") else {"weight_block_size": [128, 128]}
-    quantization = Config(quantization.path, quantization.values, defaults)
-    return _fp8(quantization, "weight_block_size", str(quantization.get("scale_fmt")).lower() == "ue8m0")
+    # transformers has blocks by default, but saves them too. AutoFP8 saves only its activation scheme, and has none.
+    defaults = {} if section.get("activation_scheme") else {"weight_block_size": [128, 128]}
+    if not section.with_defaults(defaults).items("weight_block_size"):
+        return _FP8_TENSOR
+    block = _block(section.with_defaults(defaults), "weight_block_size")
+    return _fp8_in_blocks(block, section.word("scale_fmt") == "UE8M0")
 
 
-def _of_groups(quantization: Config, names: list[str]) -> tuple[Storage, Storage]:
-    """compressed-tensors has a scheme for each group of layers. Experts may have one of their own."""
-    groups = [quantization.section("config_groups").section(name) for name in names]
-    groups.sort(key=lambda group: "expert" in json.dumps(group.get("targets")))
-    return _of_scheme(groups[0].section("weights")), _of_scheme(groups[-1].section("weights"))
+def expert_storage(section: Config) -> Storage | None:
+    """What DeepSeek-V4's keys say of the routed experts, if they are not in FP8 as the rest is."""
+    name = section.word("moe_quant_algo") or section.word("store_dtype") or section.word("expert_dtype")
+    return None if name in ("", "FP8") else named_storage("MXFP4" if name == "FP4" else name)
 
 
-def _of_scheme(weights: Config) -> Storage:
-    bits, is_float, group = weights.size("num_bits"), weights.get("type") == "float", weights.get("group_size")
-    if not is_float:
+def scheme_storage(weights: Config) -> Storage:
+    """That of the `weights` of a group in compressed-tensors."""
+    bits, strategy = weights.size("num_bits"), weights.word("strategy")
+    group = 0 if weights.get("group_size") == -1 else weights.count("group_size")  # -1 is a whole row.
+    if weights.word("type") != "FLOAT":
         return Storage(f"INT{bits}")
+    if (bits, group) == (4, 16):
+        return Storage("NVFP4")
+    if strategy == "TENSOR_GROUP":
+        return Storage(f"FP{bits} with two levels of scales")
     if bits != 8:
-        formats = {(4, MX_BLOCK): _MXFP4, (4, 16): Storage("NVFP4")}
-        return formats.get((bits, weights.count("group_size")), Storage(f"FP{bits}"))
-    if weights.get("strategy") == "channel":
+        return _MXFP4 if (bits, group) == (4, MX_BLOCK) else Storage(f"FP{bits}")
+    if strategy == "BLOCK" or weights.get("block_structure"):
+        return _fp8_in_blocks(_block(weights, "block_structure"), power_of_two=False)
+    if strategy == "CHANNEL" or weights.get("group_size") == -1:
         return _FP8_ROWS
-    if weights.get("strategy") == "group":
-        return _fp8(Config(weights.path, {"group_size": [1, group]}), "group_size", power_of_two=group == 32)
-    return _fp8(weights, "block_structure", power_of_two=False)
+    if strategy == "GROUP" or group:
+        if group not in BLOCKS:
+            raise weights.fault("group_size", "be a power of two up to 128")
+        return _fp8_in_blocks((1, group), power_of_two=group == MX_BLOCK)
+    return _FP8_TENSOR if strategy in ("", "TENSOR") else Storage(f"FP8 with scales by {strategy.lower()}")
 
 
-def _fp8(config: Config, key: str, power_of_two: bool) -> Storage:
-    block = config.items(key)
-    if not block:
-        return Storage("FP8 with one scale", (WHOLE_AXIS, WHOLE_AXIS))
-    if len(block) != 2 or not all(length in BLOCKS for length in block):
-        raise config.fault(key, "be two powers of two up to 128")
-    rows, depth = map(int, block)
-    return Storage(f"FP8 in blocks of {rows}x{depth}" + ", UE8M0 scales" * power_of_two, (rows, depth), power_of_two)
+def _block(section: Config, key: str) -> tuple[int, int]:
+    block = section.items(key)
+    if len(block) != 2 or not all(type(length) in (int, float) and length in BLOCKS for length in block):
+        raise section.fault(key, "be two powers of two up to 128")
+    return int(block[0]), int(block[1])
 
 
-def _spares_attention(quantization: Config) -> bool:
-    """Checkpoints in 4 bits mostly quantise only their routed experts."""
-    spared = [quantization.get(key) for key in ("ignore", "modules_to_not_convert", "exclude_modules")]
-    return "self_attn" in json.dumps(spared)
+def _fp8_in_blocks(block: tuple[int, int], power_of_two: bool) -> Storage:
+    return Storage(f"FP8 in blocks of {block[0]}x{block[1]}" + ", UE8M0 scales" * power_of_two, block, power_of_two)

@@ -1,0 +1,86 @@
+"""What one section or side file of a config says about the format of each module."""
+
+import re
+from collections.abc import Iterator
+
+from anygemm.core.errors import ArgumentError
+from anygemm.models.config import Config
+from anygemm.models.modules import Module, Patterns
+from anygemm.models.storage import Storage, expert_storage, fp8_storage, named_storage, scheme_storage
+
+_IGNORE_KEYS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers", "exclude")
+_OUTSIDE_THE_DECODER = re.compile(r"head|embed|vis(ion|ual)|projector|mtp", re.IGNORECASE)
+_ALL = "Linear"  # The target that stands for every linear layer.
+
+
+class Quantization:
+    def __init__(self, section: Config, fallback: str = "an unnamed format") -> None:
+        """`fallback` names the format if the section does not."""
+        self._section = section
+        self._ignored = Patterns((name for key in _IGNORE_KEYS for name in section.strings(key)), section)
+        self._default: Storage | None = None
+        self._source: Storage | None = None  # What ModelOpt was given, which the modules that it skips still have.
+        targets: dict[Storage, list[str]] = {}
+        for storage, names in _schemes(section, fallback):
+            if _ALL in names and (self._default is None or storage.block is None):
+                self._default = storage
+            if named := [name for name in names if name != _ALL]:
+                targets.setdefault(storage, []).extend(named)
+        if section.word("quant_method") == "FP8" and section.word("quant_algo") not in ("", "FP8"):
+            self._source = fp8_storage(section)
+        self._targets = {storage: Patterns(names, section) for storage, names in targets.items()}
+        self._unmet = set(targets)
+        self.experts = expert_storage(section)
+
+    def storage(self, module: Module, only_if_named: bool = False) -> Storage | None:
+        """None if this leaves the module as it was."""
+        found = [storage for storage, targets in self._targets.items() if targets.match(module)]
+        self._unmet.difference_update(found)
+        if self._ignored.match(module):
+            return self._source
+        if found:  # A plain name comes before a pattern.
+            return next((storage for storage in found if self._targets[storage].name(module)), found[0])
+        return None if only_if_named else self._default or self._source
+
+    def check(self) -> None:
+        """After every module was looked up: refuse a format whose modules were not among them."""
+        for storage, targets in self._targets.items():
+            names = [name for name in targets.given if not _OUTSIDE_THE_DECODER.search(name)]
+            if names and storage in self._unmet:
+                raise ArgumentError(
+                    f"{self._section.path} states {storage.label} for {names[0]!r}, which is no layer that anygemm "
+                    "knows in this model, so the formats of its layers cannot be told"
+                )
+
+
+def _schemes(section: Config, fallback: str) -> Iterator[tuple[Storage, list[str]]]:
+    """Each format, with its targets."""
+    method, algorithm = section.word("quant_method"), section.word("quant_algo")
+    layers, groups = section.section("quantized_layers"), section.section("config_groups")
+    if (sparsity := section.section("sparsity_config").word("format")) not in ("", "DENSE"):
+        yield Storage(sparsity), [_ALL]
+    elif layers.values:
+        for name in layers.values:
+            yield named_storage(layers.section(name).word("quant_algo") or fallback), [name]
+    elif algorithm and not (algorithm == "MIXED_PRECISION" and groups.values):
+        has_blocks = algorithm == "FP8" and section.get("weight_block_size")
+        yield fp8_storage(section) if has_blocks else named_storage(algorithm), [_ALL]
+    elif groups.values:
+        yield from _groups(groups)
+    elif method == "FP8":
+        yield fp8_storage(section), [_ALL]
+    elif not _is_only_about_the_cache(section):
+        yield named_storage(method or fallback), [_ALL]
+
+
+def _groups(groups: Config) -> Iterator[tuple[Storage, list[str]]]:
+    for name, value in groups.values.items():
+        if isinstance(value, list):
+            yield Storage(f"the preset {name!r}"), groups.strings(name)
+        elif (weights := groups.section(name).section("weights")).values:
+            yield scheme_storage(weights), groups.section(name).strings("targets") or [_ALL]
+
+
+def _is_only_about_the_cache(section: Config) -> bool:
+    is_known = section.word("quant_method") == "COMPRESSED-TENSORS" or "quant_algo" in section.values
+    return is_known and bool(section.get("kv_cache_scheme") or section.get("kv_cache_quant_algo"))
