@@ -18,7 +18,9 @@ from anygemm.bench.case import Case
 from anygemm.bench.libraries import Library
 from anygemm.bench.report import triton_version
 from anygemm.bench.timing import synchronize
+from anygemm.core.errors import AnygemmError
 from anygemm.core.processes import default_workers, run_in_processes
+from anygemm.runtime import sources
 from anygemm.runtime.backends import describe_device
 from anygemm.runtime.disk_cache import cache_dir
 
@@ -53,7 +55,7 @@ def useful_workers(jobs: int, device: torch.device) -> int:
 
 def run_jobs(jobs: Sequence[Job], workers: int, device: torch.device) -> Iterator[None]:
     """Yield as each job ends. A failure is left for the measurement to meet and report."""
-    with contextlib.suppress(BrokenExecutor):
+    with contextlib.suppress(BrokenExecutor, AnygemmError):
         for _ in run_in_processes(_run_job, [(job, device) for job in jobs], workers):
             yield
 
@@ -73,7 +75,5 @@ def _cache(library: Library) -> tuple[Path, object] | None:
         folder = Path(os.environ.get("DG_JIT_CACHE_DIR") or Path.home() / ".deep_gemm")
         return folder, (library.module.__file__, getattr(library.module, "__version__", None))
     if library.is_ours and library.backend != "reference":
-        from anygemm.runtime import compiler  # It imports Triton.
-
-        return cache_dir(), (compiler.source_digest(), triton_version())
+        return cache_dir(), (sources.DIGEST, triton_version())
     return None

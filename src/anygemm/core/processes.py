@@ -1,10 +1,17 @@
-"""Work in parallel processes, as a process compiles one kernel at a time."""
+"""Work in parallel processes, as a process compiles one kernel at a time. They end with their parent."""
 
+import contextlib
 import multiprocessing
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
+
+from anygemm.core import worker
+from anygemm.core.errors import AnygemmError
 
 Result = TypeVar("Result")
 
@@ -18,10 +25,59 @@ def default_workers() -> int:
 
 def run_in_processes(
     function: Callable[..., Result], jobs: Iterable[Sequence[Any]], workers: int
-) -> Iterator[Future[Result]]:
-    """Call `function(*job)` for each job, and yield each as it ends. Leaving early drops those not yet begun."""
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+) -> Generator[Future[Result], None, None]:
+    """Call `function(*job)` for each job, and yield each as it ends. Leaving early stops the others."""
+    context = multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_exiting_on_signals())
+        with _starting("Set TMPDIR to a temp folder that can be written and has room"):
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="anygemm-", ignore_cleanup_errors=True))
+        with _starting("Their semaphores need room in /dev/shm"), _holding_interrupts():
+            # Nothing is ever sent. Workers stop when our end closes, as it does even if we are killed.
+            watched, lifeline = map(stack.enter_context, context.Pipe(duplex=False))
+            pool = ProcessPoolExecutor(workers, context, worker.start, (watched, scratch))
+        stack.callback(pool.shutdown, cancel_futures=True)
+        others = set(multiprocessing.active_children())
+        try:
+            with _starting("Try fewer"), _holding_interrupts():
+                futures = [pool.submit(worker.run, function, job) for job in jobs]
+            yield from as_completed(futures)
+        except BaseException:
+            lifeline.close()
+            for child in set(multiprocessing.active_children()) - others:
+                child.terminate()  # One that is still importing does not watch its lifeline yet.
+            raise
+
+
+@contextlib.contextmanager
+def _starting(remedy: str) -> Iterator[None]:
     try:
-        yield from as_completed([pool.submit(function, *job) for job in jobs])
-    finally:
-        pool.shutdown(cancel_futures=True)
+        yield
+    except OSError as error:
+        raise AnygemmError(f"worker processes cannot start: {error}. {remedy}") from error
+
+
+@contextlib.contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Unwind, so that the workers are gone before we are. A handler of the program's, or `nohup`, is respected."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if is_main and hasattr(signal, name)]
+    with contextlib.ExitStack() as stack:
+        for number in numbers:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, _exit))
+        yield
+
+
+def _exit(number: int, _frame: object) -> NoReturn:
+    raise SystemExit(128 + number)
+
+
+@contextlib.contextmanager
+def _holding_interrupts() -> Iterator[None]:
+    """New processes inherit the mask, so a terminal's signals spare the resource tracker and a starting worker."""
+    with contextlib.ExitStack() as stack:
+        if hasattr(signal, "pthread_sigmask"):
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGHUP])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
