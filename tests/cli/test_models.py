@@ -5,10 +5,12 @@ from functools import partial
 
 import pytest
 import torch
+from rich.console import Console
 
 import anygemm
 import configs
-from anygemm.cli import warmup
+from anygemm.cli import terminal, warmup
+from anygemm.core import settings
 from anygemm.core.device import TARGETS
 from anygemm.runtime import compiler
 from configs import QWEN3_30B, V4_PRO, V32, save
@@ -34,12 +36,65 @@ def cache(tmp_path, monkeypatch):
 def test_doctor_gives_each_layers_shape_and_back_end(run, tmp_path):
     save(tmp_path, V32)
     result = run("doctor --model . --tp 8 --ep 8 --target sm90 --target SM_80")
-    assert result.exit_code == 0
     assert re.findall(r"refuse DeepGEMM's GEMMs on (\w+)", result.output) == ["A100"]
     for backend in ("hopper", "portable"):
         assert f"q_b | (3072, 1536) | 128x128 | {backend}" in lines(result)
         assert f"indexer | 64 heads of 128, top 2048 | {backend}" in lines(result)
         assert f"experts | 32 x (4096, 7168) (7168, 2048), top 8 of 256 | 128x128 | {backend}" in lines(result)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "words"),
+    [
+        (V32, "--target sm90 --target sm80", "no engine starts this model on A100, as their sparse attention needs"),
+        (configs.GLM_5, "--target sm86 --target sm89", "no engine starts this model on A10, L40S, as"),
+        (V4_PRO, "--target sm80", "no engine starts this model on A100, as"),
+        (
+            configs.V3,
+            "--target sm90 --tp 32 --ep 32",
+            "ends inside the scale blocks of MLP down: lower --tp",
+        ),
+    ],
+)
+def test_doctor_fails_where_no_engine_starts(run, tmp_path, config, options, words):
+    save(tmp_path, config)
+    result = run(f"doctor --model . {options}")
+    assert (result.exit_code, words in result.output) == (1, True), result.output
+    assert "Every layer runs through anygemm's native interface." in result.output
+    assert "Every layer has a back end" not in result.output
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        (V32, "--target sm90 --target sm100 --target sm120 --target gfx942"),
+        (configs.V3, "--target sm80 --tp 16"),
+        (configs.without(configs.V3, "quantization_config"), "--target sm90 --tp 32"),
+    ],
+)
+def test_doctor_passes_what_engines_start(run, tmp_path, config, options):
+    save(tmp_path, config)
+    result = run(f"doctor --model . {options}")
+    assert (result.exit_code, "This split ends" in result.output) == (0, False), result.output
+    assert result.output.endswith("Every layer has a back end.\n")
+
+
+def test_doctor_passes_a_shared_expert_that_an_engine_pads(run, tmp_path):
+    save(tmp_path, V4_PRO)
+    result = run("doctor --model . --target sm90 --tp 16 --ep 16")
+    assert (result.exit_code, "scale blocks of shared expert down." in result.output) == (0, True), result.output
+
+
+def test_doctor_gives_each_format_with_its_layers(run, tmp_path):
+    save(tmp_path, QWEN3_30B | {"quantization_config": configs.FP8 | {"modules_to_not_convert": ["o_proj"]}})
+    result = run("doctor --model . --target sm90")
+    assert lines(result)[1:4] == [
+        "dense weights: FP8 in blocks of 128x128: qkv",
+        "not quantised: attention output",
+        "experts: | FP8 in blocks of 128x128",
+    ]
+    assert "attention output | (2048, 4096) | 128x128 | hopper, once quantised" in lines(result)
+    assert "An engine keeps unquantised weights on its own kernels" in result.output
 
 
 def test_doctor_plans_for_the_cpu_where_there_is_no_gpu(run, tmp_path):
@@ -48,6 +103,7 @@ def test_doctor_plans_for_the_cpu_where_there_is_no_gpu(run, tmp_path):
     assert result.exit_code == 0
     assert "experts | 128 x (192, 2048) (2048, 96), top 8 of 128 | 32x128 128x32 | reference" in lines(result)
     assert "add --target" in result.output
+    assert "This split ends inside the scale blocks of experts." in result.output
 
 
 @pytest.mark.parametrize(("strict", "verdict"), [(False, "portable, on a slow path"), (True, "none: strict mode")])
@@ -129,6 +185,7 @@ def test_warmup_leaves_kernels_that_another_process_finds(run, tmp_path, cache, 
     assert result.exit_code == 0, result.output
     assert "No kernels for experts: NVFP4 is not supported." in result.output
     assert f"1 kernels for H100 are in {cache}: 1 new" in result.output
+    assert {"planning: 6 of 6", "compiling in 1 processes: 0 of 1"} <= set(lines(result))
 
     monkeypatch.setattr(compiler, "_compile", lambda *_: pytest.fail("the cache missed"))
     served = plan(anygemm.quantize, empty(777, 7168))
@@ -138,6 +195,29 @@ def test_warmup_leaves_kernels_that_another_process_finds(run, tmp_path, cache, 
     assert f"are in {cache}: 0 new" in run("warmup --model . --target sm90").output
     next(cache.iterdir()).write_bytes(b"torn")
     assert not compiler.is_cached(served.steps[0], served.device)
+
+
+@pytest.mark.parametrize(("setting", "option"), [(False, False), (True, False), (False, True)])
+def test_warmup_follows_deterministic_mode_and_needs_no_engine(run, tmp_path, cache, monkeypatch, setting, option):
+    save(tmp_path, V32)
+    modes = set()
+
+    def calls(*_):
+        modes.add(settings.current().deterministic)
+        return [partial(anygemm.quantize, empty(4, 128))]
+
+    monkeypatch.setattr(warmup, "serving_calls", calls)
+    monkeypatch.setattr(compiler, "is_cached", lambda *_: True)
+    with anygemm.override(deterministic=setting):
+        result = run("warmup --model . --target sm80" + " --deterministic" * option)
+    assert (result.exit_code, modes) == (0, {setting or option}), result.output
+
+
+@pytest.mark.parametrize(("total", "shown"), [(3, [0, 1, 2, 3]), (1000, range(0, 1001, 100))])
+def test_a_log_gets_a_few_lines_of_progress(capsys, monkeypatch, total, shown):
+    monkeypatch.setattr(terminal, "_errors", Console(stderr=True, force_terminal=True, highlight=False))
+    assert list(terminal.tracked(range(total), "work", total)) == list(range(total))
+    assert capsys.readouterr().err.splitlines() == [f"work: {done} of {total}" for done in shown]
 
 
 def test_a_kernel_that_is_not_saved_is_an_error(tmp_path, monkeypatch):

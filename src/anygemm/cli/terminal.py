@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import ParamSpec
+from collections.abc import Callable, Iterable, Iterator
+from typing import ParamSpec, TypeVar
 
 import torch
 import typer
@@ -13,6 +13,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from anygemm.core.errors import AnygemmError
 
 Arguments = ParamSpec("Arguments")
+Item = TypeVar("Item")
+
+_LOG_STEPS = 10
 
 # Messages hold brackets, as in shapes, that rich would take for markup.
 console = Console(markup=False, highlight=False, emoji=False)
@@ -39,7 +42,25 @@ def format_time(microseconds: float) -> str:
 def progress_bar() -> Progress:
     """It is drawn on request only: a drawing thread would disturb the timings."""
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    return Progress(*columns, console=_errors, transient=True, auto_refresh=False, disable=not _errors.is_terminal)
+    return Progress(*columns, console=_errors, transient=True, auto_refresh=False, disable=not _can_draw())
+
+
+def tracked(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+    """Show the progress through `items`: as a bar on a terminal, and in a log as a line for each tenth."""
+    with progress_bar() as bar:
+        task = bar.add_task(description, total=total)
+        if bar.disable:
+            remark(f"{description}: 0 of {total}")
+        for done, item in enumerate(items, 1):
+            yield item
+            bar.update(task, completed=done, refresh=True)
+            if bar.disable and done * _LOG_STEPS // total > (done - 1) * _LOG_STEPS // total:
+                remark(f"{description}: {done} of {total}")
+
+
+def _can_draw() -> bool:
+    """FORCE_COLOR, which CI often sets, makes rich take a log for a terminal."""
+    return _errors.is_interactive and _errors.file.isatty()
 
 
 def without_traceback(command: Callable[Arguments, None]) -> Callable[Arguments, None]:

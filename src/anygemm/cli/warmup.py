@@ -1,5 +1,6 @@
 """`anygemm warmup`."""
 
+import contextlib
 import time
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
@@ -9,7 +10,7 @@ from typer import Option
 
 from anygemm.cli.files import why_unwritable
 from anygemm.cli.model import MODEL_OPTION, ExpertRanks, Targets, TensorRanks, chosen_devices, print_heading, refusal
-from anygemm.cli.terminal import progress_bar, say
+from anygemm.cli.terminal import say, tracked
 from anygemm.core import settings
 from anygemm.core.device import TARGETS, Device
 from anygemm.core.errors import AnygemmError
@@ -22,8 +23,8 @@ from anygemm.runtime import disk_cache
 from anygemm.runtime.backends import is_installed, is_interpreting
 from anygemm.runtime.kernels import KernelCall
 
-# Tiles follow the count of SMs, so a target stands for these cards too: H20 and H100 PCIe, RTX 3090 and A40, and so on.
-_OTHER_SM_COUNTS = {90: (78, 114), 86: (82, 84), 89: (58, 128), 120: (188,)}
+# Tiles follow the count of SMs, so a target stands for these cards too: A30, RTX 3090 and A40, L4, H20, and so on.
+_OTHER_SM_COUNTS = {80: (56,), 86: (82, 84), 89: (34, 58, 128), 90: (78, 114), 120: (36, 188)}
 _JOBS_HELP = "Compile in this many processes. By default one a core, up to 16."
 
 
@@ -32,7 +33,7 @@ def warmup(
     tp: TensorRanks = 1,
     ep: ExpertRanks = 1,
     target: Targets = None,
-    deterministic: Annotated[bool, Option("--deterministic", help="Compile for deterministic mode.")] = False,
+    deterministic: Annotated[bool, Option("--deterministic", help="Turn deterministic mode on.")] = False,
     jobs: Annotated[int | None, Option(min=1, metavar="N", help=_JOBS_HELP)] = None,
 ) -> None:
     """Compile every kernel that serving a model needs into the cache. With --target, no GPU is needed."""
@@ -43,7 +44,7 @@ def warmup(
     for layer in described.layers:
         if reason := refusal(layer):
             say(f"No kernels for {layer.name}: {reason}.", "yellow")
-    with settings.scoped(deterministic=deterministic):
+    with settings.scoped(deterministic=True) if deterministic else contextlib.nullcontext():
         kernels = _plan(described, [card for device in devices for card in _cards(device, bool(target))])
     if not kernels:
         raise AnygemmError("warmup: no layer of this model runs on a kernel of ours, so there is nothing to compile")
@@ -77,11 +78,8 @@ def _cards(device: Device, is_target: bool) -> list[Device]:
 def _plan(model: Model, devices: list[Device]) -> Kernels:
     kernels: Kernels = {}
     work = [(layer, device) for device in devices for layer in model.layers if not refusal(layer)]
-    with progress_bar() as bar:
-        task = bar.add_task("planning", total=len(work))
-        for layer, device in work:
-            kernels |= kernels_of(serving_calls(layer, model.dtype, device), device)
-            bar.update(task, advance=1, refresh=True)
+    for layer, device in tracked(work, "planning", len(work)):
+        kernels |= kernels_of(serving_calls(layer, model.dtype, device), device)
     return kernels
 
 
@@ -93,14 +91,12 @@ def _compile_missing(kernels: Kernels, workers: int) -> int:
     if not missing:
         return 0
     workers = min(workers, len(missing))
-    with progress_bar() as bar:
-        task = bar.add_task(f"compiling in {workers} processes", total=len(missing))
-        try:
-            for job in run_in_processes(_compile_and_save, missing, workers):
+    try:
+        with contextlib.closing(run_in_processes(_compile_and_save, missing, workers)) as jobs:
+            for job in tracked(jobs, f"compiling in {workers} processes", len(missing)):
                 job.result()
-                bar.update(task, advance=1, refresh=True)
-        except BrokenExecutor as error:
-            raise AnygemmError("warmup: a compiling process died, perhaps out of memory; lower --jobs") from error
+    except BrokenExecutor as error:
+        raise AnygemmError("warmup: a compiling process died, perhaps out of memory; lower --jobs") from error
     return len(missing)
 
 
