@@ -22,7 +22,7 @@ FIND_TORCH := import pathlib, torch; \
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
 
 .PHONY: demo test lint compile-check clean
-.PHONY: stress memcheck synccheck test-without-compiler wheel-check test-engines
+.PHONY: stress memcheck synccheck test-without-compiler wheel-check test-engines test-servers
 .SECONDARY:
 
 demo: $(VENV)/.package
@@ -49,6 +49,10 @@ test-without-compiler: $(VENV)/.extra-test
 # Against the engines' wheels, unpacked and not installed. It is meant for Python 3.11 and a CPU build of torch.
 test-engines: $(VENV)/.extra-test $(VENV)/engines/.unpacked
 	ANYGEMM_ENGINES=$(VENV)/engines $(BIN)/python -m pytest tests/wheels $(PYTEST_ARGS)
+
+# It needs a Hopper GPU, and vLLM beside the borrowed torch.
+test-servers: $(VENV)/.extra-test
+	ANYGEMM_TEST_SERVERS=1 $(BIN)/python -m pytest -n 5 tests/servers $(PYTEST_ARGS)
 
 $(VENV)/engines/.unpacked: | $(VENV)/.torch
 	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --dest $(@D) $(ENGINE_WHEELS)

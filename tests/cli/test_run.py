@@ -17,6 +17,7 @@ from anygemm.compat.ownership import SHIM_FOLDER
 from anygemm.core.device import TARGETS
 
 OURS = f"kernels-community/deep-gemm={HUB_KERNEL}"
+SMALL_BATCHES = "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER"
 
 
 def install_nvcc(toolkit, release):
@@ -57,11 +58,9 @@ def start(run, monkeypatch, tmp_path):
 def test_it_says_exactly_what_it_sets(start, tmp_path, gpu):
     expected = {
         "PYTHONPATH": str(SHIM_FOLDER),
+        "ANYGEMM_CACHE_DIR": str(tmp_path / "anygemm"),
         "ANYGEMM_REPLACE": "1",
         "LOCAL_KERNELS": OURS,
-        "ANYGEMM_CACHE_DIR": str(tmp_path / "anygemm"),
-        "VLLM_USE_DEEP_GEMM": "1",
-        "APHRODITE_USE_DEEP_GEMM": "1",
         "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
         "APHRODITE_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
     }
@@ -81,7 +80,7 @@ def test_the_commands_options_are_its_own(start, dashes):
     [
         ("VLLM_USE_DEEP_GEMM", "0", "vLLM runs no GEMM"),
         ("VLLM_USE_DEEP_GEMM", "1", None),
-        ("APHRODITE_MOE_USE_DEEP_GEMM", "0", "Aphrodite runs no experts"),
+        ("APHRODITE_USE_DEEP_GEMM", "0", "Aphrodite runs no GEMM"),
         ("VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER", "1", "FlashInfer"),
         ("SGLANG_ENABLE_JIT_DEEPGEMM", "false", "SGLang"),
         ("SGLANG_ENABLE_JIT_DEEPGEMM", "True", None),
@@ -118,11 +117,42 @@ def test_it_does_not_insist_where_the_engines_refuse(start, gpu, words):
     assert "nvcc" not in started.warnings
 
 
+@pytest.mark.parametrize("gpu", [*TARGETS, None])
+@pytest.mark.parametrize("variables", [{}, {"ANYGEMM_REPLACE": "1"}])
+def test_the_engines_keep_their_choice_of_experts(start, gpu, variables):
+    started = start("--skip-nvcc-check vllm -- python -m sglang.launch_server", gpu=gpu, **variables)
+    assert [name for name in started.set if "USE_DEEP_GEMM" in name] == []
+    assert "--moe" not in started.warnings
+
+
+def test_flashinfer_keeps_small_batches_that_would_not_come_to_us(start):
+    assert SMALL_BATCHES not in start(VLLM_USE_DEEP_GEMM="0").set
+    assert SMALL_BATCHES not in start(ANYGEMM_REPLACE="0").set
+
+
 @pytest.mark.parametrize("gpu", ["sm100", "sm120"])
-def test_it_warns_on_blackwell(start, gpu):
-    started = start(gpu=gpu)
+def test_on_blackwell_deepgemm_stays_unless_the_user_replaces_it(start, gpu):
+    started = start("--skip-nvcc-check vllm -- serve", gpu=gpu)
+    assert started.set.keys() == {"PATH", "XDG_CACHE_HOME", "PYTHONPATH", "ANYGEMM_CACHE_DIR"}
     assert "where DeepGEMM is tuned and anygemm is not" in started.warnings
-    assert started.set["VLLM_USE_DEEP_GEMM"] == "1"
+    assert start(gpu=gpu, ANYGEMM_REPLACE="1").set["LOCAL_KERNELS"] == OURS
+
+
+def test_only_anygemm_is_given_a_stand_in_for_nvcc(start):
+    line = "--skip-nvcc-check vllm -- serve"
+    assert start(line, gpu="sm100", release=None).set["ANYGEMM_REPLACE"] == "1"
+    assert "DG_JIT_NVCC_COMPILER" not in start(line, release=None, ANYGEMM_REPLACE="0").set
+
+
+def test_a_torch_for_the_cpu_does_not_hide_blackwell(monkeypatch):
+    cuda = pytest.importorskip("cuda.bindings.driver")
+    answers = {"cuInit": None, "cuDeviceGetCount": 2, "cuDeviceGet": 0, "cuDeviceGetName": b"B200\0  "}
+    for name, answer in answers.items():
+        monkeypatch.setattr(cuda, name, lambda *_, answer=answer: (0, answer))
+    monkeypatch.setattr(cuda, "cuDeviceGetAttribute", lambda part, _: (0, 10 if "MAJOR" in part.name else 3))
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert [(gpu.name, gpu.arch) for gpu in engines.identify_gpus()] == [("B200", 103)]
 
 
 @pytest.mark.parametrize(
@@ -136,9 +166,9 @@ def test_it_warns_on_blackwell(start, gpu):
     ],
 )
 def test_a_check_for_nvcc_that_would_fail_is_named(start, gpu, release, refusing):
-    started = start(gpu=gpu, release=release)
+    started = start(gpu=gpu, release=release, ANYGEMM_REPLACE="1")
     assert [name for name in ("vllm", "transformers") if f"--skip-nvcc-check {name}" in started.warnings] == refusing
-    assert ("VLLM_USE_DEEP_GEMM" in started.set) == ("vllm" not in refusing)
+    assert (SMALL_BATCHES in started.set) == (gpu == "sm90" and "vllm" not in refusing)
     assert "CUDA_HOME" not in started.set
 
 
@@ -171,7 +201,7 @@ def test_nvcc_is_found_on_the_path_unless_a_toolkit_is_named(start, tmp_path):
 @pytest.mark.parametrize("release", [None, "12.4"])
 def test_passing_vllms_check_shows_flashinfer_no_compiler(start, release):
     started = start("--skip-nvcc-check vllm -- serve", release=release)
-    assert (started.set["VLLM_USE_DEEP_GEMM"], started.warnings) == ("1", "")
+    assert (started.set[SMALL_BATCHES], started.warnings) == ("0", "")
     assert b"release" not in subprocess.check_output([started.set["DG_JIT_NVCC_COMPILER"], "--version"])
     if release:
         assert "CUDA_HOME" not in started.set
@@ -191,16 +221,10 @@ def test_a_toolkit_that_passes_is_left_alone(start, client):
     assert start(f"--skip-nvcc-check {client} -- serve").set == start().set
 
 
-def test_sglang_is_told_of_the_flag_for_its_experts(start):
-    assert "--moe-runner-backend deep_gemm" in start("-- python -m sglang.launch_server").warnings
-    assert "--moe-runner-backend deep_gemm" in start("-- uv run python -u -m sglang.launch_server").warnings
-    assert not start("-- sglang serve --moe-runner-backend=deep_gemm").warnings
-    assert not start("-- /opt/sglang/bin/python train.py").warnings
-
-
 def test_a_driver_that_fails_does_not_keep_the_command_from_starting(start):
     started = start(gpu=RuntimeError("CUDA unknown error"))
     assert started.command == ["serve"]
+    assert "ANYGEMM_REPLACE" not in started.set
     assert "cannot tell which GPUs these are (RuntimeError('CUDA unknown error'))" in started.warnings
 
 
@@ -244,5 +268,6 @@ def test_doctor_says_where_the_engines_refuse(run, monkeypatch, gpu, words):
 @pytest.mark.gpu
 def test_gpus_are_identified():
     gpu = engines.identify_gpus()[0]
+    assert gpu.kind == "amd" or gpu == engines._ask_the_driver()[0]
     assert gpu.name == torch.cuda.get_device_name(0)
     assert gpu.kind == "amd" or divmod(gpu.capability, 10) == torch.cuda.get_device_capability(0)

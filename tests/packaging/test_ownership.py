@@ -48,6 +48,13 @@ def test_a_distribution_later_on_the_path_wins(installed, tmp_path):
     assert installed.prints(WHO, ANYGEMM_REPLACE="1") == "anygemm.compat"
 
 
+def test_a_distribution_that_does_not_import_is_passed_over(installed, tmp_path):
+    installed.write(OTHER | {"deep_gemm/__init__.py": "from . import utils, missing_extension"}, tmp_path / "system")
+    installed.write({"zzz.pth": str(tmp_path / "system")})
+    done = installed.execute("import deep_gemm.utils; print(deep_gemm.__name__, deep_gemm.utils.align(5, 4))")
+    assert (done.stdout.split(), "missing_extension" in done.stderr) == (["anygemm.compat", "8"], True)
+
+
 def test_a_distribution_behind_an_import_hook_wins(installed, tmp_path):
     hook = f"""
         import sys

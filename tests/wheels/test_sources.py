@@ -16,6 +16,11 @@ _SM100 = "the engine checks for SM100"
 _ABSENT = {
     "vllm": {
         "mega MoE refuses NVFP4 on SM90": ("NVFP4SymmBuffer", "get_block_m_for_nvfp4_mega_moe", "nvfp4_mega_moe"),
+        "it first asks whether `localize` exists": (
+            "get_num_locality_domains",
+            "is_localization_available",
+            "localize",
+        ),
         _SM100: (
             "bf16_mega_gate",
             "destroy_localizer",
@@ -54,8 +59,10 @@ _OFF_HOPPER_FILES = {
 _NVFP4 = {"l1_alpha", "l2_alpha", "l2_activation_scale", "l1_alphas", "l2_alphas", "l2_act_scales", "use_x_scales"}
 _OFF_HOPPER_KEYWORDS = {
     # One line of vLLM's calls each format's kernel. Only SM90's formats add the count of tokens, and BF16 is none.
-    ("deep_gemm_mega_moe.py", "fp8_fp4_mega_moe"): _NVFP4,
-    ("deep_gemm_mega_moe.py", "bf16_mega_moe"): {*_NVFP4, "num_tokens_for_block_m"},
+    # It fuses BF16 shared experts only if the signatures have their keywords, and no post-expert norm on SM90.
+    ("deep_gemm_mega_moe.py", "fp8_fp4_mega_moe"): {*_NVFP4, "x_bf16"},
+    ("deep_gemm_mega_moe.py", "bf16_mega_moe"): {*_NVFP4, "num_tokens_for_block_m", "x_bf16"},
+    ("deep_gemm_mega_moe.py", "get_symm_buffer_for_mega_moe"): {"shared_dtype", "with_post_expert_norm"},
     # On SM90, SGLang has returned by then, through `fp8_mega_moe`.
     ("mega_moe.py", "fp8_fp4_mega_moe"): {*_NVFP4, "combine_epilogue", "weight_layout"},
     # SGLang's Kimi K3 has no gate of its own, and DeepGEMM has this call only on Blackwell.

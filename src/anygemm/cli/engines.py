@@ -6,6 +6,7 @@ import torch
 
 from anygemm.core.device import Device
 from anygemm.core.settings import ON_WORDS
+from anygemm.runtime.backends import is_installed
 
 
 class Switch(NamedTuple):
@@ -26,16 +27,21 @@ def _of_vllm_and_aphrodite(name: str, on: bool, otherwise: str) -> list[Switch]:
 
 
 REPLACE = Switch("ANYGEMM_REPLACE", True, "another DeepGEMM comes first")
-# On by default, but only when it is spelt out do experts come to DeepGEMM. Where they then cannot, the engine stops.
-VLLM_GEMMS, APHRODITE_GEMMS = _of_vllm_and_aphrodite("USE_DEEP_GEMM", True, "runs no GEMM on anygemm")
+GEMMS = _of_vllm_and_aphrodite("USE_DEEP_GEMM", True, "runs no GEMM on anygemm")
 SMALL_BATCHES = _of_vllm_and_aphrodite("BLOCKSCALE_FP8_GEMM_FLASHINFER", False, "gives few rows to FlashInfer")
+# Never set. Spelt out, `*_USE_DEEP_GEMM` forces experts onto DeepGEMM's padded path, which is slower in decode than
+# the engine's own, and the engine stops if that path cannot serve them.
 RIGHT_BY_DEFAULT = [
-    *_of_vllm_and_aphrodite("MOE_USE_DEEP_GEMM", True, "runs no experts on anygemm"),
-    *_of_vllm_and_aphrodite("USE_DEEP_GEMM_E8M0", True, "gives small expert products to Triton"),
+    *GEMMS,
     Switch("SGLANG_ENABLE_JIT_DEEPGEMM", True, "SGLang runs no GEMM on anygemm"),
     Switch("USE_HUB_KERNELS", True, "transformers does not load anygemm"),
     Switch("TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR", False, "transformers runs no linear layer on anygemm"),
 ]
+
+
+def is_blackwell(gpu: Device) -> bool:
+    """Or later: DeepGEMM is tuned there, and anygemm is not."""
+    return gpu.capability >= 100
 
 
 def is_accepted(gpu: Device) -> bool:
@@ -45,10 +51,10 @@ def is_accepted(gpu: Device) -> bool:
 
 def caveat(gpu: Device) -> str | None:
     """What a user of an engine should know about this GPU."""
-    if gpu.capability >= 100:
+    if is_blackwell(gpu):
         return (
             f"{gpu.name} is Blackwell (SM{gpu.arch}), where DeepGEMM is tuned and anygemm is not: "
-            "expect an engine to be faster on its own DeepGEMM"
+            "an engine keeps a DeepGEMM that works, unless ANYGEMM_REPLACE=1 is set"
         )
     if gpu.capability == 90:
         return None
@@ -63,7 +69,17 @@ def caveat(gpu: Device) -> str | None:
 
 def identify_gpus() -> list[Device]:
     """Each kind of visible card once. Unlike `describe_device`, this makes no context that could take its memory."""
+    if not (torch.version.cuda or torch.version.hip):  # The engine may live in another environment.
+        return list(dict.fromkeys(_ask_the_driver()))
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available()))
     kind = "amd" if torch.version.hip else "nvidia"
     found = [Device(kind, card.name, 0 if torch.version.hip else card.major * 10 + card.minor) for card in cards]
     return list(dict.fromkeys(found))
+
+
+def _ask_the_driver() -> list[Device]:
+    if not is_installed("cuda.bindings"):
+        return []
+    from anygemm.runtime import driver
+
+    return [Device("nvidia", name, arch) for name, arch in driver.list_gpus()]

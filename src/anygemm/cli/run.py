@@ -30,36 +30,53 @@ def run(
     """Start an engine with anygemm as its DeepGEMM: anygemm run -- vllm serve MODEL."""
     variables = dict(os.environ)  # Taken first, as torch adds its own when it looks at the GPUs.
     gpus = _look_at_gpus()
-    _come_first(variables)
+    _put_the_shim_first(variables)
     _share_the_cache(variables)
-    passing = _face_nvcc_checks(variables, gpus, skip_nvcc_check)
-    _steer_engines(variables, gpus, nvcc.Checker.VLLM in passing)
-    for caveat in filter(None, map(engines.caveat, gpus)):
+    if _should_replace(variables, gpus, skip_nvcc_check):
+        _switch(variables, engines.REPLACE)
+        _replace_the_hub_kernel(variables)
+        passing = _face_nvcc_checks(variables, gpus or [], skip_nvcc_check)
+        _steer_engines(variables, gpus or [], nvcc.Checker.VLLM in passing)
+    else:
+        _switch(variables, engines.REPLACE, needed=False)
+    for caveat in filter(None, map(engines.caveat, gpus or [])):
         _warn(caveat)
-    is_sglang = any(Path(word).name.partition(".")[0] == "sglang" for word in command)
-    if is_sglang and not any("--moe-runner-backend" in word for word in command):
-        _warn("SGLang keeps its experts from anygemm unless it has --moe-runner-backend deep_gemm or uses DeepEP")
     _become(command, variables)
 
 
-def _look_at_gpus() -> list[Device]:
+def _look_at_gpus() -> list[Device] | None:
     try:
         return engines.identify_gpus()
     except Exception as error:  # noqa: BLE001 - torch raises several kinds, and the command may have another torch.
-        _warn(f"cannot tell which GPUs these are ({error!r})")
-        return []
+        _warn(f"cannot tell which GPUs these are ({error!r}), so only ANYGEMM_REPLACE=1 replaces a working DeepGEMM")
+        return None
 
 
-def _come_first(variables: dict[str, str]) -> None:
+def _should_replace(variables: dict[str, str], gpus: list[Device] | None, skip: nvcc.Checker | None) -> bool:
+    """Otherwise the shim serves only where no other DeepGEMM imports."""
+    if engines.REPLACE.name in variables:
+        return engines.REPLACE.agrees_with(variables[engines.REPLACE.name])
+    if gpus is not None and not any(map(engines.is_blackwell, gpus)):
+        return True
+    # A DeepGEMM with no compiler does not work, and would fail on the stand-in that gets past the check.
+    return skip is not None and nvcc.obstacle(skip, variables, _newest(gpus or [])) is not None
+
+
+def _newest(gpus: list[Device]) -> int:
+    return max((gpu.capability for gpu in gpus), default=0)
+
+
+def _put_the_shim_first(variables: dict[str, str]) -> None:
     shim = str(ownership.SHIM_FOLDER)
     if os.pathsep in shim:
         raise AnygemmError(f"run: PYTHONPATH cannot hold {shim}; install anygemm in a path with no {os.pathsep!r}")
     path = variables["PYTHONPATH"].split(os.pathsep) if variables.get("PYTHONPATH") else []
     _set(variables, "PYTHONPATH", os.pathsep.join([shim, *(folder for folder in path if folder != shim)]))
-    _switch(variables, engines.REPLACE)
     if os.access(Path(ownership.NAME, "__init__.py"), os.F_OK):
         _warn(f"this folder holds a {ownership.NAME}, which its scripts and `python -m` find before anygemm's")
 
+
+def _replace_the_hub_kernel(variables: dict[str, str]) -> None:
     entries = [entry for entry in variables.get("LOCAL_KERNELS", "").split(":") if entry]
     ours = f"{HUB_REPOSITORY}={HUB_KERNEL}"
     if any(entry.startswith(f"{HUB_REPOSITORY}=") and entry != ours for entry in entries):
@@ -78,7 +95,7 @@ def _share_the_cache(variables: dict[str, str]) -> None:
 
 def _face_nvcc_checks(variables: dict[str, str], gpus: list[Device], skip: nvcc.Checker | None) -> list[nvcc.Checker]:
     """Return the clients whose check passes."""
-    capability = max((gpu.capability for gpu in gpus), default=0)
+    capability = _newest(gpus)
     if skip is not None and nvcc.obstacle(skip, variables, capability):
         for name, value in nvcc.passing_variables(skip, variables).items():
             _set(variables, name, value)
@@ -92,11 +109,10 @@ def _face_nvcc_checks(variables: dict[str, str], gpus: list[Device], skip: nvcc.
 
 
 def _steer_engines(variables: dict[str, str], gpus: list[Device], vllm_finds_nvcc: bool) -> None:
-    """Where an engine will refuse DeepGEMM, insisting on it would only stop a model that runs without."""
-    accepted = all(map(engines.is_accepted, gpus))
-    _switch(variables, engines.VLLM_GEMMS, accepted and vllm_finds_nvcc)
-    for switch in (engines.APHRODITE_GEMMS, *engines.SMALL_BATCHES):
-        _switch(variables, switch, accepted)
+    """FlashInfer keeps small batches wherever they would not come to anygemm's tuned kernels instead."""
+    is_tuned = all(gpu.capability == 90 for gpu in gpus)
+    for gemms, small_batches, passes in zip(engines.GEMMS, engines.SMALL_BATCHES, (vllm_finds_nvcc, True), strict=True):
+        _switch(variables, small_batches, is_tuned and passes and gemms.agrees_with(variables.get(gemms.name, "1")))
     for switch in engines.RIGHT_BY_DEFAULT:
         _switch(variables, switch, needed=False)
 

@@ -42,10 +42,7 @@ def hand_over() -> ModuleType:
     """Put the rightful `deep_gemm` into `sys.modules` in place of the shim, or raise ImportError for an engine."""
     if not _replace_requested():
         # The shim is last in its own site folder only: system packages and editable installs may follow it.
-        other = _other_distribution()
-        if other is not None and other.loader is not None:
-            module = sys.modules[NAME] = importlib.util.module_from_spec(other)
-            other.loader.exec_module(module)
+        if (other := _other_distribution()) is not None and _imports_in_our_place(other):
             return sys.modules[NAME]
         for engine in ENGINES:
             if sys.modules.get(engine) is not None and _bundled_copy_imports(engine):
@@ -57,6 +54,21 @@ def hand_over() -> ModuleType:
     compat = importlib.import_module(_COMPAT)
     sys.modules.update(_aliases())
     return compat
+
+
+def _imports_in_our_place(other: ModuleSpec) -> bool:
+    assert other.loader is not None
+    shim = sys.modules[NAME]
+    try:
+        module = sys.modules[NAME] = importlib.util.module_from_spec(other)
+        other.loader.exec_module(module)
+    except Exception as error:  # noqa: BLE001 - a broken native build raises anything.
+        logging.getLogger("anygemm").warning("%s does not import (%r), so it is passed over", other.origin, error)
+        for name in [name for name in sys.modules if name.startswith(f"{NAME}.")]:
+            del sys.modules[name]
+        sys.modules[NAME] = shim
+        return False
+    return True
 
 
 def _adopt_own_package() -> None:

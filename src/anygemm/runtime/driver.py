@@ -1,6 +1,7 @@
 """The NVIDIA driver calls that happen once: contexts, loading kernels, asking about clusters."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from cuda.bindings import driver as cuda
 from anygemm.core.errors import KernelError
 
 MAX_CLUSTER = 8
+_LEAST_VERSION = 12000  # CUDA 12.0, the first with tensor maps.
 _EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 
 
@@ -31,6 +33,27 @@ def primary_context(index: int) -> Any:
     return check(cuda.cuDevicePrimaryCtxRetain(device), f"opening cuda:{index}")
 
 
+def list_gpus() -> list[tuple[str, int]]:
+    """Each one's name and compute capability, with no context and no help from torch."""
+    try:
+        check(cuda.cuInit(0), "starting the driver")
+    except RuntimeError:  # There is no driver, or no GPU.
+        return []
+    gpus, attribute = [], cuda.CUdevice_attribute
+    for index in range(check(cuda.cuDeviceGetCount(), "counting the GPUs")):
+        device = check(cuda.cuDeviceGet(index), f"finding cuda:{index}")
+        name = check(cuda.cuDeviceGetName(256, device), f"naming cuda:{index}").partition(b"\0")[0].decode()
+        major, minor = (
+            check(cuda.cuDeviceGetAttribute(part, device), f"asking cuda:{index} for its architecture")
+            for part in (
+                attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            )
+        )
+        gpus.append((name, 10 * major + minor))
+    return gpus
+
+
 @contextlib.contextmanager
 def on_device(index: int) -> Iterator[None]:
     check(cuda.cuCtxPushCurrent(primary_context(index)), f"selecting cuda:{index}")
@@ -43,19 +66,26 @@ def on_device(index: int) -> Iterator[None]:
 def load_function(index: int, image: bytes, name: str, max_shared_memory: int) -> Any:
     """Load machine code or PTX. It stays loaded, as captured graphs may refer to it."""
     with on_device(index):
-        module = check(cuda.cuModuleLoadData(image), f"loading {name}")
+        loaded = cuda.cuModuleLoadData(image)
+        module = check(loaded, f"loading {name}{_describe_driver() if loaded[0] else ''}")
         function = check(cuda.cuModuleGetFunction(module, name.encode()), f"finding {name}")
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(cuda.cuFuncSetAttribute(function, limit, max_shared_memory), f"reserving shared memory for {name}")
     return function
 
 
-def parameter_sizes(index: int, function: Any) -> list[int]:
-    sizes: list[int] = []
-    with on_device(index):
-        while not (result := cuda.cuFuncGetParamInfo(function, len(sizes)))[0]:
-            sizes.append(result[2])
-    return sizes
+def _describe_driver() -> str:
+    major, minor = divmod(cuda.cuDriverGetVersion()[1] // 10, 100)
+    return f" (the driver is CUDA {major}.{minor}, and cannot load the code of a ptxas from a later major release)"
+
+
+@functools.cache
+def tensor_map_encoder() -> Any:
+    """`cuTensorMapEncodeTiled` itself. cuda-bindings would put the map in a Python object, off its alignment."""
+    address = check(cuda.cuGetProcAddress(b"cuTensorMapEncodeTiled", _LEAST_VERSION, 0)[:2], "finding TMA's functions")
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    signature = ctypes.PYFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)
+    return signature(int(address))
 
 
 def launch_config(grid: int, threads: int, shared_memory: int, cluster: int | None, dependent: bool) -> Any:

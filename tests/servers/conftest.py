@@ -1,0 +1,5 @@
+"""Tests that start a real engine on a GPU. Each takes minutes, so they run only with ANYGEMM_TEST_SERVERS=1."""
+
+import os
+
+collect_ignore_glob = [] if os.environ.get("ANYGEMM_TEST_SERVERS") else ["*.py"]
