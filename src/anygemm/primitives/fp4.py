@@ -69,19 +69,22 @@ def expand_quads(quads: tl.tensor, factors: tl.tensor, ARCH: tl.constexpr) -> tl
 
 @triton.jit
 def expand_fp8_quads(quads: tl.tensor, ARCH: tl.constexpr) -> tl.tuple:
-    """The partners of `expand_quads`, from the four E4M3 codes in 32-bit integers. The NaN code is read as 480."""
+    """The partners of `expand_quads`, from the four E4M3 codes in 32-bit integers."""
     if ARCH >= 80:
         # Sign-extend a byte of each word to 16 bits, shift it into place and clear the other copies of the sign.
+        # NaN's code then reads as 480, and alone overflows when multiplied by `edge`. Infinity times zero is NaN.
         values = tl.inline_asm_elementwise(
             """{
-            .reg .b32 factor, zero, c0, c1, c2, c3;
-            mov.b32 factor, 0x7e007e00; mov.b32 zero, 0x80008000;
+            .reg .b32 factor, edge, zero, c0, c1, c2, c3, e0, e1, e2, e3;
+            mov.b32 factor, 0x7e007e00; mov.b32 edge, 0x78907890; mov.b32 zero, 0x80008000;
             prmt.b32 c0, $4, $5, 0xc480; shl.b32 c0, c0, 4; and.b32 c0, c0, 0x87f087f0;
             prmt.b32 c1, $4, $5, 0xd591; shl.b32 c1, c1, 4; and.b32 c1, c1, 0x87f087f0;
             prmt.b32 c2, $4, $5, 0xe6a2; shl.b32 c2, c2, 4; and.b32 c2, c2, 0x87f087f0;
             prmt.b32 c3, $4, $5, 0xf7b3; shl.b32 c3, c3, 4; and.b32 c3, c3, 0x87f087f0;
-            fma.rn.bf16x2 $0, c0, factor, zero; fma.rn.bf16x2 $1, c1, factor, zero;
-            fma.rn.bf16x2 $2, c2, factor, zero; fma.rn.bf16x2 $3, c3, factor, zero;
+            fma.rn.bf16x2 c0, c0, factor, zero; fma.rn.bf16x2 e0, c0, edge, zero; fma.rn.bf16x2 $0, e0, zero, c0;
+            fma.rn.bf16x2 c1, c1, factor, zero; fma.rn.bf16x2 e1, c1, edge, zero; fma.rn.bf16x2 $1, e1, zero, c1;
+            fma.rn.bf16x2 c2, c2, factor, zero; fma.rn.bf16x2 e2, c2, edge, zero; fma.rn.bf16x2 $2, e2, zero, c2;
+            fma.rn.bf16x2 c3, c3, factor, zero; fma.rn.bf16x2 e3, c3, edge, zero; fma.rn.bf16x2 $3, e3, zero, c3;
             }""",
             "=r,=r,=r,=r,r,r",
             [quads],
@@ -93,7 +96,8 @@ def expand_fp8_quads(quads: tl.tensor, ARCH: tl.constexpr) -> tl.tuple:
         values = ()
         for place in tl.static_range(4):
             code = (quads << (24 - 8 * place)) >> 24
-            values += (_from_bf16_bits((code << 4) & 0x87F0) * _TOKEN_FACTOR,)
+            value = _from_bf16_bits((code << 4) & 0x87F0) * _TOKEN_FACTOR
+            values += (tl.where((code & 0x7F) == 0x7F, float("nan"), value),)
     return values
 
 

@@ -9,6 +9,18 @@ import triton.language as tl
 # `to_mma_operand` leaves a software-decoded value low by 2^8, so a product of two is low by this.
 SOFTWARE_PRODUCT_FACTOR = tl.constexpr(65536.0)
 
+# Four codes to FP16. Only NaN's magnitude carries into bit 7, which becomes the exponent's top bit. Each byte is then
+# joined with its sign and shifted into place.
+_DECODE = """{{
+    .reg .b32 magnitudes, carries, low, high;
+    and.b32 magnitudes, $2, 0x7f7f7f7f; add.u32 carries, magnitudes, 0x01010101;
+    and.b32 carries, carries, 0x80808080; or.b32 magnitudes, magnitudes, carries;
+    prmt.b32 low, magnitudes, $2, {}; shl.b32 low, low, 7; prmt.b32 high, magnitudes, $2, {}; shl.b32 high, high, 7;
+    and.b32 $0, low, 0xff80ff80; and.b32 $1, high, 0xff80ff80;
+}}"""
+_DECODE_IN_ORDER = tl.constexpr(_DECODE.format("0xd1c0", "0xf3e2"))
+_DECODE_EVEN_AND_ODD = tl.constexpr(_DECODE.format("0xe2c0", "0xf3d1"))
+
 
 @triton.jit
 def mma_pointer(codes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
@@ -18,23 +30,11 @@ def mma_pointer(codes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def to_mma_operand(codes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    """FP8 where the tensor cores take it. Elsewhere FP16, exact but low by 2^8, with the NaN code read as 480."""
+    """FP8 where the tensor cores take it. Elsewhere FP16, exact but low by 2^8."""
     if ARCH >= 89:
         values = codes
     elif ARCH >= 80:
-        # Sign-extend each byte to 16 bits, shift it into place and clear the second copy of the sign.
-        values = tl.inline_asm_elementwise(
-            """{
-            .reg .b32 low, high;
-            prmt.b32 low, $2, 0, 0x9180; shl.b32 low, low, 7; prmt.b32 high, $2, 0, 0xb3a2; shl.b32 high, high, 7;
-            and.b32 $0, low, 0xbf80bf80; and.b32 $1, high, 0xbf80bf80;
-            }""",
-            "=r,=r,r",
-            [codes],
-            tl.float16,
-            is_pure=True,
-            pack=4,
-        )
+        values = tl.inline_asm_elementwise(_DECODE_IN_ORDER, "=r,=r,r", [codes], tl.float16, is_pure=True, pack=4)
     else:
         values = _to_small_half(codes)
     return values
@@ -43,18 +43,7 @@ def to_mma_operand(codes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def split_pairs(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """For NVIDIA before SM89: `to_mma_operand` of the low and of the high code in each 16-bit integer."""
-    return tl.inline_asm_elementwise(
-        """{
-        .reg .b32 low, high;
-        prmt.b32 low, $2, 0, 0xa280; shl.b32 low, low, 7; prmt.b32 high, $2, 0, 0xb391; shl.b32 high, high, 7;
-        and.b32 $0, low, 0xbf80bf80; and.b32 $1, high, 0xbf80bf80;
-        }""",
-        "=r,=r,r",
-        [pairs],
-        (tl.float16, tl.float16),
-        is_pure=True,
-        pack=2,
-    )
+    return tl.inline_asm_elementwise(_DECODE_EVEN_AND_ODD, "=r,=r,r", [pairs], (tl.float16,) * 2, is_pure=True, pack=2)
 
 
 @triton.jit
@@ -62,7 +51,7 @@ def decode_fp8(codes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     if ARCH >= 89:
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
     else:
-        values = tl.where((codes & 0x7F) == 0x7F, float("nan"), _to_small_half(codes).to(tl.float32) * 256.0)
+        values = _to_small_half(codes).to(tl.float32) * 256.0
     return values
 
 
@@ -92,4 +81,6 @@ def decode_ue8m0(codes: tl.tensor) -> tl.tensor:
 @triton.jit
 def _to_small_half(codes: tl.tensor) -> tl.tensor:
     wide = codes.to(tl.uint16)
-    return (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
+    magnitude = wide & 0x7F
+    is_nan = (magnitude + 1) & 0x80  # It becomes the exponent's top bit.
+    return (((wide & 0x80) << 8) | ((is_nan | magnitude) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
