@@ -1,5 +1,8 @@
 """The engines' calls on meta tensors, with the compiler and the driver replaced by a record of what they are asked."""
 
+import sys
+import types
+
 import pytest
 import torch
 
@@ -70,6 +73,15 @@ def test_a_sweep_waits_for_no_other_kernel_when_that_is_turned_off(compiled):
         dense_calls(4096, range(1, 2 * foresight.SWEEP_LENGTH))
     assert compiled[0]
     assert not compiled[1]
+
+
+@pytest.mark.parametrize("engine", [None, "vllm", "aphrodite", "sglang"])
+def test_by_default_only_an_engine_waits_for_other_kernels(compiled, monkeypatch, engine):
+    for name in ("vllm", "aphrodite", "sglang"):
+        monkeypatch.setitem(sys.modules, name, types.ModuleType(name) if name == engine else None)
+    with anygemm.override(compile_ahead=None):
+        dense_calls(4096, range(1, 2 * foresight.SWEEP_LENGTH))
+    assert bool(compiled[1]) == bool(engine)
 
 
 def test_the_start_of_a_sweep_brings_the_kernels_of_the_rest(compiled):

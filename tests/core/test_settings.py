@@ -46,11 +46,11 @@ def test_a_bad_setting_changes_nothing(change):
     assert not settings.current().deterministic
 
 
-def test_compiling_ahead_is_on_until_it_is_turned_off(monkeypatch):
+def test_compiling_ahead_is_undecided_until_it_is_set(monkeypatch):
     monkeypatch.delenv("ANYGEMM_COMPILE_AHEAD", raising=False)
-    assert settings.current().compile_ahead
+    assert settings.current().compile_ahead is None
     monkeypatch.setenv("ANYGEMM_COMPILE_AHEAD", "0")
-    assert not settings.current().compile_ahead
+    assert settings.current().compile_ahead is False
     anygemm.configure(compile_ahead=True)
     assert settings.current().compile_ahead
 
@@ -69,7 +69,9 @@ def test_a_flag_takes_the_usual_words(monkeypatch, word, is_on):
     assert settings.current().strict is is_on
 
 
-@pytest.mark.parametrize("name", ["ANYGEMM_BACKEND", "ANYGEMM_ARCH", "ANYGEMM_STRICT", "ANYGEMM_COMPILE_AHEAD"])
+@pytest.mark.parametrize(
+    "name", [f"ANYGEMM_{end}" for end in ("BACKEND", "ARCH", "STRICT", "COMPILE_AHEAD", "DETERMINISTIC")]
+)
 def test_a_bad_environment_variable_is_named(monkeypatch, name):
     monkeypatch.setenv(name, "fast")
     with pytest.raises(anygemm.ArgumentError, match=f"{name} to be .* got 'fast'"):

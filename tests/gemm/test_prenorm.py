@@ -5,6 +5,7 @@ import anygemm
 import oracle
 import planning
 from anygemm import compat
+from anygemm.compat.testing import calc_diff
 from anygemm.core import settings
 from anygemm.core.device import TARGETS, Device
 from anygemm.gemm.prenorm.tiling import Tiling
@@ -52,6 +53,15 @@ def assert_right(a, b, d, sqr_sum):
 def test_any_shape_writes_every_slice(device, m, n, k, splits):
     a, b = operands(m, n, k, device)
     assert_right(a, b, *run(a, b, splits))
+
+
+def test_a_long_product_is_far_closer_to_float64_than_one_in_tf32(device):
+    a, b = operands(13, 24, 28672, device)
+    tf32 = ((b.view(torch.int32) + (1 << 12)) & -(1 << 13)).view(torch.float32)
+    exact, rounded = (a.double() @ weights.double().T for weights in (b, tf32))
+    assert calc_diff(rounded, exact) > 1e-8
+    for splits in (None, 16):
+        assert calc_diff(run(a, b, splits)[0], exact) < 1e-10
 
 
 @pytest.mark.parametrize("rows", [16, 64, 128])

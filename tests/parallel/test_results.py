@@ -90,6 +90,24 @@ def check_autograd_hears_of_writes(process_group, transport):
                 loss.backward()
 
 
+def check_backward_is_refused(process_group, transport):
+    with joined(process_group, transport) as group:
+        layer = own_layer(group, 2)
+        layer.topk_weights.requires_grad_()
+        rows = group.dispatch(layer.x, layer.topk_ids, layer.topk_weights)
+        combined = group.combine(torch.zeros(rows.x.data.shape, device=DEVICE), rows)
+        for y in (combined, run(group, layer), run(group, layer, out=torch.empty_like(layer.x))):
+            with pytest.raises(anygemm.AnygemmError, match="has no gradient"):
+                y.sum().backward()
+
+
+def check_dispatch_while_another_thread_compiles(process_group, transport):
+    with joined(process_group, transport) as group, mock.patch.object(torch.compiler, "_is_compiling_flag", True):
+        layer = own_layer(group, 2)
+        rows = group.dispatch(layer.x, layer.topk_ids, layer.topk_weights)
+        assert not group.combine(torch.zeros(rows.x.data.shape, device=DEVICE), rows).any()
+
+
 def check_bf16(process_group, transport):
     class Unquantised(anygemm.ExpertGroup):
         _is_bf16 = True
@@ -224,6 +242,8 @@ def test_the_layer(ranks, size, transport, settings):
     [
         check_formats,
         check_autograd_hears_of_writes,
+        check_backward_is_refused,
+        check_dispatch_while_another_thread_compiles,
         check_bf16,
         check_odd_shapes,
         check_sorted_rows,

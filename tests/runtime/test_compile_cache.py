@@ -62,6 +62,29 @@ def test_racing_processes_leave_one_file_that_survives_a_move(tmp_path):
     assert outcome(start(moved, ANYGEMM_CACHE_DIR=cache)) == "compiled"
 
 
+def test_an_upgrade_under_a_running_process_caches_no_kernel_under_either_key(tmp_path):
+    live = shutil.copytree(SOURCE, tmp_path / "prefix/anygemm")
+    upgrade = f"import anygemm; open({str(live / 'quant/kernels.py')!r}, 'a').write('# Upgraded.')"
+    assert outcome(start(live, upgrade + COMPILE, ANYGEMM_CACHE_DIR=tmp_path / "cache")) == "compiled"
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_temporary_folder_that_takes_no_file_is_named(tmp_path):
+    """A limit on the size of files fails writes as a full disk does."""
+    script = """
+import resource, anygemm, planning
+from anygemm.runtime import compiler
+plan = planning.plan(anygemm.quantize, planning.empty(4, 128))
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+try:
+    compiler.compile_call(plan.steps[0], plan.device)
+except anygemm.AnygemmError as error:
+    print(error)
+"""
+    said = outcome(start(script=script, TMPDIR=tmp_path, ANYGEMM_CACHE_DIR=tmp_path / "cache"))
+    assert f"the temporary folder {tmp_path} cannot be written" in said
+
+
 def test_compiling_needs_no_home_and_no_program_on_the_path(tmp_path):
     (tmp_path / "file").touch()  # Not even root can make a folder inside a file.
     assert outcome(start(HOME=tmp_path / "file", PATH=tmp_path)) == "compiled"
@@ -86,6 +109,29 @@ def test_a_damaged_file_is_a_miss_and_is_replaced(cache, damage):
     path.write_bytes(damage(path.read_bytes()))
     assert disk_cache.read("key") is None
     disk_cache.write("key", b"machine code")
+    assert disk_cache.read("key") == b"machine code"
+
+
+def test_the_least_recently_used_kernels_make_room_and_no_other_file_does(cache, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 3500)
+    keys = [f"gemm-{number:032x}" for number in range(4)]
+    for name in ("notes.kernel", f"{keys[0]}.{'f' * 32}.tmp"):
+        (cache / name).write_bytes(bytes(5000))
+        os.utime(cache / name, (0, 0))
+    for age, key in enumerate(keys[:3], 1):
+        disk_cache.write(key, bytes(1000))
+        os.utime(cache / f"{key}.kernel", (age, age))
+    assert disk_cache.read(keys[0])
+    disk_cache.write(keys[3], bytes(1000))
+    assert {path.name for path in cache.iterdir()} == {f"{name}.kernel" for name in ("notes", keys[0], *keys[2:])}
+
+
+def test_an_engine_that_moves_deepgemms_cache_finds_the_kernels_of_warmup(tmp_path, monkeypatch):
+    for name in ("ANYGEMM_CACHE_DIR", "DG_JIT_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user"))
+    disk_cache.write("key", b"machine code")
+    monkeypatch.setenv("DG_JIT_CACHE_DIR", str(tmp_path / "engine"))
     assert disk_cache.read("key") == b"machine code"
 
 

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from anygemm.core.device import TARGETS
+from anygemm.core.errors import KernelError
 from anygemm.core.views import View
+from anygemm.primitives import releases
 from anygemm.runtime import compiler
-from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer
+from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer, TensorMap
 
 cuda = pytest.importorskip("cuda.bindings.driver")
 
@@ -44,3 +46,46 @@ def test_each_parameter_has_its_type_and_reaches_the_driver_in_order(monkeypatch
     for scales, x in (1 << 44, 1 << 45), (256, 512):
         prepared.run((), (scales, x))
         assert launched.pop() == (3, 7, struct.pack("<3qifqi3q", x + 32, 0, 50, 1, 0.5, 1 << 40, 48, scales, 0, 0))
+
+
+def test_tensor_maps_are_aligned_wherever_the_driver_sees_them(monkeypatch):
+    maps = {name: TensorMap(name, View(0, (64, 256), (256, 1), torch.uint8), (64, 128)) for name in "abc"}
+    parameters, encoded = driver_launch._Parameters.of(list(maps.values())), []
+    monkeypatch.setattr(driver, "tensor_map_encoder", lambda: lambda place, *_: encoded.append(place))
+    for arguments in [driver_launch._Arguments(parameters, None, [4096]) for _ in range(20)]:
+        assert [tensor_map.getPtr() for tensor_map, *_ in arguments.maps] == arguments.table[-3:] == encoded[:3]
+        assert [encoded.pop(0) % 64 for _ in maps] == [0, 0, 0]
+
+
+ENTRY = """.version 8.7
+.visible .entry kernel(
+\t.param .u64 .ptr .global .align 1 kernel_param_0,
+\t.param .u32 kernel_param_1,
+\t.param .f32 kernel_param_2,
+\t.param .align 64 .b8 left_map[128]
+)
+{ ld.param.b64 %rd1, [kernel_param_0];
+  @chosen tensormap.replace.tile.global_stride.shared::cta.b1024.b64 [%r1], 0, %rd1; }
+"""
+
+
+def test_a_kernel_loads_on_a_driver_that_cannot_describe_parameters(monkeypatch):
+    view, loaded = View(0, (64, 256), (256, 1), torch.uint8), object()
+    arguments = {"x": Pointer(view), "n": 1, "alpha": 0.5, "map": TensorMap("left_map", view, (64, 128))}
+    call, device = KernelCall("module:kernel", arguments, {}, grid=1), TARGETS["sm90"]
+    monkeypatch.delattr(cuda, "cuFuncGetParamInfo")
+    monkeypatch.setattr(compiler, "compile_call", lambda *_: compiler.Binary("kernel", 128, 0, ENTRY, b""))
+    monkeypatch.setattr(driver_launch, "describe_device", lambda _: device)
+    monkeypatch.setattr(driver, "load_function", lambda *_: loaded)
+    with pytest.raises(KernelError, match=r"parameters of \[8, 4, 4, 128\] bytes"):
+        driver_launch._load(call, device, torch.device("cuda", 0))
+    monkeypatch.setattr(releases, "HIDDEN_POINTERS", 0)
+    assert driver_launch._load(call, device, torch.device("cuda", 0)).function is loaded
+
+
+@pytest.mark.parametrize(("version", "is_divided"), [("8.4", True), ("8.5", True), ("8.6", False), ("9.0", False)])
+def test_an_old_assembler_gets_strides_in_its_own_units(version, is_divided):
+    ptx = ENTRY.replace("8.7", version)
+    replace = "@chosen tensormap.replace.tile.global_stride.shared::cta.b1024.b64 [%r1], 0,"
+    divided = ptx.replace(f"{replace} %rd1;", f"{{ .reg .b64 units; shr.u64 units, %rd1, 4; {replace} units; }}")
+    assert releases._mend_strides(ptx) == (divided if is_divided else ptx)

@@ -51,6 +51,13 @@ def test_as_many_elements_in_another_form_take_no_shortcut(change):
     assert isinstance(cache.find(CALL, (matrix(), change(matrix())), []), tuple)
 
 
+def test_a_view_from_the_middle_of_a_freed_storage_gets_no_program():
+    cache, _ = with_shortcut(matrix())
+    view = matrix().repeat(2, 1)[4:]
+    view.untyped_storage().resize_(0)
+    assert isinstance(cache.find(CALL, (view,), []), tuple)
+
+
 def test_absent_tensors_and_options_keep_their_places():
     cache, _ = with_shortcut(matrix(), None)
     assert isinstance(cache.find(CALL, (None, matrix()), []), tuple)
@@ -69,7 +76,7 @@ def test_what_only_the_guard_minds_costs_no_new_program():
     twice = matrix()
     with torch.inference_mode():
         assert cache.find(CALL, (matrix(), matrix()), []) is program
-    for tensors in (twice, twice), (torch.nn.Parameter(matrix()), matrix()):
+    for tensors in (twice, twice), (torch.nn.Parameter(matrix(), requires_grad=False), matrix()):
         assert cache.find(CALL, tensors, []) is program
 
 

@@ -141,11 +141,6 @@ def test_settings_are_read_when_the_graph_runs():
     assert [(plan.backend, plan.settings.num_sms) for plan in plans] == [("reference", 3)]
 
 
-def test_no_gradient_is_recorded():
-    compiled = torch.compile(anygemm.linear, backend="aot_eager", fullgraph=True)
-    assert not compiled(floats(5, K).requires_grad_(), weight()).requires_grad
-
-
 def test_a_numpy_option_breaks_the_graph_and_works():
     logits = floats(5, 50)
     indices = torch.compile(anygemm.select_topk, backend="eager")(logits, np.int64(3))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+import anygemm
 from anygemm.bench.accuracy import ExpectedProduct
 from anygemm.bench.case import failure_recorded, judge
 from anygemm.bench.dense import Dense, bind
@@ -47,7 +48,7 @@ class ColdSweep(Dense):
             bind(library, [a[:m], a_scales.as_strided((m, a_scales.shape[1]), (1, align(m, 4))), *weight], out[:m])
             for m in range(1, self.m + 1)
         ]
-        with library.selected():
+        with library.selected(), anygemm.override(compile_ahead=True):  # As inside an engine.
             synchronize(device)
             began = time.perf_counter()
             for call in calls:

@@ -1,15 +1,14 @@
 """Measurements of a start: in a process that has compiled nothing, on caches of its own."""
 
 import contextlib
-import multiprocessing
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from anygemm.bench.libraries import Library
+from anygemm.core.processes import run_in_processes
 
 Outcome = TypeVar("Outcome")
 
@@ -23,8 +22,9 @@ def empty_caches() -> Iterator[Path]:
 
 
 def in_fresh_process(caches: Path, function: Callable[..., Outcome], *arguments: object) -> Outcome:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _use_caches, (caches,)) as process:
-        return process.submit(function, *arguments).result()
+    [job] = run_in_processes(_call_on_caches, [(caches, function, *arguments)], 1)
+    outcome: Outcome = job.result()
+    return outcome
 
 
 def compiled_kernels(library: Library, caches: Path) -> int:
@@ -32,5 +32,6 @@ def compiled_kernels(library: Library, caches: Path) -> int:
     return len(list(caches.glob(pattern)))
 
 
-def _use_caches(caches: Path) -> None:
+def _call_on_caches(caches: Path, function: Callable[..., Any], *arguments: object) -> Any:
     os.environ.update({name: str(caches / name) for name in _CACHE_VARIABLES})
+    return function(*arguments)

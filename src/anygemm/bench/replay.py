@@ -74,8 +74,8 @@ class EngineReplay(Case):
 
 
 def _as_in_an_engine() -> AbstractContextManager[None]:
-    """Both engines turn dependent launch on."""
-    return anygemm.override(pdl=True)
+    """Both engines turn dependent launch on, and inside them kernels are compiled ahead."""
+    return anygemm.override(pdl=True, compile_ahead=True)
 
 
 def _timed(work: Callable[[], object], device: torch.device) -> float:

@@ -17,7 +17,7 @@ from anygemm.bench.runner import Run
 from anygemm.bench.timing import default_device
 from anygemm.cli.files import check_writable, write_whole
 from anygemm.cli.tables import print_family, print_heading
-from anygemm.cli.terminal import progress_bar
+from anygemm.cli.terminal import progress_bar, tracked
 from anygemm.core.errors import AnygemmError, bad_argument
 
 _FAMILY_HELP = f"Any of {', '.join(FAMILIES)}. By default, all but {', '.join(ONLY_WHEN_NAMED)}."
@@ -89,10 +89,8 @@ def _show_saved(path: Path, names: Sequence[str]) -> Report:
 def _warm_up(run: Run) -> None:
     jobs = warmup.pending_jobs(run.cases, run.libraries, run.device) if run.device.type == "cuda" else []
     if workers := warmup.useful_workers(len(jobs), run.device):
-        with progress_bar() as bar:
-            task = bar.add_task(f"compiling in {workers} processes", total=len(jobs))
-            for _ in warmup.run_jobs(jobs, workers, run.device):
-                bar.update(task, advance=1, refresh=True)
+        for _ in tracked(warmup.run_jobs(jobs, workers, run.device), f"compiling in {workers} processes", len(jobs)):
+            pass
 
 
 def _measure(run: Run, families: Mapping[str, Sequence[Case]]) -> Report:

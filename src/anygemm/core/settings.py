@@ -1,14 +1,20 @@
-"""Settings, from weakest to strongest: the environment, `configure`, `override`."""
+"""Settings, from weakest to strongest: the environment, `configure`, `override`.
+
+Deterministic mode is also on whenever torch's or an engine's is, whatever these say.
+"""
 
 import os
+import sys
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypedDict
 
+import torch
 from typing_extensions import Unpack
 
+from anygemm.core import engines
 from anygemm.core.checks import check_count, check_flag
 from anygemm.core.device import Device
 from anygemm.core.errors import bad_argument
@@ -24,7 +30,7 @@ class Changes(TypedDict, total=False):
     num_sms: int
     pdl: bool
     deterministic: bool
-    compile_ahead: bool
+    compile_ahead: bool | None
 
 
 class Settings(NamedTuple):
@@ -34,7 +40,7 @@ class Settings(NamedTuple):
     num_sms: int = 0
     pdl: bool = False
     deterministic: bool = False
-    compile_ahead: bool = True
+    compile_ahead: bool | None = None  # None: only inside an engine.
     compile_only: bool = False  # Check, plan and compile each call, but launch nothing. See `set_compile_mode`.
     # For tests and tools, through `scoped` only:
     target: Device | None = None  # Plan for this device, whatever the tensors are on.
@@ -50,14 +56,29 @@ _latest: tuple[Hashable, Settings] = (None, Settings())  # The last fingerprint 
 # `os.environ.get` costs about a microsecond for an unset name; the dictionary behind it does not.
 _environment = getattr(os.environ, "_data", os.environ)
 _encode = str if _environment is os.environ else os.environ.encodekey
-_FLAG_VARIABLES = {"strict": "ANYGEMM_STRICT", "compile_ahead": "ANYGEMM_COMPILE_AHEAD"}
-_BACKEND, _ARCH, _STRICT, _AHEAD = map(_encode, ("ANYGEMM_BACKEND", "ANYGEMM_ARCH", *_FLAG_VARIABLES.values()))
+_FLAG_VARIABLES = {name: f"ANYGEMM_{name.upper()}" for name in ("strict", "compile_ahead", "deterministic")}
+_BACKEND, _ARCH = map(_encode, ("ANYGEMM_BACKEND", "ANYGEMM_ARCH"))
+_STRICT, _AHEAD, _DETERMINISTIC = map(_encode, _FLAG_VARIABLES.values())
+_VLLM, _APHRODITE, _SGLANG = map(_encode, engines.BATCH_INVARIANT_VARIABLES)
+_is_torch_deterministic = torch._C._get_deterministic_algorithms
 
 
 def fingerprint() -> tuple[Any, ...]:
     """A cheap value that changes whenever `current()` does."""
-    read = _environment.get
-    return _configured, _overridden.get(), read(_BACKEND), read(_ARCH), read(_STRICT), read(_AHEAD)
+    read, sglang = _environment.get, sys.modules.get(engines.SGLANG_BATCH_INVARIANT_MODULE)
+    return (
+        _configured,
+        _overridden.get(),
+        _is_torch_deterministic() or (sglang and getattr(sglang, engines.SGLANG_BATCH_INVARIANT_FLAG, False)),
+        read(_VLLM),
+        read(_APHRODITE),
+        read(_SGLANG),
+        read(_BACKEND),
+        read(_ARCH),
+        read(_STRICT),
+        read(_AHEAD),
+        read(_DETERMINISTIC),
+    )
 
 
 def current() -> Settings:
@@ -69,7 +90,11 @@ def resolve(taken: tuple[Any, ...]) -> Settings:
     global _latest
     known, found = _latest
     if taken != known:
-        found = Settings(**{**_from_environment(*taken[2:]), **dict(taken[0]), **dict(taken[1])})
+        process, scope, is_demanded, vllm, aphrodite, sglang, *variables = taken
+        chosen = {**_from_environment(*variables), **dict(process), **dict(scope)}
+        if is_demanded or any(map(_is_on, (vllm, aphrodite, sglang))):
+            chosen["deterministic"] = True
+        found = Settings(**chosen)
         _latest = taken, found
     return found
 
@@ -88,8 +113,10 @@ def configure(**changes: Unpack[Changes]) -> None:
         strict: Raise `SlowPathError` where a call would log a slow-path warning.
         num_sms: Launch at most this many blocks at once; 0 uses the whole GPU.
         pdl: Let a kernel start while the one before it finishes (SM90 and later).
-        deterministic: Make a row's bits independent of the other rows in its batch.
+        deterministic: Make a row's bits independent of the other rows in its batch. Torch's deterministic mode and
+            the engines' batch-invariant modes do so too, even where this is False.
         compile_ahead: When DeepGEMM's names are swept over row counts, compile the kernels that serving will need.
+            None does so only inside vLLM, Aphrodite or SGLang.
     """
     assign(**_checked("configure", dict(changes)))
 
@@ -120,8 +147,18 @@ def _merged(items: _Items, changes: dict[str, Any]) -> _Items:
     return tuple(sorted({**dict(items), **changes}.items()))
 
 
+def _word(value: str | bytes | None) -> str:
+    return os.fsdecode(value or "").strip().lower()
+
+
+def _is_on(value: str | bytes | None) -> bool:
+    """For an engine's variable, which is not ours to refuse. vLLM takes any integer."""
+    word = _word(value)
+    return word in ON_WORDS or (word.lstrip("+-").isdecimal() and bool(word.strip("+-0")))
+
+
 def _from_environment(*values: str | bytes | None) -> dict[str, Any]:
-    backend, arch, *flags = (os.fsdecode(value or "").strip().lower() for value in values)
+    backend, arch, *flags = map(_word, values)
     found: dict[str, Any] = {}
     if backend:
         found["backend"] = _backend("environment", "ANYGEMM_BACKEND", backend)
@@ -154,6 +191,10 @@ def _arch(operation: str, name: str, value: Any) -> Any:
     return value and int(value)
 
 
+def _optional_flag(operation: str, name: str, value: Any) -> Any:
+    return None if value is None else check_flag(operation, name, value)
+
+
 _CHECKS = {
     "backend": _backend,
     "arch": _arch,
@@ -161,5 +202,5 @@ _CHECKS = {
     "num_sms": check_count,
     "pdl": check_flag,
     "deterministic": check_flag,
-    "compile_ahead": check_flag,
+    "compile_ahead": _optional_flag,
 }

@@ -19,10 +19,12 @@ class View(NamedTuple):
     dtype: torch.dtype
     aligned: bool = True
     offset: int = 0
+    is_negated: bool = False  # By torch's lazy sign bit. Planners never see such a view.
 
     @classmethod
     def of(cls, slot: int, tensor: torch.Tensor) -> "View":
-        return cls(slot, tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() % ALIGNMENT == 0)
+        aligned = tensor.data_ptr() % ALIGNMENT == 0
+        return cls(slot, tuple(tensor.shape), tensor.stride(), tensor.dtype, aligned, 0, tensor.is_neg())
 
     @property
     def ndim(self) -> int:

@@ -77,7 +77,7 @@ def compile_kernel(
         with turn("assembler" if name == "cubin" else "passes"):
             module = stage(module, metadata)
         if name == "ptx" and extension:
-            module = _extend(module, extension)
+            module = _mend_strides(_extend(module, extension))
         outputs[name] = module
     return metadata, outputs.get("ptx", ""), module
 
@@ -91,3 +91,21 @@ def _extend(ptx: str, extension: Extension) -> str:
     if found != 1:
         raise ValueError("the PTX does not state its block size as expected")
     return f"{ptx[:start]}.extern .shared .align 1024 .b8 {SHARED_SYMBOL}[];\n{ptx[start:end].rstrip()}{maps}\n{body}"
+
+
+def _mend_strides(ptx: str) -> str:
+    """Up to PTX 8.5, ptxas takes a tensor map's new stride in units of 16 bytes, against its manual."""
+    version = re.search(r"^\.version (\d+)\.(\d+)", ptx, re.MULTILINE)
+    if version is None or (int(version[1]), int(version[2])) > (8, 5):
+        return ptx
+    replacement = r"{ .reg .b64 units; shr.u64 units, \2, 4; \1units; }"
+    return re.sub(
+        r"((?:@\w+\s+)?tensormap\.replace\.tile\.global_stride\S* \[[^\]]+\], \d, )([^;]+);", replacement, ptx
+    )
+
+
+def parameter_sizes(ptx: str) -> list[int]:
+    """The bytes of each of a kernel's parameters. Drivers before CUDA 12.4 cannot tell them."""
+    start = ptx.index(".visible .entry")
+    declared = re.findall(r"\.param .*?\.[bfsu](\d+) [^\n\[]*(?:\[(\d+)\])?", ptx[start : ptx.index(")", start)])
+    return [int(bits) // 8 * int(count or 1) for bits, count in declared]

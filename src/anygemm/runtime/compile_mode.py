@@ -9,7 +9,7 @@ from anygemm.core.views import ALIGNMENT
 from anygemm.runtime.guards import tensor_guard
 
 _MAX_SEEN = 8192
-_KEY_HEAD, _KEY_FIELDS = 3, 5  # Items of a `program_cache.Key`: before the tensors, and for each that is given.
+_KEY_HEAD, _KEY_FIELDS = 3, 7  # Items of a `program_cache.Key`: before the tensors, and for each that is given.
 
 _seen: set[Hashable] = set()
 

@@ -6,18 +6,18 @@ import hashlib
 import json
 import os
 import pkgutil
+import tempfile
 import threading
 from collections.abc import Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from anygemm.core.device import Device
-from anygemm.core.errors import KernelError
+from anygemm.core.errors import AnygemmError, KernelError
 from anygemm.primitives import releases
-from anygemm.runtime import disk_cache
+from anygemm.runtime import disk_cache, sources
 from anygemm.runtime.kernels import (
     Hinted,
     KernelCall,
@@ -38,6 +38,7 @@ _POINTER_TYPES = {
     torch.float64: "*fp64",
 }
 _THREADS = 4  # One for each part of the compiler, and one that waits for the front end.
+_TEMPORARY_BYTES = 1 << 22  # More than the files of any kernel.
 
 _locks: dict[str, threading.Lock] = {}  # For each kernel, and for each part of the compiler.
 _unsaved: dict[str, "Binary"] = {}  # Compiled ahead, and refused by the disk.
@@ -106,7 +107,7 @@ def is_cached(call: KernelCall, device: Device) -> bool:
 
 def _cache_key(call: KernelCall, device: Device) -> str:
     try:
-        identity = repr((variant(call, device), source_digest(), releases.compiler_identity()))
+        identity = repr((variant(call, device), sources.DIGEST, releases.compiler_identity()))
     except ImportError as error:
         raise KernelError(f"Triton {releases.VERSION} cannot compile {call.name}\n{error}") from error
     return f"{call.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
@@ -123,7 +124,8 @@ def compile_call(call: KernelCall, device: Device) -> Binary:
             return Binary(**json.loads(header), code=code)
         binary = _compile(call, device)
         fields = {name: value for name, value in binary._asdict().items() if name != "code"}
-        disk_cache.write(key, json.dumps(fields).encode() + b"\n" + binary.code)
+        if not sources.have_changed():
+            disk_cache.write(key, json.dumps(fields).encode() + b"\n" + binary.code)
     return binary
 
 
@@ -172,6 +174,7 @@ def _compile(call: KernelCall, device: Device) -> Binary:
             function, signature, constants | dict(call.constants), attributes, options, extension, device, _turn
         )
     except Exception as error:
+        _check_temporary_folder(call)
         raise KernelError(f"{call.name} did not compile for {device.name}\n{error}") from error
     limit = 0 if call.shared_memory else device.shared_memory
     if metadata["shared"] > limit:
@@ -181,10 +184,14 @@ def _compile(call: KernelCall, device: Device) -> Binary:
     )
 
 
-@functools.cache
-def source_digest() -> str:
-    """Hashes contents and no paths, so that a moved installation keeps its cache."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _check_temporary_folder(call: KernelCall) -> None:
+    """Triton hands the assembler its input in a file, and their errors do not say where."""
+    folder = os.environ.get("TMPDIR") or "/tmp"
+    try:
+        with tempfile.TemporaryFile(dir=(folder := tempfile.gettempdir())) as probe:
+            probe.write(bytes(_TEMPORARY_BYTES))
+    except OSError as error:
+        raise AnygemmError(
+            f"{call.name} did not compile, as the temporary folder {folder} cannot be written ({error.strerror}). "
+            "Free some space there, or set TMPDIR to another folder."
+        ) from error

@@ -19,6 +19,7 @@ from anygemm.runtime.backends import describe_device
 from anygemm.runtime.kernels import KernelCall, Long, Pointer, TensorMap, is_constant
 
 _MAP_BYTES = 128
+_MAP_ALIGNMENT = 128  # The driver asks for 64, and from CUDA 13 its header for 128.
 _MAP_TYPES = {
     torch.uint8: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     torch.float8_e4m3fn: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -70,7 +71,7 @@ class _Parameters(NamedTuple):
 class _Arguments:
     """The parameter memory of one launch in progress."""
 
-    __slots__ = ("address", "config", "encoded", "maps", "pointers", "stream", "table", "words")
+    __slots__ = ("address", "config", "map_memory", "maps", "pointers", "stream", "table", "words")
 
     def __init__(self, parameters: _Parameters, config: Any, addresses: Sequence[int]) -> None:
         words, self.pointers, maps = parameters
@@ -78,11 +79,18 @@ class _Arguments:
         self.stream = 0
         self.words = (ctypes.c_uint64 * len(words))()
         self.words[:] = list(words)
-        self.encoded = [_encode(m, addresses[m.view.slot] + m.view.offset) for m in maps]
-        self.maps = [(e, m.view.slot, m.view.offset) for e, m in zip(self.encoded, maps, strict=True) if m.is_used]
+        self.map_memory = ctypes.create_string_buffer(_MAP_BYTES * len(maps) + _MAP_ALIGNMENT)
+        first_map = align(ctypes.addressof(self.map_memory), _MAP_ALIGNMENT)
+        places = range(first_map, first_map + _MAP_BYTES * len(maps), _MAP_BYTES)
+        self.maps = []
+        for tensor_map, place in zip(maps, places, strict=True):
+            slot, offset = tensor_map.view.slot, tensor_map.view.offset
+            _encode(place, tensor_map, addresses[slot] + offset)
+            if tensor_map.is_used:
+                self.maps.append((cuda.CUtensorMap(_ptr=place), slot, offset))
         first_word = ctypes.addressof(self.words)
         self.table = (ctypes.c_uint64 * (len(words) + len(maps)))()
-        self.table[:] = [*range(first_word, first_word + 8 * len(words), 8), *(m.getPtr() for m in self.encoded)]
+        self.table[:] = [*range(first_word, first_word + 8 * len(words), 8), *places]
         self.address = ctypes.addressof(self.table)
 
 
@@ -135,11 +143,10 @@ def _load(call: KernelCall, target: Device, device: torch.device) -> _Loaded:
     binary = compiler.compile_call(call, target)
     card = describe_device(device)
     image = binary.code if target.arch == card.arch else binary.ptx.encode() + b"\0"
-    function = driver.load_function(device.index, image, binary.name, card.shared_memory)
-    expected, actual = _sizes(call), driver.parameter_sizes(device.index, function)
+    expected, actual = _sizes(call), releases.parameter_sizes(binary.ptx)
     if expected != actual:
         raise KernelError(f"{call.name} was compiled with parameters of {actual} bytes, not {expected}")
-    return _Loaded(function, binary)
+    return _Loaded(driver.load_function(device.index, image, binary.name, card.shared_memory), binary)
 
 
 def _sizes(call: KernelCall) -> list[int]:
@@ -151,12 +158,12 @@ def _sizes(call: KernelCall) -> list[int]:
     )
 
 
-def _encode(tensor_map: TensorMap, address: int) -> Any:
+def _encode(place: int, tensor_map: TensorMap, address: int) -> None:
     view = tensor_map.view
     layout = _map_layout(view.shape, view.strides, view.dtype.itemsize)
     box = _map_box((*tensor_map.box[::-1], tensor_map.matrices)[: view.ndim], view.dtype.itemsize)
-    result = cuda.cuTensorMapEncodeTiled(_MAP_TYPES[view.dtype], view.ndim, address, *layout, *box)
-    return driver.check(result, f"describing a tensor of shape {list(view.shape)} to the copy engine")
+    if status := driver.tensor_map_encoder()(place, _MAP_TYPES[view.dtype], view.ndim, address, *layout, *box):
+        driver.check((cuda.CUresult(status),), f"describing a tensor of shape {list(view.shape)} to the copy engine")
 
 
 @functools.lru_cache(maxsize=64)
@@ -166,14 +173,14 @@ def _map_layout(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> 
         stride * size if length > 1 else align(lengths[0] * size, ALIGNMENT)
         for length, stride in zip(lengths[1:], strides[-2::-1], strict=True)
     ]
-    return list(map(cuda.cuuint64_t, lengths)), list(map(cuda.cuuint64_t, pitches))
+    return (ctypes.c_uint64 * len(shape))(*lengths), (ctypes.c_uint64 * len(shape))(*pitches)
 
 
 @functools.lru_cache(maxsize=1024)
 def _map_box(sides: tuple[int, ...], size: int) -> tuple[Any, ...]:
     return (
-        list(map(cuda.cuuint32_t, sides)),
-        [cuda.cuuint32_t(1)] * len(sides),
+        (ctypes.c_uint32 * len(sides))(*sides),
+        (ctypes.c_uint32 * len(sides))(*[1] * len(sides)),
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         _SWIZZLES[sides[0] * size],
         cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

@@ -9,7 +9,7 @@ Guard = Callable[..., bool]
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor], free_size: int | None = None) -> Guard | None:
-    """A test for the shapes, strides, dtypes and devices of these, or None where none can be made.
+    """A test for the shapes, strides, dtypes, devices, sign bits and need of gradients of these, or else None.
 
     An axis of `free_size` may have any length. Tensors that differ in other ways, such as their class, fail too.
     It must not be given a nested tensor, on which torch aborts the process.

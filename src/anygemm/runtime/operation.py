@@ -10,23 +10,22 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from anygemm.core import settings
-from anygemm.core.errors import KernelError, SlowPathError, bad_argument
+from anygemm.core import engines, settings
+from anygemm.core.errors import SlowPathError, bad_argument
 from anygemm.core.formats import check_dense
 from anygemm.core.settings import Settings
 from anygemm.core.views import View
-from anygemm.runtime import compile_mode, tracing
+from anygemm.runtime import aliasing, compile_mode, fallback, gradients, tracing
 from anygemm.runtime.backends import choose_backend, planning_device
 from anygemm.runtime.foresight import Foresight, Sequel
 from anygemm.runtime.kernels import KernelCall
 from anygemm.runtime.plan import Plan
 from anygemm.runtime.program import Program, allocate_results
-from anygemm.runtime.program_cache import Key, ProgramCache
+from anygemm.runtime.program_cache import Entry, Key, ProgramCache
 
 logger = logging.getLogger("anygemm")
 _programs = ProgramCache()
 _recording: ContextVar[list[Plan] | None] = ContextVar("anygemm_recording", default=None)
-_triton_failure: str | None = None  # Set once an untested Triton release has failed us.
 
 Planner = Callable[..., Sequence[View]]
 
@@ -50,6 +49,7 @@ class Operation:
         adapt: `adapt(tensors, *options)` gives the planner's options at each call, on real tensors and numbers even
             when compiled. It is the place to compare addresses, or to coarsen a hint.
         foresight: What else to compile once an engine's warm-up sweeps this operation.
+        is_part: It is a part of another operation, and is never traced by itself.
     """
 
     def __init__(
@@ -63,18 +63,19 @@ class Operation:
         results: Planner | None = None,
         adapt: Callable[..., tuple[Hashable, ...]] | None = None,
         foresight: Foresight | None = None,
+        is_part: bool = False,
     ) -> None:
         self.name = name
         self.tensor_names = tensor_names
         self.planner = planner
         self.optional = optional
         self.writes = writes
-        self._written_slots = [slot for slot, each in enumerate(tensor_names) if each in writes]
+        self._written = [slot for slot, each in enumerate(tensor_names) if each in writes]
         self.results = results
         self.adapt = adapt
         self.foresight = foresight
         self._sweep: compile_mode.Sweep | None = None  # The latest in compile mode.
-        self.is_traceable = bool(writes or results)
+        self.is_traceable = bool(writes or results) and not is_part
         if self.is_traceable:
             tracing.register(self)
 
@@ -95,8 +96,8 @@ class Operation:
     def into_all(self, outs: Sequence[Any], tensors: Sequence[Any], options: tuple[Hashable, ...]) -> None:
         """Write `outs`, which are the operation's last tensors."""
         for out in outs:
-            if getattr(out, "requires_grad", False) and torch.is_grad_enabled():
-                raise bad_argument(self.name, "out", "need no gradient, as none is recorded", "requires_grad=True")
+            if getattr(out, "requires_grad", False):
+                gradients.check_writable(self.name, out)
         if is_compiling() and self.is_traceable:
             tracing.call(self, (*tensors, *outs), options)
         else:
@@ -107,10 +108,9 @@ class Operation:
         with settings.scoped(compile_only=True):
             self.run(tensors, options)
 
-    def run(self, tensors: Sequence[Any], options: tuple[Hashable, ...]) -> Sequence[torch.Tensor]:
+    def run(self, tensors: Sequence[Any], given: tuple[Hashable, ...]) -> Sequence[torch.Tensor]:
         """The call itself, on real tensors."""
-        if self.adapt is not None:
-            options = self.adapt(tensors, *options)
+        options = given if self.adapt is None else self.adapt(tensors, *given)
         pointers: list[int] = []
         fingerprint, recording, sweep, place = settings.fingerprint(), _recording.get(), self._sweep, None
         try:
@@ -134,15 +134,32 @@ class Operation:
                     sweep.remember(place)
                 return results
             found = self._prepare(tensors, options, current)
-            _programs.add(key, found)
+            if not found.is_fallback:
+                _programs.add(key, found)
+        for out, other, low, high in found.hazards:
+            if low < pointers[other] - pointers[out] < high:
+                apart, slow_paths = aliasing.separate(
+                    self.name, self.tensor_names, self._written, found.hazards, tensors
+                )
+                if not slow_paths:
+                    break
+                self._report(slow_paths, settings.resolve(fingerprint))
+                with torch.no_grad():
+                    results = self.run(apart, given)
+                return self._block_backward(results, tensors)
         self._mark_written(tensors)
-        return found.run(tensors, pointers)
+        results = found.program.run(tensors, pointers)
+        return self._block_backward(results, tensors) if found.needs_gradient else results
+
+    def _block_backward(self, results: Sequence[torch.Tensor], tensors: Sequence[Any]) -> Sequence[torch.Tensor]:
+        gradients.block_backward(self.name, [*results, *(tensors[slot] for slot in self._written)], tensors)
+        return results
 
     def _compile_once(
         self, key: Key, tensors: Sequence[Any], options: Sequence[Hashable], current: Settings, starts_sweep: bool
     ) -> Sequence[torch.Tensor]:
         if not compile_mode.has_seen(key):
-            if results := self._prepare(tensors, options, current).empty_results():
+            if results := self._prepare(tensors, options, current).program.empty_results():
                 return results
             compile_mode.remember(key)
         elif starts_sweep and self.foresight:  # Engines sweep no others, and a guard takes time to build.
@@ -151,53 +168,69 @@ class Operation:
 
     def _mark_written(self, tensors: Sequence[Any]) -> None:
         """Autograd may have saved what they held, and kernels do not tell it."""
-        for slot in self._written_slots:
+        for slot in self._written:
             if tensors[slot] is not None:
                 torch._C._increment_version((tensors[slot],))
 
     def _plan(self, tensors: Sequence[Any], options: Sequence[Hashable]) -> Plan:
-        return self._plan_views(self._device_of(tensors), _views(tensors), options, settings.current())
+        call = self._device_of(tensors), _views(tensors), options, settings.current()
+        plan = self._plan_views(*call)
+        return self._plan_views(*call, failure) if (failure := fallback.reason(plan)) else plan
 
     def _plan_views(
-        self, place: torch.device, views: Sequence[View | None], options: Sequence[Hashable], current: Settings
+        self,
+        place: torch.device,
+        views: Sequence[View | None],
+        options: Sequence[Hashable],
+        current: Settings,
+        triton_failure: str | None = None,
     ) -> Plan:
         device = planning_device(self.name, place, current)
         backend, reason = choose_backend(self.name, device, current)
         plan = Plan(self.name, device, current, backend, reason, len(views))
-        if _triton_failure and backend != "reference":
-            plan.backend, plan.reason = "portable", _triton_failure
-            plan.miss_tuned_path(_triton_failure, "Install a Triton release that anygemm supports, or update anygemm")
-        plan.results = tuple(self.planner(plan, *views, *options))
+        if triton_failure:
+            plan.backend, plan.reason = "portable", triton_failure
+            plan.miss_tuned_path(triton_failure, fallback.REMEDY)
+        plain = [self._apply_sign(plan, view) if view and view.is_negated else view for view in views]
+        plan.results = tuple(self.planner(plan, *plain, *options))
         return plan
 
-    def _prepare(self, tensors: Sequence[Any], options: Sequence[Hashable], current: Settings) -> Program:
-        global _triton_failure
-        place, views = self._device_of(tensors), _views(tensors)
-        plan = self._plan_views(place, views, options, current)
-        for slow_path in plan.slow_paths:
-            if plan.settings.strict:
-                raise SlowPathError(f"{self.name}: {slow_path} Strict mode makes this an error.")
-            warn_once(f"{self.name}: {slow_path}")
-        through_driver = plan.device.kind == "nvidia" and not _triton_failure
-        try:
-            program = Program(plan, place, through_driver)
-        except KernelError as error:
-            from anygemm.primitives import releases
+    def _apply_sign(self, plan: Plan, view: View) -> View:
+        """Torch may negate a view by a flag alone, which kernels do not see."""
+        name = self.tensor_names[view.slot]
+        if view.slot in self._written:
+            raise bad_argument(self.name, name, "hold its values as they are", "a lazily negated view")
+        plan.miss_tuned_path(f"{name} is a lazily negated view, so each call copies it first", "Call its resolve_neg()")
+        copy = plan.allocate(view.shape, view.dtype)
+        plan.copy(f"copy {name} with its sign applied", copy, view)
+        return copy
 
-            if not through_driver or releases.IS_TESTED:
-                raise
-            cause = str(error).partition("\n")[0]
-            _triton_failure = f"Triton {releases.VERSION} is untested and failed ({cause}), so Triton's launcher runs"
-            _triton_failure += " the portable kernels"
-            return self._prepare(tensors, options, current)
-        compiles_ahead = plan.settings.compile_ahead and through_driver and plan.backend != "reference"
+    def _prepare(self, tensors: Sequence[Any], options: Sequence[Hashable], current: Settings) -> Entry:
+        place, views = self._device_of(tensors), _views(tensors)
+        hazards = () if place.type == "meta" else aliasing.find_hazards(self.tensor_names, self._written, views)
+        needs_gradient = any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        plan = self._plan_views(place, views, options, current)
+        self._report(plan.slow_paths, current)
+        through_driver = plan.device.kind == "nvidia"
+        program = fallback.attempt(plan, lambda: Program(plan, place, through_driver))
+        if program is None:
+            plan = self._plan_views(place, views, options, current, fallback.reason(plan))
+            self._report(plan.slow_paths, current)
+            return Entry(Program(plan, place, through_driver=False), hazards, needs_gradient, is_fallback=True)
+        compiles_ahead = through_driver and plan.backend != "reference" and _compiles_ahead(current)
         if compiles_ahead and self.foresight and self.foresight.notices_sweep(plan, views, options):
             from anygemm.runtime import compiler  # It imports Triton.
 
             sequels = self.foresight.sequels(self, views, options)
             calls = [call for sequel in sequels for call in _launches(sequel, place, current)]
             compiler.compile_ahead(calls, plan.device)
-        return program
+        return Entry(program, hazards, needs_gradient)
+
+    def _report(self, slow_paths: Sequence[str], current: Settings) -> None:
+        for slow_path in slow_paths:
+            if current.strict:
+                raise SlowPathError(f"{self.name}: {slow_path} Strict mode makes this an error.")
+            warn_once(f"{self.name}: {slow_path}")
 
     def _device_of(self, tensors: Sequence[Any]) -> torch.device:
         """Check that the tensors are dense tensors on one device."""
@@ -216,6 +249,13 @@ class Operation:
 
 def _views(tensors: Sequence[torch.Tensor | None]) -> list[View | None]:
     return [None if tensor is None else View.of(slot, tensor) for slot, tensor in enumerate(tensors)]
+
+
+def _compiles_ahead(current: Settings) -> bool:
+    """Only a server is sure to need the kernels, and only servers use compile mode."""
+    if current.compile_ahead is None:
+        return current.compile_only or engines.is_inside_engine()
+    return current.compile_ahead
 
 
 def _launches(sequel: Sequel, place: torch.device, current: Settings) -> list[KernelCall]:

@@ -5,26 +5,40 @@ So a call that recurs gets a shortcut: it is found by its element counts, and on
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from anygemm.core.views import ALIGNMENT
+from anygemm.runtime.aliasing import Hazard
 from anygemm.runtime.guards import Guard, tensor_guard
 from anygemm.runtime.program import Program
 
 MAX_PROGRAMS = 8192  # Over all operations; the oldest goes first.
 _MAX_SHORTCUTS = 4  # Of calls with the same element counts. Each that fails costs the others a little.
+_LOW_ADDRESSES = 1 << 40  # Once FSDP frees a storage, the address of a view of it is only its offset.
 
-# The operation, settings and options; then for each tensor None, or its shape, strides, dtype, device and alignment.
+# The operation, settings and options; then for each tensor None, or its shape, strides, dtype, device, alignment,
+# sign bit and need of a gradient.
 Key = tuple[Any, ...]
+
+
+@dataclass(slots=True)
+class Entry:
+    """A program, and what each call must look after besides running it."""
+
+    program: Program
+    hazards: tuple[Hazard, ...] = ()
+    needs_gradient: bool = False
+    is_fallback: bool = False  # It is not kept, so that the tuned path is tried again.
 
 
 class ProgramCache:
     """Threads share it with no lock: a race can only lose or leave a shortcut, or plan a call twice."""
 
     def __init__(self) -> None:
-        self._programs: OrderedDict[Key, Program] = OrderedDict()
+        self._programs: OrderedDict[Key, Entry] = OrderedDict()
         self._outlines: dict[Key, Hashable] = {}  # Of the programs that have a shortcut.
-        self._shortcuts: dict[Hashable, tuple[tuple[Guard, Program], ...]] = {}
+        self._shortcuts: dict[Hashable, tuple[tuple[Guard, Entry], ...]] = {}
 
     def __len__(self) -> int:
         return len(self._programs)
@@ -34,7 +48,7 @@ class ProgramCache:
         self._outlines.clear()
         self._shortcuts.clear()
 
-    def find(self, call: Key, tensors: Sequence[Any], pointers: list[int]) -> Program | Key:
+    def find(self, call: Key, tensors: Sequence[Any], pointers: list[int]) -> Entry | Key:
         """The program, or else the key to add it under. Each tensor's address is appended to `pointers`."""
         given, counts = [], [*call]
         for tensor in tensors:
@@ -45,6 +59,8 @@ class ProgramCache:
                 raise TypeError("a nested tensor has no strides")
             else:
                 pointer = tensor.data_ptr()
+                if pointer < _LOW_ADDRESSES and not tensor.untyped_storage().data_ptr():
+                    pointer = 0
                 pointers.append(pointer)
                 given.append(tensor)
                 counts.append(tensor.numel() * ALIGNMENT + pointer % ALIGNMENT if pointer else -1)
@@ -61,7 +77,7 @@ class ProgramCache:
             self._shortcuts[outline] = (*shortcuts, (new_guard, program))
         return program
 
-    def add(self, key: Key, program: Program) -> None:
+    def add(self, key: Key, program: Entry) -> None:
         self._programs[key] = program
         if len(self._programs) > MAX_PROGRAMS:
             evicted, _ = self._programs.popitem(last=False)
@@ -75,4 +91,5 @@ def _key(call: Key, tensors: Sequence[Any], pointers: Sequence[int]) -> Key:
             key.append(None)
         else:
             key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, pointer % ALIGNMENT if pointer else None
+            key += tensor.is_neg(), tensor.requires_grad
     return tuple(key)

@@ -10,6 +10,7 @@ from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FP4, FP8, UE8M0
 from anygemm.core.settings import Settings
 from anygemm.core.views import View
+from anygemm.runtime.gradients import block_traced_backward
 from anygemm.runtime.options import decode, encode
 from anygemm.runtime.plan import Plan
 from anygemm.runtime.program import allocate_results
@@ -55,12 +56,15 @@ def call(operation: "Operation", tensors: Sequence[Any], options: tuple[Any, ...
             torch._dynamo.graph_break(f"{operation.name}: {expected}, got {type(number).__name__}")
             untraced: Sequence[torch.Tensor] = torch.compiler.disable(operation.run)(tensors, options)
             return untraced
+    results: list[torch.Tensor] = []
     if not written:
-        return list(torch.ops.anygemm.compute(*arguments))
-    if operation.results is None or roles[operation.tensor_names.index(operation.writes[-1])] != _ABSENT:
+        results = torch.ops.anygemm.compute(*arguments)
+    elif operation.results is None or roles[operation.tensor_names.index(operation.writes[-1])] != _ABSENT:
         torch.ops.anygemm.write(*arguments, written)
-        return ()
-    return [torch.ops.anygemm.compute_with_scratch(*arguments, written)]
+    else:
+        results = [torch.ops.anygemm.compute_with_scratch(*arguments, written)]
+    outs = [tensor for tensor, letter in zip(tensors, roles, strict=True) if letter.isupper()]
+    return block_traced_backward(operation.name, results, outs, tensors)
 
 
 def _tensors(roles: str, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:

@@ -24,7 +24,7 @@ from anygemm.experts.parallel.wire import (
 )
 from anygemm.experts.permutation import ROW_SCHEME
 from anygemm.experts.records import Choices
-from anygemm.experts.steps import NAMES, OPTIONAL, Arguments, Orders, local_layer
+from anygemm.experts.steps import NAMES, OPTIONAL, WRITES, Arguments, Orders, local_layer
 from anygemm.quant.functions import quantize_into
 from anygemm.quant.reference import repeat_scales
 from anygemm.runtime.operation import Operation, is_dry_run
@@ -258,6 +258,13 @@ def _plan_sort(plan: Plan, arrived: View, expert_map: View, *arguments: Any) -> 
 
 
 _pack = Operation("dispatch", SENT_NAMES, _plan_pack, OPTIONAL)
-_pack_layer = Operation("moe", NAMES, _plan_pack_layer, OPTIONAL)
+_pack_layer = Operation("moe", NAMES, _plan_pack_layer, OPTIONAL, writes=WRITES, is_part=True)
 _sort = Operation("dispatch", ("the rows", "expert_map", *SORTED_NAMES), _plan_sort)
-_total = Operation("combine", ("y", "slot_rows", "weights", "addend", "out"), plan_total, ("weights", "addend"))
+_total = Operation(
+    "combine",
+    ("y", "slot_rows", "weights", "addend", "out"),
+    plan_total,
+    ("weights", "addend"),
+    writes=("out",),
+    is_part=True,
+)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from anygemm.core.checks import check_flag
 from anygemm.core.errors import bad_argument
@@ -18,6 +18,7 @@ from anygemm.experts.parallel import joining
 from anygemm.experts.parallel.transport import Transport
 from anygemm.experts.steps import NAMES, OPTIONAL, WRITES, Arguments, allocate_result, plan_local
 from anygemm.gemm.grouped import check_alignment
+from anygemm.runtime import gradients
 from anygemm.runtime.operation import Operation, is_dry_run
 
 _numbers = itertools.count()
@@ -80,7 +81,7 @@ class ExpertGroup:
         with torch.inference_mode(False):
             self.transport, self._transport = joining.connect(process_group, self.device, wire, transport)
             # Each call claims to write this, so that `torch.compile` neither drops nor reorders one.
-            self._turn = torch.zeros(1, device=self.device)
+            self._turn = torch.zeros(1, dtype=torch.int32, device=self.device)
         self._number = next(_numbers)
         _groups[self._number] = self
 
@@ -103,14 +104,16 @@ class ExpertGroup:
             alignment: Unless masked, each expert's first row is a multiple of it.
         """
         name = "dispatch"
-        if is_compiling():
+        if is_dynamo_compiling():
             untraced: Dispatched = _outside_the_graph(self.dispatch)(
                 x, topk_ids, topk_weights, masked=masked, alignment=alignment
             )
             return untraced
         data, scales = (x, None) if isinstance(x, torch.Tensor) else split_pair(name, "x", x)
         grain = None if check_flag(name, "masked", masked) else check_alignment(name, alignment)
-        rows, way_back = self._open(name).dispatch((data, scales, topk_ids, topk_weights), grain)
+        with torch.no_grad():
+            rows, way_back = self._open(name).dispatch((data, scales, topk_ids, topk_weights), grain)
+        gradients.block_backward(name, (rows.data, rows.scales), (data, scales, topk_weights))
         ends, counts = (None, rows.layout) if masked else (rows.layout, None)
         return Dispatched(Quantized(rows.data, rows.scales), ends, counts, self._number, tuple(data.shape), way_back)
 
@@ -126,7 +129,7 @@ class ExpertGroup:
             `out`, or a new contiguous tensor of y's dtype.
         """
         name = "combine"
-        if is_compiling():
+        if is_dynamo_compiling():
             untraced: torch.Tensor = _outside_the_graph(self.combine)(y, dispatched, out=out)
             return untraced
         if not isinstance(dispatched, Dispatched) or dispatched._group != self._number:
@@ -137,11 +140,11 @@ class ExpertGroup:
             raise bad_argument(name, "y", f"have shape {list(dispatched.x.data.shape)} like the rows", list(y.shape))
         out = y.new_empty(dispatched._shape) if out is None else check_dense(name, "out", out)
         check_output(name, "out", View.of(0, out), dispatched._shape)
-        if out.requires_grad and torch.is_grad_enabled():
-            raise bad_argument(name, "out", "need no gradient, as none is recorded", "requires_grad=True")
-        self._open(name).combine(y, dispatched._way_back, out)
-        if not is_dry_run():
-            torch.autograd.graph.increment_version(out)
+        gradients.check_writable(name, out)
+        with torch.no_grad():
+            self._open(name).combine(y, dispatched._way_back, out)
+        if not is_dry_run():  # The rows' scales stand for the routing weights, which `dispatch` tied them to.
+            gradients.block_backward(name, (out,), (y, dispatched.x.scales, out))
         return out
 
     def close(self) -> None:
@@ -159,10 +162,9 @@ class _SharedLayer(Operation):
 
     def run(self, tensors: Sequence[Any], options: tuple[Hashable, ...]) -> Sequence[torch.Tensor]:
         number, activation, orders = options
-        results = _groups[number]._open("moe").moe(Arguments(*tensors[1:]), activation, orders)  # type: ignore[arg-type, index]
-        if not is_dry_run():
-            self._mark_written(tensors)
-        return results
+        with torch.no_grad():
+            results = _groups[number]._open("moe").moe(Arguments(*tensors[1:]), activation, orders)  # type: ignore[arg-type, index]
+        return results if is_dry_run() else self._block_backward(results, tensors)
 
 
 def run_shared(group: ExpertGroup, tensors: Sequence[Any], out: torch.Tensor | None, *options: Any) -> torch.Tensor:

@@ -23,6 +23,7 @@ from anygemm.experts.records import Arrivals, Choices, Peers
 from anygemm.experts.steps import (
     NAMES,
     OPTIONAL,
+    WRITES,
     Arguments,
     Orders,
     allocate_result,
@@ -167,6 +168,6 @@ def _plan_combine(plan: Plan, shared: View, distances: View, y: View, *arguments
 
 
 _SHARED = ("the group's memory", "the group's peers")
-_moe = Operation("moe", (*_SHARED, *NAMES), _plan_moe, OPTIONAL)
+_moe = Operation("moe", (*_SHARED, *NAMES), _plan_moe, OPTIONAL, writes=WRITES, is_part=True)
 _dispatch = Operation("dispatch", (*_SHARED, *SENT_NAMES, *SORTED_NAMES), _plan_dispatch, OPTIONAL)
-_combine = Operation("combine", (*_SHARED, "y", *_WayBack._fields, "out"), _plan_combine)
+_combine = Operation("combine", (*_SHARED, "y", *_WayBack._fields, "out"), _plan_combine, writes=("out",), is_part=True)
