@@ -2,7 +2,6 @@
 
 import torch
 
-from anygemm.core.formats import with_count
 from oracle import exact_values, pack_scales
 
 FP4 = torch.float4_e2m1fn_x2
@@ -40,6 +39,11 @@ def fp4_values(pair, block=(1, 32)):
     return exact_values((unscaled(pair[0]), pair[1].float()), block)
 
 
+def accepted(scale_form, k):
+    """A single word of MXFP4 needs a recipe, so its bytes stand in for it."""
+    return "e8m0" if "words" in scale_form and k <= 128 else scale_form
+
+
 def stored(pair, scale_form, dtype=torch.uint8):
     """A pair whose scales are FP32 powers of two, in another form."""
     data, scales = pair[0].view(dtype), pair[1]
@@ -48,5 +52,4 @@ def stored(pair, scale_form, dtype=torch.uint8):
     elif scale_form != "float32":
         scales = pack_scales(scales.flatten(0, -2)).unflatten(0, scales.shape[:-1])
         scales = scales.contiguous() if scale_form == "row-major words" else scales
-        scales = with_count(scales, pair[1].shape[-1]) if scales.shape[-1] == 1 else scales
     return data, scales

@@ -1,5 +1,7 @@
 """Scales whose shape and dtype fit several formats are read rightly or refused, never guessed at."""
 
+import math
+
 import pytest
 import torch
 
@@ -54,26 +56,43 @@ def test_every_packed_cast_is_read_rightly_or_refused(kind, gran_k):
         x = uneven(rows, k)
         data, scales = CASTS[kind](x, True, gran_k)
         words, expected = CASTS[kind](x, True, gran_k, True)[1], anygemm.dequantize((data, scales))
-        laid_out = [
-            words,
-            compat.get_mn_major_tma_aligned_tensor(words),
-            compat.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales),
-            compat.transform_sf_into_required_layout(words, rows, k, (1, gran_k)),
-            compat.pack_ue8m0_to_int(scales),
-            torch.stack([words, words])[1],
-        ]
-        for place, form in enumerate(laid_out):
+        has_default = gran_k == 128 and (kind == "fp8" or k > 128)
+        for form in (words, compat.pack_ue8m0_to_int(scales), torch.stack([words, words])[1]):
             found = outcome((data, form))
             if isinstance(found, str):
                 assert "to state their" in found
                 assert k <= 4 * gran_k or (kind, gran_k) == ("fp4", 16)
-                assert gran_k < 128 or (kind, k) == ("fp4", 16) or place > (3 if kind == "fp8" else 1)
+                assert not (has_default and form is words)
             else:
                 assert same_bits(found, expected)
 
 
-@pytest.mark.parametrize("k", [128, 256])
 @pytest.mark.parametrize("kind", CASTS)
+@pytest.mark.parametrize("leading", [(), (1,), (0,), (5,), (3, 5), (2, 1, 4)])
+def test_a_default_cast_has_deepgemms_stride_along_k_and_is_contiguous(device, kind, leading):
+    x = uneven(math.prod(leading), 256, device).view(*leading, 256)
+    data, words = CASTS[kind](x, True, 128, True)
+    assert words.is_contiguous()
+    assert words.stride(-1) % 4 == 0
+    if len(leading) == 1 and len(x):
+        assert words.stride() == (1, compat.get_tma_aligned_size(len(x), 4))
+    assert same_bits(anygemm.dequantize((data, words)), anygemm.dequantize(CASTS[kind](x, True)))
+    assert CASTS[kind](x, True, 64, True)[1].stride(-1) == 1
+
+
+@pytest.mark.parametrize(("k", "gran_k"), [(128, 32), (128, 128), (256, 128)])
+def test_the_layouts_of_a_single_word_have_deepgemms_strides(k, gran_k):
+    x = uneven(10, k).view(2, 5, k)
+    scales, words = (CASTS["fp8"](x, True, gran_k, is_packed)[1] for is_packed in (False, True))
+    for laid_out in (
+        compat.get_mn_major_tma_aligned_tensor(words),
+        compat.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales),
+        compat.transform_sf_into_required_layout(words, 5, k, (1, gran_k), 2),
+    ):
+        assert laid_out.stride() == (8, 1, 8)
+
+
+@pytest.mark.parametrize(("kind", "k"), [("fp8", 128), ("fp8", 256), ("fp4", 256)])
 def test_casts_with_their_default_block_need_no_recipe(device, kind, k):
     x, weight, d = uneven(5, k, device), uneven(8, k, device), torch.empty(5, 8, device=device)
     compat.fp8_fp4_gemm_nt(CASTS["fp8"](x, True, use_packed_ue8m0=True), CASTS[kind](weight, True, 128, True), d)
@@ -109,14 +128,24 @@ def test_both_remedies_work(device, kind):
         assert_plain_product(out, exact_values(a, (1, 128)), anygemm.dequantize(CASTS[kind](x, True, 32)))
 
 
-def test_mxfp4_in_our_layouts_needs_no_recipe_and_keeps_its_block_in_a_shard():
-    data, scales = random_fp4((8, 96), DEVICE)
-    words = compat.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)
-    assert torch.equal(anygemm.dequantize((data, words)), fp4_values((data, scales)).float())
-    shard = anygemm.shard((data, words), 1, 2, dim=0)
-    assert torch.equal(anygemm.dequantize(shard), fp4_values((data, scales))[4:].float())
-    with pytest.raises(anygemm.ArgumentError, match=NO_BLOCK):  # DeepGEMM reads 128 there, and MXFP4 means 32.
-        anygemm.dequantize((data, pack_scales(scales)))
+@pytest.mark.parametrize("gran_k", [32, 128])
+def test_fp4_up_to_128_needs_a_recipe_in_deepgemms_layout_too(gran_k):
+    x, a, d = uneven(8, 128), random_pair((5, 128), (1, 128), DEVICE), floats(5, 8, dtype=torch.float32)
+    data, scales = CASTS["fp4"](x, True, gran_k)
+    b = data, compat.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)
+    with pytest.raises(anygemm.ArgumentError, match=NO_BLOCK):
+        compat.fp8_fp4_gemm_nt(a, b, d)
+    compat.fp8_fp4_gemm_nt(a, b, d, recipe_a=(1, 128), recipe_b=(1, gran_k))
+    assert_plain_product(d, exact_values(a, (1, 128)), anygemm.dequantize((data, scales)))
+
+
+@pytest.mark.parametrize("kind", CASTS)
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_a_shard_of_a_single_word_keeps_its_block(kind, dim):
+    pair = CASTS[kind](uneven(12, 256).view(2, 6, 256), True, 128, True)
+    shard = anygemm.shard(pair, 1, 2, dim=dim)
+    assert shard.scales.dtype == (UE8M0 if dim == 2 else torch.int32)
+    assert torch.equal(anygemm.dequantize(shard), anygemm.dequantize(pair).chunk(2, dim)[1])
 
 
 def test_a_cached_plan_does_not_serve_a_word_with_another_stride():
@@ -127,28 +156,30 @@ def test_a_cached_plan_does_not_serve_a_word_with_another_stride():
         anygemm.dequantize((data, words.flatten()[:, None]))
 
 
-def test_compiled_casts_state_their_block_too():
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.compiler)])
+@pytest.mark.parametrize("groups", [(), (2,)])
+def test_compiled_casts_state_their_block_in_one_graph(backend, groups):
     def restored(x):
-        return [anygemm.dequantize(cast(x, True, 128, True)) for cast in CASTS.values()]
+        pairs = [cast(x, True, 128, True) for cast in CASTS.values()]
+        return [(pair, anygemm.dequantize(pair)) for pair in (*pairs, anygemm.shard(pairs[0], 0, 1, dim=0))]
 
-    x = uneven(5, 128)
-    assert all(map(same_bits, torch.compile(restored, backend="aot_eager", fullgraph=True)(x), restored(x)))
+    torch.compiler.reset()
+    compiled = torch.compile(restored, backend=backend, fullgraph=True)
+    for rows, stance in ((5, "default"), (8, "fail_on_recompile"), (3, "fail_on_recompile")):
+        x = uneven(math.prod(groups) * rows, 256).view(*groups, rows, 256).clone()
+        torch._dynamo.mark_dynamic(x, len(groups))
+        with torch.compiler.set_stance(stance):
+            results = compiled(x)
+        for (pair, values), (_, expected) in zip(results, restored(x), strict=True):
+            assert same_bits(values, expected)
+            assert same_bits(anygemm.dequantize(pair), expected)
 
 
-def test_a_word_of_one_scale_does_not_pass_for_four():
-    pair, x = CASTS["fp4"](uneven(256, 128), True, 128, True), random_pair((4, 128), (1, 32), DEVICE)
-    q = [part[:4, None] for part in pair]
-    for call in (
-        lambda: compat.fp8_fp4_gemm_nt(x, pair, floats(4, 256), recipe=(1, 1, 32)),
-        lambda: compat.cast_back_from_fp4(*pair, 32, True),
-        lambda: compat.transform_sf_into_required_layout(pair[1], 256, 128, (1, 32)),
-        lambda: compat.transform_weights_for_mega_moe(pair, pair),
-        lambda: anygemm.indexer_logits(
-            q, pair, floats(4, 1, dtype=torch.float32), integers([0] * 4), integers([9] * 4)
-        ),
-    ):
-        with pytest.raises(anygemm.ArgumentError, match=r"to be 4 in each row, .* packed from 1"):
-            call()
+def test_the_indexer_does_not_take_a_default_cast_for_mx():
+    keys, bounds = CASTS["fp4"](uneven(256, 128), True, 128, True), (integers([0] * 4), integers([9] * 4))
+    q = CASTS["fp4"](uneven(4, 128)[:, None], True, 32, True)
+    with pytest.raises(anygemm.ArgumentError, match="to be MX scales"):
+        anygemm.indexer_logits(q, keys, floats(4, 1, dtype=torch.float32), *bounds)
 
 
 def test_default_recipes_do_not_hide_finer_blocks():
@@ -189,8 +220,7 @@ def test_short_rows_of_nvfp4_are_refused_too(k):
         compat.per_token_cast_to_nvfp4(uneven(4, k), 32, use_packed_e4m3=True)
 
 
-@pytest.mark.parametrize("form", ["uint8", "words"])
-@pytest.mark.parametrize("k", [32, 96])
+@pytest.mark.parametrize(("form", "k"), [("uint8", 32), ("uint8", 96), ("words", 160)])
 def test_a_shard_of_mxfp4_in_blocks_of_16_states_its_format(form, k):
     pair = random_fp4((4, k), DEVICE)
     shard = anygemm.shard(stored(pair, form), 1, 2, dim=-1)

@@ -162,3 +162,10 @@ def test_refusals(change, message):
     operands = {"a": torch.zeros(4, 16).bfloat16(), "b": torch.zeros(8, 16).bfloat16(), "d": torch.empty(4, 8)}
     with pytest.raises(anygemm.ArgumentError, match=message):
         compat.bf16_gemm_nt(**operands | change)
+
+
+def test_a_lazily_negated_c_at_ds_address_keeps_its_sign(device):
+    a, b = (torch.ones(rows, 16, dtype=torch.bfloat16, device=device) for rows in (4, 8))
+    d = torch.full((4, 8), 3.0, device=device)
+    compat.bf16_gemm_nt(a, b, d, torch._neg_view(d))
+    assert (d == 13).all()

@@ -82,11 +82,22 @@ def test_k_grouped(device, is_psum, is_packed):
 def test_transformed_scales_keep_their_values(form, k):
     pair = random_fp4((2, 6, k), "cpu", spread="wide")
     scales = compat.transform_sf_into_required_layout(stored(pair, form)[1], 6, k, (1, 1, 32), 2, is_sfa=False)
-    assert torch.equal(anygemm.dequantize((pair[0], scales)), fp4_values(pair).float())
+    needs_recipe = form == "words" and k <= 128
+    values = (
+        compat.cast_back_from_fp4(pair[0], scales, 32, True) if needs_recipe else anygemm.dequantize((pair[0], scales))
+    )
+    assert torch.equal(values, fp4_values(pair).float())
     if k > 128:
         assert (scales.dtype, scales.stride()[1:]) == (torch.float32 if form == "float32" else torch.int32, (1, 8))
     else:
         assert scales.dtype == {"float32": torch.float32, "words": torch.int32}.get(form, UE8M0)
+
+
+@pytest.mark.parametrize("k", [2, 34, 96, 128])
+def test_the_unused_bytes_of_a_single_word_are_not_read(device, k):
+    a, b, d = random_pair((5, k), (1, 128), device), random_fp4((40, k), device), torch.empty(5, 40, device=device)
+    compat.fp8_fp4_gemm_nt(a, stored(b, "words"), d, recipe_a=(1, 128), recipe_b=(1, 32))
+    assert_plain_product(d, exact_values(a, (1, 128)), fp4_values(b))
 
 
 def test_functions_without_fp4_say_so():

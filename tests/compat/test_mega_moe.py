@@ -8,9 +8,13 @@ import torch
 
 import anygemm
 from anygemm import compat
+from anygemm.compat.mega import functions
+from anygemm.experts.layer import run_layer
+from anygemm.gemm.hopper.records import Side
 from fp4 import fp4_values, random_fp4
 from oracle import FP8, assert_within, exact_values, random_pair, random_values, same_bits
 from orders import in_columns, interleaved, shuffled, words
+from planning import empty, plan
 from ranks import Ranks
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -190,6 +194,21 @@ def test_the_result_and_the_statistics(ranks, form, size):
 @pytest.mark.parametrize("form", ["vllm fp8", "vllm mxfp4", "mxfp8"])
 def test_the_narrowest_experts(ranks, form):
     ranks.run(serve, form, {}, {"intermediate": 128}, size=2)
+
+
+@pytest.mark.parametrize("is_fp4", [False, True])
+def test_hopper_reads_single_words_in_their_shuffled_rows(is_fp4):
+    dtype, pairs = (torch.int8, 2) if is_fp4 else (FP8, 1)
+    given = [(empty(2, n, 128 // pairs, dtype=dtype), empty(2, n, 4, dtype=torch.uint8)) for n in (256, 128)]
+    laid_out = compat.transform_weights_for_mega_moe(*given)
+    w13, w2, orders = functions._read_experts("test", "", laid_out, functions._FP8_FP4, (2,), 128, 128)
+    x, routing = empty(9, 128, dtype=torch.bfloat16), (empty(9, 2, dtype=torch.int64), empty(9, 2))
+    planned = plan(run_layer, x, w13, w2, *routing, orders=orders)
+    arguments = [each for step in planned.steps for each in getattr(step, "arguments", {}).values()]
+    weights = [each for each in arguments if isinstance(each, Side) and each.shuffles_scales is not None]
+    assert (planned.backend, list(planned.slow_paths)) == ("hopper", [])
+    assert [side.scale_run for side in weights] == [8, None]
+    assert [side.scales.view.dtype for side in weights] == [torch.int32 if is_fp4 else torch.float32] * 2
 
 
 @pytest.mark.parametrize("activation", list(ACTIVATIONS)[1:])

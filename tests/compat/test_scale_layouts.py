@@ -41,13 +41,12 @@ def test_empty_scales(device, shape):
 
 @pytest.mark.parametrize("column_major", [False, True])
 @pytest.mark.parametrize(
-    ("shape", "strides"), [((2, 3, 3), (4, 1)), ((5, 4), (1,)), ((5, 1), (1, 8)), ((3, 6, 9), (24, 1, 8))]
+    ("shape", "strides"), [((2, 3, 3), (4, 1, 4)), ((5, 4), (1, 8)), ((5, 1), (1, 8)), ((3, 6, 9), (24, 1, 8))]
 )
 def test_packing_takes_any_rows_groups_and_strides(device, shape, strides, column_major):
-    """A single word of several scales has a stride of its own along K, where it addresses nothing."""
     scales = powers_of_two(shape, device)
     words = compat.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales.mT.contiguous().mT if column_major else scales)
-    assert (words.dtype, words.stride()[: len(strides)]) == (torch.int32, strides)
+    assert (words.dtype, words.stride()) == (torch.int32, strides)
     for column in range(words.shape[-1] * 4):
         exponents = words[..., column // 4] >> 8 * (column % 4) & 0xFF
         assert (exponents == (scales[..., column].log2().round() + 127 if column < shape[-1] else 0)).all()

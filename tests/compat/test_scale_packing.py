@@ -98,7 +98,7 @@ def test_rows_past_the_last_group_along_k_may_hold_anything():
 
 
 @pytest.mark.usefixtures("blackwell")
-@pytest.mark.parametrize("k", [128, 512])
+@pytest.mark.parametrize("k", [256, 512])
 def test_blackwell_gets_mxfp4_in_four_and_a_quarter_bits(device, k):
     data, scales = random_fp4((2, 8, k), device)
     words = transform(scales, 8, k, (1, 32), 2)
@@ -106,6 +106,25 @@ def test_blackwell_gets_mxfp4_in_four_and_a_quarter_bits(device, k):
     assert 8 * (data.nbytes + words.untyped_storage().nbytes()) / (2 * 8 * k) == 4.25
     assert torch.equal(anygemm.dequantize((data, words)), fp4_values((data, scales)).float())
     assert same_bits(transform(scales, 8, k, (1, 32), 2, disable_ue8m0_cast=True), scales)
+
+
+@pytest.mark.usefixtures("blackwell")
+@pytest.mark.parametrize("dtype", [torch.float32, UE8M0])
+@pytest.mark.parametrize("k", [32, 96, 128])
+def test_fine_blocks_never_become_a_single_word(device, dtype, k):
+    data, scales = random_pair((8, k), (1, 32), device, power_of_two=True)
+    laid_out = transform(scales.to(dtype), 8, k, (1, 32))
+    assert laid_out.dtype == dtype
+    assert torch.equal(anygemm.dequantize((data, laid_out)), anygemm.dequantize((data, scales)))
+
+
+def test_another_threads_compilation_changes_no_eager_call(monkeypatch):
+    monkeypatch.setattr(torch.compiler, "_is_compiling_flag", True)
+    with pytest.raises(anygemm.ArgumentError, match="to hold powers of two"):
+        compat.pack_ue8m0_to_int(torch.full((2, 4), 0.75))
+    exponents = torch.arange(120, 132, dtype=torch.uint8).view(3, 4)
+    assert transform(exponents, 3, 128, (1, 32)).data_ptr() == exponents.data_ptr()
+    assert torch.equal(compat.get_mn_major_tma_aligned_tensor(exponents.view(UE8M0)).view(torch.uint8), exponents)
 
 
 @pytest.mark.gpu

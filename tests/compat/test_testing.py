@@ -100,7 +100,8 @@ def test_the_timers_see_our_kernels(tmp_path):
 
 
 RANKS = """
-import multiprocessing, torch
+import multiprocessing, pytest, torch
+from anygemm import AnygemmError
 from anygemm.compat.utils.dist import dist_print, init_dist, uneven_all_gather
 
 def work(local_rank):
@@ -112,6 +113,9 @@ def work(local_rank):
         assert torch.equal(uneven_all_gather(part, -1, group).float(), whole)
     assert uneven_all_gather(torch.arange(rank)).tolist() == [0, 0, 1]
     assert uneven_all_gather(whole[:0]).shape == (0, 5)
+    for leaf in (torch.ones(2, requires_grad=True), torch.nn.Parameter(torch.ones(2))):
+        with pytest.raises(AnygemmError, match="uneven_all_gather: the backward pass"):
+            (leaf.sum() + uneven_all_gather(leaf).sum()).backward()
     dist_print(f"once from {rank}", once_in_node=True)
     torch.distributed.destroy_process_group()
 

@@ -24,7 +24,7 @@ def for_oracle(layer, w13, w2):
 
 @pytest.mark.parametrize(
     ("hidden", "intermediate", "form"),
-    [(256, 128, "uint8"), (160, 96, "e8m0"), (144, 40, "words"), (128, 64, "float32")],
+    [(256, 128, "uint8"), (160, 96, "e8m0"), (144, 168, "words"), (144, 40, "e8m0"), (128, 64, "float32")],
 )
 def test_layers(device, hidden, intermediate, form):
     layer = random_layer(device, 7, experts=3, hidden=hidden, intermediate=intermediate)
@@ -54,7 +54,7 @@ def test_kimi_k3_scaled_down_and_split(device):
 def test_quantised_tokens(device, hidden):
     layer, (w13, w2) = random_layer(device, 4, experts=2, hidden=hidden), weights_of(2, hidden, 32, device)
     fp8, fp4 = anygemm.quantize(layer.x), random_fp4((4, hidden), device)
-    for x, plain, block in ((fp8, fp8, (1, 128)), (stored(fp4, "words"), (fp4_values(fp4), fp4[1] * 0 + 1), MX)):
+    for x, plain, block in ((fp8, fp8, (1, 128)), (stored(fp4, "e8m0"), (fp4_values(fp4), fp4[1] * 0 + 1), MX)):
         out = anygemm.moe(x, w13, w2, *layer[3:])
         assert_layer(out, for_oracle(layer, w13, w2)._replace(x=plain), block=MX, x_block=block)
 

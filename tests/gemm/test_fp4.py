@@ -8,7 +8,7 @@ from anygemm.core import settings
 from anygemm.gemm.hopper import tiling as hopper
 from anygemm.gemm.portable.tiling import Tiling
 from anygemm.runtime.kernels import KernelCall
-from fp4 import FP4, SCALE_FORMS, SPREADS, UE8M0, fp4_values, random_fp4, stored
+from fp4 import FP4, SCALE_FORMS, SPREADS, UE8M0, accepted, fp4_values, random_fp4, stored
 from groups import KINDS, grouped_operands
 from oracle import FP8, Guarded, assert_plain_product, exact_values, random_pair, random_values, restride, same_bits
 from planning import empty, pair, plan
@@ -21,7 +21,7 @@ KIMI_K3 = [(6144, 3584), (3584, 3072), (768, 3584), (3584, 384)]  # Whole, and s
 def check_linear(device, m, n, k, spread="close", form="float32", dtype=torch.uint8, blocks=(TOKENS, (1, 32))):
     x, weight = random_pair((m, k), blocks[0], device, 1), random_fp4((n, k), device, 2, spread, blocks[1])
     out = Guarded((m, n), torch.bfloat16, device)
-    anygemm.linear(x, stored(weight, form, dtype), out=out.tensor)
+    anygemm.linear(x, stored(weight, accepted(form, k), dtype), out=out.tensor)
     assert_plain_product(out.tensor, exact_values(x, blocks[0]), fp4_values(weight, blocks[1]))
     out.check()
 
@@ -30,7 +30,9 @@ def check_grouped(device, kind, counts, n, k, spread="close", form="uint8", alig
     case = grouped_operands(kind, counts, 1, k, device, alignment=alignment, spare=3)
     weight = random_fp4((len(counts), n, k), device, 5, spread)
     out = Guarded((*case.out_shape[:-1], n), torch.bfloat16, device)
-    anygemm.grouped_linear(case.x, stored(weight, form), **case.options, expected_rows=counts[0], out=out.tensor)
+    anygemm.grouped_linear(
+        case.x, stored(weight, accepted(form, k)), **case.options, expected_rows=counts[0], out=out.tensor
+    )
     for expert, first, end, reach in case.runs:
         x, rows = ([part[expert] for part in case.x], out.tensor[expert]) if kind == "counts" else (case.x, out.tensor)
         if first < end:
@@ -95,8 +97,8 @@ def test_other_blocks(device, blocks):
 )
 @pytest.mark.usefixtures("either_expansion")
 def test_one_hot_tokens_give_the_weights_exactly(device, spread, form):
-    weight = random_fp4((72, 128), device, spread=spread)
-    out = anygemm.linear(one_hot(128, device), stored(weight, form), out_dtype=torch.float32)
+    weight = random_fp4((72, 256), device, spread=spread)
+    out = anygemm.linear(one_hot(256, device), stored(weight, form), out_dtype=torch.float32)
     assert torch.equal(out, fp4_values(weight).T.float())
 
 
@@ -168,7 +170,7 @@ def test_fp4_tokens(device, k, form):
 
 
 def test_grouped_fp4_tokens(device):
-    x, weight = random_fp4((2, 6, 128), device, 1), random_fp4((2, 20, 128), device, 2)
+    x, weight = random_fp4((2, 6, 256), device, 1), random_fp4((2, 20, 256), device, 2)
     counts = torch.tensor([6, 3], dtype=torch.int32, device=device)
     out = anygemm.grouped_linear(stored(x, "uint8"), stored(weight, "words"), counts=counts)
     assert_plain_product(out[:, :3], fp4_values(x)[:, :3], fp4_values(weight))
@@ -177,7 +179,7 @@ def test_grouped_fp4_tokens(device):
 @pytest.mark.parametrize("kind", KINDS)
 def test_grouped_layouts(device, kind):
     check_grouped(device, kind, [5, 0, 19], 40, 256, "mixed")
-    check_grouped(device, kind, [20, 1], 136, 96, form="words", alignment=16)
+    check_grouped(device, kind, [20, 1], 136, 160, form="words", alignment=16)
 
 
 @pytest.mark.parametrize("alignment", [32, 6, 1])

@@ -8,9 +8,12 @@ import torch
 
 import anygemm
 import configs
+from anygemm import compat
 from anygemm.core.device import TARGETS
 from anygemm.models.calls import serving_calls
+from anygemm.models.layers import Linear, Weight
 from anygemm.models.planning import kernels_of
+from anygemm.models.storage import Storage
 from engines import batch_calls
 from planning import empty, pair
 
@@ -59,6 +62,22 @@ def test_mxfp4_experts_need_no_other_kernel(tmp_path, target):
         x, ids = empty(rows, 3584, dtype=model.dtype), empty(rows, 16, dtype=torch.int32)
         layer = functools.partial(anygemm.moe, x, w13, w2, ids, empty(rows, 16), activation=anygemm.SiTU())
         assert kernels_of([layer], device).keys() <= ready.keys()
+
+
+@pytest.mark.parametrize("k", [96, 128, 256])
+@pytest.mark.parametrize("is_fp4", [False, True])
+def test_a_short_k_is_warmed_in_the_forms_that_are_accepted(is_fp4, k):
+    storage, device = Storage("short", (1, 32) if is_fp4 else (128, 128), True, is_fp4), TARGETS["sm100"]
+    ready = kernels_of(serving_calls(Linear("short", Weight(256, k, storage)), torch.bfloat16, device), device)
+    if is_fp4:
+        data, exponents = (empty(256, k // values, dtype=torch.uint8) for values in (2, 32))
+        weight = data, compat.transform_sf_into_required_layout(exponents, 256, k, (1, 32))
+    else:
+        data, scales = pair(256, k, (1, 128))
+        weight = data, compat.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)
+    needed = kernels_of([functools.partial(anygemm.linear, pair(40, k, (1, 128)), weight)], device)
+    assert needed
+    assert needed.keys() <= ready.keys()
 
 
 def test_blackwell_is_ready_for_scales_that_are_packed_by_row(tmp_path):

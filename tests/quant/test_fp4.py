@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import anygemm
-from fp4 import E2M1, FP4, SCALE_FORMS, UE8M0, fp4_values, random_fp4, stored, unscaled
+from fp4 import E2M1, FP4, SCALE_FORMS, UE8M0, accepted, fp4_values, random_fp4, stored, unscaled
 from layers import block_maxima
 from oracle import random_values, same_bits
 
@@ -48,7 +48,8 @@ def test_dequantize_reads_every_checkpoint_layout(device, form):
     for shape, dtype in (((2, 18, 162), torch.int8), ((3, 96), FP4)):
         pair = random_fp4(shape, device, spread="wide")
         with anygemm.override(strict=True):
-            assert torch.equal(anygemm.dequantize(stored(pair, form, dtype)), fp4_values(pair).float())
+            given = stored(pair, accepted(form, shape[-1]), dtype)
+            assert torch.equal(anygemm.dequantize(given), fp4_values(pair).float())
 
 
 @pytest.mark.parametrize("form", SCALE_FORMS)

@@ -38,6 +38,6 @@ def test_a_result_comes_back_with_its_fields(name):
 
 
 def test_a_single_word_still_states_its_block():
-    pair, file = compat.per_token_cast_to_fp4(floats(4, 128), True, 128, True), io.BytesIO()
+    pair, file = compat.per_token_cast_to_fp8(floats(4, 128), True, 128, True), io.BytesIO()
     torch.save(pair, file)
     assert torch.equal(anygemm.dequantize(torch.load(io.BytesIO(file.getvalue()))), anygemm.dequantize(pair))

@@ -106,7 +106,7 @@ def sharing(tensors: Sequence[Any]) -> Sharing:
     if c is None:
         return "nothing"
     try:
-        if c is d or c.data_ptr() == d.data_ptr():
+        if c is d or (c.data_ptr() == d.data_ptr() and not c.is_neg()):  # A lazily negated c has other values.
             return "address"
         return "storage" if c.untyped_storage().data_ptr() == d.untyped_storage().data_ptr() else "nothing"
     except (AttributeError, RuntimeError):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from anygemm.compat.checks import check_tensor
+from anygemm.compat.gradients import without_gradient
 from anygemm.compat.recipes import Block, check_granularity
 from anygemm.core.checks import check_flag, is_integer
 from anygemm.core.errors import bad_argument
@@ -56,7 +57,8 @@ def per_custom_dims_cast_to_fp8(
     scales = largest.clamp(min=SMALLEST_AMAX) / torch.full_like(largest, FP8_MAX)  # Exact on a GPU too, unlike `/ 448`.
     if use_ue8m0:
         scales = round_up_to_power_of_two(scales)
-    return (values * scales.reciprocal()).to(FP8).contiguous(), scales.squeeze().contiguous()
+    data = (values * scales.reciprocal()).to(FP8).contiguous()
+    return without_gradient(name, data, [x]), without_gradient(name, scales.squeeze().contiguous(), [x])
 
 
 def cast_back_from_fp8(

@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 
 from anygemm.compat.casts import SMALLEST_AMAX
 from anygemm.compat.checks import check_tensor
+from anygemm.compat.gradients import without_gradient
 from anygemm.compat.recipes import check_granularity
 from anygemm.compat.ue4m3 import SMALLEST_UE4M3, cast_to_ue4m3, pack_ue4m3_to_int
 from anygemm.compat.ue8m0 import pack_exponents, unpack_ue8m0_from_int
@@ -16,12 +17,10 @@ from anygemm.core.formats import (
     FLOAT_DTYPES,
     FP4_DTYPES,
     FP4_MAX,
-    MAX_AMBIGUOUS_K,
     NVFP4_BLOCK,
     PACKED_UE8M0,
     SCALES_PER_WORD,
-    check_word_count,
-    with_count,
+    with_default_block,
 )
 from anygemm.core.integers import ceil_div
 from anygemm.quant import e2m1
@@ -43,10 +42,9 @@ def per_token_cast_to_fp4(
         scales = round_up_to_power_of_two(scales)
     data = _encode(blocks * scales.reciprocal()[..., None], x.shape[-1])
     if not use_packed_ue8m0:
-        return data, scales.contiguous()
-    count = scales.shape[-1]
-    words = pack_exponents(pad(scales, (0, -count % SCALES_PER_WORD), value=1.0))
-    return data, with_count(words, count) if gran_k == 128 and 0 < x.shape[-1] <= MAX_AMBIGUOUS_K else words
+        return data, without_gradient(name, scales.contiguous(), [x])
+    words = pack_exponents(pad(scales, (0, -scales.shape[-1] % SCALES_PER_WORD), value=1.0))
+    return data, with_default_block(words) if gran_k == 128 else words
 
 
 def per_token_cast_to_nvfp4(
@@ -74,7 +72,7 @@ def per_token_cast_to_nvfp4(
     wanted = blocks.abs().amax(-1) * (1 / FP4_MAX) * (1 / outer)
     scales = cast_to_ue4m3(wanted.clamp(min=SMALLEST_UE4M3))
     data = _encode(blocks / (scales * outer)[..., None], x.shape[-1])
-    return data, pack_ue4m3_to_int(scales) if is_packed else scales.contiguous()
+    return data, pack_ue4m3_to_int(scales) if is_packed else without_gradient(name, scales.contiguous(), [x])
 
 
 def cast_back_from_fp4(
@@ -89,7 +87,6 @@ def cast_back_from_fp4(
     shape = [*packed.shape[:-1], ceil_div(length, block * (SCALES_PER_WORD if is_packed else 1))]
     if list(sf.shape) != shape:
         raise bad_argument(name, "sf", f"have shape {shape} for rows of {length} in blocks of {block}", list(sf.shape))
-    check_word_count(name, "sf", sf.dtype, sf.stride(), length, block)
     scales = unpack_ue8m0_from_int(sf) if is_packed else sf
     return e2m1.decode(packed).float() * scales.repeat_interleave(block, -1)[..., :length]
 

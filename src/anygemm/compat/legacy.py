@@ -118,7 +118,7 @@ def _take_rows(matrix: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     if matrix.shape[0] == 0:
         return matrix.new_zeros(rows.shape[0], matrix.shape[1])
     exists = (rows >= 0) & (rows < matrix.shape[0])
-    return matrix.detach().index_select(0, rows.where(exists, 0)).masked_fill_(~exists[:, None], 0)
+    return matrix.index_select(0, rows.where(exists, 0)).masked_fill_(~exists[:, None], 0)
 
 
 def _check_matrix(operation: str, name: str, matrix: torch.Tensor) -> None:

@@ -11,22 +11,16 @@ from anygemm.core.checks import check_count, check_flag, is_integer
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     INDEX_DTYPES,
-    MAX_AMBIGUOUS_K,
     MX_BLOCK,
     PACKED_UE8M0,
     SCALE_DTYPES,
     SCALES_PER_WORD,
     UE8M0,
-    check_word_count,
-    has_tma_columns,
-    is_single_word,
     refuse_nvfp4_bytes,
-    stated_count,
-    with_count,
 )
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import ALIGNMENT, row_major
-from anygemm.quant.narrow_floats import reinterpret, to_bits
+from anygemm.quant.narrow_floats import is_traced, reinterpret, to_bits
 
 
 def get_tma_aligned_size(x: int, element_size: int) -> int:
@@ -39,11 +33,7 @@ def get_tma_aligned_size(x: int, element_size: int) -> int:
 def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
     """The same [..., mn, n] scales in contiguous columns padded to 16 bytes: `sf` itself if it has those strides."""
     check_tensor("get_mn_major_tma_aligned_tensor", "sf", sf, SCALE_DTYPES, min_ndim=2)
-    columns, strides = to_tma_columns(sf), sf.stride()
-    if is_single_word(sf.dtype, sf.shape) and (stated_count(sf.dtype, strides) or not has_tma_columns(strides)):
-        # DeepGEMM's stride along K would state blocks of 128, so the word keeps its own.
-        return columns.as_strided(sf.shape, (*columns.stride()[:-1], strides[-1]))
-    return columns
+    return to_tma_columns(sf)
 
 
 def to_tma_columns(sf: torch.Tensor) -> torch.Tensor:
@@ -52,7 +42,7 @@ def to_tma_columns(sf: torch.Tensor) -> torch.Tensor:
     strides = (*row_major((*groups, n * column))[:-1], 1, column) if groups else (1, column)
     if sf.stride() == strides:
         return sf
-    if torch.compiler.is_compiling():  # A copy would be compiled anew for columns with and without padding.
+    if is_traced(sf):  # A copy would be compiled anew for columns with and without padding.
         rows = torch.arange(column, device=sf.device).clamp(max=mn - 1)
         return sf.mT.index_select(-1, rows).contiguous().as_strided(sf.shape, strides)
     return sf.new_empty_strided(sf.shape, strides).copy_(sf)
@@ -67,8 +57,7 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(
     """
     name = "get_mn_major_tma_aligned_packed_ue8m0_tensor"
     check_tensor(name, "sf", sf, (torch.float32,), min_ndim=2)
-    words, count = to_tma_columns(_pack_rows(name, sf, psum_layout)), sf.shape[-1]
-    return with_count(words, count) if 1 < count <= SCALES_PER_WORD else words  # Their block need not be 128.
+    return to_tma_columns(_pack_rows(name, sf, psum_layout))
 
 
 def transform_sf_into_required_layout(
@@ -85,7 +74,7 @@ def transform_sf_into_required_layout(
 
     Exponents in blocks of 1x32 are also packed into words, which is the fastest form for MXFP4. On Blackwell so are
     FP32 scales in those blocks, as by `get_mn_major_tma_aligned_packed_ue8m0_tensor`, unless `disable_ue8m0_cast`.
-    Block scales are returned as they are.
+    Rows of four scales or fewer stay unpacked. Block scales are returned as they are.
 
     `recipe` is `(gran_m, gran_n, gran_k)` with `is_sfa`, or `(gran_mn, gran_k)` without.
     """
@@ -103,21 +92,17 @@ def transform_sf_into_required_layout(
     if list(sf.shape) != shape:
         expected = f"have shape {shape} for data of shape {[*groups, mn, k]} in blocks of {[rows, depth]}"
         raise bad_argument(name, "sf", expected, f"shape {list(sf.shape)}")
-    check_word_count(name, "sf", sf.dtype, sf.stride(), k, depth)
     if sf.dtype == torch.uint8:
         refuse_nvfp4_bytes(name, "sf", sf.dtype, depth, depth)
         sf = reinterpret(sf, UE8M0)
     if rows != 1:
         return sf
+    packs = depth == MX_BLOCK and shape[-1] > SCALES_PER_WORD  # A single word would pass for a block of 128.
     if depth == MX_BLOCK and sf.dtype == UE8M0:
-        if shape[-1] <= SCALES_PER_WORD:
-            return sf  # Unlike a single word, they state their block in any layout.
-        sf = join_words(to_bits(sf))
-    elif depth == MX_BLOCK and sf.dtype == torch.float32 and not disable_ue8m0_cast and is_blackwell(sf.device):
+        return to_tma_columns(join_words(to_bits(sf))) if packs else sf
+    if packs and sf.dtype == torch.float32 and not disable_ue8m0_cast and is_blackwell(sf.device):
         sf = _pack_rows(name, sf, psum_layout)
-    sf = to_tma_columns(sf)
-    is_ambiguous = is_single_word(sf.dtype, sf.shape) and k <= MAX_AMBIGUOUS_K
-    return with_count(sf, ceil_div(k, depth)) if is_ambiguous and depth != 128 else sf
+    return to_tma_columns(sf)
 
 
 def is_blackwell(device: torch.device) -> bool:

@@ -3,6 +3,7 @@
 import torch
 
 from anygemm.compat.checks import check_tensor
+from anygemm.compat.gradients import without_gradient
 from anygemm.compat.scale_layouts import to_tma_columns
 from anygemm.compat.words import join_words, split_words
 from anygemm.core.errors import bad_argument
@@ -14,7 +15,7 @@ SMALLEST_UE4M3 = 2.0**-9
 def cast_to_ue4m3(x: torch.Tensor) -> torch.Tensor:
     """Round to the nearest E4M3 number, 448 at most, and return that in FP32."""
     check_tensor("cast_to_ue4m3", "x", x, FLOAT_DTYPES)
-    return _as_e4m3(x).float()
+    return without_gradient("cast_to_ue4m3", _as_e4m3(x).float(), [x])
 
 
 def pack_ue4m3_to_int(x: torch.Tensor) -> torch.Tensor:

@@ -1,12 +1,12 @@
 """FP32 powers of two, and their exponents packed four to an int32."""
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.words import join_words, split_words
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FLOAT_DTYPES, PACKED_UE8M0
+from anygemm.quant.narrow_floats import is_traced
 from anygemm.quant.reference import round_up_to_power_of_two
 
 _MANTISSA_BITS = 23
@@ -50,7 +50,7 @@ def can_check(scales: torch.Tensor) -> bool:
 
 
 def has_values(scales: torch.Tensor) -> bool:
-    return not (torch.compiler.is_compiling() or scales.is_meta or is_fake(scales))
+    return not (is_traced(scales) or scales.is_meta)
 
 
 def check_powers(operation: str, name: str, scales: torch.Tensor) -> None:

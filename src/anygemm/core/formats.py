@@ -1,5 +1,6 @@
 """Quantised operands: their types, and how blocks follow from the shape of their scales."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,8 +8,8 @@ import torch
 
 from anygemm.core.checks import is_number
 from anygemm.core.errors import bad_argument
-from anygemm.core.integers import ceil_div
-from anygemm.core.views import ALIGNMENT, View
+from anygemm.core.integers import align, ceil_div
+from anygemm.core.views import ALIGNMENT, View, row_major
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -31,8 +32,6 @@ MAX_LENGTH = (1 << 31) - (1 << 16)  # Coordinates are 32-bit, and a tile may rea
 
 # Up to this K, a row of packed scales is a single word under several blocks, so its shape does not give the block.
 MAX_AMBIGUOUS_K = 256
-# Such a word's stride along K addresses nothing. Where we pack one, we set it to this plus the word's count of scales.
-_COUNTED_STRIDE = 1 << 24
 
 
 class Quantized(NamedTuple):
@@ -158,11 +157,8 @@ def describe_operand(
         if list(scales.shape) != shape:
             expected = f"have shape {shape} for data of shape {list(values)} in blocks of {list(block)}"
             raise bad_argument(operation, f"the scales of {name}", expected, given)
-        check_word_count(operation, f"the scales of {name}", stored.dtype, stored.strides, values[-1], block[-1])
     if data.dtype == FP4_PAIRS and data.numel:
         refuse_nvfp4_bytes(operation, f"the scales of {name}", stored.dtype, values[-1], block[-1])
-    if stated_count(scales.dtype, scales.strides):
-        scales = scales._replace(strides=(*scales.strides[:-1], 1))
     return Operand(data, scales, block)
 
 
@@ -184,43 +180,27 @@ def is_single_word(scale_dtype: torch.dtype, shape: Sequence[int]) -> bool:
     return scale_dtype == PACKED_UE8M0 and shape[-1] == 1
 
 
-def counted_strides(strides: Sequence[int], count: int) -> tuple[int, ...]:
-    """For rows of a single word: the strides that also state how many of its bytes are scales."""
-    return (*strides[:-1], _COUNTED_STRIDE + count)
-
-
-def with_count(words: torch.Tensor, count: int) -> torch.Tensor:
-    return words.as_strided(words.shape, counted_strides(words.stride(), count))
-
-
-def stated_count(scale_dtype: torch.dtype, strides: Sequence[int]) -> int:
-    """The count of `counted_strides`, or 0."""
-    count = strides[-1] - _COUNTED_STRIDE if scale_dtype == PACKED_UE8M0 and strides else 0
-    return count if 0 < count <= SCALES_PER_WORD else 0
-
-
 def has_tma_columns(strides: Sequence[int]) -> bool:
     """Whether words lie as DeepGEMM requires: in columns that are a multiple of 16 bytes apart."""
-    return len(strides) > 1 and strides[-1] > 0 and strides[-1] * PACKED_UE8M0.itemsize % ALIGNMENT == 0
+    return len(strides) > 0 and strides[-1] > 0 and strides[-1] * PACKED_UE8M0.itemsize % ALIGNMENT == 0
 
 
-def check_word_count(
-    operation: str, name: str, scale_dtype: torch.dtype, strides: Sequence[int], k: int, depth: int
-) -> None:
-    """Refuse to read a word's padding as scales."""
-    if 0 < (count := stated_count(scale_dtype, strides)) < ceil_div(k, depth) <= SCALES_PER_WORD:
-        expected = f"be {ceil_div(k, depth)} in each row, for {k} values in blocks of {depth}"
-        raise bad_argument(operation, name, expected, f"a word that was packed from {count}")
+def single_word_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Contiguous, and with TMA columns: a single column can be both."""
+    rows, multiple = torch.sym_max(math.prod(shape[:-1]), 1), ALIGNMENT // PACKED_UE8M0.itemsize
+    # Inductor sorts strides, and would compile a batch anew where its padded rows equal the unpadded ones.
+    return (*row_major(shape)[:-1], rows * multiple if len(shape) > 2 else align(rows, multiple))
+
+
+def with_default_block(words: torch.Tensor) -> torch.Tensor:
+    """View contiguous words in blocks of 128 so that they need no recipe."""
+    return words.as_strided(words.shape, single_word_strides(words.shape)) if words.shape[-1] == 1 else words
 
 
 def _block_of_word(operation: str, name: str, data: View, word: View) -> int:
-    """The block along K that a single word's stride states: DeepGEMM's default of 128, or for FP4 MXFP4's too."""
-    k, is_fp4 = value_shape(data)[-1], data.dtype == FP4_PAIRS
-    if count := stated_count(word.dtype, word.strides):
-        for block in (MX_BLOCK, 128) if is_fp4 else (128,):  # Any other count may include the caller's padding.
-            if ceil_div(k, block) == count:
-                return block
-    elif has_tma_columns(word.strides) and not (is_fp4 and k <= MX_BLOCK * SCALES_PER_WORD):
+    """DeepGEMM's layout has DeepGEMM's default, unless MXFP4's blocks of 32 fit too."""
+    k = value_shape(data)[-1]
+    if has_tma_columns(word.strides) and not (data.dtype == FP4_PAIRS and k <= MX_BLOCK * SCALES_PER_WORD):
         return 128
     expected = (
         f"state their block, as one packed word fits several at K = {k}: give DeepGEMM's functions a recipe, or pass"

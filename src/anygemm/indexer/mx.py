@@ -9,7 +9,7 @@ from anygemm.core.formats import (
     PACKED_UE8M0,
     SCALES_PER_WORD,
     UE8M0,
-    check_word_count,
+    has_tma_columns,
     refuse_nvfp4_bytes,
     value_shape,
 )
@@ -35,10 +35,9 @@ def describe_words(plan: Plan, name: str, data: View, scales: View) -> View:
     operation, vectors, head_size = plan.operation, data.shape[:-1], value_shape(data)[-1]
     check_head_size(operation, name, head_size)
     blocks = (*vectors, ceil_div(head_size, MX_BLOCK))
-    # FP8 with a last axis of one word means blocks of 128 everywhere else, so it must not pass for MX.
-    word_shapes = (vectors, (*vectors, 1)) if is_fp4(data) else (vectors,)
+    # A last axis of one word may mean blocks of 128 in FP8 or in DeepGEMM's layout, so those must not pass for MX.
+    word_shapes = (vectors, (*vectors, 1)) if is_fp4(data) and not has_tma_columns(scales.strides) else (vectors,)
     if scales.dtype == PACKED_UE8M0 and scales.shape in word_shapes:
-        check_word_count(operation, f"the scales of {name}", scales.dtype, scales.strides, head_size, MX_BLOCK)
         return scales._replace(shape=vectors, strides=scales.strides[: len(vectors)])
     if scales.dtype not in (UE8M0, torch.uint8) or scales.shape != blocks:
         expected = f"be MX scales: int32 of shape {list(vectors)}, or UE8M0 of shape {list(blocks)}"

@@ -17,7 +17,17 @@ from anygemm.compat.casts import per_token_cast_to_fp8
 from anygemm.compat.einsums import fp8_einsum
 from anygemm.compat.prenorm import tf32_hc_prenorm_gemm
 from anygemm.core.device import Device
-from anygemm.core.formats import FP4, FP8, INDEX_DTYPES, MX_BLOCK, PACKED_UE8M0, SCALES_PER_WORD, UE8M0, Quantized
+from anygemm.core.formats import (
+    FP4,
+    FP8,
+    INDEX_DTYPES,
+    MX_BLOCK,
+    PACKED_UE8M0,
+    SCALES_PER_WORD,
+    UE8M0,
+    Quantized,
+    with_default_block,
+)
 from anygemm.core.integers import align, ceil_div, rising
 from anygemm.gemm.grouped import telling_buffer_rows
 from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Prenorm, SparseAttention, Weight
@@ -170,15 +180,16 @@ def _stored_forms(weight: Weight, device: Device, *leading: int) -> list[Quantiz
     assert block is not None
     data, counts = _empty(*leading, n, k, dtype=FP8), (ceil_div(n, block[0]), ceil_div(k, block[1]))
     scales = [_empty(*leading, *counts)]
+    words = _empty(*leading, n, ceil_div(counts[1], SCALES_PER_WORD), dtype=PACKED_UE8M0)
     if is_fp4:  # The checkpoint's form comes first, as the typical one.
         data = _empty(*leading, n, k // 2, dtype=FP4)
-        words = _empty(*leading, n, ceil_div(counts[1], SCALES_PER_WORD), dtype=PACKED_UE8M0)
-        forms = [_empty(*leading, *counts, dtype=UE8M0), *scales, *[words] * (block[1] == MX_BLOCK)]
+        has_words = block[1] == MX_BLOCK and words.shape[-1] > 1  # A single one is refused.
+        forms = [_empty(*leading, *counts, dtype=UE8M0), *scales, *[words] * has_words]
         return [Quantized(data, form) for form in forms]
     if power_of_two:
         scales.append(_empty(*leading, *counts, dtype=UE8M0))
     if device.capability >= 100 and block[1] == 128:
-        scales.append(_empty(*leading, n, ceil_div(counts[1], SCALES_PER_WORD), dtype=PACKED_UE8M0))
+        scales.append(with_default_block(words))
     return [Quantized(data, form) for form in scales]
 
 

@@ -10,7 +10,6 @@ from anygemm.core.formats import (
     FLOAT_DTYPES,
     FP4,
     FP8,
-    MAX_AMBIGUOUS_K,
     MX_BLOCK,
     UE8M0,
     Operand,
@@ -19,8 +18,9 @@ from anygemm.core.formats import (
     check_block,
     check_dtype,
     check_lengths,
-    counted_strides,
     describe_operand,
+    is_single_word,
+    single_word_strides,
     split_pair,
     value_shape,
 )
@@ -83,8 +83,8 @@ def allocate_quantized(plan: Plan, shape: tuple[int, ...], scheme: Scheme) -> Op
     strides = row_major(counts)
     if block_rows == 1 and scheme.column_major:
         strides = (*row_major(counts[:-1]), align(torch.sym_max(math.prod(counts[:-1]), 1), 4))
-    if scheme.packing > 1 and block_columns == 128 and 0 < shape[-1] <= MAX_AMBIGUOUS_K:
-        strides = counted_strides(strides, ceil_div(shape[-1], block_columns))
+    if block_columns == 128 and is_single_word(scheme.scale_dtype, counts):
+        strides = single_word_strides(counts)
     columns = shape[-1] // 2 if scheme.is_fp4 else shape[-1]
     pitch = align(columns, ALIGNMENT if scheme.aligned_rows else 1)
     data = plan.allocate((*shape[:-1], columns), scheme.dtype, row_major((*shape[:-1], pitch)))

@@ -1,8 +1,14 @@
 """Move FP4, FP8 and UE8M0 tensors as bytes, as not every operation of torch takes them."""
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from anygemm.core.formats import FP4, UE8M0
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Torch's `is_compiling` would not do: it is true in all threads while any one of them compiles."""
+    return torch.compiler.is_dynamo_compiling() or is_fake(tensor)
 
 
 def to_bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -14,7 +20,7 @@ def reinterpret(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """`Tensor.view(dtype)`. Inductor would fuse that into a kernel, and has no code for two types, so it gets an op."""
     if tensor.dtype == dtype:
         return tensor
-    if torch.compiler.is_compiling() and (tensor.dtype in (FP4, UE8M0) or dtype in (FP4, UE8M0)):
+    if (tensor.dtype in (FP4, UE8M0) or dtype in (FP4, UE8M0)) and is_traced(tensor):
         copy: torch.Tensor = _copy_as(tensor.detach(), dtype)
         return copy
     return tensor.view(dtype)

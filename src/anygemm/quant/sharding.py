@@ -9,7 +9,6 @@ from anygemm.core.checks import check_count, is_integer
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import (
     BLOCKS,
-    MAX_AMBIGUOUS_K,
     PACKED_UE8M0,
     UE8M0,
     Pair,
@@ -19,7 +18,7 @@ from anygemm.core.formats import (
     describe_operand,
     is_single_word,
     split_pair,
-    with_count,
+    with_default_block,
 )
 from anygemm.core.integers import ceil_div
 from anygemm.core.views import View
@@ -73,9 +72,9 @@ def shard(weight: Pair, rank: int, world_size: int, *, dim: int, parts: int | Se
         firsts = [torch.arange(start, start + length, step, device=data.device) for start, length in slices]
         kept = torch.cat(firsts) // block[dim]
     scales = scales.index_select(dim, kept).contiguous()
+    if is_single_word(dtype, scales.shape):
+        return Quantized(data, with_default_block(scales))  # With any other block, the weight was refused.
     k, depth = (data.shape[-1] * packing, step) if dim == data.ndim - 1 else (shape[-1], block[-1])
-    if is_single_word(dtype, scales.shape) and k <= MAX_AMBIGUOUS_K:
-        return Quantized(data, with_count(scales, ceil_div(k, depth)))
     dtype = UE8M0 if dtype == torch.uint8 and could_be_nvfp4(dtype, k, depth) else dtype
     return Quantized(data, reinterpret(scales, dtype))
 

@@ -17,11 +17,9 @@ from anygemm.core.formats import (
     FP8,
     MX_BLOCK,
     PACKED_UE8M0,
-    SCALES_PER_WORD,
     UE8M0,
     Pair,
     split_pair,
-    with_count,
 )
 from anygemm.experts.layer import run_layer
 from anygemm.gemm.problem import CHECKPOINT_ORDER, RowOrder
@@ -220,9 +218,8 @@ def _read(
     layout, is_fp4 = layouts[scales.dtype], getattr(data, "dtype", None) in FP4_DTYPES
     _check_shaped(operation, f"the data of {name}", data, layout.data_dtypes, (*experts, n, k // 2 if is_fp4 else k))
     _check_shaped(operation, scales_name, scales, (scales.dtype,), (*experts, n // layout.scale_rows, k // BLOCK))
-    if scales.dtype == PACKED_UE8M0 and k == BLOCK:  # The shape of a single word does not state its block.
-        scales = _as_batch(scales).squeeze(-1).unsqueeze(-1)
-        scales = with_count(scales, SCALES_PER_WORD) if is_fp4 else scales.view(UE8M0)
+    if scales.dtype == PACKED_UE8M0 and k == BLOCK:  # A single word would not state its block, and its bytes do.
+        scales = _as_batch(scales).squeeze(-1).unsqueeze(-1).view(UE8M0)
     return (_as_batch(data), _as_batch(scales)), layout
 
 

@@ -19,7 +19,6 @@ from anygemm.core.formats import (
     SCALE_DTYPES,
     SCALES_PER_WORD,
     Pair,
-    check_word_count,
     split_pair,
 )
 from anygemm.quant.narrow_floats import reinterpret, to_bits
@@ -130,7 +129,6 @@ def _laid_out_scales(operation: str, name: str, pair: Pair, is_l1: bool) -> torc
     shape = [*rows, k // MX_BLOCK // (SCALES_PER_WORD if scales.dtype == PACKED_UE8M0 else 1)]
     if list(scales.shape) != shape:
         raise bad_argument(operation, scales_name, f"have shape {shape}, in blocks of 1x32", list(scales.shape))
-    check_word_count(operation, scales_name, scales.dtype, scales.stride(), k, MX_BLOCK)
     words = _as_words(operation, scales_name, scales)
     words = _interleave(words, RUN) if is_l1 else words
     shuffled = torch.unflatten(words, -2, (-1, 4, 32)).transpose(-3, -2).flatten(-4, -2)

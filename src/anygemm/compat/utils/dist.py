@@ -5,6 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
+from anygemm.compat.gradients import without_gradient
 from anygemm.core.checks import check_count
 from anygemm.core.errors import AnygemmError, bad_argument
 
@@ -42,7 +43,9 @@ def uneven_all_gather(tensor: torch.Tensor, dim: int = 0, group: "dist.ProcessGr
     padded = rows.new_empty((max(lengths), *rows.shape[1:]))
     padded[: len(rows)] = rows
     parts = _gather(padded, group)
-    return torch.cat([part[:length].movedim(0, dim) for part, length in zip(parts, lengths, strict=True)], dim)
+    whole = torch.cat([part[:length].movedim(0, dim) for part, length in zip(parts, lengths, strict=True)], dim)
+    # A parameter that is the only input would count as frozen, which is right only for a cast.
+    return without_gradient("uneven_all_gather", whole, [tensor, None])
 
 
 def dist_print(s: str = "", once_in_node: bool = False) -> None:
