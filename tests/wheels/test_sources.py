@@ -57,11 +57,12 @@ _OFF_HOPPER_FILES = {
     "kernels/ops/moe/inkling2_mega_moe.py": "Hopper takes Marlin in place of mega MoE",
 }
 _NVFP4 = {"l1_alpha", "l2_alpha", "l2_activation_scale", "l1_alphas", "l2_alphas", "l2_act_scales", "use_x_scales"}
+_SHARED_OR_NORMED = {"x_bf16", "post_expert_norm_eps", "post_expert_norm_gamma", "post_expert_norm_scales"}
 _OFF_HOPPER_KEYWORDS = {
     # One line of vLLM's calls each format's kernel. Only SM90's formats add the count of tokens, and BF16 is none.
     # It fuses BF16 shared experts only if the signatures have their keywords, and no post-expert norm on SM90.
-    ("deep_gemm_mega_moe.py", "fp8_fp4_mega_moe"): {*_NVFP4, "x_bf16"},
-    ("deep_gemm_mega_moe.py", "bf16_mega_moe"): {*_NVFP4, "num_tokens_for_block_m", "x_bf16"},
+    ("deep_gemm_mega_moe.py", "fp8_fp4_mega_moe"): {*_NVFP4, *_SHARED_OR_NORMED},
+    ("deep_gemm_mega_moe.py", "bf16_mega_moe"): {*_NVFP4, *_SHARED_OR_NORMED, "num_tokens_for_block_m"},
     ("deep_gemm_mega_moe.py", "get_symm_buffer_for_mega_moe"): {"shared_dtype", "with_post_expert_norm"},
     # On SM90, SGLang has returned by then, through `fp8_mega_moe`.
     ("mega_moe.py", "fp8_fp4_mega_moe"): {*_NVFP4, "combine_epilogue", "weight_layout"},

@@ -25,7 +25,7 @@ def _define(order: str) -> Callable[..., None]:
         Args:
             a: [M, K] for nt and nn, [K, M] for tn and tt, in BF16, FP16, FP32, or FP8 with no scales.
             b: [N, K] for nt and tt, [K, N] for nn and tn, of a's dtype.
-            d: [M, N], in BF16, FP16 or FP32. It must not overlap a or b.
+            d: [M, N], in BF16, FP16 or FP32.
             c: Like `d`, and may be `d` or overlap it.
         """
         operation((a, b, d, c))

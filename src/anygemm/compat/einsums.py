@@ -39,7 +39,7 @@ def einsum(
 
     Args:
         expr: "bhr,hdr->bhd", "bhd,hdr->bhr", "bhd,bhr->hdr" or "bmk,bnk->mn".
-        d: In BF16, FP16 or FP32. It must not overlap a or b.
+        d: In BF16, FP16 or FP32.
         c: Like `d`, and may be `d`.
         use_cublaslt: Let PyTorch multiply, except in deterministic mode.
         epilogue: Must be None.

@@ -53,7 +53,7 @@ def _define_fp8(order: str) -> Callable[..., None]:
             a: A pair `(data, scales)`: [M, K] for nt and nn, [K, M] for tn and tt.
             b: A pair: [N, K] for nt and tt, [K, N] for nn and tn. Scales are transposed with their data.
                 Either may be FP4, which has two values in each byte along its contiguous axis.
-            d: [M, N], in BF16, FP16 or FP32. It must not overlap a or b.
+            d: [M, N], in BF16, FP16 or FP32.
             c: Like `d`, and may be `d` or overlap it.
             recipe: The scale blocks `(gran_m, gran_n, gran_k)`. By default the shapes of the scales give them.
             recipe_a: `(gran_m, gran_k)`, with `recipe_b` and in place of `recipe`.

@@ -42,7 +42,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     Args:
         a: A pair `(data, scales)` of shape [M, K]. Rows of no group may hold anything.
         b: A pair of shape [G, N, K].
-        d: [M, N], in BF16, FP16 or FP32. It must not overlap the inputs.
+        d: [M, N], in BF16, FP16 or FP32.
         grouped_layout: int32. [M], each row's group or -1; with `use_psum_layout`, [G], where each group ends.
         recipe: As in `fp8_gemm_nt`, like the next four.
         use_psum_layout: Which of its two forms `grouped_layout` has.
@@ -95,7 +95,7 @@ def m_grouped_fp8_gemm_nt_masked(
     Args:
         a: A pair `(data, scales)` of shape [G, M, K]. Rows past a group's count may hold anything.
         b: A pair of shape [G, N, K].
-        d: [G, M, N], in BF16, FP16 or FP32. It must not overlap the inputs.
+        d: [G, M, N], in BF16, FP16 or FP32.
         masked_m: int32 [G].
         expected_m: A group's rows on average. It only picks the tiles.
         recipe: As in `fp8_gemm_nt`, like the next four.

@@ -69,7 +69,7 @@ def _define_fp8(order: str) -> Callable[..., None]:
             a: A pair `(data, scales)`. For tn, [K, M] and [blocks, M]. For nt, the groups' row-major [M, K_g]
                 matrices one after another in a vector, and [M, blocks]. Each group has scale blocks of its own.
             b: Likewise, with N for M.
-            d: [G, M, N], in BF16, FP16 or FP32. It must not overlap a or b.
+            d: [G, M, N], in BF16, FP16 or FP32.
             ks_cpu: The groups' sizes. They are only checked, and may be left out.
             grouped_layout: int32 [G]: the sizes, which are multiples of the alignment setting. With
                 `use_psum_layout`, where each group ends; the next starts on the following multiple.

@@ -47,7 +47,7 @@ def activate(
         activation: A `SwiGLU` or a `SiTU`.
         block: Columns that share a scale, a power of two up to 128.
         power_of_two: Round the scales up to powers of two.
-        out: A pair of FP8 data [..., I] and FP32 scales. It must not overlap the inputs.
+        out: A pair of FP8 data [..., I] and FP32 scales.
 
     Returns:
         `out`, or contiguous data with column-major scales.

@@ -37,10 +37,10 @@ def moe(
         group: The ranks that share the experts. All call together, with global ids and no `expert_map`.
         activation: A `SwiGLU` or a `SiTU`. Its result is quantised per row in blocks of 128.
         workspace: Contiguous uint8 scratch memory; see `moe_workspace_size`. By default each call allocates its own.
-        out: [..., H] in BF16, FP16 or FP32, with any strides. It must not overlap the inputs.
+        out: [..., H] in BF16, FP16 or FP32, with any strides.
 
     Returns:
-        `out`, or a new contiguous tensor of x's dtype, BF16 for a pair. No gradient is recorded.
+        `out`, or a new contiguous tensor of x's dtype, BF16 for a pair. A backward pass through it raises.
     """
     weights = (*split_pair("moe", "w13", w13), *split_pair("moe", "w2", w2))
     tensors = (*_parts("x", x), *weights, topk_ids, topk_weights, expert_map, None, None, workspace)

@@ -83,7 +83,7 @@ def unpermute(
         slot_rows: [..., top-k], int32. A slot whose row is not in `y` is skipped, whatever its weight.
         topk_weights: [..., top-k], in a float type.
         scale: A factor on the whole result.
-        out: [..., H] in BF16, FP16 or FP32, with any strides. It must not overlap the inputs.
+        out: [..., H] in BF16, FP16 or FP32, with any strides.
 
     Returns:
         `out`, or a new contiguous tensor of y's dtype.

@@ -52,12 +52,12 @@ def linear(
             blocks along K, or in blocks of 128 for an FP4 weight.
         weight: A pair of shape [N, K], in FP8 or FP4.
         bias: [N], in BF16, FP16 or FP32.
-        out: [..., N], in BF16, FP16 or FP32, with any strides. It must not overlap the inputs.
+        out: [..., N], in BF16, FP16 or FP32, with any strides.
         out_dtype: The result's dtype. By default that of `out`, else that of a float `x`, else BF16.
         accumulate: Add the result to what `out` holds.
 
     Returns:
-        `out`, or a new contiguous tensor. No gradient is recorded.
+        `out`, or a new contiguous tensor. A backward pass through it raises.
     """
     data, scales = (x, None) if isinstance(x, torch.Tensor) else split_pair("linear", "x", x)
     return _linear.into(out, (data, scales, *split_pair("linear", "weight", weight), bias), out_dtype, accumulate)

@@ -73,11 +73,11 @@ def grouped_linear(
         counts: [G]. Expert g has the first `counts[g]` rows of `x[g]`.
         alignment: The rows of a block, with `row_experts` or `ends`.
         expected_rows: An expert's live rows on average. It only picks the tiles.
-        out: [M, N], or [G, M, N] with `counts`, in BF16, FP16 or FP32. It must not overlap the inputs.
+        out: [M, N], or [G, M, N] with `counts`, in BF16, FP16 or FP32.
         out_dtype: The result's dtype. By default that of `out`, else BF16.
 
     Returns:
-        `out`, or a new contiguous tensor. No gradient is recorded.
+        `out`, or a new contiguous tensor. A backward pass through it raises.
     """
     name = "grouped_linear"
     tensors = (*split_pair(name, "x", x), *split_pair(name, "weight", weight), row_experts, ends, counts)

@@ -59,12 +59,12 @@ def k_grouped_linear(
         ends: [G]. Group g has the columns from `ends[g - 1]`, rounded up to `alignment`, to `ends[g]`.
         sizes: [G]. Group g has `sizes[g]` columns, from the end of the group before it, rounded up to `alignment`.
         alignment: Groups start on its multiples. Tensor cores need a multiple of 32.
-        out: [G, M, N], in BF16, FP16 or FP32. It must not overlap the inputs.
+        out: [G, M, N], in BF16, FP16 or FP32.
         out_dtype: The result's dtype. By default that of `out`, else FP32.
         accumulate: Add the result to what `out` holds. Otherwise an empty group's result is zero.
 
     Returns:
-        `out`, or a new contiguous tensor. No gradient is recorded.
+        `out`, or a new contiguous tensor. A backward pass through it raises.
     """
     name = "k_grouped_linear"
     tensors = (*split_pair(name, "x", x), *split_pair(name, "weight", weight), ends, sizes)

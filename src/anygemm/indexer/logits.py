@@ -56,7 +56,7 @@ def indexer_logits(
         max_length: Compress the result to this many columns, with key j in column `j - starts[i]`. A longer range
             is cut short. By default key j is in column j.
         fill: Write -inf outside each range. Otherwise those columns are left as they are.
-        out: [queries, columns] in BF16, FP16 or FP32, with any strides. It must not overlap the inputs.
+        out: [queries, columns] in BF16, FP16 or FP32, with any strides.
         out_dtype: The result's dtype. By default that of `out`, else FP32.
 
     Returns:
@@ -92,7 +92,7 @@ def paged_indexer_logits(
             the others are clamped to the cache.
         max_length: The result's columns, at which lengths are cut. By default, the keys of a row of `page_table`.
         fill: Write -inf past each length, which costs time for every column. Otherwise they are left as they are.
-        out: [requests * queries, columns] in BF16, FP16 or FP32, with any strides. It must not overlap the inputs.
+        out: [requests * queries, columns] in BF16, FP16 or FP32, with any strides.
         out_dtype: The result's dtype. By default that of `out`, else FP32.
 
     Returns:

@@ -123,7 +123,7 @@ class ExpertGroup:
         Args:
             y: The experts' results in BF16, FP16 or FP32, shaped like the data of `dispatched.x`.
             dispatched: What this group's `dispatch` returned.
-            out: Shaped like the `x` that was dispatched, in a float type. It must not overlap `y`.
+            out: Shaped like the `x` that was dispatched, in a float type.
 
         Returns:
             `out`, or a new contiguous tensor of y's dtype.

@@ -80,7 +80,7 @@ def gather_keys(
         total: The rows of the result, as `cu_lengths` is read on the device only. Keys past them are left out.
         dtype: That of the keys, as for `store_keys`. By default that of `out`, else FP8.
         out: In place of `total`, a pair: data [total, bytes of a key] and scales [total] or [total, 1], with any
-            strides. It must not overlap the inputs.
+            strides.
 
     Returns:
         `out`, or contiguous data and scales [total]. The scales are FP32, or for FP4 int32 words of MX scales.
