@@ -21,7 +21,7 @@ FIND_TORCH := import pathlib, torch; \
 	print(pathlib.Path(torch.__file__).parents[1] if usable else "", end="")
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo test lint compile-check clean
+.PHONY: demo test lint compile-check compare-kernels clean
 .PHONY: stress memcheck synccheck test-without-compiler wheel-check test-engines test-servers
 .SECONDARY:
 
@@ -82,7 +82,12 @@ lint: $(VENV)/.extra-test $(VENV)/.extra-lint
 compile-check: $(TRITON_RELEASES:%=compile-check-%)
 
 compile-check-%: $(VENV)/.extra-test $(VENV)/triton-%/.installed
-	PYTHONPATH=$(VENV)/triton-$* $(BIN)/python tests/compile_check.py $(PORTABLE_TARGETS_$*)
+	PYTHONPATH=$(VENV)/triton-$*:tests $(BIN)/python tools/compile_check.py $(PORTABLE_TARGETS_$*)
+
+# Between the commit OLD and the commit NEW, or else the working tree. ONLY narrows it, as in ONLY="sm90 hopper_dense".
+OLD ?= HEAD
+compare-kernels: $(VENV)/.extra-test $(VENV)/triton-3.6/.installed
+	PYTHONPATH=$(VENV)/triton-3.6 $(BIN)/python tools/compare_kernels.py $(OLD) $(NEW) --only "$(ONLY)"
 
 clean:
 	rm -rf "$(VENV)" build dist .mypy_cache .pytest_cache .ruff_cache .import_linter_cache .hypothesis

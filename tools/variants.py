@@ -1,21 +1,13 @@
-"""Compile each kernel's usual variants with no GPU: `python tests/compile_check.py [PORTABLE TARGET ...]`.
-
-Fails if one does not compile or fit its GPU's shared memory, or if a Hopper kernel spills a register.
-"""
+"""The variants of each kernel that are compiled with no GPU."""
 
 import itertools
-import os
-import re
-import subprocess
-import sys
-import tempfile
 
 import torch
-import triton
 
 import anygemm
 from anygemm import compat
-from anygemm.core.processes import default_workers, run_in_processes
+from anygemm.experts.layer import run_layer
+from anygemm.gemm.problem import RowOrder
 from anygemm.runtime import compiler
 from anygemm.runtime.kernels import KernelCall
 from fp4 import FP4
@@ -93,6 +85,25 @@ def hopper_fp4_plans():
         experts = weight(64, 768, 3584, scales=torch.uint8), weight(64, 3584, 384, scales=torch.uint8)
         routing = empty(tokens, 16, dtype=torch.int32), empty(tokens, 16)
         yield plan(anygemm.moe, empty(tokens, 3584, dtype=torch.bfloat16), *experts, *routing)
+
+
+def rare_plans():
+    """Paths that no other variant takes, on both back ends of SM90."""
+    x, routing = empty(64, 2048, dtype=torch.bfloat16), (empty(64, 8, dtype=torch.int32), empty(64, 8))
+    fp8 = [[part.repeat(8, 1, 1) for part in pair(*shape, (128, 128))] for shape in ((1536, 2048), (2048, 768))]
+    fp4 = [
+        (empty(8, n, k // 2, dtype=FP4), empty(8, n, k // 128, dtype=torch.int32))
+        for n, k in ((1536, 2048), (2048, 768))
+    ]
+    flat, sizes = (empty(512 * 1024, dtype=FP8), empty(512, 8)), empty(4, dtype=torch.int32)
+    for backend in ("hopper", "portable"):
+        options = {"changes": {"backend": backend}}
+        yield plan(run_layer, x, *fp8, *routing, orders=(RowOrder(8, 128), RowOrder()), **options)
+        yield plan(run_layer, x, *fp4, *routing, orders=(RowOrder(8, 8, True), RowOrder(0, 0, True)), **options)
+        yield plan(compat.k_grouped_fp8_gemm_nt_contiguous, flat, flat, empty(4, 512, 512), None, sizes, **options)
+    for m in (1, 64):
+        yield plan(anygemm.linear, x[:m], (empty(512, 1024, dtype=FP4), empty(512, 64)))
+    yield plan(compat.einsum, "bmk,bnk->mn", *[x.view(4, 64, 512)] * 2, empty(64, 64))
 
 
 def plan_layer(tokens, block, activation):
@@ -178,45 +189,10 @@ def prenorm_plans(target):
         yield plan(compat.tf32_hc_prenorm_gemm, *operands, *outputs, splits, target=target)
 
 
-def spilled_bytes(code):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(code)
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
-
-
-def fault(call, device):
-    try:
-        binary = compiler.compile_call(call, device)
-    except anygemm.KernelError as error:
-        return str(error)
-    if call.shared_memory > device.shared_memory:
-        return f"takes {call.shared_memory} bytes of shared memory"
-    if call.name.startswith("hopper") and (spilled := spilled_bytes(binary.code)):
-        return f"spills {spilled} bytes"
-    return None
-
-
-def report(call, device):
-    found = fault(call, device)
-    return found and f"{device.name}: {call.name} ({call.summary}; {call.constants}): {found}"
-
-
-def main(targets):
+def kernels(targets):
+    """Each distinct kernel call with its device: Hopper's, and the portable ones for these targets."""
     families = itertools.product((portable_plans, fp4_plans, prenorm_plans, expert_plans, indexer_plans), targets)
     on_hopper = hopper_plans(), hopper_bf16_and_k_grouped_plans(), hopper_fp4_plans(), hopper_indexer_plans()
-    plans = itertools.chain(*on_hopper, *(family(target) for family, target in families))
+    plans = itertools.chain(*on_hopper, rare_plans(), *(family(target) for family, target in families))
     calls = [(step, planned.device) for planned in plans for step in planned.steps if isinstance(step, KernelCall)]
-    kernels = list({compiler.variant(*call): call for call in calls}.values())
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["ANYGEMM_CACHE_DIR"] = cache
-        faults = [job.result() for job in run_in_processes(report, kernels, default_workers())]
-    for found in sorted(filter(None, faults)):
-        print(found)
-    print(f"Triton {triton.__version__}: {faults.count(None)} of {len(kernels)} kernels are sound")
-    return 1 if any(faults) else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or PORTABLE_TARGETS))
+    return list({compiler.variant(*call): call for call in calls}.values())

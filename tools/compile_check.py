@@ -1,0 +1,57 @@
+"""Compile each kernel's variants with no GPU: `python tools/compile_check.py [PORTABLE TARGET ...]`.
+
+Fails if one does not compile or fit its GPU's shared memory, or if a Hopper kernel spills a register.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+
+import triton
+
+import anygemm
+from anygemm.core.processes import default_workers, run_in_processes
+from anygemm.runtime import compiler
+from variants import PORTABLE_TARGETS, kernels
+
+
+def spilled_bytes(code):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(code)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def fault(call, device):
+    try:
+        binary = compiler.compile_call(call, device)
+    except anygemm.KernelError as error:
+        return str(error)
+    if call.shared_memory > device.shared_memory:
+        return f"takes {call.shared_memory} bytes of shared memory"
+    if call.name.startswith("hopper") and (spilled := spilled_bytes(binary.code)):
+        return f"spills {spilled} bytes"
+    return None
+
+
+def report(call, device):
+    found = fault(call, device)
+    return found and f"{device.name}: {call.name} ({call.summary}; {call.constants}): {found}"
+
+
+def main(targets):
+    calls = kernels(targets)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["ANYGEMM_CACHE_DIR"] = cache
+        faults = [job.result() for job in run_in_processes(report, calls, default_workers())]
+    for found in sorted(filter(None, faults)):
+        print(found)
+    print(f"Triton {triton.__version__}: {faults.count(None)} of {len(calls)} kernels are sound")
+    return 1 if any(faults) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or PORTABLE_TARGETS))
