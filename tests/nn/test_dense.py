@@ -92,15 +92,31 @@ def test_the_input_is_kept_in_fp8_and_only_for_the_weights_gradient():
     assert saved_bytes(x, weight.requires_grad_()) == 256 * 64 + 2 * 64 * 4
 
 
-def test_the_backward_pass_has_the_settings_of_the_forward_pass_on_any_thread():
+@pytest.mark.parametrize("is_compiling_elsewhere", [False, True])
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_the_backward_pass_has_the_settings_of_the_forward_pass_on_any_thread(is_grouped, is_compiling_elsewhere):
+    def forward():
+        x, weight = randn(4, 32).requires_grad_(), randn(1, 16, 32).requires_grad_()
+        with anygemm.override(num_sms=3):
+            if is_grouped:
+                return nn.grouped_linear(x, weight, ends=torch.tensor([4], dtype=torch.int32))
+            return nn.linear(x, weight[0])
+
+    def compiler(graph, _):
+        results.append(pool.submit(forward).result())
+        return graph
+
     def backward():
         with record_plans() as plans:
-            y.sum().backward()
+            results[0].sum().backward()
         return {plan.settings.num_sms for plan in plans}
 
-    with anygemm.override(num_sms=3):
-        y = nn.linear(randn(4, 32).requires_grad_(), randn(16, 32).requires_grad_())
+    results = []
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        if is_compiling_elsewhere:
+            torch.compile(lambda x: x + 1, backend=compiler)(torch.ones(1))
+        else:
+            results.append(forward())
         assert pool.submit(backward).result() == {3}
 
 

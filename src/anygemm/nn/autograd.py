@@ -26,8 +26,11 @@ def check_frozen(operation: str, data: torch.Tensor, scales: torch.Tensor | None
 
 
 def remember_settings() -> settings.Settings | None:
-    """A GPU's backward pass runs on a thread of its own, which an `override` does not reach."""
-    return None if torch.compiler.is_compiling() else settings.current()
+    """A GPU's backward pass runs on a thread of its own, which an `override` does not reach.
+
+    Torch's `is_compiling` would not do here: it is true in all threads while any one of them compiles.
+    """
+    return None if torch.compiler.is_dynamo_compiling() else settings.current()
 
 
 def restore_settings(remembered: settings.Settings | None) -> AbstractContextManager[None]:

@@ -52,7 +52,8 @@ def split_weight(
 def pad_to_vectors(x: torch.Tensor, axis: int = -1) -> torch.Tensor:
     """The zeros join the last scale block and add nothing to a sum."""
     missing = -x.shape[axis] % ALIGNMENT
-    if torch.compiler.is_compiling() or missing:  # To branch on a symbolic length would cost a second graph.
+    is_traced = torch.compiler.is_dynamo_compiling() or isinstance(missing, torch.SymInt)
+    if is_traced or missing:  # To branch on a symbolic length would cost a second graph.
         return pad(x, (0, 0) * (-1 - axis) + (0, missing))
     return x
 
