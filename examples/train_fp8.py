@@ -47,8 +47,8 @@ class Experts(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         weights, ids = self.router(x).float().softmax(-1).topk(TOP_K)
-        # `permute` records no gradient, so it gives only the layout, and torch moves the tokens.
-        layout = anygemm.permute(x, ids, EXPERTS, alignment=ALIGNMENT)
+        # `permute` has no gradient, so it gives only the layout, and torch moves the tokens.
+        layout = anygemm.permute(x.detach(), ids, EXPERTS, alignment=ALIGNMENT)
         slots = layout.slot_rows.long()
         rows = x.new_zeros(len(layout.row_experts), x.shape[1]).index_put((slots,), x[:, None])
         rows = gelu(self.grouped_linear(rows, self.up, ends=layout.ends))
