@@ -92,6 +92,23 @@ def test_a_head_stays_tied_to_its_embedding(trainable, caplog):
     assert ("tied to modules that stay in floating point: head." in caplog.text) != trainable
 
 
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize("absent", ["embedding.weight", "head.weight", None])
+def test_a_model_on_the_meta_device_keeps_its_tied_head_whichever_name_a_checkpoint_has(absent, trainable):
+    def build():
+        model = ModuleDict({"embedding": torch.nn.Embedding(10, 32), "up": Linear(32, 32), "head": Linear(32, 10)})
+        model.head.weight = model.embedding.weight
+        return nn.convert(model, trainable=trainable)
+
+    state = build().state_dict()
+    with torch.device("meta"):
+        model = copy.deepcopy(build())
+    model.load_state_dict({name: tensor for name, tensor in state.items() if name != absent}, assign=True)
+    assert model.head.weight is model.embedding.weight
+    assert model.head.weight.requires_grad
+    assert all(same_bits(tensor, state[name]) for name, tensor in model.state_dict().items())
+
+
 def test_linears_that_do_more_are_left_and_named(caplog):
     class Doubled(Linear):
         def forward(self, x):
@@ -120,6 +137,38 @@ def test_a_weight_that_an_ancestor_reads_stays_in_floating_point(caplog):
 
     assert converted(nn.convert(Reader())) == ["called"]
     assert "their parents read their weights: inner.read." in caplog.text
+
+
+def project(x, layer):
+    return x @ layer.weight.to(x.dtype).T
+
+
+def through_a_variable(self, x):
+    layer = self.read
+    return self.called(x @ layer.weight.to(x.dtype).T)
+
+
+def with_the_scales(self, x):
+    layer = self.read
+    return nn.linear(x, (layer.weight, layer.weight_scale_inv))
+
+
+@pytest.mark.parametrize(
+    ("forward", "left"),
+    [
+        (through_a_variable, ["read"]),
+        (lambda self, x: self.called(project(x, self.read)), ["read"]),
+        (lambda self, x: self.called(x @ self.listed[0].weight.T), ["listed.0"]),
+        (lambda self, x: self.called(sum(x @ each.weight.T for each in self.listed)), ["listed.0"]),
+        (lambda self, x: [x @ getattr(self, name).weight.T for name in ["read"]], ["read", "called", "listed.0"]),
+        (lambda self, x: [each(x.to(each.weight.device)) for each in self.listed], []),
+        (with_the_scales, []),
+    ],
+)
+def test_a_weight_that_is_read_indirectly_stays_in_floating_point(forward, left):
+    model = type("Reader", (torch.nn.Module,), {"forward": forward})()
+    model.read, model.called, model.listed = Linear(32, 32), Linear(32, 32), torch.nn.ModuleList([Linear(32, 32)])
+    assert converted(nn.convert(model)) == [name for name in ("read", "called", "listed.0") if name not in left]
 
 
 @pytest.mark.parametrize("trainable", [False, True])

@@ -22,7 +22,9 @@ def test_a_checkpoint_is_held_and_saved_as_it_is(device, form):
     assert (saved["weight"].dtype, same_bits(saved["weight_scale_inv"], scales)) == (data.dtype, True)
 
 
-@pytest.mark.parametrize(("depth", "k"), [(16, 64), (32, 128), (64, 256), (128, 128), (128, 384), (64, 512)])
+@pytest.mark.parametrize(
+    ("depth", "k"), [(16, 64), (16, 96), (32, 16), (32, 96), (32, 128), (64, 256), (128, 128), (128, 384), (64, 512)]
+)
 def test_packed_scales_have_the_block_of_the_layer(device, depth, k):
     pair, x = random_fp4((24, k), device, block=(1, depth)), random_values((3, k), device)
     data, scales = stored(pair, "words")
@@ -31,6 +33,19 @@ def test_packed_scales_have_the_block_of_the_layer(device, depth, k):
         layer.load_state_dict(state or copy.deepcopy(layer.state_dict()))
         with anygemm.override(strict=False):  # Blocks of 16 take a slow path.
             assert_plain_product(layer(x), exact_values(anygemm.quantize(x), (1, 128)), fp4_values(pair, (1, depth)))
+
+
+@pytest.mark.parametrize(("depth", "k", "form"), [(16, 64, "uint8"), (32, 128, "words"), (64, 128, "words")])
+def test_scales_that_a_plain_pair_leaves_ambiguous_work_backwards_and_compiled(depth, k, form):
+    pair, grad = random_fp4((24, k), "cpu", block=(1, depth)), random_values((3, 24), "cpu", 1)
+    layer = anygemm.nn.Linear(k, 24, bias=False, device="meta", block=(1, depth), weight_dtype=FP4)
+    layer.load_state_dict(dict(zip(("weight", "weight_scale_inv"), stored(pair, form), strict=True)), assign=True)
+    x, values = random_values((3, k), "cpu").requires_grad_(), fp4_values(pair, (1, depth))
+    torch.compiler.reset()
+    y = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
+    y.backward(grad)
+    assert_plain_product(y.detach(), exact_values(anygemm.quantize(x.detach()), (1, 128)), values)
+    assert (x.grad - grad.double() @ values).norm() < 0.06 * (grad.double() @ values).norm()
 
 
 def test_a_converted_model_passes_gradients_to_its_input(device):

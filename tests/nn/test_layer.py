@@ -2,6 +2,7 @@
 
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from gradients import randn
 from oracle import FP8, exact_values, random_pair, same_bits
 
 N, K = 200, 144
+# Layers of 4 rows as release 0.1.0 saved them, each with an input and the result that it gave on the CPU.
+RELEASED = torch.load(Path(__file__).with_name("checkpoints_0.1.0.pt"))
 
 
 def checkpoint(block=(128, 128), scale_dtype=torch.float32, device="cpu"):
@@ -61,6 +64,14 @@ def test_a_checkpoint_is_saved_as_it_was_loaded(assign, block, scale_dtype):
     assert same_bits(layer.weight_scale_inv, state["weight_scale_inv"].float())
     assert [parameter.requires_grad for parameter in layer.parameters()] == [False, True, False]
     assert_same_state(layer.state_dict(), checkpoint(block, scale_dtype))
+
+
+@pytest.mark.parametrize("case", RELEASED.values(), ids=RELEASED)
+def test_a_checkpoint_of_an_earlier_release_gives_the_same_numbers(case):
+    layer = nn.Linear(case["in_features"], 4, **case["options"])
+    layer.load_state_dict(case["state"])
+    torch.testing.assert_close(layer(case["x"].float()), case["y"])
+    assert_same_state(layer.state_dict(), case["state"])
 
 
 def test_scales_that_no_longer_fit_their_checkpoints_dtype_are_saved_in_fp32():

@@ -1,13 +1,8 @@
 """`convert`: turn a model's linears into `Linear`s."""
 
-import dis
 import fnmatch
-import functools
-import inspect
-import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +11,11 @@ from torch.nn import Module, Parameter
 from anygemm.core.checks import check_flag
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import FLOAT_DTYPES, FP8, check_dtype
-from anygemm.nn.layer import Linear, check_format, freeze
+from anygemm.nn.frozen import check_format, freeze
+from anygemm.nn.layer import Linear
+from anygemm.nn.loading import add_load_hook
+from anygemm.nn.pairing import Pairing
+from anygemm.nn.readers import modules_whose_weight_is_read
 from anygemm.runtime.operation import logger
 
 _NAME = "nn.convert"
@@ -70,9 +69,12 @@ def convert(
     blocks = {layer.weight: block for layer in layers}
     blocks |= {layer.weight: layer.block for layer in layers if keeps_blocks and isinstance(layer, Linear)}
     frozen = {} if trainable else {weight: freeze(weight, blocks[weight], weight_dtype) for weight in blocks}
+    pairings = {weight: Pairing() for weight in blocks}  # Layers that share a weight are half loaded together.
     for layer in layers:
         layer.__class__ = Linear  # Hooks, and every reference to the module, stay valid.
-        layer._adopt(blocks[layer.weight], frozen.get(layer.weight))
+        layer._adopt(blocks[layer.weight], frozen.get(layer.weight), pairings[layer.weight])
+    if not isinstance(model, Linear):
+        add_load_hook(model)
     for obstacle in dict.fromkeys(obstacles.values()):
         left = ", ".join(names[layer][0] or "the model" for layer in obstacles if obstacles[layer] == obstacle)
         logger.warning("%s: not converted, as %s: %s. Pass them in skip to silence this.", _NAME, obstacle, left)
@@ -100,34 +102,10 @@ def _find_obstacles(model: Module, layers: list[torch.nn.Linear], trainable: boo
 
     converted = set(layers) - set(obstacles)
     for parent in model.modules():
-        kind: type = type(parent)
-        read = _children_whose_weight_is_read(kind)
-        for name, child in parent.named_modules(remove_duplicate=False) if read else ():
-            if child in converted and name.rpartition(".")[2] in read:
+        for child in modules_whose_weight_is_read(parent):
+            if child in converted:
                 obstacles[child] = "their parents read their weights"
     converted -= set(obstacles)
     held = {tensor for module in model.modules() if module not in converted for tensor in module.parameters(False)}
     tied = [layer for layer in layers if layer in converted and layer.weight in held]
     return obstacles | dict.fromkeys(tied, "their weights are tied to modules that stay in floating point")
-
-
-@functools.lru_cache(maxsize=256)
-def _children_whose_weight_is_read(parent: type) -> frozenset[str]:
-    """Each `child` of a `child.weight` in the class's `forward`, or in a method that this names."""
-    children, seen, pending = set(), set(), ["forward"]
-    while pending:
-        seen.add(name := pending.pop())
-        for code in _definitions(parent, name):
-            pending += set(code.co_names) - seen
-            loads = [step.argval if step.opname == "LOAD_ATTR" else None for step in dis.get_instructions(code)]
-            children |= {child for child, attribute in itertools.pairwise(loads) if child and attribute == "weight"}
-    return frozenset(children)
-
-
-def _definitions(parent: type, name: str) -> Iterator[CodeType]:
-    """Those of base classes too, which `super()` may call."""
-    for base in set(parent.__mro__) - set(Module.__mro__):
-        member = vars(base).get(name)
-        function = member.fget if isinstance(member, property) else member
-        if callable(function) and (code := getattr(inspect.unwrap(function), "__code__", None)):
-            yield code

@@ -1,0 +1,70 @@
+"""The checks of a checkpoint's entries for one layer. Torch would cast whatever it is given."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import (
+    FLOAT_DTYPES,
+    FP4_DTYPES,
+    FP8,
+    PACKED_UE8M0,
+    SCALE_DTYPES,
+    SCALES_PER_WORD,
+    UE8M0,
+    check_dtype,
+)
+from anygemm.core.integers import ceil_div
+from anygemm.nn.frozen import LAYER, SCALES, WEIGHT
+
+if TYPE_CHECKING:
+    from anygemm.nn.layer import Linear
+
+
+def check_entries(layer: "Linear", entries: dict[str, Any], prefix: str) -> None:
+    """A frozen layer's weight and scales may come from different shards."""
+    weight, scales = entries.get(prefix + WEIGHT), entries.get(prefix + SCALES)
+    (_check_fp4 if layer.weight.dtype in FP4_DTYPES else _check_fp8)(layer, prefix, weight, scales)
+    if layer.weight_scale_inv is None:
+        check_together(prefix, weight, scales)
+    if layer.bias is not None and prefix + "bias" in entries:
+        _check_entry(prefix + "bias", entries[prefix + "bias"], [layer.out_features])
+
+
+def check_together(prefix: str, weight: torch.Tensor | None, scales: torch.Tensor | None) -> None:
+    if (weight is not None and weight.dtype == FP8) != (scales is not None):
+        expected = "come together, as a layer with a float weight holds their product"
+        raise bad_argument(LAYER, f"an FP8 {prefix}{WEIGHT} and {prefix}{SCALES}", expected, "only one")
+
+
+def _check_fp8(layer: "Linear", prefix: str, weight: torch.Tensor | None, scales: torch.Tensor | None) -> None:
+    shape = [layer.out_features, layer.in_features]
+    if weight is not None:
+        _check_entry(prefix + WEIGHT, weight, shape, (FP8, *FLOAT_DTYPES) if scales is None else (FP8,))
+    if scales is not None:
+        counts = list(map(ceil_div, shape, layer.block))
+        _check_entry(prefix + SCALES, scales, counts, (*FLOAT_DTYPES, UE8M0), f" for block={layer.block}")
+
+
+def _check_fp4(layer: "Linear", prefix: str, weight: torch.Tensor | None, scales: torch.Tensor | None) -> None:
+    shape = [layer.out_features, layer.in_features]
+    if weight is not None and scales is None and getattr(weight, "dtype", None) in FLOAT_DTYPES:
+        _check_entry(prefix + WEIGHT, weight, shape, FLOAT_DTYPES)
+    elif weight is not None:
+        _check_entry(prefix + WEIGHT, weight, list(layer.weight.shape), FP4_DTYPES)
+    if scales is not None:
+        rows, depth = layer.block
+        depth *= SCALES_PER_WORD if getattr(scales, "dtype", None) == PACKED_UE8M0 else 1
+        counts = list(map(ceil_div, shape, (rows, depth)))
+        _check_entry(prefix + SCALES, scales, counts, (*SCALE_DTYPES, torch.uint8), f" for block={layer.block}")
+
+
+def _check_entry(
+    name: str, entry: object, shape: list[int], dtypes: tuple[torch.dtype, ...] | None = None, why: str = ""
+) -> None:
+    if not isinstance(entry, torch.Tensor):
+        raise bad_argument(LAYER, name, "be a tensor", type(entry).__name__)
+    check_dtype(LAYER, name, entry.dtype, dtypes or (entry.dtype,))
+    if list(entry.shape) != shape:
+        raise bad_argument(LAYER, name, f"have shape {shape}{why}", list(entry.shape))

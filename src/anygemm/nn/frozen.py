@@ -1,0 +1,92 @@
+"""A frozen weight: its formats, and the way from floating point and back."""
+
+from contextlib import AbstractContextManager
+
+import torch
+from torch.nn import Parameter
+
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import (
+    FP4,
+    FP4_DTYPES,
+    FP8,
+    MX_BLOCK,
+    PACKED_UE8M0,
+    UE8M0,
+    Quantized,
+    check_block,
+    check_dtype,
+)
+from anygemm.core.integers import ceil_div
+from anygemm.core.settings import scoped
+from anygemm.nn.operands import WEIGHT_BLOCK
+from anygemm.quant.functions import dequantize, quantize
+
+LAYER = "nn.Linear"
+WEIGHT, SCALES = "weight", "weight_scale_inv"
+
+
+def check_format(operation: str, block: tuple[int, int] | None, dtype: torch.dtype, trainable: bool) -> tuple[int, int]:
+    """Check how a weight is to be held, and give its block."""
+    check_dtype(operation, "the frozen weights (weight_dtype)", dtype, (FP8, FP4))
+    if trainable and dtype == FP4:
+        raise bad_argument(operation, "trainable", "be False, as only frozen weights can be FP4", trainable)
+    if block is None:
+        return (1, MX_BLOCK) if dtype == FP4 else WEIGHT_BLOCK
+    return check_block(operation, block)
+
+
+def freeze(weight: torch.Tensor, block: tuple[int, int], dtype: torch.dtype = FP8) -> tuple[Parameter, Parameter]:
+    if dtype == FP4:
+        data, scales = _fp4_bytes(weight, block)
+    elif weight.is_meta:
+        data, scales = weight.new_empty(weight.shape, dtype=FP8), weight.new_empty(_scale_shape(weight, block)).float()
+    else:
+        with _able_backend(weight):
+            data, scales = quantize(weight.detach(), block)
+    return Parameter(data, requires_grad=False), Parameter(scales.contiguous(), requires_grad=False)
+
+
+def thaw(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The values of a checkpoint's pair."""
+    if data.is_meta:
+        return data.to(dtype)
+    scales = scales.float() if data.dtype == FP8 else scales
+    with _able_backend(data):
+        return dequantize(Quantized(data.detach(), scales.detach().to(data.device)), dtype)
+
+
+def explicit_scales(data: torch.Tensor, scales: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
+    """Scales whose type and shape state the layer's format, as a plain pair has nothing else to go by."""
+    if data.dtype not in FP4_DTYPES:
+        return scales
+    columns = 2 * data.shape[1]
+    could_be_nvfp4 = min(block[1], columns) < MX_BLOCK
+    if scales.dtype == PACKED_UE8M0 and (scales.shape[1] == 1 or could_be_nvfp4):  # One word fits several blocks.
+        exponents = scales.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        return exponents[:, : ceil_div(columns, block[1])].view(UE8M0)
+    return scales.view(UE8M0) if scales.dtype == torch.uint8 and could_be_nvfp4 else scales
+
+
+def _able_backend(weight: torch.Tensor) -> AbstractContextManager[None]:
+    """A model that will run on a forced GPU back end is still built and loaded on the CPU. The bits are the same.
+
+    Compile mode would replace its weights with uninitialised memory.
+    """
+    return scoped(compile_only=False, backend=None) if weight.is_cpu else scoped(compile_only=False)
+
+
+def _fp4_bytes(weight: torch.Tensor, block: tuple[int, int]) -> list[torch.Tensor]:
+    """As uint8, which all of torch's copies and collectives take."""
+    rows, columns = weight.shape
+    if columns % 2:
+        raise bad_argument(LAYER, "in_features", "be even for FP4", columns)
+    if weight.is_meta:
+        shapes = [rows, columns // 2], _scale_shape(weight, block)
+        return [weight.new_empty(shape, dtype=torch.uint8) for shape in shapes]
+    with _able_backend(weight):
+        return [part.view(torch.uint8) for part in quantize(weight.detach(), block, dtype=FP4)]
+
+
+def _scale_shape(weight: torch.Tensor, block: tuple[int, int]) -> list[int]:
+    return list(map(ceil_div, weight.shape, block))

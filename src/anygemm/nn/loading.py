@@ -1,0 +1,80 @@
+"""`load_state_dict` outside our own layers: plain linears that meet a quantised weight, and tied parameters."""
+
+import functools
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.nn import Module, Parameter
+
+from anygemm.core.errors import ArgumentError
+from anygemm.core.formats import FLOAT_DTYPES, FP8
+from anygemm.nn.checkpoints import check_together
+from anygemm.nn.frozen import LAYER, SCALES, WEIGHT, thaw
+
+
+@functools.cache
+def guard_plain_linears() -> None:
+    """Make `torch.nn.Linear` refuse a quantised weight, whose codes it would take for values with `strict=False`.
+
+    Torch has no global hook for loading. A tensor subclass in the state dict would not survive a file, and breaks
+    offloading and `torch.compile`.
+    """
+    wrapped = vars(torch.nn.Linear).get("_load_from_state_dict")
+
+    def load(layer: torch.nn.Linear, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        is_float = getattr(state_dict.get(prefix + WEIGHT), "dtype", None) in FLOAT_DTYPES
+        if prefix + SCALES in state_dict and _is_plain(layer) and not (is_float or layer._load_state_dict_pre_hooks):
+            raise ArgumentError(
+                f"{LAYER}: a torch.nn.Linear cannot hold the quantised {prefix}{WEIGHT}, as it would drop "
+                f"{prefix}{SCALES}. Call anygemm.nn.convert on the model first, with the checkpoint's weight_dtype."
+            )
+        proceed = wrapped.__get__(layer) if wrapped else super(torch.nn.Linear, layer)._load_from_state_dict
+        proceed(state_dict, prefix, *args, **kwargs)
+
+    torch.nn.Linear._load_from_state_dict = load  # type: ignore[method-assign, assignment]
+
+
+def add_load_hook(model: Module) -> None:
+    """Prepare a checkpoint for what `convert` left of this model."""
+    if not any(getattr(hook, "hook", None) is _prepare_entries for hook in model._load_state_dict_pre_hooks.values()):
+        model.register_load_state_dict_pre_hook(_prepare_entries)
+
+
+def _prepare_entries(model: Module, entries: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    """It runs before anything of the model is written, on torch's own copy of the state dict."""
+    _thaw_for_plain_linears(model, entries, prefix)
+    if metadata.get("assign_to_params_buffers"):
+        _keep_ties(model, entries, prefix)
+
+
+def _thaw_for_plain_linears(model: Module, entries: dict[str, Any], prefix: str) -> None:
+    """A linear that was not converted would take FP8 codes for its values."""
+    for name, module in model.named_modules(remove_duplicate=False):
+        if not (isinstance(module, torch.nn.Linear) and _is_plain(module)):
+            continue
+        start = f"{prefix}{name}." if name else prefix
+        weight, scales = entries.get(start + WEIGHT), entries.get(start + SCALES)
+        if isinstance(weight, torch.Tensor) and weight.dtype == FP8:
+            check_together(start, weight, scales)
+            entries[start + WEIGHT] = thaw(weight, entries.pop(start + SCALES), module.weight.dtype)
+
+
+def _is_plain(layer: torch.nn.Linear) -> bool:
+    """Whether it has a float weight, and no place for scales."""
+    return getattr(layer._parameters.get(WEIGHT), "dtype", None) in FLOAT_DTYPES and not hasattr(layer, SCALES)
+
+
+def _keep_ties(model: Module, entries: dict[str, Any], prefix: str) -> None:
+    """Checkpoints hold a tied parameter under one of its names, and `assign=True` would leave the others empty."""
+    names: dict[Parameter, list[str]] = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[parameter].append(prefix + name)
+    for keys in names.values():
+        given = [entries[key] for key in keys if key in entries] if len(keys) > 1 else []
+        if given and all(type(each) in (torch.Tensor, Parameter) and _is_same_view(each, given[0]) for each in given):
+            entries.update(dict.fromkeys(keys, Parameter(given[0], requires_grad=False)))
+
+
+def _is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a is b or (a.data_ptr(), a.shape, a.stride()) == (b.data_ptr(), b.shape, b.stride())
