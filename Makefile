@@ -10,7 +10,7 @@ ENGINE_WHEELS ?= vllm sglang aphrodite-engine==0.22.0
 ENGINE_LIBRARIES ?= aiohttp meteorjson msgspec psutil pybase64 pydantic pyzmq regex requests tqdm transformers
 WHEEL_PYTHONS ?= python3.10 python3.14
 SANITIZER ?= compute-sanitizer --tool $@ --error-exitcode 1 --report-api-errors no --kernel-name-exclude kns=_ZN2at
-SANITIZED_TESTS ?= $(addprefix tests/,gemm quant experts indexer compat nn)
+SANITIZED_TESTS ?= $(addprefix tests/,gemm formats experts indexer attention compat nn)
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check

@@ -3,6 +3,7 @@
 import torch as _torch
 
 from anygemm import nn
+from anygemm.attention.functions import Attended, sparse_attention
 from anygemm.core.activations import SiTU, SwiGLU
 from anygemm.core.errors import AnygemmError, ArgumentError, KernelError, SlowPathError
 from anygemm.core.formats import Quantized
@@ -12,27 +13,22 @@ from anygemm.experts.layer import moe
 from anygemm.experts.parallel.group import Dispatched, ExpertGroup
 from anygemm.experts.permutation import Permuted, permute, unpermute
 from anygemm.experts.workspace import moe_workspace_size
+from anygemm.formats.functions import dequantize, quantize
+from anygemm.formats.records import Format
+from anygemm.formats.sharding import shard
 from anygemm.gemm.functions import linear
 from anygemm.gemm.grouped import grouped_linear
 from anygemm.gemm.k_grouped import k_grouped_linear
-from anygemm.indexer.attention.functions import Attended, sparse_attention
+from anygemm.gemm.preparation import Prepared, prepare
 from anygemm.indexer.cache.functions import gather_keys, store_keys
 from anygemm.indexer.logits import indexer_logits, paged_indexer_logits
 from anygemm.indexer.selection.functions import indexer_topk, paged_indexer_topk, select_topk
-from anygemm.quant.functions import dequantize, quantize
-from anygemm.quant.sharding import shard
 from anygemm.runtime.explanation import Explanation, explain
 
 __version__ = "0.1.0"
 
-# `torch.load` builds only the classes that it was told are safe. Saved files know them by these paths.
-_torch.serialization.add_safe_globals(
-    [
-        (Attended, "anygemm.indexer.attention.functions.Attended"),
-        (Permuted, "anygemm.experts.permutation.Permuted"),
-        (Quantized, "anygemm.core.formats.Quantized"),
-    ]
-)
+# `torch.load` builds only the classes that it was told are safe.
+_torch.serialization.add_safe_globals([Attended, Permuted, Prepared, Quantized])
 
 __all__ = [
     "AnygemmError",
@@ -41,8 +37,10 @@ __all__ = [
     "Dispatched",
     "ExpertGroup",
     "Explanation",
+    "Format",
     "KernelError",
     "Permuted",
+    "Prepared",
     "Quantized",
     "SiTU",
     "SlowPathError",
@@ -64,6 +62,7 @@ __all__ = [
     "paged_indexer_logits",
     "paged_indexer_topk",
     "permute",
+    "prepare",
     "quantize",
     "select_topk",
     "shard",

@@ -10,7 +10,7 @@ import anygemm
 from anygemm import compat
 from anygemm.compat.mega import functions
 from anygemm.experts.layer import run_layer
-from anygemm.gemm.hopper.records import Side
+from anygemm.gemm.backends.hopper.records import Side
 from fp4 import fp4_values, random_fp4
 from oracle import FP8, assert_within, exact_values, random_pair, random_values, same_bits
 from orders import in_columns, interleaved, shuffled, words

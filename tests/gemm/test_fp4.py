@@ -5,8 +5,8 @@ import torch
 
 import anygemm
 from anygemm.core import settings
-from anygemm.gemm.hopper import tiling as hopper
-from anygemm.gemm.portable.tiling import Tiling
+from anygemm.gemm.backends.hopper import tiling as hopper
+from anygemm.gemm.backends.portable.tiling import PortableConfig
 from anygemm.runtime.kernels import KernelCall
 from fp4 import FP4, SCALE_FORMS, SPREADS, UE8M0, accepted, fp4_values, random_fp4, stored
 from groups import KINDS, grouped_operands
@@ -193,7 +193,7 @@ def test_groups_along_k(device, alignment):
 
 
 def test_a_split_k_redoes_only_the_runs_that_need_it(device):
-    with settings.scoped(tiling=Tiling(128, 16, warps=2, swapped=True, splits=3)):
+    with settings.scoped(tiling=PortableConfig(128, 16, warps=2, swapped=True, splits=3)):
         check_linear(device, 3, 100, 736, "mixed", "words")
 
 

@@ -8,7 +8,7 @@ import torch
 import anygemm
 from anygemm import compat
 from anygemm.core import settings
-from anygemm.gemm.hopper.tiling import Demands, Tiling, fitted_tiles, tilings
+from anygemm.gemm.backends.hopper.tiling import Demands, Tiling, fitted_tiles, tilings
 from depths import Runs, assert_products_of_runs, pair_in_runs
 from fp4 import fp4_values, random_fp4
 from oracle import (

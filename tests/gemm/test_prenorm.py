@@ -8,7 +8,7 @@ from anygemm import compat
 from anygemm.compat.testing import calc_diff
 from anygemm.core import settings
 from anygemm.core.device import TARGETS, Device
-from anygemm.gemm.prenorm.tiling import Tiling
+from anygemm.gemm.prenorm.backends.portable.tiling import PrenormTile
 from anygemm.runtime import compiler
 
 
@@ -67,7 +67,7 @@ def test_a_long_product_is_far_closer_to_float64_than_one_in_tf32(device):
 @pytest.mark.parametrize("rows", [16, 64, 128])
 def test_every_tile(device, rows):
     a, b = operands(150, 24, 400, device)
-    with settings.scoped(tiling=Tiling(rows, 64, 4 if rows == 16 else 8, stages=3)):
+    with settings.scoped(tiling=PrenormTile(rows, 64, 4 if rows == 16 else 8, stages=3)):
         assert_right(a, b, *run(a, b, 2))
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import anygemm
-from anygemm.core.formats import describe_operand
+from anygemm.formats.operands import describe_operand
 from anygemm.gemm.grouped import plan_grouped
 from anygemm.gemm.problem import Groups, RowOrder, Unscaled
 from anygemm.runtime.operation import Operation

@@ -11,10 +11,10 @@ import anygemm
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
 from anygemm.core.integers import align, ceil_div, reciprocal
+from anygemm.gemm.backends.hopper import tiling as hopper
+from anygemm.gemm.backends.hopper.grouped_tiling import candidate_tiles
+from anygemm.gemm.backends.portable import tiling as portable
 from anygemm.gemm.grouped import telling_buffer_rows
-from anygemm.gemm.hopper import tiling as hopper
-from anygemm.gemm.hopper.grouped_tiling import candidate_tiles
-from anygemm.gemm.portable import tiling as portable
 from anygemm.runtime import compiler
 from groups import KINDS, assert_grouped_product, grouped_operands
 from oracle import Guarded, assert_product, random_pair

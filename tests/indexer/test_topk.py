@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import anygemm
 from anygemm.core.settings import scoped
 from anygemm.indexer.selection import functions
-from anygemm.indexer.selection.records import Tiling
+from anygemm.indexer.selection.backends.portable.records import Tiling
 from anygemm.runtime import operation
 from anygemm.runtime.program_cache import ProgramCache
 from indexing import (

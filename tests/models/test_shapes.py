@@ -5,7 +5,7 @@ import torch
 
 import anygemm
 import configs
-from anygemm.core.formats import WHOLE_AXIS
+from anygemm.formats.records import WHOLE_AXIS
 from anygemm.models.config import MAX_BYTES
 from anygemm.models.families import describe_model
 from anygemm.models.layers import Linear, unsupported_format

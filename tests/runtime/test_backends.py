@@ -41,7 +41,7 @@ def test_a_missing_triton_is_named(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(backends, "is_installed", lambda module: module != "triton")
     with pytest.raises(anygemm.AnygemmError, match="Triton is not installed"):
-        backends.choose_backend("linear", TARGETS["sm90"], settings.Settings())
+        backends.eligible_backends("linear", TARGETS["sm90"], settings.Settings())
 
 
 @pytest.mark.parametrize(("backend", "message"), [("hopper", "needs an SM90 GPU"), ("portable", "TRITON_INTERPRET=1")])

@@ -12,6 +12,7 @@ import anygemm
 from anygemm.runtime import disk_cache
 
 SOURCE, TESTS = Path(anygemm.__file__).parent, Path(__file__).parents[1]
+KERNELS = "formats/backends/portable/device/kernels.py"
 COMPILE = """
 import hashlib, anygemm, planning
 from anygemm.runtime import compiler
@@ -57,14 +58,14 @@ def test_racing_processes_leave_one_file_that_survives_a_move(tmp_path):
 
     moved, cache = shutil.copytree(SOURCE, tmp_path / "prefix/anygemm"), (tmp_path / "cache").rename(tmp_path / "moved")
     assert outcome(start(moved, ANYGEMM_CACHE_DIR=cache)) == "cached"
-    with (moved / "quant/kernels.py").open("a") as kernels:
+    with (moved / KERNELS).open("a") as kernels:
         kernels.write("# Edited.\n")
     assert outcome(start(moved, ANYGEMM_CACHE_DIR=cache)) == "compiled"
 
 
 def test_an_upgrade_under_a_running_process_caches_no_kernel_under_either_key(tmp_path):
     live = shutil.copytree(SOURCE, tmp_path / "prefix/anygemm")
-    upgrade = f"import anygemm; open({str(live / 'quant/kernels.py')!r}, 'a').write('# Upgraded.')"
+    upgrade = f"import anygemm; open({str(live / KERNELS)!r}, 'a').write('# Upgraded.')"
     assert outcome(start(live, upgrade + COMPILE, ANYGEMM_CACHE_DIR=tmp_path / "cache")) == "compiled"
     assert not (tmp_path / "cache").exists()
 

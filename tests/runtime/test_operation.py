@@ -72,7 +72,7 @@ def test_a_failure_that_passes_moves_one_call_off_the_tuned_path(failing_triton)
     assert built[-1] == ("portable", False)
     assert "the assembler was killed" in anygemm.explain(anygemm.linear, *operands).reason
     anygemm.quantize(empty(4, 128))
-    assert built[-1] == ("hopper", True)
+    assert built[-1] == ("portable", True)
     built.clear()
     for _ in range(2):
         anygemm.linear(*operands)
@@ -85,7 +85,7 @@ def test_a_failure_that_lasts_is_seldom_tried_again(failing_triton):
     errors += [anygemm.KernelError("no such interface")] * 100
     for rows in range(100):
         anygemm.quantize(empty(17 + 2 * (rows % 3), 128))
-    assert (built.count(("hopper", True)), built.count(("portable", False))) == (8, 100)
+    assert (built.count(("portable", True)), built.count(("portable", False))) == (8, 100)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """Random calls of the MoE layer, of its steps, and of the quantiser."""
 
 import torch
+from quant.test_quantize import assert_pair, by_hand
 
 import anygemm
 from experts.test_activation import assert_activated
@@ -10,7 +11,6 @@ from fp4 import FP4, fp4_values, random_fp4, stored
 from groups import KINDS, grouped_operands
 from layers import assert_layer, random_layer
 from oracle import exact_values, random_pair, random_values, same_bits
-from quant.test_quantize import assert_pair, by_hand
 
 
 def moe(draw):

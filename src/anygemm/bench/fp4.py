@@ -12,8 +12,8 @@ from anygemm.bench.libraries import Library
 from anygemm.bench.random_data import random_activations, random_fp4_weights
 from anygemm.bench.report import Result
 from anygemm.bench.timing import Call, rotation
-from anygemm.core.formats import MX_BLOCK
 from anygemm.core.integers import ceil_div
+from anygemm.formats.records import MX_BLOCK
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from anygemm.bench.libraries import Library
 from anygemm.bench.random_data import HEAD_SIZE, PAGE_SIZE, random_keys, random_pages, random_queries, varied_counts
 from anygemm.bench.report import Result
 from anygemm.bench.timing import rotation
-from anygemm.core.formats import FP8
+from anygemm.core.dtypes import FP8
 
 KEY_BYTES = HEAD_SIZE + 4
 _CHECKED_ROWS = 12

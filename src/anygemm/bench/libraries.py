@@ -11,8 +11,9 @@ import torch
 import anygemm
 from anygemm.bench.report import summarize
 from anygemm.core import settings
+from anygemm.core.backends import BACKENDS
 from anygemm.core.errors import AnygemmError, bad_argument
-from anygemm.runtime.backends import choose_backend, planning_device
+from anygemm.runtime.backends import eligible_backends, planning_device
 
 PEERS = {
     "deepgemm": "DeepGEMM",
@@ -62,13 +63,13 @@ def our_variants(backends: Sequence[str], archs: Sequence[int], pdl: bool, devic
     variants += [Library("anygemm", pdl, "portable", arch) for arch in archs]
     variants = variants or [Library("anygemm", pdl, current.backend, current.arch)]
     for backend in backends:
-        if backend not in ("auto", *settings.BACKENDS):
-            raise bad_argument("bench", "--backend", f"be one of auto, {', '.join(settings.BACKENDS)}", repr(backend))
+        if backend not in ("auto", *BACKENDS):
+            raise bad_argument("bench", "--backend", f"be one of auto, {', '.join(BACKENDS)}", repr(backend))
     if archs and device.type != "cuda":
         raise AnygemmError("bench: --arch needs an NVIDIA GPU, and torch finds none")
     for variant in variants:
         with variant.selected():
-            choose_backend("bench", planning_device("bench", device, settings.current()), settings.current())
+            eligible_backends("bench", planning_device("bench", device, settings.current()), settings.current())
     return list(dict.fromkeys(variants))
 
 

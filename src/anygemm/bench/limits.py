@@ -7,7 +7,7 @@ import torch
 
 from anygemm.bench.report import Limits
 from anygemm.bench.timing import MIN_CALLS, Call, time_calls
-from anygemm.core.formats import FP8
+from anygemm.core.dtypes import FP8
 
 _M, _N, _K = 4096, 8192, 8192
 _TRAFFIC_BYTES = 1 << 30

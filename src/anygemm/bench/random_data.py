@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import torch
 
 from anygemm.compat import get_mn_major_tma_aligned_tensor, transform_sf_into_required_layout
-from anygemm.core.formats import FP4, FP8, FP8_MAX, MX_BLOCK, Quantized
+from anygemm.core.dtypes import FP4, FP8
+from anygemm.core.formats import Quantized
 from anygemm.core.integers import ceil_div
-from anygemm.quant.functions import quantize
+from anygemm.formats.functions import quantize
+from anygemm.formats.records import FP8_MAX, MX_BLOCK
 
 HEAD_SIZE = 128
 PAGE_SIZE = 64

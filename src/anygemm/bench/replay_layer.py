@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from anygemm.core.formats import FP8, Quantized
+from anygemm.core.dtypes import FP8
+from anygemm.core.formats import Quantized
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import row_major
 

@@ -9,7 +9,7 @@ from anygemm.cli.terminal import say
 from anygemm.core import settings
 from anygemm.core.device import TARGETS, Device
 from anygemm.core.errors import AnygemmError, bad_argument
-from anygemm.core.formats import WHOLE_AXIS
+from anygemm.formats.records import WHOLE_AXIS
 from anygemm.models import layers
 from anygemm.models.layers import Layer, Model, Weight, is_unquantised, unsupported_format, weights_of
 from anygemm.models.planning import explain_layer

@@ -6,11 +6,13 @@ from typing import Any, Literal
 import torch
 
 from anygemm.compat.recipes import Block, Recipe, stored_block
+from anygemm.core.checks import check_dtype
+from anygemm.core.dtypes import FP4_DTYPES, FP4_PAIRS, FP8
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FP4_DTYPES, FP4_PAIRS, FP8, check_dtype, describe_operand
 from anygemm.core.views import View
+from anygemm.formats import e2m1
+from anygemm.formats.operands import describe_operand
 from anygemm.gemm.problem import Factor, Unscaled
-from anygemm.quant import e2m1
 from anygemm.runtime.foresight import Foresight
 from anygemm.runtime.operation import Operation, Planner
 from anygemm.runtime.plan import Plan

@@ -7,13 +7,15 @@ import torch
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.gradients import without_gradient
 from anygemm.compat.recipes import Block, check_granularity
-from anygemm.core.checks import check_flag, is_integer
+from anygemm.core.checks import check_dtype, check_flag, is_integer
+from anygemm.core.dtypes import FLOAT_DTYPES, FP8, PACKED_UE8M0
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FLOAT_DTYPES, FP8, FP8_MAX, PACKED_UE8M0, check_dtype, describe_operand
 from anygemm.core.views import View
-from anygemm.quant.functions import allocate_quantized, check_float_input, plan_dequantize, plan_quantize
-from anygemm.quant.reference import round_up_to_power_of_two
-from anygemm.quant.scheme import Scheme
+from anygemm.formats.backends.reference import round_up_to_power_of_two
+from anygemm.formats.functions import allocate_quantized, check_float_input, plan_dequantize, plan_quantize
+from anygemm.formats.operands import describe_operand
+from anygemm.formats.records import FP8_MAX
+from anygemm.formats.scheme import Scheme
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 

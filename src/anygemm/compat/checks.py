@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from anygemm.core.checks import check_dense, check_dtype
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import check_dense, check_dtype
 
 
 def check_tensor(operation: str, name: str, tensor: object, dtypes: Sequence[torch.dtype], min_ndim: int = 0) -> None:

@@ -6,11 +6,14 @@ from collections.abc import Callable
 import torch
 
 from anygemm.compat.arguments import check_addend
+from anygemm.core.checks import check_dtype, check_output
+from anygemm.core.dtypes import FLOAT_DTYPES, FP8
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FLOAT_DTYPES, FP8, check_dtype, check_output
 from anygemm.core.views import View
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
+
+_LEFT_TO_CUBLAS = "DeepGEMM leaves it to cuBLASLt too"
 
 
 def _define(order: str) -> Callable[..., None]:
@@ -46,6 +49,7 @@ def batched_symm(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor) -> None:
 
 def _plan_gemm(order: str, plan: Plan, a: View, b: View, d: View, c: View | None) -> tuple[()]:
     name = plan.operation
+    plan.choose_pytorch(_LEFT_TO_CUBLAS)
     check_dtype(name, "a", a.dtype, (*FLOAT_DTYPES, FP8))
     check_dtype(name, "b, like a,", b.dtype, (a.dtype,))
     for argument, matrix in (("a", a), ("b", b)):
@@ -109,11 +113,13 @@ def _multiply_into_fp32(left: torch.Tensor, right: torch.Tensor, out: torch.Tens
 
 
 def _plan_syrk(plan: Plan, a: View, d: View) -> tuple[()]:
+    plan.choose_pytorch(_LEFT_TO_CUBLAS)
     _check_batch(plan.operation, a)
     return _plan_batch(plan, a, a.transposed(), d)
 
 
 def _plan_symm(plan: Plan, a: View, b: View, d: View) -> tuple[()]:
+    plan.choose_pytorch(_LEFT_TO_CUBLAS)
     name = plan.operation
     _check_batch(name, a)
     check_dtype(name, "b, like a,", b.dtype, (a.dtype,))

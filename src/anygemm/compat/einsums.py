@@ -12,9 +12,9 @@ from anygemm.compat.arguments import (
     with_sharing,
 )
 from anygemm.compat.recipes import Recipe, operand_blocks
-from anygemm.core.checks import check_flag
+from anygemm.core.checks import check_flag, check_output
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import Pair, check_output, split_pair
+from anygemm.core.formats import Pair, split_pair
 from anygemm.core.views import View
 from anygemm.gemm.functions import plan_summed
 from anygemm.gemm.grouped import plan_batched
@@ -109,7 +109,7 @@ def _plan(
         operands.append(describe_matrices(name, names[-1], *views, block, rank=3)[1])
     (a, b), addend = operands, describe_addend(plan, c, d, shared)
     if check_flag(name, "use_cublaslt", use_cublaslt) and not plan.settings.deterministic:
-        plan.reason = "use_cublaslt asks for PyTorch"
+        plan.choose_pytorch("use_cublaslt asks for PyTorch")
         plan.compute("multiply in PyTorch", _multiply_in_torch, expr, a_data, b_data, d, addend)
     elif expr in _PER_HEAD:
         addend = addend and _arranged(addend, d_axes, batch + m + n)

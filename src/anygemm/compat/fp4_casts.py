@@ -12,19 +12,13 @@ from anygemm.compat.recipes import check_granularity
 from anygemm.compat.ue4m3 import SMALLEST_UE4M3, cast_to_ue4m3, pack_ue4m3_to_int
 from anygemm.compat.ue8m0 import pack_exponents, unpack_ue8m0_from_int
 from anygemm.core.checks import check_flag, is_number
+from anygemm.core.dtypes import FLOAT_DTYPES, FP4_DTYPES, PACKED_UE8M0, SCALES_PER_WORD
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    FLOAT_DTYPES,
-    FP4_DTYPES,
-    FP4_MAX,
-    NVFP4_BLOCK,
-    PACKED_UE8M0,
-    SCALES_PER_WORD,
-    with_default_block,
-)
 from anygemm.core.integers import ceil_div
-from anygemm.quant import e2m1
-from anygemm.quant.reference import round_up_to_power_of_two
+from anygemm.formats import e2m1
+from anygemm.formats.backends.reference import round_up_to_power_of_two
+from anygemm.formats.records import FP4_MAX, NVFP4_BLOCK
+from anygemm.formats.words import with_default_block
 
 
 def per_token_cast_to_fp4(

@@ -18,9 +18,9 @@ from anygemm.compat.arguments import (
     with_sharing,
 )
 from anygemm.compat.recipes import Recipe, operand_blocks
-from anygemm.core.checks import check_count, check_fp32
+from anygemm.core.checks import check_count, check_fp32, check_output
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import Pair, check_output, split_pair
+from anygemm.core.formats import Pair, split_pair
 from anygemm.core.views import View
 from anygemm.gemm.functions import plan_gemm
 from anygemm.gemm.problem import Gaps
@@ -141,9 +141,8 @@ def _plan(
     (m, k), n = a.shape, b.shape[0]
     if b.shape[1] != k:
         expected = f"have K = {k} like a of shape {list(a_data.shape)}"
-        raise bad_argument(
-            name, "b", expected, f"shape {list(b_data.shape)}" + f", FP4 with K = {b.shape[1]}" * b.is_fp4
-        )
+        packed = f", FP4 with K = {b.shape[1]}" * (b.format.values_per_item > 1)
+        raise bad_argument(name, "b", expected, f"shape {list(b_data.shape)}" + packed)
     if alpha is not None:
         check_fp32(name, "alpha", alpha)
     gaps = None if head_splits is None else _describe_gaps(name, head_splits, n)

@@ -11,9 +11,10 @@ import torch
 from anygemm.compat import sequels
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.settings import get_num_sms
-from anygemm.core.checks import check_count, check_flag, is_number
+from anygemm.core.checks import check_count, check_dtype, check_flag, is_number
+from anygemm.core.dtypes import FLOAT_DTYPES, INDEX_DTYPES
 from anygemm.core.errors import ArgumentError, bad_argument
-from anygemm.core.formats import FLOAT_DTYPES, INDEX_DTYPES, Pair, check_dtype, split_pair
+from anygemm.core.formats import Pair, split_pair
 from anygemm.core.views import View
 from anygemm.indexer.checks import Q_SCALES, Queries, check_length, describe_paged, describe_prefill, split_queries
 from anygemm.indexer.logits import allocate_logits, plan_logits, suit_backend

@@ -17,25 +17,14 @@ from anygemm.compat.arguments import (
 )
 from anygemm.compat.recipes import Block, Recipe, split_recipe, stored_block
 from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
-from anygemm.core.checks import check_count, check_flag
+from anygemm.core.checks import check_count, check_dtype, check_flag, check_output
+from anygemm.core.dtypes import FP4_DTYPES, FP8, PACKED_UE8M0, SCALES_PER_WORD
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    BLOCKS,
-    FP4_DTYPES,
-    FP8,
-    PACKED_UE8M0,
-    SCALES_PER_WORD,
-    Operand,
-    Pair,
-    check_dtype,
-    check_formats,
-    check_output,
-    refuse_nvfp4_bytes,
-    split_pair,
-    value_shape,
-)
+from anygemm.core.formats import Pair, split_pair
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import View
+from anygemm.formats.operands import Operand, check_formats, refuse_nvfp4_bytes, value_shape
+from anygemm.formats.records import BLOCKS
 from anygemm.gemm.k_grouped import check_depth_layout, plan_k_grouped
 from anygemm.gemm.problem import K_BLOCK, Depths, Factor
 from anygemm.runtime.operation import Operation
@@ -237,7 +226,7 @@ def _describe_pair(
         if scales.shape[1] > needed and any(scales.shape[1] == ceil_div(k, finer) for finer in BLOCKS):
             expected = f"number {needed} along K for blocks of {span}, or come with the recipe of their finer blocks"
             raise bad_argument(operation, f"the scales of {name}", expected, given)
-    return Operand(data, scales, block)
+    return Operand.of(data, scales, block)
 
 
 def _define(name: str, is_flat: bool = False, dtypes: Sequence[torch.dtype] = (FP8,)) -> Operation:

@@ -10,8 +10,8 @@ from anygemm.compat.runs import lay_out_runs
 from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
 from anygemm.compat.ue8m0 import can_check, check_powers, pack_exponents
 from anygemm.core.checks import check_count, check_flag
+from anygemm.core.dtypes import INDEX_DTYPES, PACKED_UE8M0, SCALES_PER_WORD
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import INDEX_DTYPES, PACKED_UE8M0, SCALES_PER_WORD
 from anygemm.core.integers import ceil_div
 from anygemm.gemm.grouped import check_alignment
 

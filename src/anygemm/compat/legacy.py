@@ -13,8 +13,8 @@ from anygemm.compat.k_grouped import k_grouped_bf16_gemm_tn_contiguous
 from anygemm.compat.runs import lay_out_runs
 from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
 from anygemm.core.checks import check_flag
+from anygemm.core.dtypes import INDEX_DTYPES
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import INDEX_DTYPES
 from anygemm.core.integers import align
 from anygemm.runtime.operation import is_dry_run
 

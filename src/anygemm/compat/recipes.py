@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from anygemm.core.checks import is_number
+from anygemm.core.dtypes import PACKED_UE8M0
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import BLOCKS, PACKED_UE8M0
+from anygemm.formats.records import BLOCKS
 
 Recipe = Sequence[int]
 Block = tuple[int, int]  # Rows, and length along K.

@@ -6,21 +6,16 @@ from anygemm.compat.checks import check_tensor
 from anygemm.compat.recipes import Recipe, check_block, split_recipe, stored_block
 from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
 from anygemm.compat.ue8m0 import can_check, check_powers, pack_exponents
-from anygemm.compat.words import join_words
 from anygemm.core.checks import check_count, check_flag, is_integer
+from anygemm.core.dtypes import INDEX_DTYPES, PACKED_UE8M0, SCALE_DTYPES, SCALES_PER_WORD, UE8M0
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    INDEX_DTYPES,
-    MX_BLOCK,
-    PACKED_UE8M0,
-    SCALE_DTYPES,
-    SCALES_PER_WORD,
-    UE8M0,
-    refuse_nvfp4_bytes,
-)
 from anygemm.core.integers import align, ceil_div
-from anygemm.core.views import ALIGNMENT, row_major
-from anygemm.quant.narrow_floats import is_traced, reinterpret, to_bits
+from anygemm.core.views import ALIGNMENT
+from anygemm.formats.layouts import to_tma_columns
+from anygemm.formats.narrow_floats import reinterpret, to_bits
+from anygemm.formats.operands import refuse_nvfp4_bytes
+from anygemm.formats.records import MX_BLOCK
+from anygemm.formats.words import join_words
 
 
 def get_tma_aligned_size(x: int, element_size: int) -> int:
@@ -34,18 +29,6 @@ def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
     """The same [..., mn, n] scales in contiguous columns padded to 16 bytes: `sf` itself if it has those strides."""
     check_tensor("get_mn_major_tma_aligned_tensor", "sf", sf, SCALE_DTYPES, min_ndim=2)
     return to_tma_columns(sf)
-
-
-def to_tma_columns(sf: torch.Tensor) -> torch.Tensor:
-    *groups, mn, n = sf.shape
-    column = align(mn, ALIGNMENT // sf.element_size())
-    strides = (*row_major((*groups, n * column))[:-1], 1, column) if groups else (1, column)
-    if sf.stride() == strides:
-        return sf
-    if is_traced(sf):  # A copy would be compiled anew for columns with and without padding.
-        rows = torch.arange(column, device=sf.device).clamp(max=mn - 1)
-        return sf.mT.index_select(-1, rows).contiguous().as_strided(sf.shape, strides)
-    return sf.new_empty_strided(sf.shape, strides).copy_(sf)
 
 
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from anygemm.compat.settings import get_compile_mode, get_mk_alignment_for_contiguous_layout
-from anygemm.core.formats import FP8
+from anygemm.core.dtypes import FP8
 from anygemm.core.integers import align, rising
 from anygemm.core.views import View, row_major
 from anygemm.gemm.grouped import telling_buffer_rows

@@ -3,11 +3,11 @@
 import torch
 
 from anygemm.compat.checks import check_tensor
-from anygemm.compat.words import join_words, split_words
+from anygemm.core.dtypes import FLOAT_DTYPES, PACKED_UE8M0
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FLOAT_DTYPES, PACKED_UE8M0
-from anygemm.quant.narrow_floats import is_traced
-from anygemm.quant.reference import round_up_to_power_of_two
+from anygemm.formats.backends.reference import round_up_to_power_of_two
+from anygemm.formats.narrow_floats import is_traced
+from anygemm.formats.words import join_words, split_words
 
 _MANTISSA_BITS = 23
 _MANTISSA = (1 << _MANTISSA_BITS) - 1

@@ -1,13 +1,15 @@
-"""Checks of the arguments that are numbers or flags."""
+"""Checks of single arguments: numbers, flags and tensors."""
 
 import numbers
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, SupportsIndex
 
 import torch
 
+from anygemm.core.dtypes import FLOAT_DTYPES
 from anygemm.core.errors import bad_argument
+from anygemm.core.views import MAX_LENGTH, View
 
 FP32_MAX = torch.finfo(torch.float32).max
 
@@ -42,3 +44,32 @@ def check_flag(operation: str, name: str, value: Any) -> bool:
 def check_fp32(operation: str, name: str, value: Any) -> None:
     if not (is_number(value) and abs(value) <= FP32_MAX):
         raise bad_argument(operation, name, "be a number that is finite in FP32", repr(value))
+
+
+def check_dense(operation: str, name: str, tensor: object) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise bad_argument(operation, name, "be a tensor", type(tensor).__name__)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise bad_argument(operation, name, "be a dense tensor", "a sparse or nested one")
+    return tensor
+
+
+def check_dtype(operation: str, name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise bad_argument(operation, name, f"have dtype {' or '.join(map(str, allowed))}", dtype)
+
+
+def check_lengths(operation: str, name: str, shape: Sequence[int]) -> None:
+    if max(shape, default=0) > MAX_LENGTH:
+        raise bad_argument(operation, name, f"have at most {MAX_LENGTH} rows and columns", f"shape {list(shape)}")
+
+
+def check_output(
+    operation: str, name: str, out: View, shape: tuple[int, ...], dtypes: Sequence[torch.dtype] = FLOAT_DTYPES
+) -> None:
+    check_dtype(operation, name, out.dtype, dtypes)
+    if out.shape != shape:
+        raise bad_argument(operation, name, f"have shape {list(shape)}", list(out.shape))
+    if out.overlaps_itself:
+        expected = "have its own memory for each element and no interleaved axes"
+        raise bad_argument(operation, name, expected, f"strides {list(out.strides)}")

@@ -15,11 +15,11 @@ import torch
 from typing_extensions import Unpack
 
 from anygemm.core import engines
+from anygemm.core.backends import BACKENDS
 from anygemm.core.checks import check_count, check_flag
 from anygemm.core.device import Device
 from anygemm.core.errors import bad_argument
 
-BACKENDS = ("hopper", "portable", "reference")
 ON_WORDS, OFF_WORDS = ("1", "true", "yes", "y", "on"), ("0", "false", "no", "n", "off")  # Of a variable.
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 ALIGNMENT = 16  # Bytes: what vector loads and TMA ask of an address.
+MAX_LENGTH = (1 << 31) - (1 << 16)  # Of an axis. Coordinates are 32-bit, and a tile may reach past the end.
 
 
 class View(NamedTuple):

@@ -5,16 +5,19 @@ from typing import Any
 import torch
 
 from anygemm.core.activations import Activation, SwiGLU
-from anygemm.core.checks import check_flag, is_number
+from anygemm.core.checks import check_dtype, check_flag, check_lengths, is_number
+from anygemm.core.dtypes import FP8
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import BLOCKS, FP8, Pair, Quantized, check_dtype, check_lengths, split_pair
+from anygemm.core.formats import Pair, Quantized, split_pair
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import View
-from anygemm.experts import activation_launch, reference
+from anygemm.experts.backends import reference
+from anygemm.experts.backends.portable import activation as activation_launch
+from anygemm.formats.functions import allocate_quantized, check_float_input
+from anygemm.formats.records import BLOCKS
+from anygemm.formats.scheme import Scheme
 from anygemm.gemm.grouped import check_alignment
 from anygemm.gemm.problem import Groups, LayoutKind
-from anygemm.quant.functions import allocate_quantized, check_float_input
-from anygemm.quant.scheme import Scheme
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 

@@ -5,29 +5,22 @@ from typing import NamedTuple
 
 import torch
 
-from anygemm.core.checks import check_fp32, is_number
+from anygemm.core.checks import check_dtype, check_fp32, check_lengths, check_output, is_number
+from anygemm.core.dtypes import FLOAT_DTYPES, FP8
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    FLOAT_DTYPES,
-    FP8,
-    Operand,
-    Pair,
-    Quantized,
-    check_dtype,
-    check_lengths,
-    check_output,
-    split_pair,
-)
+from anygemm.core.formats import Pair, Quantized, split_pair
 from anygemm.core.integers import ceil_div
 from anygemm.core.views import View
-from anygemm.experts import portable, reference
+from anygemm.experts.backends import reference
+from anygemm.experts.backends.portable import permutation as portable
 from anygemm.experts.records import Arrivals, Routes
 from anygemm.experts.routing import MAX_EXPERTS, describe_choices, most_rows, plan_routes
+from anygemm.formats.conversions import flatten_operand
+from anygemm.formats.functions import describe_tokens, plan_quantize
+from anygemm.formats.operands import Operand
+from anygemm.formats.scheme import Scheme
 from anygemm.gemm.grouped import check_alignment
 from anygemm.gemm.problem import GATED_BLOCK, Groups
-from anygemm.quant.functions import describe_tokens, plan_quantize
-from anygemm.quant.operands import flatten_operand
-from anygemm.quant.scheme import Scheme
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
@@ -158,7 +151,7 @@ def _plan_permute(
         routes = Routes(alignment, ends, plan.flatten("slot_rows", slot_rows), None)
         plan_routes(plan, choices, routes)
         tokens = flatten_operand(plan, "x", pair) if pair and x.shape[-1] else plan.flatten("x", x)
-        plan_spread(plan, tokens, routes, Operand(data, scales, (1, (pair or ROW_SCHEME).block[-1])), row_experts)
+        plan_spread(plan, tokens, routes, Operand.of(data, scales, (1, (pair or ROW_SCHEME).block[-1])), row_experts)
     return data, scales, ends, row_experts, slot_rows
 
 
@@ -177,9 +170,9 @@ def plan_spread(
         groups = Groups("ends", routes.ends, routes.alignment, 0.0)
         plan.compute("label the rows in PyTorch", reference.label_rows, routes.ends, row_experts, groups)
     if out.data.numel:
-        data, scales, block = x if isinstance(x, Operand) else plan_quantize(plan, x, ROW_SCHEME)
+        data, scales, held = x if isinstance(x, Operand) else plan_quantize(plan, x, ROW_SCHEME)
         views = data, scales, routes.slot_rows, out.data, out.scales
-        plan.compute("copy each token to its rows in PyTorch", reference.spread, *views, block[0])
+        plan.compute("copy each token to its rows in PyTorch", reference.spread, *views, held.block[0])
 
 
 def _plan_unpermute(

@@ -3,11 +3,12 @@
 import torch
 from torch.nn.functional import pad
 
+from anygemm.core.checks import check_dtype, check_lengths
+from anygemm.core.dtypes import INDEX_DTYPES
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import INDEX_DTYPES, check_dtype, check_lengths
 from anygemm.core.integers import align, ceil_div, next_power_of_two
 from anygemm.core.views import View
-from anygemm.experts import reference
+from anygemm.experts.backends import reference
 from anygemm.experts.records import Choices, Routes, Slots
 from anygemm.runtime.kernels import KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
@@ -81,7 +82,7 @@ def plan_routes(plan: Plan, choices: Choices, routes: Routes) -> None:
     }
     constants = {"BINS": bins, "WINDOW": RUN_WINDOW if counts else WINDOW, "ARCH": plan.device.capability}
     count = KernelCall(
-        "anygemm.experts.routing_kernels:count_slots",
+        "anygemm.experts.backends.portable.device.routing:count_slots",
         arguments,
         constants,
         grid=plan.grid(runs),
@@ -100,7 +101,7 @@ def plan_routes(plan: Plan, choices: Choices, routes: Routes) -> None:
         "statistics": routes.statistics and Matrices.scattered(routes.statistics),
     }
     place = count._replace(
-        kernel="anygemm.experts.routing_kernels:place_slots",
+        kernel="anygemm.experts.backends.portable.device.routing:place_slots",
         arguments=arguments | results,
         constants={"STEP": STEP, "RUNS": max(COUNTS_TILE // bins, 1), **constants},
         summary=f"sort the slots by expert in {in_runs}",

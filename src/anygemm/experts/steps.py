@@ -5,28 +5,23 @@ from typing import Any, NamedTuple
 import torch
 
 from anygemm.core.activations import Activation
+from anygemm.core.checks import check_dtype, check_lengths, check_output
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    Operand,
-    check_dtype,
-    check_lengths,
-    check_output,
-    describe_operand,
-    shape_of,
-    value_shape,
-)
 from anygemm.core.views import ALIGNMENT, View
-from anygemm.experts import portable
 from anygemm.experts.activation import check_activation, plan_activate
+from anygemm.experts.backends.portable import permutation as portable
 from anygemm.experts.permutation import ROW_SCHEME, check_routing_weights, plan_spread, plan_sum_slots
 from anygemm.experts.records import Choices
 from anygemm.experts.routing import describe_choices, plan_routes
 from anygemm.experts.workspace import Buffers, Sizes, carve, check_workspace, plan_chunks
-from anygemm.gemm.functions import loadable, prepare_operands, route_tokens
-from anygemm.gemm.grouped import fuses_gating, gathering_pays, plan_grouped
-from anygemm.gemm.problem import CHECKPOINT_ORDER, GATED_BLOCK, Factor, Gating, Groups, RowOrder, Unscaled
-from anygemm.quant.functions import describe_tokens, quantize_into
-from anygemm.quant.operands import flatten_operand, gatherable
+from anygemm.formats.functions import describe_tokens, quantize_into
+from anygemm.formats.operands import Operand, describe_operand, shape_of, value_shape
+from anygemm.formats.records import BF16, ROW_FP8, Format
+from anygemm.gemm.backend import GemmBackend, Product
+from anygemm.gemm.backends import choose_backend
+from anygemm.gemm.grouped import plan_grouped
+from anygemm.gemm.operands import gatherable_tokens, loadable_experts
+from anygemm.gemm.problem import CHECKPOINT_ORDER, Factor, Gating, Groups, RowOrder, Unscaled
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
@@ -65,6 +60,7 @@ class Experts(NamedTuple):
     w2_order: RowOrder
     activation: Activation
     statistics: View | None
+    backend: GemmBackend | None = None  # Of both GEMMs, once they are prepared.
 
     def sizes(self, top_k: int) -> Sizes:
         experts, hidden, intermediate = self.w2.shape
@@ -98,21 +94,21 @@ def allocate_result(plan: Plan, x: View, x_scales: View | None, *_: object) -> t
     return (plan.allocate(value_shape(x), x.dtype if x_scales is None else torch.bfloat16),)
 
 
-def prepare_experts(plan: Plan, experts: Experts, x_block: int) -> Experts:
-    """Do once, and not in each chunk, what `plan_grouped` would do to the weights."""
+def prepare_experts(plan: Plan, experts: Experts, tokens: Format) -> Experts:
+    """Choose the back end of both GEMMs, and make any copies of the weights once, not in each chunk."""
     w13, w2 = experts.w13, experts.w2
-    if isinstance(w13, Unscaled) or isinstance(w2, Unscaled):
-        w13, w2 = prepare_operands(plan, ("w13", "w2"), w13, w2, ("k_last", "either"))
-    else:
-        w2 = _prepared(plan, "w2", w2, 2, GATED_BLOCK)
-        w13 = _prepared(plan, "w13", w13, 2, x_block)
-    return experts._replace(w13=w13, w2=w2)
+    activated = BF16 if isinstance(w2, Unscaled) else ROW_FP8
+    products = Product("grouped", "x", tokens, w13.format), Product("grouped", "the activation", activated, w2.format)
+    backend = choose_backend(plan, *products)
+    w2 = loadable_experts(plan, "w2", w2, backend.needs(activated, w2.format))
+    w13 = loadable_experts(plan, "w13", w13, backend.needs(tokens, w13.format), "k_last")
+    return experts._replace(w13=w13, w2=w2, backend=backend)
 
 
 def prepare_tokens(plan: Plan, x: Factor, experts: Experts) -> Factor:
     """Likewise for tokens that are gathered from where they lie."""
-    if isinstance(x, Operand) and isinstance(experts.w13, Operand):
-        return _prepared(plan, "x", x, 1, experts.w13.block[-1])
+    if isinstance(x, Operand) and experts.backend:
+        return gatherable_tokens(plan, "x", x, experts.backend.needs(x.format, experts.w13.format))
     return Unscaled(plan.flatten("x", x.data))
 
 
@@ -121,20 +117,24 @@ def plan_experts(plan: Plan, experts: Experts, x: View | Factor, choices: Choice
 
     `x` is the chunk's tokens if they are yet to be quantised, and else all that `buffers.routes` may point to.
     """
-    (_, routes, activated, gate_up, _, y, _), (w13, w2, order, w2_order, activation, statistics) = buffers, experts
+    (_, routes, activated, gate_up, _, y, _), (w13, w2, order, w2_order, activation, statistics, backend) = (
+        buffers,
+        experts,
+    )
+    assert backend
     plan_routes(plan, choices, routes._replace(statistics=statistics))
     groups = Groups("ends", routes.ends, routes.alignment, choices.expected_rows, choices.awaits_others)
-    x, sources = _plan_rows(plan, x, choices, buffers, gathering_pays(plan, w13, groups))
+    x, sources = _plan_rows(plan, x, choices, buffers, backend.gathers(w13, groups))
     scales = activated.scales if isinstance(activated, Operand) else None
-    if isinstance(x, Operand) and scales and fuses_gating(plan, x.block[-1], w13, groups):
+    if isinstance(x, Operand) and scales and backend.fuses_gating(plan, x.block[-1], w13, groups):
         gating = Gating(activation, scales)
-        plan_grouped(plan, ("x", "w13"), x, w13, activated.data, groups, sources, gating, order=order)
+        plan_grouped(plan, ("x", "w13"), x, w13, activated.data, groups, sources, gating, order=order, backend=backend)
     else:
-        plan_grouped(plan, ("x", "w13"), x, w13, gate_up, groups, sources, order=order)
+        plan_grouped(plan, ("x", "w13"), x, w13, gate_up, groups, sources, order=order, backend=backend)
         width = activated.shape[1] if w2.is_fp4 else w2.shape[2]  # The buffer has no room for FP4's padding.
         activated = activated._replace(data=activated.data._replace(shape=(gate_up.shape[0], width)))
         plan_activate(plan, gate_up, activated.data, scales, groups, activation, ROW_SCHEME)
-    plan_grouped(plan, ("the activation", "w2"), activated, w2, y, groups, order=w2_order)
+    plan_grouped(plan, ("the activation", "w2"), activated, w2, y, groups, order=w2_order, backend=backend)
 
 
 def _plan_rows(
@@ -153,7 +153,7 @@ def _plan_rows(
             plan_spread(plan, x, routes, out, None)
             return out, None
         if isinstance(x, Operand) and x.block == out.block:
-            own = Operand(x.data.rows(*chunk), x.scales.rows(*chunk), x.block)
+            own = Operand.of(x.data.rows(*chunk), x.scales.rows(*chunk), x.block)
             plan_spread(plan, own, routes, out, None, choices.arrivals)
             return out, None
     if isinstance(x, View):
@@ -180,18 +180,6 @@ def _pair(operation: str, name: str, data: View, scales: View | None) -> Operand
     return describe_operand(operation, name, data, scales)
 
 
-def _prepared(plan: Plan, name: str, operand: Operand, keep: int, other_block: int) -> Operand:
-    """`other_block` is the scale block along K of what the operand is multiplied by."""
-    operand = flatten_operand(plan, name, operand, keep, keeps_words=True)
-    shape = operand.data.shape
-    operand = loadable(plan, name, operand, min(operand.block[-1], other_block), operand.is_fp4)
-    if plan.backend != "hopper":  # The portable kernel reads the padding of both operands.
-        return operand
-    if keep == 2:  # The weights' shape gives K.
-        return operand._replace(data=operand.data._replace(shape=shape))
-    return operand._replace(data=gatherable(plan, operand.data))
-
-
 def plan_local(plan: Plan, *arguments: Any) -> tuple[View, ...]:
     """Takes the views of `Arguments`, the activation, the `Orders`, and the tokens to choose kernels for or None."""
     *tensors, activation, orders, expected_tokens = arguments
@@ -211,9 +199,7 @@ def plan_local(plan: Plan, *arguments: Any) -> tuple[View, ...]:
 
     tokens, sizes = choices.ids.shape[0], experts.sizes(views.ids.shape[-1])
     memory, chunk = plan_chunks(plan, tokens, sizes, views.workspace)
-    if pair:
-        route_tokens(plan, "x", pair)
-    experts = prepare_experts(plan, experts, (pair or ROW_SCHEME).block[-1])
+    experts = prepare_experts(plan, experts, BF16 if sizes.is_bf16 else (pair or ROW_SCHEME).format)
     in_place = Unscaled(views.x) if sizes.is_bf16 else pair
     source = prepare_tokens(plan, in_place, experts) if in_place else plan.flatten("x", views.x)
     weights, addend = plan.flatten("topk_weights", views.weights), views.addend and plan.flatten("addend", views.addend)

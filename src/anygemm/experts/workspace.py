@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from anygemm.core.checks import check_count
+from anygemm.core.checks import check_count, check_dtype
+from anygemm.core.dtypes import FP8
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FP8, Operand, check_dtype
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import ALIGNMENT, View, row_major
 from anygemm.experts.records import Routes
 from anygemm.experts.routing import check_expert_count, most_rows, run_counts_shape
+from anygemm.formats.operands import Operand
 from anygemm.gemm.problem import GATED_BLOCK, Factor, Unscaled
 from anygemm.runtime.plan import Plan
 
@@ -107,7 +108,7 @@ def carve(slot: int, tokens: int, sizes: Sizes) -> Buffers:
             if is_scattered
             else take((blocks, height), torch.float32, 4).transposed()
         )
-        return Operand(take((height, width), FP8, ALIGNMENT), scales, (1, GATED_BLOCK))
+        return Operand.of(take((height, width), FP8, ALIGNMENT), scales, (1, GATED_BLOCK))
 
     counts_shape = run_counts_shape(tokens * top_k, experts)
     routes = Routes(

@@ -6,27 +6,17 @@ from typing import Any
 
 import torch
 
-from anygemm.core.checks import is_number
+from anygemm.core.checks import check_dtype, check_lengths, check_output, is_number
+from anygemm.core.dtypes import FLOAT_DTYPES
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    FLOAT_DTYPES,
-    Operand,
-    Pair,
-    check_dtype,
-    check_lengths,
-    check_output,
-    describe_operand,
-    shape_of,
-    split_pair,
-    value_shape,
-)
+from anygemm.core.formats import Pair, split_pair
 from anygemm.core.integers import rising
 from anygemm.core.views import View
-from anygemm.gemm import reference
-from anygemm.gemm.functions import Order, flatten_factor, plan_gemm, plan_no_products, prepare_operands, route_tokens
-from anygemm.gemm.hopper import grouped as hopper
-from anygemm.gemm.hopper import grouped_tiling as hopper_tiling
-from anygemm.gemm.portable import grouped as portable
+from anygemm.formats.operands import Operand, describe_operand, shape_of, value_shape
+from anygemm.gemm.backend import GemmBackend, Product
+from anygemm.gemm.backends import choose_backend
+from anygemm.gemm.functions import plan_gemm, plan_no_products
+from anygemm.gemm.operands import abutting, flatten_factor, loadable
 from anygemm.gemm.problem import (
     CHECKPOINT_ORDER,
     Factor,
@@ -37,7 +27,6 @@ from anygemm.gemm.problem import (
     RowOrder,
     Unscaled,
 )
-from anygemm.quant.operands import align_rows
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
@@ -45,7 +34,6 @@ MAX_ALIGNMENT = 1 << 15  # A row count that is rounded up to it must fit 32 bits
 
 _HINT_BITS = 3
 _ORDER_GRAIN = 128  # Rows: the longest run of a `RowOrder`, and the reach of its shuffle.
-_PLANNERS = {"hopper": hopper.plan_grouped, "portable": portable.plan_grouped, "reference": reference.plan_grouped}
 
 
 def grouped_linear(
@@ -149,20 +137,6 @@ def check_grouped_output(operation: str, names: tuple[str, str, str], a: View, b
     check_output(operation, names[2], out, shape)
 
 
-def fuses_gating(plan: Plan, a_block: int, b: Factor, groups: Groups) -> bool:
-    """Whether `plan_grouped` takes a `gating` here, and is faster with it than a separate activation would be."""
-    if plan.backend != "hopper" or isinstance(b, Unscaled) or b.is_fp4:
-        return False
-    return hopper.fuses_gating(plan, a_block, b, groups)
-
-
-def gathering_pays(plan: Plan, b: Factor, groups: Groups) -> bool:
-    """Whether `plan_grouped` is faster with `sources` than after a kernel that has sorted the rows."""
-    if isinstance(b, Unscaled):  # No kernel gathers it.
-        return plan.backend == "reference"
-    return plan.backend != "hopper" or hopper_tiling.gathering_pays(groups.expected_rows, b.shape[1])
-
-
 def plan_grouped(
     plan: Plan,
     names: tuple[str, str],
@@ -174,8 +148,9 @@ def plan_grouped(
     gating: Gating | None = None,
     addend: View | None = None,
     order: RowOrder = CHECKPOINT_ORDER,
+    backend: GemmBackend | None = None,
 ) -> None:
-    """Add a `GroupedProblem`, whose shapes have been checked, to a plan."""
+    """Add a `GroupedProblem`, whose shapes have been checked, to a plan. A layer chooses one `backend` for all."""
     if out.numel == 0 or b.data.shape[0] == 0:
         return
     if b.data.shape[2] == 0:
@@ -184,14 +159,14 @@ def plan_grouped(
     check_lengths(plan.operation, names[0], a.shape + out.shape)
     check_lengths(plan.operation, names[1], b.shape)
     check_order(plan.operation, names[1], b, order)
-    route_tokens(plan, names[0], a)
-    shape = out.shape[-2], *b.shape[1:]
+    backend = backend or choose_backend(plan, Product("grouped", names[0], a.format, b.format))
+    shape, needs = (out.shape[-2], *b.shape[1:]), backend.needs(a.format, b.format)
     a, b = flatten_factor(plan, names[0], a, a.data.ndim - 1), flatten_factor(plan, names[1], b, 2)
-    a_order: Order = "either" if groups.kind == "counts" else "k_last"
-    a, b = prepare_operands(plan, names, a, b, (a_order, "k_last" if order.data_run else "either"))
-    if order.data_run and plan.backend == "hopper":
-        b = _without_gaps(plan, names[1], b)
-    _PLANNERS[plan.backend](plan, GroupedProblem(shape, a, b, out, groups, sources, gating, addend, order))
+    a = loadable(plan, names[0], a, needs, "either" if groups.kind == "counts" else "k_last")
+    b = loadable(plan, names[1], b, needs, "k_last" if order.data_run else "either")
+    if order.data_run and needs.abutting_experts:
+        b = abutting(plan, names[1], b)
+    backend.plan_grouped(plan, GroupedProblem(shape, a, b, out, groups, sources, gating, addend, order))
 
 
 def check_order(operation: str, name: str, weight: Factor, order: RowOrder) -> None:
@@ -201,22 +176,13 @@ def check_order(operation: str, name: str, weight: Factor, order: RowOrder) -> N
         raise bad_argument(operation, name, expected, shape_of(weight.data))
 
 
-def _without_gaps(plan: Plan, name: str, weight: Factor) -> Factor:
-    """Hopper reads the interleaved rows of all experts as one matrix."""
-    if weight.data.flattened(1):
-        return weight
-    plan.miss_tuned_path(f"the experts of {name} lie apart, so each call copies it", "Make it contiguous")
-    copy = align_rows(plan, f"copy {name} into one matrix", weight.data)
-    return weight._replace(data=copy._replace(shape=weight.data.shape))
-
-
 def plan_batched(plan: Plan, names: tuple[str, str], a: Factor, b: Factor, out: View, addend: View | None) -> None:
     """Add `out[g] = a[g] @ b[g].T + addend[g]`, whose shapes have been checked, to a plan."""
     if out.shape[0] != 1:
         plan_grouped(plan, names, a, b, out, Groups("counts", None, 1, out.shape[1]), addend=addend)
         return
     a, b = (
-        Operand(_only(x.data), _only(x.scales), x.block[1:]) if isinstance(x, Operand) else Unscaled(_only(x.data))
+        Operand.of(_only(x.data), _only(x.scales), x.block[1:]) if isinstance(x, Operand) else Unscaled(_only(x.data))
         for x in (a, b)
     )
     plan_gemm(plan, names, a, b, _only(out), addend and _only(addend))  # This one can split K.

@@ -4,36 +4,21 @@ from typing import Any
 
 import torch
 
+from anygemm.core.checks import check_dtype, check_lengths
+from anygemm.core.dtypes import FP8
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    FP8,
-    PACKED_UE8M0,
-    SCALES_PER_WORD,
-    Operand,
-    Pair,
-    check_dtype,
-    check_lengths,
-    describe_operand,
-    shape_of,
-    split_pair,
-    value_shape,
-)
+from anygemm.core.formats import Pair, split_pair
 from anygemm.core.views import ALIGNMENT, View
-from anygemm.gemm import reference
-from anygemm.gemm.functions import Order, plan_no_products, plan_result, prepare_operands, use_portable
+from anygemm.formats.conversions import flatten_operand
+from anygemm.formats.operands import Operand, describe_operand, shape_of, value_shape
+from anygemm.gemm.backend import Product
+from anygemm.gemm.backends import choose_backend
+from anygemm.gemm.functions import plan_no_products, plan_result
 from anygemm.gemm.grouped import check_alignment
-from anygemm.gemm.hopper import k_grouped as hopper
-from anygemm.gemm.portable import k_grouped as portable
-from anygemm.gemm.problem import MMA_DEPTH, DepthKind, Depths, Factor, KGroupedProblem, Unscaled, scale_depth
-from anygemm.quant.operands import flatten_operand
+from anygemm.gemm.operands import Order, loadable
+from anygemm.gemm.problem import DepthKind, Depths, Factor, KGroupedProblem, Unscaled
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
-
-_PLANNERS = {
-    "hopper": hopper.plan_k_grouped,
-    "portable": portable.plan_k_grouped,
-    "reference": reference.plan_k_grouped,
-}
 
 
 def k_grouped_linear(
@@ -89,34 +74,31 @@ def plan_k_grouped(
         return
     check_lengths(plan.operation, names[0], (m, k))
     check_lengths(plan.operation, names[1], (n, k))
-    problem = KGroupedProblem((m, n, k), _widened(plan, names[0], a), _widened(plan, names[1], b), out, depths, addend)
-    order: Order = "either"
-    starts_inside_vectors = depths.alignment * a.data.dtype.itemsize % ALIGNMENT != 0
-    if isinstance(a, Unscaled):
-        is_k_first = any(x.data.strides[1] != 1 for x in (a, b))
-        order = "k_first" if k > 1 and (is_k_first or starts_inside_vectors) else "k_last"
-    elif (a.is_fp4 or b.is_fp4) and plan.backend == "hopper":
-        use_portable(plan, "the Hopper kernel takes no FP4 in groups along K", "Quantise to FP8")
-    if isinstance(a, Operand) and (starts_inside_vectors or problem.scale_depth < MMA_DEPTH <= scale_depth(a, b)):
-        reason = f"groups that start on multiples of {depths.alignment} along K miss the tuned kernel"
-        use_portable(plan, reason, "Align them to a multiple of 32")
+    backend = choose_backend(plan, Product("k_grouped", names[0], a.format, b.format, depths=depths))
+    a, b = _widened(plan, names[0], a), _widened(plan, names[1], b)
     if depths.is_flat:
-        a, b = _whole_buffer(plan, names[0], problem.a), _whole_buffer(plan, names[1], problem.b)
+        a, b = _whole_buffer(plan, names[0], a), _whole_buffer(plan, names[1], b)
     else:
-        a, b = prepare_operands(plan, names, problem.a, problem.b, (order, order))
-    if depths.is_flat and scale_depth(a, b) < MMA_DEPTH:
-        use_portable(plan, "the scale blocks are too fine for tensor cores", "Make them 32, 64 or 128 deep along K")
-    _PLANNERS[plan.backend](plan, problem._replace(a=a, b=b))
+        needs, order = backend.needs(a.format, b.format), _order(a, b, depths)
+        a, b = loadable(plan, names[0], a, needs, order), loadable(plan, names[1], b, needs, order)
+    backend.plan_k_grouped(plan, KGroupedProblem((m, n, k), a, b, out, depths, addend))
+
+
+def _order(a: Factor, b: Factor, depths: Depths) -> Order:
+    """BF16 operands lie the same way, and across K where a group would start inside a vector."""
+    starts_inside_vectors = depths.alignment * a.data.dtype.itemsize % ALIGNMENT != 0
+    is_k_first = any(x.data.strides[1] != 1 for x in (a, b))
+    return "k_first" if a.shape[1] > 1 and (is_k_first or starts_inside_vectors) else "k_last"
 
 
 def _widened(plan: Plan, name: str, operand: Factor) -> Factor:
     """With FP32 scales. Their own shape says how many there are, as groups may each round theirs up."""
     if isinstance(operand, Unscaled):
         return operand
-    data, scales, block = operand
-    reach = scales.shape[1] * block[1] * (SCALES_PER_WORD if scales.dtype == PACKED_UE8M0 else 1)
-    covered = operand._replace(data=data._replace(shape=(data.shape[0], reach), dtype=FP8))
-    return flatten_operand(plan, name, covered)._replace(data=data)
+    data, scales, held = operand
+    reach = scales.shape[1] * held.block[1] * held.scales_per_item
+    covered = flatten_operand(plan, name, operand._replace(data=data._replace(shape=(data.shape[0], reach), dtype=FP8)))
+    return Operand.of(data, covered.scales, covered.block)
 
 
 def _whole_buffer(plan: Plan, name: str, operand: Factor) -> Factor:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from anygemm.core.activations import Activation
-from anygemm.core.formats import MAX_LENGTH, Operand
 from anygemm.core.integers import ceil_div, lowest_bit
-from anygemm.core.views import View
+from anygemm.core.views import MAX_LENGTH, View
+from anygemm.formats.operands import Operand
+from anygemm.formats.records import BF16, Format
 
 K_BLOCK = 128  # Products are summed at most this deep before they are scaled and added in FP32.
 MMA_DEPTH = 32  # The K of one FP8 tensor-core instruction.
@@ -27,7 +28,11 @@ class Unscaled(NamedTuple):
         return not self.data.has_aligned_rows
 
     @property
-    def is_fp4(self) -> bool:
+    def format(self) -> Format:
+        return BF16
+
+    @property
+    def is_fp4(self) -> bool:  # TEMPORARY
         return False
 
     @property
@@ -192,4 +197,4 @@ def permuted(view: View, order: Sequence[int]) -> View:
 
 def scale_depth(a: Factor, b: Factor) -> int:
     """How far along K both operands keep their scales."""
-    return min([K_BLOCK, *(x.block[-1] for x in (a, b) if isinstance(x, Operand))])
+    return min(K_BLOCK, a.format.block[-1], b.format.block[-1])

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from anygemm.core.checks import is_number
+from anygemm.core.checks import check_dtype, check_lengths, is_number
+from anygemm.core.dtypes import FLOAT_DTYPES, FP8, INDEX_DTYPES
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FLOAT_DTYPES, FP8, INDEX_DTYPES, MAX_LENGTH, check_dtype, check_lengths, split_pair
-from anygemm.core.views import View
+from anygemm.core.formats import split_pair
+from anygemm.core.views import MAX_LENGTH, View
 from anygemm.indexer.keys import Keys, describe_cache, describe_matrix
 from anygemm.indexer.mx import describe_words, is_fp4
 from anygemm.indexer.problem import Bounds, Problem

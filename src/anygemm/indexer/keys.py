@@ -5,21 +5,14 @@ from typing import NamedTuple
 
 import torch
 
+from anygemm.core.checks import check_dtype, check_lengths
+from anygemm.core.dtypes import FP4_PAIRS, FP8, INDEX_DTYPES, UE8M0
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    FP4_PAIRS,
-    FP8,
-    INDEX_DTYPES,
-    UE8M0,
-    WHOLE_AXIS,
-    Operand,
-    check_dtype,
-    check_lengths,
-    value_shape,
-)
 from anygemm.core.views import ALIGNMENT, View, row_major
+from anygemm.formats.conversions import flatten_operand
+from anygemm.formats.operands import Operand, value_shape
+from anygemm.formats.records import WHOLE_AXIS
 from anygemm.indexer.mx import describe_words, is_fp4
-from anygemm.quant.operands import flatten_operand
 from anygemm.runtime.plan import Plan
 
 SCALE_BYTES = 4
@@ -112,7 +105,7 @@ def _single_scales(plan: Plan, data: View, scales: View) -> View:
     if scales.shape not in ((count,), (count, 1)):
         raise bad_argument(name, "the scales of keys", f"be one for each key, {[count]}", list(scales.shape))
     scales = scales._replace(shape=(count, 1), strides=(scales.strides[0], 1))
-    return flatten_operand(plan, "keys", Operand(data, scales, (1, WHOLE_AXIS))).scales if data.numel else scales
+    return flatten_operand(plan, "keys", Operand.of(data, scales, (1, WHOLE_AXIS))).scales if data.numel else scales
 
 
 def _alignment(view: View) -> int:

@@ -4,11 +4,15 @@ from typing import Any
 
 import torch
 
-from anygemm.core.checks import check_flag
-from anygemm.core.formats import FLOAT_DTYPES, Pair, check_dtype, check_output, split_pair
+from anygemm.core.checks import check_dtype, check_flag, check_output
+from anygemm.core.dtypes import FLOAT_DTYPES
+from anygemm.core.formats import Pair, split_pair
 from anygemm.core.integers import align
 from anygemm.core.views import View
-from anygemm.indexer import reference
+from anygemm.formats.conversions import align_rows
+from anygemm.indexer.backends import reference
+from anygemm.indexer.backends.hopper import launch as hopper
+from anygemm.indexer.backends.portable import launch as portable
 from anygemm.indexer.checks import (
     PAGED_TENSORS,
     PREFILL_TENSORS,
@@ -19,12 +23,9 @@ from anygemm.indexer.checks import (
     describe_prefill,
     split_queries,
 )
-from anygemm.indexer.hopper import launch as hopper
-from anygemm.indexer.portable import launch as portable
 from anygemm.indexer.problem import Logits, Problem
-from anygemm.quant.operands import align_rows
 from anygemm.runtime.operation import Operation
-from anygemm.runtime.plan import Plan
+from anygemm.runtime.plan import Plan, Refusal
 
 _ROW_ALIGNMENT = 1024  # Bytes. The top-k kernels of engines count on it.
 _MAX_PRODUCTS = 1 << 35  # Rows times keys of one launch, so that its count of tiles fits 32 bits.
@@ -120,9 +121,9 @@ def suit_backend(plan: Plan, problem: Problem) -> Problem:
     q, keys = problem.q, problem.keys
     if plan.backend == "reference" or not (q.numel and problem.bounds.longest):
         return problem
-    if plan.backend == "hopper" and (obstacle := hopper.obstacle(problem)):
-        plan.backend, plan.reason = "portable", obstacle[0]
-        plan.miss_tuned_path(f"{obstacle[0]}, so the portable kernel runs", obstacle[1])
+    obstacle = hopper.obstacle(problem)  # TEMPORARY
+    refusal = obstacle and Refusal(f"{obstacle[0]}, so the portable kernel runs", obstacle[1])
+    plan.choose({"hopper": "hopper", "portable": "portable"}, lambda name: refusal if name == "hopper" else None)
     if keys.page_table is None:
         keys = keys._replace(data=_loadable(plan, "keys", keys.data))
     elif keys.data_alignment < 4:

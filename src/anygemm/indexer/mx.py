@@ -2,19 +2,13 @@
 
 import torch
 
+from anygemm.core.dtypes import FP4_DTYPES, PACKED_UE8M0, SCALES_PER_WORD, UE8M0
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    FP4_DTYPES,
-    MX_BLOCK,
-    PACKED_UE8M0,
-    SCALES_PER_WORD,
-    UE8M0,
-    has_tma_columns,
-    refuse_nvfp4_bytes,
-    value_shape,
-)
 from anygemm.core.integers import ceil_div
 from anygemm.core.views import View
+from anygemm.formats.operands import refuse_nvfp4_bytes, value_shape
+from anygemm.formats.records import MX_BLOCK
+from anygemm.formats.words import has_tma_columns
 from anygemm.runtime.plan import Plan
 
 _MAX_HEAD_SIZE = SCALES_PER_WORD * MX_BLOCK

@@ -17,18 +17,11 @@ from anygemm.compat.casts import per_token_cast_to_fp8
 from anygemm.compat.einsums import fp8_einsum
 from anygemm.compat.prenorm import tf32_hc_prenorm_gemm
 from anygemm.core.device import Device
-from anygemm.core.formats import (
-    FP4,
-    FP8,
-    INDEX_DTYPES,
-    MX_BLOCK,
-    PACKED_UE8M0,
-    SCALES_PER_WORD,
-    UE8M0,
-    Quantized,
-    with_default_block,
-)
+from anygemm.core.dtypes import FP4, FP8, INDEX_DTYPES, PACKED_UE8M0, SCALES_PER_WORD, UE8M0
+from anygemm.core.formats import Quantized
 from anygemm.core.integers import align, ceil_div, rising
+from anygemm.formats.records import MX_BLOCK
+from anygemm.formats.words import with_default_block
 from anygemm.gemm.grouped import telling_buffer_rows
 from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Prenorm, SparseAttention, Weight
 

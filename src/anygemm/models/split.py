@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from anygemm.core.errors import ArgumentError
-from anygemm.core.formats import WHOLE_AXIS
+from anygemm.formats.records import WHOLE_AXIS
+from anygemm.formats.sharding import finer_block
 from anygemm.models.layers import Weight
 from anygemm.models.storage import Storage
-from anygemm.quant.sharding import finer_block
 
 
 class Split:

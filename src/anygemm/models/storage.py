@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from anygemm.core.formats import BLOCKS, MX_BLOCK, WHOLE_AXIS
+from anygemm.formats.records import BLOCKS, MX_BLOCK, WHOLE_AXIS
 from anygemm.models.config import Config
 
 

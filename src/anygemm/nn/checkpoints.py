@@ -4,17 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from anygemm.core.checks import check_dtype
+from anygemm.core.dtypes import FLOAT_DTYPES, FP4_DTYPES, FP8, PACKED_UE8M0, SCALE_DTYPES, SCALES_PER_WORD, UE8M0
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    FLOAT_DTYPES,
-    FP4_DTYPES,
-    FP8,
-    PACKED_UE8M0,
-    SCALE_DTYPES,
-    SCALES_PER_WORD,
-    UE8M0,
-    check_dtype,
-)
 from anygemm.core.integers import ceil_div
 from anygemm.nn.frozen import LAYER, SCALES, WEIGHT
 

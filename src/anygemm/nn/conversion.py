@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import Module, Parameter
 
-from anygemm.core.checks import check_flag
+from anygemm.core.checks import check_dtype, check_flag
+from anygemm.core.dtypes import FLOAT_DTYPES, FP8
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FLOAT_DTYPES, FP8, check_dtype
 from anygemm.nn.frozen import check_format, freeze
 from anygemm.nn.layer import Linear
 from anygemm.nn.loading import add_load_hook

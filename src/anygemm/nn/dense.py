@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from anygemm.core.formats import Pair, check_dense
+from anygemm.core.checks import check_dense
+from anygemm.core.formats import Pair
 from anygemm.gemm import functions as gemm
 from anygemm.nn.autograd import check_frozen, needs_gradient, remember_settings, restore_settings, result_dtype
 from anygemm.nn.operands import forward_operands, pad_to_vectors, quantize_columns, split_weight, transposed_weight

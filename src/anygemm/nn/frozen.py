@@ -5,22 +5,15 @@ from contextlib import AbstractContextManager
 import torch
 from torch.nn import Parameter
 
+from anygemm.core.checks import check_dtype
+from anygemm.core.dtypes import FP4, FP4_DTYPES, FP8, PACKED_UE8M0, UE8M0
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    FP4,
-    FP4_DTYPES,
-    FP8,
-    MX_BLOCK,
-    PACKED_UE8M0,
-    UE8M0,
-    Quantized,
-    check_block,
-    check_dtype,
-)
+from anygemm.core.formats import Quantized
 from anygemm.core.integers import ceil_div
 from anygemm.core.settings import scoped
+from anygemm.formats.functions import dequantize, quantize
+from anygemm.formats.records import MX_BLOCK, QUANTIZED_DTYPES, check_block
 from anygemm.nn.operands import WEIGHT_BLOCK
-from anygemm.quant.functions import dequantize, quantize
 
 LAYER = "nn.Linear"
 WEIGHT, SCALES = "weight", "weight_scale_inv"
@@ -28,7 +21,7 @@ WEIGHT, SCALES = "weight", "weight_scale_inv"
 
 def check_format(operation: str, block: tuple[int, int] | None, dtype: torch.dtype, trainable: bool) -> tuple[int, int]:
     """Check how a weight is to be held, and give its block."""
-    check_dtype(operation, "the frozen weights (weight_dtype)", dtype, (FP8, FP4))
+    check_dtype(operation, "the frozen weights (weight_dtype)", dtype, QUANTIZED_DTYPES)
     if trainable and dtype == FP4:
         raise bad_argument(operation, "trainable", "be False, as only frozen weights can be FP4", trainable)
     if block is None:

@@ -6,15 +6,16 @@ import torch
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
+from anygemm.core.checks import check_dense
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import Pair, Quantized, check_dense
+from anygemm.core.formats import Pair, Quantized
 from anygemm.core.integers import align
+from anygemm.formats.functions import quantize
 from anygemm.gemm import grouped as gemm
 from anygemm.gemm.k_grouped import k_grouped_linear
 from anygemm.gemm.problem import K_BLOCK
 from anygemm.nn.autograd import check_frozen, needs_gradient, remember_settings, restore_settings, result_dtype
 from anygemm.nn.operands import forward_operands, quantize_columns, quantize_rows, split_weight, transposed_weight
-from anygemm.quant.functions import quantize
 
 
 def grouped_linear(

@@ -7,10 +7,11 @@ import torch
 from torch.nn import Parameter
 from typing_extensions import Self
 
-from anygemm.core.checks import check_count, check_flag
+from anygemm.core.checks import check_count, check_dtype, check_flag
+from anygemm.core.dtypes import FLOAT_DTYPES, FP8
 from anygemm.core.errors import ArgumentError
-from anygemm.core.formats import FLOAT_DTYPES, FP4, FP4_DTYPES, FP8, check_dtype
 from anygemm.core.views import allocate, row_major
+from anygemm.formats.records import E4M3, ELEMENTS
 from anygemm.nn.checkpoints import check_entries
 from anygemm.nn.dense import linear
 from anygemm.nn.frozen import LAYER, SCALES, WEIGHT, check_format, explicit_scales, freeze, thaw
@@ -81,8 +82,8 @@ class Linear(torch.nn.Linear):
         return super().train(mode)
 
     def extra_repr(self) -> str:
-        fp4 = f", weight_dtype={FP4}" * self._is_fp4
-        return f"{super().extra_repr()}, block={self.block}, trainable={self.weight_scale_inv is None}" + fp4
+        dtype = f", weight_dtype={self._weight_dtype}" * (self._weight_dtype != FP8)
+        return f"{super().extra_repr()}, block={self.block}, trainable={self.weight_scale_inv is None}" + dtype
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
@@ -94,8 +95,14 @@ class Linear(torch.nn.Linear):
         self._track_frozen()
 
     @property
-    def _is_fp4(self) -> bool:
-        return self.weight.dtype in FP4_DTYPES
+    def _weight_dtype(self) -> torch.dtype:
+        """As the constructor takes it."""
+        return ELEMENTS.get(self.weight.dtype, E4M3).dtype
+
+    @property
+    def _widens_scales(self) -> bool:
+        """FP8's are held in FP32, as the kernels read them. The others stay as the checkpoint has them."""
+        return self._weight_dtype == FP8
 
     def _adopt(self, block: tuple[int, int], frozen: tuple[Parameter, Parameter] | None, pairing: Pairing) -> None:
         """Set up what a `torch.nn.Linear` lacks."""
@@ -144,7 +151,12 @@ class Linear(torch.nn.Linear):
         scales = self.weight_scale_inv
         if missing := self._find_missing():  # An error here would stop loaders, which ask for the keys between shards.
             destination[prefix + missing] = MissingHalf.of(getattr(self, missing), missing, prefix)
-        elif scales is not None and scales.dtype != self._checkpoint_scale_dtype and not (keep_vars or self._is_fp4):
+        elif (
+            scales is not None
+            and scales.dtype != self._checkpoint_scale_dtype
+            and self._widens_scales
+            and not keep_vars
+        ):
             narrow = scales.detach().to(self._checkpoint_scale_dtype)
             if scales.is_meta or torch.equal(narrow.float(), scales):  # They may have been changed since.
                 destination[prefix + SCALES] = narrow
@@ -180,13 +192,13 @@ class Linear(torch.nn.Linear):
             if scales is not None:
                 weight, scales = thaw(weight, scales, self.weight.dtype), None
         elif weight is not None and weight.dtype in FLOAT_DTYPES:
-            weight, scales = freeze(weight, self.block, FP4 if self._is_fp4 else FP8)
-        if scales is not None and not self._is_fp4:
+            weight, scales = freeze(weight, self.block, self._weight_dtype)
+        if scales is not None and self._widens_scales:
             scales, self._checkpoint_scale_dtype = scales.float(), scales.dtype
         for name, entry in ((WEIGHT, weight), (SCALES, scales)):
             if entry is not None:
                 entries[prefix + name] = entry
-                if self._is_fp4:
+                if not self._widens_scales:
                     _take_form(getattr(self, name), entry)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
+from anygemm.core.dtypes import FLOAT_DTYPES, FP8
 from anygemm.core.errors import ArgumentError
-from anygemm.core.formats import FLOAT_DTYPES, FP8
 from anygemm.nn.checkpoints import check_together
 from anygemm.nn.frozen import LAYER, SCALES, WEIGHT, thaw
 

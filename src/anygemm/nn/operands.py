@@ -3,23 +3,15 @@
 import torch
 from torch.nn.functional import pad
 
+from anygemm.core.checks import check_dense, check_dtype
+from anygemm.core.dtypes import FLOAT_DTYPES, FP4_DTYPES, FP8, PACKED_UE8M0
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    FLOAT_DTYPES,
-    FP4_DTYPES,
-    FP8,
-    PACKED_UE8M0,
-    Pair,
-    Quantized,
-    check_dense,
-    check_dtype,
-    split_pair,
-)
+from anygemm.core.formats import Pair, Quantized, split_pair
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import ALIGNMENT, View
+from anygemm.formats.backends import BACKENDS
+from anygemm.formats.functions import dequantize, quantize
 from anygemm.gemm.problem import MMA_DEPTH
-from anygemm.quant import portable
-from anygemm.quant.functions import dequantize, quantize
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
@@ -91,15 +83,9 @@ def _allocate_transposed(plan: Plan, data: View) -> tuple[View]:
 
 def _plan_transpose(plan: Plan, data: View) -> tuple[View]:
     (out,) = _allocate_transposed(plan, data)
-    if out.numel and plan.backend == "reference":
-        plan.compute("transpose the weight in PyTorch", _copy_padded, data.transposed().as_bytes(), out.as_bytes())
-    elif out.numel:
-        portable.copy_matrix(plan, "transpose the weight", data.transposed(), out)
+    if out.numel:
+        plan.choose(BACKENDS).plan_copy(plan, "transpose the weight", data.transposed(), out)
     return (out,)
-
-
-def _copy_padded(source: torch.Tensor, out: torch.Tensor) -> None:
-    out.copy_(pad_to_vectors(source))
 
 
 _transpose = Operation("transpose_weight", ("the data of weight",), _plan_transpose, results=_allocate_transposed)

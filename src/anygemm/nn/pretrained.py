@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn import Module, Parameter
 
+from anygemm.core.dtypes import FLOAT_DTYPES
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FLOAT_DTYPES
 from anygemm.nn.frozen import SCALES, WEIGHT, explicit_scales, thaw
 from anygemm.nn.pairing import half_loaded
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def follow_previous_kernel(ARCH: tl.constexpr) -> None:
+def wait_for_previous_grid(ARCH: tl.constexpr) -> None:
     """Call before touching global memory. It does nothing in a launch that is not dependent."""
     if ARCH >= 90:
         tl.inline_asm_elementwise(

@@ -32,7 +32,7 @@ def read(REGISTER: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def shared_base() -> gl.tensor:
+def smem_base() -> gl.tensor:
     """The start of the block's shared memory, a multiple of 1024. Impure, or each use would read it again."""
     TEXT: gl.constexpr = f"mov.u32 $0, {_SHARED_SYMBOL};"
     return gl.inline_asm_elementwise(TEXT, "=r", [], gl.int32, is_pure=False, pack=1)
@@ -62,7 +62,7 @@ def cluster_rank() -> gl.tensor:
 
 
 @gluon.jit
-def in_block(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
+def map_to_cluster_rank(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
     """The same shared-memory address in another block of the cluster."""
     TEXT: gl.constexpr = "mapa.shared::cluster.u32 $0, $1, $2;"
     return gl.inline_asm_elementwise(TEXT, "=r,r,r", [address, rank], gl.int32, is_pure=True, pack=1)
@@ -97,7 +97,7 @@ def cluster_wait() -> None:
 
 
 @gluon.jit
-def follow_previous_kernel() -> None:
+def wait_for_previous_grid() -> None:
     """Call before touching global memory. It does nothing in a launch that is not dependent."""
     execute("griddepcontrol.wait; griddepcontrol.launch_dependents;", "", ())
 
@@ -110,18 +110,18 @@ def init_barrier(barrier: gl.tensor, arrivals: gl.tensor) -> None:
 
 
 @gluon.jit
-def publish_barriers() -> None:
+def fence_barrier_init() -> None:
     execute("fence.mbarrier_init.release.cluster;", "", ())
 
 
 @gluon.jit
-def wait_for_turn(warpgroup: gl.tensor) -> None:
+def ping_pong_wait(warpgroup: gl.tensor) -> None:
     """A warpgroup waits until it is given the turn."""
     execute("bar.sync $1, 256;", ",r", (1 + warpgroup,))
 
 
 @gluon.jit
-def give_turn(warpgroup: gl.tensor) -> None:
+def ping_pong_signal(warpgroup: gl.tensor) -> None:
     """Another warpgroup gives this one the turn, and goes on."""
     execute("bar.arrive $1, 256;", ",r", (1 + warpgroup,))
 
@@ -153,21 +153,23 @@ def arrive(barrier: gl.tensor, enabled: gl.tensor) -> None:
 
 
 @gluon.jit
-def arrive_expecting(barrier: gl.tensor, size: gl.tensor) -> None:
+def arrive_expect_tx(barrier: gl.tensor, size: gl.tensor) -> None:
     """The warp arrives once, and makes the phase wait for `size` bytes as well."""
     TEXT: gl.constexpr = f"{_ONE_LANE} mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;"
     execute(TEXT, ",r,r", (barrier, size))
 
 
 @gluon.jit
-def copy_word(destination: gl.tensor, source: gl.tensor, enabled: gl.tensor) -> None:
+def cp_async_word(destination: gl.tensor, source: gl.tensor, enabled: gl.tensor) -> None:
     """Each enabled thread starts a copy of 4 bytes from global to shared memory."""
     TEXT: gl.constexpr = ".reg .pred on; setp.ne.b32 on, $3, 0; @on cp.async.ca.shared.global [$1], [$2], 4;"
     execute(TEXT, ",r,l,r", (destination, source, enabled.to(gl.int32)))
 
 
 @gluon.jit
-def copy_vector(destination: gl.tensor, base: gl.tensor, row: gl.tensor, stride: gl.tensor, zero: gl.tensor) -> None:
+def cp_async_vector(
+    destination: gl.tensor, base: gl.tensor, row: gl.tensor, stride: gl.tensor, zero: gl.tensor
+) -> None:
     """Each thread starts a copy to shared memory of the 16 bytes at `base + row * stride`, or of zeros.
 
     The two halves become one instruction, where `mad.wide` would become three.
@@ -179,21 +181,21 @@ def copy_vector(destination: gl.tensor, base: gl.tensor, row: gl.tensor, stride:
 
 
 @gluon.jit
-def arrive_after_copies(barrier: gl.tensor, enabled: gl.tensor) -> None:
-    """Each enabled thread arrives once its calls of `copy_word` and `copy_vector` have landed."""
+def cp_async_arrive(barrier: gl.tensor, enabled: gl.tensor) -> None:
+    """Each enabled thread arrives once its calls of `cp_async_word` and `cp_async_vector` have landed."""
     TEXT: gl.constexpr = """.reg .pred on; setp.ne.b32 on, $2, 0;
         @on cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];"""
     execute(TEXT, ",r,r", (barrier, enabled.to(gl.int32)))
 
 
 @gluon.jit
-def follow_reads() -> None:
-    """A barrier's arrival can pass the reads that its warp has queued, and so could a `copy_run` without this."""
+def fence_proxy_after_reads() -> None:
+    """A barrier's arrival can pass the reads that its warp has queued, and so could a `bulk_copy` without this."""
     execute("fence.proxy.async.shared::cta;", "", ())
 
 
 @gluon.jit
-def copy_run(destination: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor) -> None:
+def bulk_copy(destination: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor) -> None:
     """The warp starts a copy of aligned vectors to shared memory, which the barrier's phase then waits for."""
     TEXT: gl.constexpr = f"""{_ONE_LANE} mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$4], $3;
         @chosen cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4];"""
@@ -202,13 +204,13 @@ def copy_run(destination: gl.tensor, source: gl.tensor, size: gl.tensor, barrier
 
 @gluon.jit
 def arrive_for_lanes(barrier: gl.tensor, LANES: gl.constexpr) -> None:
-    """The lane that called `copy_run` arrives for so many."""
+    """The lane that called `bulk_copy` arrives for so many."""
     TEXT: gl.constexpr = f"{_ONE_LANE} mbarrier.arrive.shared::cta.b64 _, [$1], {LANES};"
     execute(TEXT, ",r", (barrier,))
 
 
 @gluon.jit
-def wait_for_copies() -> None:
+def cp_async_wait_all() -> None:
     execute("cp.async.wait_all;", "", ())
 
 
@@ -267,7 +269,7 @@ def prefetch(pointer: gl.tensor) -> None:
 
 @gluon.jit
 def prefetch_to_l2(pointer: gl.tensor) -> None:
-    """Each lane asks for a line of 128 bytes, one after the other. It is safe before `follow_previous_kernel`."""
+    """Each lane asks for a line of 128 bytes, one after the other. It is safe before `wait_for_previous_grid`."""
     execute("prefetch.global.L2 [$1];", ",l", (pointer,))
 
 
@@ -277,27 +279,27 @@ def _coordinates(first: int, count: int) -> str:
 
 
 @gluon.jit
-def map_address(MAP: gl.constexpr) -> gl.tensor:
+def tensor_map_address(MAP: gl.constexpr) -> gl.tensor:
     TEXT: gl.constexpr = f"mov.b64 $0, {MAP}; cvta.param.u64 $0, $0;"
     return gl.inline_asm_elementwise(TEXT, "=l", [], gl.int64, is_pure=True, pack=1)
 
 
 @gluon.jit
-def prefetch_map(MAP: gl.constexpr) -> None:
+def prefetch_tensor_map(MAP: gl.constexpr) -> None:
     TEXT: gl.constexpr = f"{_ONE_LANE} prefetch.tensormap [$1];"
-    execute(TEXT, ",l", (map_address(MAP),))
+    execute(TEXT, ",l", (tensor_map_address(MAP),))
 
 
 @gluon.jit
-def draft_map(draft: gl.tensor, MAP: gl.constexpr) -> None:
-    """The warp copies a tensor map to 128 aligned bytes of shared memory, where `edit_map` can change it."""
+def copy_tensor_map_to_smem(draft: gl.tensor, MAP: gl.constexpr) -> None:
+    """The warp copies a tensor map to 128 aligned bytes of shared memory, where `replace_tensor_map_field` can change it."""
     TEXT: gl.constexpr = ".reg .b32 word; ld.b32 word, [$2]; st.shared.b32 [$1], word;"
-    execute(TEXT, ",r,l", (draft + 4 * lane(), map_address(MAP) + 4 * lane()))
+    execute(TEXT, ",r,l", (draft + 4 * lane(), tensor_map_address(MAP) + 4 * lane()))
     sync_warp()
 
 
 @gluon.jit
-def edit_map(draft: gl.tensor, FIELD: gl.constexpr, AXIS: gl.constexpr, value: gl.tensor) -> None:
+def replace_tensor_map_field(draft: gl.tensor, FIELD: gl.constexpr, AXIS: gl.constexpr, value: gl.tensor) -> None:
     """FIELD is "global_address" with no AXIS, "global_dim" in 32 bits, or "global_stride" in bytes."""
     BITS: gl.constexpr = value.dtype.primitive_bitwidth
     WHICH: gl.constexpr = "" if AXIS is None else f"{AXIS}, "
@@ -306,15 +308,15 @@ def edit_map(draft: gl.tensor, FIELD: gl.constexpr, AXIS: gl.constexpr, value: g
 
 
 @gluon.jit
-def publish_map(tensor_map: gl.tensor, draft: gl.tensor) -> None:
-    """The warp copies a draft to global memory. The warp that loads by it calls `acquire_map` first."""
+def release_tensor_map(tensor_map: gl.tensor, draft: gl.tensor) -> None:
+    """The warp copies a draft to global memory. The warp that loads by it calls `acquire_tensor_map` first."""
     TEXT: gl.constexpr = """bar.warp.sync 0xffffffff;
         tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [$1], [$2], 128;"""
     execute(TEXT, ",l,r", (tensor_map, draft))
 
 
 @gluon.jit
-def acquire_map(tensor_map: gl.tensor) -> None:
+def acquire_tensor_map(tensor_map: gl.tensor) -> None:
     """The empty bulk group keeps ptxas from moving a load ahead of the fence."""
     TEXT: gl.constexpr = """fence.proxy.tensormap::generic.acquire.gpu [$1], 128;
         cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"""
@@ -322,7 +324,7 @@ def acquire_map(tensor_map: gl.tensor) -> None:
 
 
 @gluon.jit
-def load_box(
+def tma_load(
     destination: gl.tensor,
     tensor_map: gl.tensor,
     corner: gl.tuple,
@@ -344,41 +346,41 @@ def load_box(
 
 
 @gluon.jit
-def prefetch_box(MAP: gl.constexpr, corner: gl.tuple) -> None:
+def tma_prefetch(MAP: gl.constexpr, corner: gl.tuple) -> None:
     """The warp asks L2 for one box."""
     PREFETCH: gl.constexpr = f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global"
     TEXT: gl.constexpr = f"{_ONE_LANE} {PREFETCH} [$1, {_coordinates(2, len(corner))}];"
-    execute(TEXT, ",l,r,r,r" if len(corner) == 3 else ",l,r,r", (map_address(MAP),) + corner)
+    execute(TEXT, ",l,r,r,r" if len(corner) == 3 else ",l,r,r", (tensor_map_address(MAP),) + corner)
 
 
 @gluon.jit
-def publish_to_tensor_cores() -> None:
+def fence_proxy_before_wgmma() -> None:
     """Order the writes to shared memory that this thread has seen before its next MMA."""
     execute("fence.proxy.async.shared::cta;", "", ())
 
 
 @gluon.jit
-def publish_to_copy_engine() -> None:
-    """Order this warp's writes to shared memory before its next `store_box`."""
+def fence_proxy_before_tma_store() -> None:
+    """Order this warp's writes to shared memory before its next `tma_store`."""
     execute("fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;", "", ())
 
 
 @gluon.jit
-def store_box(MAP: gl.constexpr, corner: gl.tuple, source: gl.tensor, ADD: gl.constexpr) -> None:
+def tma_store(MAP: gl.constexpr, corner: gl.tuple, source: gl.tensor, ADD: gl.constexpr) -> None:
     """The warp starts one TMA store. What lies outside the matrix is dropped."""
     COPY: gl.constexpr = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta"
     REDUCE: gl.constexpr = f"cp.reduce.async.bulk.tensor.{len(corner)}d.global.shared::cta.add"
     TEXT: gl.constexpr = f"{_ONE_LANE} {REDUCE if ADD else COPY}.bulk_group [$1, {_coordinates(3, len(corner))}], [$2];"
     CONSTRAINTS: gl.constexpr = ",l,r,r,r,r" if len(corner) == 3 else ",l,r,r,r"
-    execute(TEXT, CONSTRAINTS, (map_address(MAP), source) + corner)
+    execute(TEXT, CONSTRAINTS, (tensor_map_address(MAP), source) + corner)
 
 
 @gluon.jit
-def commit_stores() -> None:
+def tma_store_commit() -> None:
     execute("cp.async.bulk.commit_group;", "", ())
 
 
 @gluon.jit
-def wait_for_stores() -> None:
+def tma_store_wait() -> None:
     """Wait until this warp's committed stores have read their shared memory."""
     execute("cp.async.bulk.wait_group.read 0; bar.warp.sync 0xffffffff;", "", ())

@@ -1,4 +1,4 @@
-"""Which back end a device gets, and why."""
+"""Which back ends a device may get, and why."""
 
 import functools
 import importlib.util
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from anygemm.core.backends import BACKENDS, PORTABLE, REFERENCE, Backend
 from anygemm.core.device import TARGETS, Device
 from anygemm.core.errors import AnygemmError, bad_argument
 from anygemm.core.settings import Settings
@@ -43,20 +44,21 @@ def planning_device(operation: str, device: torch.device, settings: Settings) ->
     return facts._replace(arch=settings.arch, shared_memory=shared_memory, clusters=(), sm_memory=facts.shared_memory)
 
 
-def choose_backend(operation: str, device: Device, settings: Settings) -> tuple[str, str]:
-    """The back end's name and the reason for it."""
+def eligible_backends(operation: str, device: Device, settings: Settings) -> tuple[tuple[Backend, ...], str]:
+    """Those that may serve a call, the preferred one first, and the reason for that one."""
     if settings.backend is not None:
-        if obstacle := _obstacle(settings.backend, device, settings):
-            raise bad_argument(operation, "the forced back end", "suit the tensors", f"{settings.backend}: {obstacle}")
-        return settings.backend, "forced by the backend setting"
+        forced = BACKENDS[settings.backend]
+        if obstacle := _obstacle(forced, device, settings):
+            raise bad_argument(operation, "the forced back end", "suit the tensors", f"{forced.name}: {obstacle}")
+        return (forced, PORTABLE) if forced.tuned_for else (forced,), "forced by the backend setting"
     if device.kind == "cpu":
-        return "reference", "the tensors are on the CPU"
-    if obstacle := _obstacle("portable", device, settings):
+        return (REFERENCE,), "the tensors are on the CPU"
+    if obstacle := _obstacle(PORTABLE, device, settings):
         raise AnygemmError(f"{operation}: no kernel can run, as {obstacle}. {_ASK_FOR_REFERENCE}.")
-    if device.arch == 90:
-        return "hopper", f"{device.name} is SM90"
     arch = f"SM{device.arch}" if device.kind == "nvidia" else device.arch
-    return "portable", f"{device.name} {'runs as' if settings.arch else 'is'} {arch}, which has no back end of its own"
+    fact = f"{device.name} {'runs as' if settings.arch else 'is'} {arch}"
+    tuned = [backend for backend in BACKENDS.values() if device.capability in backend.tuned_for]
+    return (*tuned, PORTABLE), fact if tuned else f"{fact}, which has no back end of its own"
 
 
 def is_interpreting() -> bool:
@@ -71,11 +73,12 @@ def is_installed(module: str) -> bool:
         return False
 
 
-def _obstacle(backend: str, device: Device, settings: Settings) -> str | None:
-    if backend == "reference":
+def _obstacle(backend: Backend, device: Device, settings: Settings) -> str | None:
+    if not backend.has_kernels:
         return None
-    if backend == "hopper" and device.arch != 90:
-        return f"it needs an SM90 GPU, and the tensors are on {device.name}"
+    if backend.tuned_for and device.capability not in backend.tuned_for:
+        wanted = " or ".join(f"SM{arch}" for arch in backend.tuned_for)
+        return f"it needs an {wanted} GPU, and the tensors are on {device.name}"
     if device.kind == "cpu" and not is_interpreting():
         return "CPU tensors need TRITON_INTERPRET=1"
     if device.kind != "cpu" and not device.is_gpu:

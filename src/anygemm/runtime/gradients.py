@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from anygemm.core.dtypes import FLOAT_DTYPES
 from anygemm.core.errors import AnygemmError, bad_argument
-from anygemm.core.formats import FLOAT_DTYPES
 
 
 def check_writable(operation: str, out: object) -> None:

@@ -11,12 +11,13 @@ import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from anygemm.core import engines, settings
+from anygemm.core.backends import PORTABLE
+from anygemm.core.checks import check_dense
 from anygemm.core.errors import SlowPathError, bad_argument
-from anygemm.core.formats import check_dense
 from anygemm.core.settings import Settings
 from anygemm.core.views import View
 from anygemm.runtime import aliasing, compile_mode, fallback, gradients, tracing
-from anygemm.runtime.backends import choose_backend, planning_device
+from anygemm.runtime.backends import eligible_backends, planning_device
 from anygemm.runtime.foresight import Foresight, Sequel
 from anygemm.runtime.kernels import KernelCall
 from anygemm.runtime.plan import Plan
@@ -186,10 +187,9 @@ class Operation:
         triton_failure: str | None = None,
     ) -> Plan:
         device = planning_device(self.name, place, current)
-        backend, reason = choose_backend(self.name, device, current)
-        plan = Plan(self.name, device, current, backend, reason, len(views))
+        choice = ((PORTABLE,), triton_failure) if triton_failure else eligible_backends(self.name, device, current)
+        plan = Plan(self.name, device, current, *choice, len(views))
         if triton_failure:
-            plan.backend, plan.reason = "portable", triton_failure
             plan.miss_tuned_path(triton_failure, fallback.REMEDY)
         plain = [self._apply_sign(plan, view) if view and view.is_negated else view for view in views]
         plan.results = tuple(self.planner(plan, *plain, *options))
@@ -217,7 +217,7 @@ class Operation:
             plan = self._plan_views(place, views, options, current, fallback.reason(plan))
             self._report(plan.slow_paths, current)
             return Entry(Program(plan, place, through_driver=False), hazards, needs_gradient, is_fallback=True)
-        compiles_ahead = through_driver and plan.backend != "reference" and _compiles_ahead(current)
+        compiles_ahead = through_driver and plan.has_kernels and _compiles_ahead(current)
         if compiles_ahead and self.foresight and self.foresight.notices_sweep(plan, views, options):
             from anygemm.runtime import compiler  # It imports Triton.
 

@@ -1,15 +1,19 @@
 """A plan: the buffers and steps of one call, decided from metadata alone."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from anygemm.core.backends import REFERENCE, Backend
 from anygemm.core.device import Device
+from anygemm.core.errors import bad_argument
 from anygemm.core.settings import Settings
 from anygemm.core.views import View, row_major
 from anygemm.runtime.kernels import KernelCall
+
+Implementation = TypeVar("Implementation")
 
 
 class TorchCall(NamedTuple):
@@ -20,22 +24,67 @@ class TorchCall(NamedTuple):
     summary: str
 
 
+class Refusal(NamedTuple):
+    """Why a back end does not take a problem."""
+
+    reason: str
+    remedy: str | None = None  # None where the next back end is as good, so that this is no slow path.
+
+
 class Plan:
     """What an operation's planner fills in. Buffers take the slots after the call's own tensors."""
 
     def __init__(
-        self, operation: str, device: Device, settings: Settings, backend: str, reason: str, inputs: int
+        self, operation: str, device: Device, settings: Settings, eligible: Sequence[Backend], reason: str, inputs: int
     ) -> None:
+        """`eligible` are the back ends that may serve, best first, and `reason` says why."""
         self.operation = operation
         self.device = device
         self.settings = settings
-        self.backend = backend
-        self.reason = reason
         self.inputs = inputs
         self.buffers: list[View] = []
         self.steps: list[KernelCall | TorchCall] = []
         self.results: tuple[View, ...] = ()
         self.slow_paths: list[str] = []
+        self._eligible = eligible
+        self._reason = reason
+        self._chosen: set[str] = set()
+        self._refusal: Refusal | None = None
+
+    def choose(
+        self, backends: Mapping[str, Implementation], refusal: Callable[[Implementation], Refusal | None] | None = None
+    ) -> Implementation:
+        """Of an operation's back ends by name, the best eligible one that does not refuse."""
+        for backend in self._eligible:
+            if (found := backends.get(backend.name)) is None:
+                continue
+            if (refused := refusal and refusal(found)) is None:
+                self._chosen.add(backend.name)
+                return found
+            self._refusal = refused
+            self.miss_tuned_path(*refused)
+        names = " or ".join(backend.name for backend in self._eligible)
+        why = self._refusal.reason if self._refusal else "it has no such back end"
+        raise bad_argument(self.operation, "the back end", "serve this call", f"{names}: {why}")
+
+    def choose_pytorch(self, reason: str) -> None:
+        """For a call that is left to PyTorch on every device."""
+        self._eligible, self._reason = (REFERENCE,), reason
+
+    @property
+    def backend(self) -> str:
+        """For reports: the best that any step has. Small kernels around a tuned GEMM are portable ones."""
+        return next((each.name for each in self._eligible if each.name in self._chosen), self._eligible[0].name)
+
+    @property
+    def reason(self) -> str:
+        if self.backend == self._eligible[0].name:
+            return self._reason
+        return self._refusal.reason if self._refusal else f"{self._reason}, and one kernel serves every GPU here"
+
+    @property
+    def has_kernels(self) -> bool:
+        return self._eligible[0].has_kernels
 
     @property
     def sms(self) -> int:
@@ -83,7 +132,7 @@ class Plan:
             self.miss_tuned_path(reason, "Make it contiguous")
             self.copy("copy the result into out", out, result)
 
-    def miss_tuned_path(self, reason: str, remedy: str) -> None:
+    def miss_tuned_path(self, reason: str, remedy: str | None) -> None:
         warning = f"{reason}. {remedy}."
-        if self.backend != "reference" and warning not in self.slow_paths:
+        if remedy and self.has_kernels and warning not in self.slow_paths:
             self.slow_paths.append(warning)

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from anygemm.core.backends import REFERENCE
 from anygemm.core.device import Device
+from anygemm.core.dtypes import FP4, FP8, UE8M0
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FP4, FP8, UE8M0
 from anygemm.core.settings import Settings
 from anygemm.core.views import View
 from anygemm.runtime.gradients import block_traced_backward
@@ -113,7 +114,7 @@ def _infer(
 
 
 def _blank_plan(name: str, inputs: int) -> Plan:
-    return Plan(name, Device("cpu", "CPU"), Settings(), "reference", "it is traced", inputs)
+    return Plan(name, Device("cpu", "CPU"), Settings(), (REFERENCE,), "it is traced", inputs)
 
 
 def _example(view: View) -> View:

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from anygemm.compat.mega.options import ACTIVATIONS, BF16_MMA_TYPE, MMA_TYPES, check_choice
 from anygemm.compat.mega.transforms import BLOCK
 from anygemm.core.checks import check_count
+from anygemm.core.dtypes import FP8, PACKED_UE8M0
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FP8, PACKED_UE8M0
 from anygemm.core.integers import align
 from anygemm.experts.parallel.group import ExpertGroup
 from anygemm.experts.parallel.joining import choose_device

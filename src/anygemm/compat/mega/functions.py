@@ -11,19 +11,13 @@ from anygemm.compat.mega.options import BF16_MMA_TYPE, FP8_MMA_TYPES, check_choi
 from anygemm.compat.mega.transforms import BLOCK, RUN
 from anygemm.compat.recipes import Recipe
 from anygemm.core.activations import Activation
+from anygemm.core.dtypes import FP4_DTYPES, FP8, PACKED_UE8M0, UE8M0
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    FP4_DTYPES,
-    FP8,
-    MX_BLOCK,
-    PACKED_UE8M0,
-    UE8M0,
-    Pair,
-    split_pair,
-)
+from anygemm.core.formats import Pair, split_pair
 from anygemm.experts.layer import run_layer
+from anygemm.formats.functions import dequantize, quantize
+from anygemm.formats.records import MX_BLOCK
 from anygemm.gemm.problem import CHECKPOINT_ORDER, RowOrder
-from anygemm.quant.functions import dequantize, quantize
 
 _Weights = torch.Tensor | Pair
 

@@ -5,23 +5,15 @@ import functools
 import torch
 
 from anygemm.compat.mega.options import FP8_MMA_TYPES, check_choice
-from anygemm.core.checks import check_count, check_fp32
+from anygemm.core.checks import check_count, check_dtype, check_fp32, check_lengths, check_output
+from anygemm.core.dtypes import FLOAT_DTYPES, FP8, INDEX_DTYPES, PACKED_UE8M0
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    FLOAT_DTYPES,
-    FP8,
-    INDEX_DTYPES,
-    MX_BLOCK,
-    PACKED_UE8M0,
-    Operand,
-    check_dtype,
-    check_lengths,
-    check_output,
-)
 from anygemm.core.integers import ceil_div
 from anygemm.core.views import View
-from anygemm.quant.functions import quantize_into
-from anygemm.quant.scheme import Scheme
+from anygemm.formats.functions import quantize_into
+from anygemm.formats.operands import Operand
+from anygemm.formats.records import MX_BLOCK
+from anygemm.formats.scheme import Scheme
 from anygemm.runtime.kernels import KernelCall, Matrices
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
@@ -83,7 +75,7 @@ def _plan_staging(
     tokens: int,
     factor: float,
 ) -> tuple[()]:
-    name, depth = plan.operation, scheme.block[1] * scheme.packing
+    name, depth = plan.operation, scheme.block[1] * scheme.format.scales_per_item
     for argument, view in (("buf_x", data), ("buf_topk_idx", staged_ids)):
         if view.ndim != 2:
             raise bad_argument(name, argument, "have 2 dimensions", f"shape {list(view.shape)}")
@@ -100,7 +92,7 @@ def _plan_staging(
     ids = _first_rows(name, "topk_idx", ids, tokens, top_k, INDEX_DTYPES)
     weights = _first_rows(name, "topk_weights", weights, tokens, top_k, FLOAT_DTYPES)
     if x.numel:
-        quantize_into(plan, x, Operand(data.rows(0, tokens), scales.rows(0, tokens), scheme.block), scheme)
+        quantize_into(plan, x, Operand.of(data.rows(0, tokens), scales.rows(0, tokens), scheme.block), scheme)
     if staged_ids.numel:
         _plan_routing(plan, (ids, weights, staged_ids, staged_weights), float(factor))
     return ()
@@ -117,13 +109,18 @@ def _first_rows(
 
 
 def _plan_routing(plan: Plan, views: tuple[View, View, View, View], factor: float) -> None:
-    if plan.backend == "reference":
-        plan.compute("copy the routing in PyTorch", _copy_routing, *views, factor)
-        return
+    plan.choose({"portable": _launch_routing, "reference": _compute_routing})(plan, views, factor)
+
+
+def _compute_routing(plan: Plan, views: tuple[View, View, View, View], factor: float) -> None:
+    plan.compute("copy the routing in PyTorch", _copy_routing, *views, factor)
+
+
+def _launch_routing(plan: Plan, views: tuple[View, View, View, View], factor: float) -> None:
     (tokens, top_k), slots = views[0].shape, views[2].numel
     matrices = zip(("ids", "weights", "staged_ids", "staged_weights"), map(Matrices.scattered, views), strict=True)
     call = KernelCall(
-        "anygemm.compat.mega.kernels:stage_routing",
+        "anygemm.compat.mega.device.kernels:stage_routing",
         {**dict(matrices), "factor": factor, "tokens": tokens, "top_k": top_k, "slots": slots},
         {"SLOTS": _SLOTS, "ARCH": plan.device.capability},
         grid=plan.grid(ceil_div(slots, _SLOTS)),

@@ -6,22 +6,15 @@ import torch
 
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.mega.options import ACTIVATIONS, MMA_TYPES, check_choice
-from anygemm.compat.scale_layouts import to_tma_columns
 from anygemm.compat.ue8m0 import check_powers, has_values, pack_exponents
-from anygemm.compat.words import join_words
 from anygemm.core.checks import check_flag
+from anygemm.core.dtypes import FP4_DTYPES, FP8, PACKED_UE8M0, SCALE_DTYPES, SCALES_PER_WORD
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    FP4_DTYPES,
-    FP8,
-    MX_BLOCK,
-    PACKED_UE8M0,
-    SCALE_DTYPES,
-    SCALES_PER_WORD,
-    Pair,
-    split_pair,
-)
-from anygemm.quant.narrow_floats import reinterpret, to_bits
+from anygemm.core.formats import Pair, split_pair
+from anygemm.formats.layouts import to_tma_columns
+from anygemm.formats.narrow_floats import reinterpret, to_bits
+from anygemm.formats.records import MX_BLOCK
+from anygemm.formats.words import join_words
 
 BLOCK = 128  # Of FP32 scales, of a word of MX scales, and of the shuffle. Both widths are multiples of it.
 RUN = 8  # Gates, or ups, that lie together.

@@ -8,7 +8,6 @@ import torch.distributed as dist
 
 from anygemm.core.activations import Activation
 from anygemm.core.errors import AnygemmError, bad_argument
-from anygemm.core.formats import Operand
 from anygemm.core.integers import align, ceil_div, next_power_of_two
 from anygemm.core.views import View
 from anygemm.experts.parallel.transport import SENT_NAMES, SORTED_NAMES, Sorted, plan_sort, plan_total
@@ -25,8 +24,9 @@ from anygemm.experts.parallel.wire import (
 from anygemm.experts.permutation import ROW_SCHEME
 from anygemm.experts.records import Choices
 from anygemm.experts.steps import NAMES, OPTIONAL, WRITES, Arguments, Orders, local_layer
-from anygemm.quant.functions import quantize_into
-from anygemm.quant.reference import repeat_scales
+from anygemm.formats.backends.reference import repeat_scales
+from anygemm.formats.functions import quantize_into
+from anygemm.formats.operands import Operand
 from anygemm.runtime.operation import Operation, is_dry_run
 from anygemm.runtime.plan import Plan
 
@@ -220,7 +220,7 @@ def _plan_rows(plan: Plan, wire: Wire, tokens: Tokens) -> tuple[View]:
         block = x.block[0], max(x.block[1] // BLOCK, 1)
         plan.compute("copy their scales", _copy_scales, scales, x.scales, block)
     elif scales:
-        quantize_into(plan, x, Operand(data, scales, (1, BLOCK)), ROW_SCHEME)
+        quantize_into(plan, x, Operand.of(data, scales, (1, BLOCK)), ROW_SCHEME)
     else:
         plan.copy("copy the tokens", data, x)
     plan.compute("copy the ids", _copy_ids, ids, tokens.ids, wire.experts)

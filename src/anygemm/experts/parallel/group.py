@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
-from anygemm.core.checks import check_flag
+from anygemm.core.checks import check_dense, check_dtype, check_flag, check_output
+from anygemm.core.dtypes import FLOAT_DTYPES
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FLOAT_DTYPES, Pair, Quantized, check_dense, check_dtype, check_output, split_pair
+from anygemm.core.formats import Pair, Quantized, split_pair
 from anygemm.core.views import View
 from anygemm.experts.parallel import joining
 from anygemm.experts.parallel.transport import Transport

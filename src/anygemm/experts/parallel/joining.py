@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 
 from anygemm.core import settings
-from anygemm.core.checks import check_count, is_number
+from anygemm.core.checks import check_count, check_lengths, is_number
 from anygemm.core.errors import ArgumentError, SlowPathError, bad_argument
-from anygemm.core.formats import check_lengths
 from anygemm.experts.parallel.all_to_all import AllToAll
 from anygemm.experts.parallel.launch import Memory
 from anygemm.experts.parallel.symmetric import SymmetricMemory

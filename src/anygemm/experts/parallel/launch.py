@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import torch
 
-from anygemm.core.formats import Operand
 from anygemm.core.integers import ceil_div, log2, next_power_of_two
 from anygemm.core.views import View
-from anygemm.experts import portable
+from anygemm.experts.backends.portable import permutation as portable
 from anygemm.experts.parallel.wire import BLOCK, ROW_BYTES, SUM_DTYPE, Rows, Tokens, Wire
 from anygemm.experts.permutation import ROW_SCHEME
 from anygemm.experts.records import Arrivals, Peers
 from anygemm.experts.workspace import Cutter
+from anygemm.formats.operands import Operand
 from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
@@ -46,7 +46,8 @@ class Memory(NamedTuple):
 def send(plan: Plan, wire: Wire, tokens: Tokens, memory: Memory, peers: Peers, return_rows: View) -> None:
     """`return_rows` gets, for each token and rank, the row of `memory.returns` that will hold a sum, or -1."""
     inbox = memory.inbox
-    x, x_scales, (token_block, x_block) = tokens.x if isinstance(tokens.x, Operand) else (tokens.x, None, (1, BLOCK))
+    x, x_scales = tokens.x[:2] if isinstance(tokens.x, Operand) else (tokens.x, None)
+    token_block, x_block = tokens.x.block if isinstance(tokens.x, Operand) else (1, BLOCK)
     if not x.numel and x.dtype == inbox.data.dtype:  # An empty pair comes without its scales.
         x_scales = inbox.scales
     arguments = {
@@ -71,7 +72,7 @@ def send(plan: Plan, wire: Wire, tokens: Tokens, memory: Memory, peers: Peers, r
     }
     columns, slots = portable.SPREAD_COLUMNS, max(next_power_of_two(wire.top_k), portable.SLOTS)
     call = KernelCall(
-        "anygemm.experts.parallel.kernels:send_tokens",
+        "anygemm.experts.parallel.device.kernels:send_tokens",
         arguments,
         {"BLOCK": BLOCK, "SLOTS": slots, "COLUMNS": columns, "ARCH": plan.device.capability},
         grid=plan.grid(max(x.shape[0] * ceil_div(wire.hidden, columns), 1)),
@@ -100,7 +101,7 @@ def return_sums(
         "columns": Hinted(columns, wide=False),
     }
     call = KernelCall(
-        "anygemm.experts.parallel.kernels:return_sums",
+        "anygemm.experts.parallel.device.kernels:return_sums",
         arguments,
         {"SLOTS": portable.SLOTS, "COLUMNS": portable.SUM_COLUMNS, "ARCH": plan.device.capability},
         grid=plan.grid(min(blocks, arrivals.limit * across, portable.SUM_BLOCKS_PER_SM * plan.device.sms)),

@@ -13,7 +13,6 @@ import torch
 
 from anygemm.core.activations import Activation
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import Operand
 from anygemm.core.views import View
 from anygemm.experts.parallel import launch
 from anygemm.experts.parallel.launch import DISTANCE_BYTES, Memory
@@ -32,6 +31,8 @@ from anygemm.experts.steps import (
     prepare_tokens,
 )
 from anygemm.experts.workspace import carve, plan_chunks
+from anygemm.formats.operands import Operand
+from anygemm.formats.records import BF16, ROW_FP8
 from anygemm.gemm.problem import Unscaled
 from anygemm.runtime.kernels import Pointer
 from anygemm.runtime.operation import Operation
@@ -118,11 +119,11 @@ def _plan_moe(plan: Plan, shared: View, distances: View, *arguments: Any) -> tup
     result = views.out or allocate_result(plan, views.x, views.x_scales)[0]
     return_rows = plan.allocate((tokens.ids.shape[0], wire.ranks), torch.int32)
     expected = min(_expected_tokens(wire, return_rows), chunk)
-    experts = prepare_experts(plan, experts, BLOCK)
+    experts = prepare_experts(plan, experts, BF16 if wire.is_bf16 else ROW_FP8)
 
     launch.send(plan, wire, tokens, memory, peers, return_rows)
     _plan_barrier(plan, seat)
-    arrived = Operand(inbox.data, inbox.scales, (1, BLOCK)) if inbox.scales else Unscaled(inbox.data)
+    arrived = Operand.of(inbox.data, inbox.scales, (1, BLOCK)) if inbox.scales else Unscaled(inbox.data)
     x, buffers = prepare_tokens(plan, arrived, experts), carve(scratch.slot, chunk, sizes)
     for first in range(0, rows, chunk):  # Arrived tokens fill the first chunks, and the others' kernels exit at once.
         arrivals = _arrivals(wire, memory.counts, first, chunk)

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from anygemm.core.activations import Activation
-from anygemm.core.formats import FP8, Operand, check_lengths
+from anygemm.core.checks import check_lengths
+from anygemm.core.dtypes import FP8
 from anygemm.core.views import View
 from anygemm.experts.parallel.wire import BLOCK, Rows, Wire
 from anygemm.experts.permutation import plan_spread, plan_sum_slots
 from anygemm.experts.records import Choices, Routes
 from anygemm.experts.routing import most_rows, plan_routes
 from anygemm.experts.steps import Arguments, Orders
+from anygemm.formats.operands import Operand
 from anygemm.runtime.plan import Plan
 
 SENT_NAMES = ("x", "the scales of x", "topk_ids", "topk_weights")
@@ -60,8 +62,8 @@ def plan_sort(plan: Plan, rows: Rows, choices: Choices, out: Sorted, alignment: 
     routes = Routes(alignment or 1, out.layout, out.slot_rows, None, expert_rows=expert_rows)
     plan_routes(plan, choices, routes)
     data, scales = (plan.flatten("the sorted rows", view) for view in (out.data, out.scales))
-    x = Operand(rows.data, rows.scales, (1, BLOCK))
-    plan_spread(plan, x, routes, Operand(data, scales, x.block), None, choices.arrivals)
+    x = Operand.of(rows.data, rows.scales, (1, BLOCK))
+    plan_spread(plan, x, routes, Operand.of(data, scales, x.block), None, choices.arrivals)
 
 
 def plan_total(plan: Plan, y: View, rows: View, weights: View | None, addend: View | None, out: View) -> tuple[()]:

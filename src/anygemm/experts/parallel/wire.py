@@ -5,16 +5,18 @@ from typing import NamedTuple
 import torch
 
 from anygemm.core.activations import Activation
+from anygemm.core.checks import check_dtype
+from anygemm.core.dtypes import FP8
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FP8, Operand, check_dtype, shape_of
 from anygemm.core.integers import ceil_div
 from anygemm.core.views import View
 from anygemm.experts.permutation import ROW_SCHEME, check_routing_weights
 from anygemm.experts.routing import describe_choices
 from anygemm.experts.steps import Arguments, Experts, Orders, describe_experts
+from anygemm.formats.conversions import flatten_operand
+from anygemm.formats.functions import describe_tokens
+from anygemm.formats.operands import Operand, shape_of
 from anygemm.gemm.problem import Unscaled
-from anygemm.quant.functions import describe_tokens
-from anygemm.quant.operands import flatten_operand
 from anygemm.runtime.plan import Plan
 
 BLOCK = ROW_SCHEME.block[1]  # Columns that share a scale.

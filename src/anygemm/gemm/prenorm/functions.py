@@ -2,11 +2,10 @@
 
 import torch
 
-from anygemm.core.checks import check_count
+from anygemm.core.checks import check_count, check_dtype, check_lengths, check_output
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import check_dtype, check_lengths, check_output
 from anygemm.core.views import View
-from anygemm.gemm.prenorm import portable, reference
+from anygemm.gemm.prenorm.backends import BACKENDS
 from anygemm.runtime.plan import Plan
 
 
@@ -32,10 +31,8 @@ def plan_prenorm(plan: Plan, a: View, b: View, d: View, sqr_sum: View, num_split
     if k == 0:
         plan.compute("write the sum of no products", torch.Tensor.zero_, d)
         plan.compute("write the sum of no squares", torch.Tensor.zero_, sqr_sum)
-    elif plan.backend == "reference":
-        plan.compute("multiply and sum the squares in PyTorch", reference.project_and_sum_squares, a, b, d, sqr_sum)
     else:
-        portable.plan_projection(plan, a, b, d, sqr_sum)
+        plan.choose(BACKENDS)(plan, a, b, d, sqr_sum)
     return ()
 
 

@@ -4,31 +4,19 @@ from typing import Any
 
 import torch
 
-from anygemm.core.checks import check_flag
+from anygemm.core.checks import check_dtype, check_flag, check_lengths, check_output
+from anygemm.core.dtypes import FLOAT_DTYPES, FP4, FP4_DTYPES, FP8, INDEX_DTYPES, PACKED_UE8M0
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import (
-    FLOAT_DTYPES,
-    FP4,
-    FP4_DTYPES,
-    FP4_MAX,
-    FP8,
-    INDEX_DTYPES,
-    MX_BLOCK,
-    PACKED_UE8M0,
-    Pair,
-    Quantized,
-    check_dtype,
-    check_lengths,
-    check_output,
-    split_pair,
-)
+from anygemm.core.formats import Pair, Quantized, split_pair
 from anygemm.core.views import View
-from anygemm.indexer.cache import launch, reference
+from anygemm.formats.functions import plan_quantize
+from anygemm.formats.records import FP4_MAX, MX_BLOCK
+from anygemm.formats.scheme import Scheme
+from anygemm.indexer.cache.backends import reference
+from anygemm.indexer.cache.backends.portable import launch
 from anygemm.indexer.checks import check_length
 from anygemm.indexer.keys import SCALE_BYTES, describe_cache
 from anygemm.indexer.mx import check_head_size, is_fp4
-from anygemm.quant.functions import plan_quantize
-from anygemm.quant.scheme import Scheme
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from anygemm.core.checks import check_flag
+from anygemm.core.checks import check_dtype, check_flag, check_lengths, check_output
+from anygemm.core.dtypes import FLOAT_DTYPES
 from anygemm.core.errors import bad_argument
-from anygemm.core.formats import FLOAT_DTYPES, Pair, check_dtype, check_lengths, check_output, split_pair
+from anygemm.core.formats import Pair, split_pair
 from anygemm.core.views import View
 from anygemm.indexer.checks import (
     PAGED_TENSORS,
@@ -22,7 +23,8 @@ from anygemm.indexer.checks import (
 )
 from anygemm.indexer.logits import padded_columns, plan_logits, suit_backend
 from anygemm.indexer.problem import Bounds, Logits, Problem
-from anygemm.indexer.selection import launch, reference
+from anygemm.indexer.selection.backends import reference
+from anygemm.indexer.selection.backends.portable import launch
 from anygemm.indexer.selection.chunks import split_rows
 from anygemm.indexer.selection.problem import MAX_TOP_K, Selection, Selector
 from anygemm.runtime.operation import Operation

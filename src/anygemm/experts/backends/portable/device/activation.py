@@ -1,0 +1,76 @@
+"""The activation of the experts' live rows in plain Triton."""
+
+import triton
+import triton.language as tl
+
+from anygemm.formats.backends.portable.device.kernels import quantize_tile
+from anygemm.gemm.device.segments import live_ends, read_segment
+from anygemm.gemm.layout import Layout
+from anygemm.primitives.dependent_launch import wait_for_previous_grid
+from anygemm.primitives.gating import gated
+from anygemm.primitives.matrices import address
+from anygemm.runtime.kernels import Matrices
+
+
+@triton.jit
+def activate_rows(
+    gate_up: Matrices,
+    data: Matrices,
+    scales: Matrices,
+    layout: Layout,
+    columns: tl.tensor,
+    padded_columns: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    clamp: tl.tensor,
+    floor: tl.tensor,
+    KIND: tl.constexpr,
+    FORM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """Blocks take the live tiles in turn, so dead rows cost no block. With no KIND, every matrix is wholly live."""
+    wait_for_previous_grid(ARCH)
+    index = tl.program_id(0)
+    for start in range(0, 1 if KIND is None else layout.segments, SEGMENTS):
+        if KIND is None:
+            each = tl.cdiv(layout.rows, ROWS) * layout.across
+            tiles = layout.segments * each
+        else:
+            _, firsts, ends, reaches = read_segment(layout, start + tl.arange(0, SEGMENTS), KIND)
+            ends = live_ends(layout, firsts, reaches) if KIND == "row_experts" else tl.minimum(ends, reaches)
+            tile_ends = tl.cumsum(tl.cdiv(ends - firsts, ROWS) * layout.across, 0)
+            tiles = tl.max(tile_ends)
+        while index < tiles:
+            if KIND is None:
+                batch, within, first, end = index // each, index % each, 0, layout.rows
+            else:
+                is_before = tile_ends <= index
+                owner = tl.sum(is_before.to(tl.int32))
+                if KIND == "row_experts":
+                    batch, first = 0, (start + owner) * layout.alignment
+                    end = tl.sum(tl.where(tl.arange(0, SEGMENTS) == owner, ends, 0))
+                else:
+                    batch, first, end, _reach = read_segment(layout, start + owner, KIND)
+                within = index - tl.max(tl.where(is_before, tile_ends, 0))
+            row = first + within // layout.across * ROWS + tl.arange(0, ROWS)[:, None]
+            is_live = row < end
+            part = within % layout.across
+            column = part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+            gates, inside = address(gate_up, batch, row, column), is_live & (column < columns)
+            gate = tl.load(gates, inside, other=0.0)
+            up = tl.load(gates + tl.cast(columns, tl.int64) * gate_up.column_stride, inside, other=0.0)
+            values = gated(gate.to(tl.float32), up.to(tl.float32), alpha, beta, clamp, FORM)
+            if scales is not None:
+                values, scale = quantize_tile(values, floor, 1, BLOCK, POWER_OF_TWO, ARCH)
+            # A gate of zero gives zero in every form, which fills the padding.
+            tl.store(address(data, batch, row, column), values, is_live & (column < padded_columns))
+            if scales is not None:
+                block = part * (COLUMNS // BLOCK) + tl.arange(0, COLUMNS // BLOCK)[None, :]
+                tl.store(address(scales, batch, row, block), scale, is_live & (block * BLOCK < columns))
+            index += tl.num_programs(0)
+        index -= tiles

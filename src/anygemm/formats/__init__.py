@@ -1,0 +1,1 @@
+"""Formats of quantised tensors: their records, quantising, converting and sharding."""

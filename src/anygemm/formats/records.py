@@ -1,0 +1,82 @@
+"""One record for each type of element, and the descriptor of a whole format."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from anygemm.core.checks import is_number
+from anygemm.core.dtypes import FP4, FP4_DTYPES, FP4_PAIRS, FP8, PACKED_UE8M0, SCALE_DTYPES, SCALES_PER_WORD, UE8M0
+from anygemm.core.errors import bad_argument
+
+FP8_MAX = 448.0
+FP4_MAX = 6.0
+MX_BLOCK = 32
+NVFP4_BLOCK = 16
+BLOCKS = (128, 64, 32, 16, 8, 4, 2, 1)
+WHOLE_AXIS = 1 << 31  # The block of a single scale that covers an axis longer than 128.
+
+
+class Element(NamedTuple):
+    """A type of quantised value."""
+
+    name: str
+    dtype: torch.dtype
+    stored_as: tuple[torch.dtype, ...]  # In checkpoints and engines.
+    planned_as: torch.dtype  # The one of those that plans see.
+    values_per_item: int  # Of a tensor, along its last axis.
+    largest: float
+    scale_dtypes: tuple[torch.dtype, ...]  # Of a plain pair. uint8 holds exponents.
+    usual_block: tuple[int, int]  # These two are the defaults of `quantize`.
+    usual_scale: torch.dtype
+
+
+E4M3 = Element("FP8", FP8, (FP8,), FP8, 1, FP8_MAX, SCALE_DTYPES, (1, 128), torch.float32)
+E2M1 = Element("FP4", FP4, FP4_DTYPES, FP4_PAIRS, 2, FP4_MAX, (*SCALE_DTYPES, torch.uint8), (1, MX_BLOCK), UE8M0)
+ELEMENTS = {stored: element for element in (E4M3, E2M1) for stored in element.stored_as}
+QUANTIZED_DTYPES = tuple(dict.fromkeys(element.dtype for element in ELEMENTS.values()))
+
+
+def values_per_item(dtype: torch.dtype) -> int:
+    """For data of any dtype, quantised or not."""
+    return ELEMENTS[dtype].values_per_item if dtype in ELEMENTS else 1
+
+
+class Format(NamedTuple):
+    """How a tensor is stored. A value is its element, times the scale of its block, times the global scale.
+
+    Attributes:
+        element: `torch.float8_e4m3fn` or `torch.float4_e2m1fn_x2`, whatever dtype holds the bytes.
+        scale: `torch.float32`, `torch.float8_e8m0fnu`, `torch.int32` for four of those in a word, or
+            `torch.float8_e4m3fn`.
+        block: The values that share a scale, along each of the last axes.
+        global_scale: One more factor for the whole tensor, as NVFP4 has.
+    """
+
+    element: torch.dtype
+    scale: torch.dtype | None  # None for BF16, which has no scales.
+    block: tuple[int, ...]
+    global_scale: float = 1.0
+
+    @property
+    def values_per_item(self) -> int:
+        return values_per_item(self.element)
+
+    @property
+    def scales_per_item(self) -> int:
+        return SCALES_PER_WORD if self.scale == PACKED_UE8M0 else 1
+
+    @property
+    def largest(self) -> float:
+        return ELEMENTS[self.element].largest
+
+
+BF16 = Format(torch.bfloat16, None, (WHOLE_AXIS, WHOLE_AXIS))
+BLOCK_FP8 = Format(FP8, torch.float32, (128, 128))
+ROW_FP8 = Format(FP8, torch.float32, (1, 128))
+MXFP4 = Format(FP4, UE8M0, (1, MX_BLOCK))
+
+
+def check_block(operation: str, block: Any) -> tuple[int, int]:
+    if not (isinstance(block, (tuple, list)) and len(block) == 2 and all(is_number(n) and n in BLOCKS for n in block)):
+        raise bad_argument(operation, "block", "be (rows, columns), each a power of two up to 128", repr(block))
+    return int(block[0]), int(block[1])

@@ -1,0 +1,62 @@
+"""Pairs of real tensors, outside any plan: infer their format, or check one that the caller states."""
+
+import torch
+
+from anygemm.core.checks import check_dense, check_dtype, check_fp32
+from anygemm.core.dtypes import FLOAT_DTYPES, FP8, PACKED_UE8M0, SCALES_PER_WORD, UE8M0
+from anygemm.core.errors import bad_argument
+from anygemm.core.formats import Quantized
+from anygemm.core.integers import ceil_div
+from anygemm.core.views import View
+from anygemm.formats.narrow_floats import reinterpret, to_bits
+from anygemm.formats.operands import Operand, describe_operand, value_shape
+from anygemm.formats.records import ELEMENTS, QUANTIZED_DTYPES, Format, check_block
+from anygemm.formats.words import split_words
+
+_BYTE_SCALES = (UE8M0, FP8)  # They may also come as uint8, or four to an int32.
+
+
+def describe_pair(operation: str, data: torch.Tensor, scales: torch.Tensor) -> Operand:
+    return describe_operand(operation, "weight", *_views(operation, data, scales))
+
+
+def to_plain_pair(operation: str, data: torch.Tensor, scales: torch.Tensor, stated: Format) -> Quantized:
+    """A pair with the same values, whose dtypes and shapes give its format."""
+    if not isinstance(stated, Format):
+        raise bad_argument(operation, "format", "be None or an anygemm.Format", type(stated).__name__)
+    values = value_shape(_views(operation, data, scales)[0])
+    check_dtype(operation, "the elements of format", stated.element, QUANTIZED_DTYPES)
+    check_dtype(operation, "the scales of format", stated.scale, (*FLOAT_DTYPES, *_BYTE_SCALES, PACKED_UE8M0))
+    check_fp32(operation, "the global scale of format", stated.global_scale)
+    check_dtype(operation, "the data of weight", data.dtype, ELEMENTS[stated.element].stored_as)
+    if len(values) < 2:
+        raise bad_argument(operation, "weight", "have shape [..., N, K]", list(values))
+    rows, depth = check_block(operation, stated.block)
+    counts = [*values[:-2], ceil_div(values[-2], rows), ceil_div(values[-1], depth)]
+    scales = _one_for_each_block(operation, scales.detach(), stated, counts)
+    if scales.dtype != UE8M0 or stated.global_scale != 1:
+        scales = (scales.double() * stated.global_scale).float()
+    return Quantized(data, scales)
+
+
+def _one_for_each_block(operation: str, scales: torch.Tensor, stated: Format, counts: list[int]) -> torch.Tensor:
+    kind = UE8M0 if stated.scale == PACKED_UE8M0 else stated.scale
+    assert kind is not None
+    carriers = (kind, torch.uint8, torch.int32) if kind in _BYTE_SCALES else (kind,)
+    check_dtype(operation, "the scales of weight", scales.dtype, carriers)
+    is_packed = scales.dtype == torch.int32
+    shape = [*counts[:-1], ceil_div(counts[-1], SCALES_PER_WORD if is_packed else 1)]
+    if list(scales.shape) != shape:
+        expected = f"have shape {shape} for blocks of {list(stated.block)}"
+        raise bad_argument(operation, "the scales of weight", expected, f"shape {list(scales.shape)}")
+    return reinterpret(split_words(scales)[..., : counts[-1]] if is_packed else to_bits(scales), kind)
+
+
+def _views(operation: str, data: torch.Tensor, scales: torch.Tensor) -> tuple[View, View]:
+    """They read no address, so they trace."""
+    check_dense(operation, "the data of weight", data)
+    check_dense(operation, "the scales of weight", scales)
+    if scales.device != data.device:
+        raise bad_argument(operation, "the scales of weight", f"be on {data.device} like its data", scales.device)
+    first, second = (View(0, tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in (data, scales))
+    return first, second

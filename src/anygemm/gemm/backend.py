@@ -1,0 +1,93 @@
+"""What a GEMM back end answers: which products it refuses, what it needs of operands, and how it plans."""
+
+import abc
+from typing import Literal, NamedTuple
+
+from anygemm.core.formats import Quantized
+from anygemm.core.integers import lowest_bit
+from anygemm.core.views import ALIGNMENT, View
+from anygemm.formats.layouts import with_aligned_rows, with_fastest_scales
+from anygemm.formats.records import Format
+from anygemm.gemm.problem import (
+    K_BLOCK,
+    MMA_DEPTH,
+    Depths,
+    Factor,
+    Gaps,
+    GroupedProblem,
+    Groups,
+    KGroupedProblem,
+    Problem,
+)
+from anygemm.runtime.plan import Plan, Refusal
+
+
+class Product(NamedTuple):
+    """What decides whether a back end can run a product. Sizes and strides never do."""
+
+    kind: Literal["dense", "summed", "grouped", "k_grouped"]
+    a_name: str
+    a: Format
+    b: Format
+    out: View | None = None  # Given with `gaps`.
+    gaps: Gaps | None = None
+    depths: Depths | None = None
+
+    def tensor_core_obstacle(self) -> Refusal | None:
+        """Why no back end can multiply it at the speed of tensor cores, if none can."""
+        depth = min(K_BLOCK, self.a.block[-1], self.b.block[-1])
+        if depth < MMA_DEPTH:
+            reason = f"scale blocks of {depth} along K are too fine for tensor cores, so the product is in FP32"
+            return Refusal(reason, "Quantise in blocks of 32, 64 or 128 along K")
+        if self.depths and self.a.scale is not None:
+            alignment = self.depths.alignment
+            if alignment % ALIGNMENT or lowest_bit(self.depths.scale_alignment or alignment) < MMA_DEPTH:
+                reason = f"groups that start on multiples of {alignment} along K miss the tuned kernel"
+                return Refusal(reason, "Align them to a multiple of 32")
+        return None
+
+
+class Needs(NamedTuple):
+    """What a back end's kernels need of an operand's data. One that falls short is copied first."""
+
+    contiguous: bool = True  # Along K, or in BF16 along either axis.
+    aligned_rows: bool = True
+    k_multiple: int = ALIGNMENT  # In values. A copy is padded with zeros.
+    abutting_experts: bool = False  # Weights with gates and ups in turn are read as one matrix for all experts.
+    gathers_vectors: bool = False  # Gathered tokens are whole 16-byte vectors, with a 32-bit stride.
+
+
+class GemmBackend(abc.ABC):
+    """The defaults suit a kernel that loads 16 bytes at a time, and that fuses nothing."""
+
+    def refusal(self, product: Product) -> Refusal | None:
+        return None
+
+    def needs(self, a: Format, b: Format) -> Needs:
+        """Of both operands of a product that it has not refused."""
+        return Needs(k_multiple=ALIGNMENT * max(a.values_per_item, b.values_per_item))
+
+    def prepare(self, weight: Quantized, weight_format: Format) -> Quantized:
+        """The same values in the form that it reads fastest, made once at load time.
+
+        A call is planned from dtypes, shapes and strides alone, so a reordered weight must differ from a plain one
+        in those.
+        """
+        return Quantized(with_aligned_rows(weight.data), with_fastest_scales(weight, weight_format))
+
+    def fuses_gating(self, plan: Plan, a_block: int, b: Factor, groups: Groups) -> bool:
+        """Whether `plan_grouped` takes a `Gating` here, and is faster with it than a separate activation would be."""
+        return False
+
+    def gathers(self, b: Factor, groups: Groups) -> bool:
+        """Whether `plan_grouped` takes `sources`, and is faster with them than after a kernel that sorts the rows."""
+        return False
+
+    @abc.abstractmethod
+    def plan_dense(self, plan: Plan, problem: Problem) -> None: ...
+
+    @abc.abstractmethod
+    def plan_grouped(self, plan: Plan, problem: GroupedProblem) -> None: ...
+
+    @abc.abstractmethod
+    def plan_k_grouped(self, plan: Plan, problem: KGroupedProblem) -> None: ...

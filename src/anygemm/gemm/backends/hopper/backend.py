@@ -1,0 +1,43 @@
+"""What the Hopper back end refuses and needs."""
+
+from anygemm.core.dtypes import FP4, FP8
+from anygemm.formats.operands import Operand
+from anygemm.formats.records import Format
+from anygemm.gemm.backend import GemmBackend, Needs, Product
+from anygemm.gemm.backends.hopper import dense, grouped, grouped_tiling, k_grouped
+from anygemm.gemm.problem import Factor, Groups
+from anygemm.runtime.plan import Plan, Refusal
+
+
+class Hopper(GemmBackend):
+    plan_dense = staticmethod(dense.plan_gemm)
+    plan_grouped = staticmethod(grouped.plan_grouped)
+    plan_k_grouped = staticmethod(k_grouped.plan_k_grouped)
+
+    def refusal(self, product: Product) -> Refusal | None:
+        if obstacle := product.tensor_core_obstacle():
+            return obstacle
+        if product.kind == "summed":
+            return Refusal("a sum over batches has one kernel for all GPUs")
+        if product.kind == "k_grouped" and FP4 in (product.a.element, product.b.element):
+            return Refusal("the Hopper kernel takes no FP4 in groups along K", "Quantise to FP8")
+        if product.a.element == FP4:
+            reason = f"{product.a_name} is FP4, which the Hopper kernel takes only as weights"
+            return Refusal(reason, "Quantise it to FP8")
+        if product.gaps and product.out and not dense.stores_gaps(product.gaps, product.out):
+            return Refusal(
+                f"the Hopper kernel cannot store heads split as {tuple(product.gaps)} in this result",
+                "Make the outer parts multiples of 64 and the gap one of 8, and align the result's rows to 16 bytes",
+            )
+        return None
+
+    def needs(self, a: Format, b: Format) -> Needs:
+        """TMA fills the end of a row with zeros by itself."""
+        return Needs(k_multiple=1, abutting_experts=True, gathers_vectors=True)
+
+    def fuses_gating(self, plan: Plan, a_block: int, b: Factor, groups: Groups) -> bool:
+        return isinstance(b, Operand) and b.format.element == FP8 and grouped.fuses_gating(plan, a_block, b, groups)
+
+    def gathers(self, b: Factor, groups: Groups) -> bool:
+        """The warps that gather are those that copy scales, so BF16 has none."""
+        return isinstance(b, Operand) and grouped_tiling.gathering_pays(groups.expected_rows, b.shape[1])

@@ -1,0 +1,151 @@
+"""The main loops for FP4. Both operands are loaded several codes to an integer, and so share a permuted K."""
+
+import triton
+import triton.language as tl
+
+from anygemm.gemm.backends.portable.device.addresses import load_data, load_scales, row_offsets, scales_at, stored_rows
+from anygemm.gemm.backends.portable.records import Run, Side, Span
+from anygemm.primitives.fp4 import decode_fp4, expand_fp8_quads, expand_quads, fold_factor
+from anygemm.primitives.fp8 import split_pairs, to_mma_operand
+
+_BLOCK = tl.constexpr(32)  # Values of an MX scale.
+_WORD = tl.constexpr(128)  # Values of a word of scales.
+
+
+@triton.jit
+def multiply_fp4(
+    left: Side,
+    right: Side,
+    down: Run,
+    across: Run,
+    span: Span,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    MODE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """A scale that cannot be folded spoils its whole row of the tile, which is then computed again."""
+    if MODE.folded_slabs:
+        total = _multiply_folded(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
+        # One token's NaN must not change how the others are summed.
+        has_finite = tl.max((tl.abs(total) < float("inf")).to(tl.int32), axis=1)
+        if tl.min(has_finite) == 0:
+            total = _multiply_by_block(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
+    else:
+        total = _multiply_by_block(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
+    return total
+
+
+@triton.jit
+def _multiply_folded(
+    weights: Side,
+    tokens: Side,
+    down: Run,
+    across: Run,
+    span: Span,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    MODE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """Weights take their scales in BF16, so tensor cores sum a whole block of the tokens.
+
+    A tall tile is summed in two slabs of rows, as the partial sums of both would not fit the registers.
+    """
+    SLABS: tl.constexpr = MODE.folded_slabs
+    SLAB: tl.constexpr = ROWS // SLABS
+    QUADS: tl.constexpr = _WORD // 4
+    first, depth = tl.multiple_of(tl.cast(span.first, tl.int32), _WORD), span.end - span.first
+    columns, quads = stored_rows(tokens, across, COLUMNS)[None, :], tl.arange(0, QUADS)
+    token_rows = (tokens.data + row_offsets(tokens, across, columns) + first).to(tl.pointer_type(tl.int32))
+    totals = (tl.zeros((SLAB, COLUMNS), tl.float32),) * SLABS
+    for step in tl.range(0, tl.cdiv(depth, _WORD), num_stages=MODE.stages):
+        k, along = first + step * _WORD, quads + step * QUADS
+        inside = along < depth // _BLOCK * (_BLOCK // 4)
+        token_scales = tl.load(scales_at(tokens, across, columns, k))
+        rights = expand_fp8_quads(load_data(token_rows + along[:, None], inside[:, None], None, MODE.ragged_k), ARCH)
+        promoted = ()
+        for slab in tl.static_range(SLABS):
+            rows = stored_rows(weights, Run(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
+            starts = (weights.data + row_offsets(weights, down, rows) + first // 2).to(tl.pointer_type(tl.uint16))
+            factors = _fold_factors(weights, down, rows, k, span.end, MODE.ragged_k)
+            codes = load_data(starts + along[None, :], inside[None, :], None, MODE.ragged_k)
+            lefts = expand_quads(codes, factors, ARCH)
+            partial = tl.dot(lefts[0], rights[0])
+            for place in tl.static_range(1, 4):
+                partial = tl.dot(lefts[place], rights[place], partial)
+            promoted += (totals[slab] + partial * token_scales,)
+        totals = promoted
+    return totals[0] if SLABS == 1 else tl.join(totals[0], totals[1]).permute(2, 0, 1).reshape(ROWS, COLUMNS)
+
+
+@triton.jit
+def _fold_factors(
+    side: Side, run: Run, rows: tl.tensor, k: tl.tensor, end: tl.tensor, MASKED: tl.constexpr
+) -> tl.tensor:
+    """One for each quad of a step, made from a load alone: with an `arange`, Triton expands through shared memory."""
+    ROWS: tl.constexpr = rows.shape[0]
+    BLOCKS: tl.constexpr = _WORD // _BLOCK
+    blocks = tl.arange(0, BLOCKS)[None, :]
+    if side.scales.dtype.element_ty == tl.int32:
+        addresses = scales_at(side, run, rows, k).to(tl.pointer_type(tl.uint8)) + blocks
+        exponents = tl.load(tl.multiple_of(addresses, (1, BLOCKS))).to(tl.int32)
+    else:
+        along = k + (tl.minimum(blocks * _BLOCK, end - 1 - k) if MASKED else blocks * _BLOCK)
+        bits = tl.load(scales_at(side, run, rows, along)).to(tl.int32, bitcast=True)
+        exponents = tl.where((bits > 0) & ((bits & 0x7FFFFF) == 0), bits >> 23, 255)
+    return fold_factor(exponents)[:, :, None].broadcast_to(ROWS, BLOCKS, _BLOCK // 4).reshape(ROWS, _WORD // 4)
+
+
+@triton.jit
+def _multiply_by_block(
+    left: Side,
+    right: Side,
+    down: Run,
+    across: Run,
+    span: Span,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    MODE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """For any scales: tensor cores sum 32 products, which are then scaled and added in FP32."""
+    STAGES: tl.constexpr = 1 if MODE.folded_slabs else MODE.stages
+    rows, columns = stored_rows(left, down, ROWS)[:, None], stored_rows(right, across, COLUMNS)[None, :]
+    pairs = tl.arange(0, _BLOCK // 2)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in tl.range(span.first // _BLOCK, tl.cdiv(span.end, _BLOCK), num_stages=STAGES):
+        k, along = span.scale_start + step * _BLOCK, pairs + step * (_BLOCK // 2)
+        scales = load_scales(left, down, rows, k, None) * load_scales(right, across, columns, k, None)
+        lefts = _load_pairs(left, down, rows, span, along[None, :], MODE.left_fp4, MODE.peels, ARCH)
+        rights = _load_pairs(right, across, columns, span, along[:, None], MODE.right_fp4, MODE.peels, ARCH)
+        total += tl.dot(lefts[1], rights[1], tl.dot(lefts[0], rights[0])) * scales
+    return total
+
+
+@triton.jit
+def _load_pairs(
+    side: Side,
+    run: Run,
+    rows: tl.tensor,
+    span: Span,
+    pairs: tl.tensor,
+    FP4: tl.constexpr,
+    MASKED: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd values in FP16. Rows are whole blocks long, but a MASKED span may end anywhere."""
+    starts = side.data + row_offsets(side, run, rows)
+    addresses = (starts if FP4 else starts.to(tl.pointer_type(tl.uint16))) + span.start // 2 + pairs
+    codes = load_data(addresses, 2 * pairs < span.end, None, MASKED)
+    if FP4:
+        even, odd = decode_fp4(codes), decode_fp4(codes >> 4)
+    else:
+        if ARCH >= 80:
+            even, odd = split_pairs(codes)
+        else:
+            even, odd = to_mma_operand(codes & 0xFF, ARCH), to_mma_operand(codes >> 8, ARCH)
+        even, odd = even * 256.0, odd * 256.0
+    if MASKED:
+        odd = tl.where(2 * pairs + 1 < span.end, odd, 0.0)
+    return even, odd

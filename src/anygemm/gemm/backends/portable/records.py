@@ -1,0 +1,151 @@
+"""Arguments of the portable kernels. On the host their fields are kernel arguments, and in a kernel their values.
+
+The main loop multiplies a `left` operand, whose rows are the accumulator's rows, by a `right` one, whose rows are
+its columns.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from anygemm.core.device import Device
+from anygemm.core.dtypes import FP4, FP8
+from anygemm.core.integers import log2
+from anygemm.core.views import View
+from anygemm.gemm.backends.portable.tiling import BF16_DEPTH, PortableConfig
+from anygemm.gemm.problem import CHECKPOINT_ORDER, K_BLOCK, MMA_DEPTH, Factor, RowOrder, Unscaled
+from anygemm.runtime.kernels import Hinted, Matrices, Pointer
+
+
+class Side(NamedTuple):
+    """One operand. Element (i, k) takes the scale at (i >> row_shift, k >> k_shift)."""
+
+    data: Any
+    row_stride: Any
+    k_stride: Any  # 1, unless the data is BF16 and transposed.
+    scales: Any  # None with BF16 data. FP32, or words of four exponents along K.
+    scale_row_stride: Any
+    scale_k_stride: Any
+    rows: Any
+    row_shift: Any
+    k_shift: Any
+    sources: Any  # If not None, row i is stored as row `sources[i]`.
+    expert_stride: Any
+    scale_expert_stride: Any
+    expert_shift: Any
+    # The fields of a `RowOrder`, each None where it changes nothing:
+    data_run: Any
+    scale_run: Any
+    shuffles_scales: Any
+
+    @classmethod
+    def of(
+        cls, operand: Factor, is_weight: bool, sources: View | None = None, order: RowOrder = CHECKPOINT_ORDER
+    ) -> "Side":
+        """Only a weight's row count is compiled for, or a contiguous axis's: a change of M must cost no kernel."""
+        (rows, k), data = operand.data.shape[-2:], Matrices.vectorised(operand.data)
+        block: tuple[int, ...]
+        if isinstance(operand, Unscaled):
+            scales, block = Matrices(None, None, None, None), (1, 1, 1)
+        else:
+            scales, block = Matrices.scattered(operand.scales), (1, *operand.block)[-3:]
+            block = (*block[:2], block[2] * operand.format.scales_per_item)
+        return cls(
+            data.pointer,
+            Hinted(k) if rows == 1 else data.row_stride,
+            data.column_stride,
+            scales.pointer,
+            scales.row_stride,
+            scales.column_stride,
+            Hinted(rows, wide=False) if is_weight or _is_transposed(operand) else rows,
+            log2(block[1]),
+            log2(block[2]),
+            sources and Pointer(sources, hinted=False),
+            data.batch_stride,
+            scales.batch_stride,
+            log2(block[0]),
+            order.data_run or None,
+            order.scale_run or None,
+            Hinted(1) if order.shuffles_scales else None,
+        )
+
+
+class Run(NamedTuple):
+    """A tile's rows of one operand, in a kernel."""
+
+    expert: Any
+    first: Any
+    end: Any  # Of the live ones.
+
+
+class Span(NamedTuple):
+    """A tile's run of K, in a kernel. It counts from `start` in the data and from `scale_start` in the scales."""
+
+    first: Any
+    end: Any
+    start: Any
+    scale_start: Any
+    length: Any  # Of each matrix's rows, in a flat or a summed product.
+
+
+@dataclass(frozen=True)
+class Mode:
+    """The main loop's compile-time switches."""
+
+    depth: int  # Of one step.
+    fine_scales: bool
+    ragged_k: bool  # Every step is masked.
+    peels: bool  # Only a last, partial step is. A mask that can end anywhere keeps loads from being vectors.
+    left_shares_scale: bool  # All rows of a tile.
+    right_shares_scale: bool
+    left_transposed: bool
+    right_transposed: bool
+    widens: bool  # Triton's interpreter cannot multiply BF16.
+    slabs: int
+    stages: int
+    flat: bool = False  # As in `Depths`.
+    summed: bool = False  # K runs through a batch of matrices, each rounded up to whole steps.
+    left_fp4: bool = False
+    right_fp4: bool = False
+    folded_slabs: int = 0  # If any, the left operand is FP4 and takes its scales ahead of the tensor cores.
+
+    @classmethod
+    def of(cls, tiling: PortableConfig, a: Factor, b: Factor, scale_depth: int, device: Device) -> "Mode":
+        depth = BF16_DEPTH if isinstance(b, Unscaled) else max(scale_depth, MMA_DEPTH)
+        left, right = (b, a) if tiling.swapped else (a, b)
+        folds = tiling.swapped and _can_fold(a, b, device)
+        if has_fp4(a, b):
+            depth = K_BLOCK if folds else MMA_DEPTH
+        weight_block = 1 if isinstance(b, Unscaled) else b.block[-2]
+        is_ragged = b.shape[-1] % depth != 0
+        return cls(
+            depth=depth,
+            fine_scales=scale_depth < MMA_DEPTH,
+            ragged_k=is_ragged and not isinstance(b, Unscaled),
+            peels=is_ragged and isinstance(b, Unscaled),
+            left_shares_scale=tiling.swapped and weight_block >= tiling.rows,
+            right_shares_scale=not tiling.swapped and weight_block >= tiling.columns,
+            left_transposed=_is_transposed(left),
+            right_transposed=_is_transposed(right),
+            widens=not device.is_gpu,
+            slabs=tiling.slabs,
+            stages=tiling.stages,
+            left_fp4=has_fp4(left),
+            right_fp4=has_fp4(right),
+            folded_slabs=folds * (2 if tiling.rows >= 64 * tiling.warps else 1),
+        )
+
+
+def has_fp4(*factors: Factor) -> bool:
+    """Such products have loops and tiles of their own."""
+    return any(factor.format.element == FP4 for factor in factors)
+
+
+def _can_fold(a: Factor, b: Factor, device: Device) -> bool:
+    """Folding takes FP8 tokens in whole blocks, and BF16 subnormals, which some AMD GPUs flush."""
+    if isinstance(a, Unscaled) or isinstance(b, Unscaled) or device.kind == "amd":
+        return False
+    return (a.format.element, b.format.element) == (FP8, FP4) and a.block[-1] >= K_BLOCK and b.block[-1] >= MMA_DEPTH
+
+
+def _is_transposed(operand: Factor) -> bool:
+    return isinstance(operand, Unscaled) and operand.is_transposed

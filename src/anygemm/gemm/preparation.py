@@ -1,0 +1,53 @@
+"""`prepare`: do to a weight once, at load time, what each call would otherwise repeat."""
+
+from typing import NamedTuple
+
+import torch
+
+from anygemm.core import settings
+from anygemm.core.formats import Pair, Quantized, split_pair
+from anygemm.formats.records import ROW_FP8, Format
+from anygemm.formats.stated import describe_pair, to_plain_pair
+from anygemm.gemm.backend import Product
+from anygemm.gemm.backends import choose_backend
+from anygemm.runtime.backends import eligible_backends, planning_device
+from anygemm.runtime.plan import Plan
+
+
+class Prepared(NamedTuple):
+    """A weight in the form that its back end reads fastest. It is accepted wherever a pair is."""
+
+    data: torch.Tensor
+    scales: torch.Tensor
+
+    @property
+    def format(self) -> Format:
+        """As it is now held."""
+        return describe_pair("Prepared.format", self.data, self.scales).format
+
+
+def prepare(weight: Pair, format: Format | None = None) -> Prepared:  # noqa: A002 - the field's word.
+    """Lay out a quantised weight for the GEMMs, so that no call converts its scales or copies its data.
+
+    FP8's UE8M0 scales are widened to FP32, MXFP4's are packed into column-major words, and data whose rows are not
+    contiguous and aligned is copied. What needs no change is shared with `weight`, and nothing else of `weight` is
+    kept. The values stay exactly the same, but for one FP32 rounding of each scale times a global scale.
+
+    Args:
+        weight: A pair `(data, scales)` of shape [..., N, K], in FP8 or FP4.
+        format: How it is stored, where its dtypes and shapes do not say: for NVFP4, for scales in BF16, FP16 or
+            plain bytes, or for a single packed word in each row. By default it is inferred as in `linear`.
+
+    Returns:
+        A pair for `linear`, `grouped_linear`, `moe` and DeepGEMM's GEMMs, which need no recipe for it.
+    """
+    name = "prepare"
+    data, scales = split_pair(name, "weight", weight)
+    if format is not None:
+        data, scales = to_plain_pair(name, data, scales, format)
+    held = describe_pair(name, data, scales).format
+    current = settings.current()
+    device = planning_device(name, data.device, current)
+    plan = Plan(name, device, current, *eligible_backends(name, device, current), inputs=0)
+    backend = choose_backend(plan, Product("dense", "x", ROW_FP8, held))
+    return Prepared(*backend.prepare(Quantized(data.detach(), scales.detach()), held))
