@@ -7,13 +7,13 @@ import torch
 import anygemm
 from anygemm import compat
 from anygemm.bench import warmup
-from anygemm.bench.cold_sweep import ColdSweep
 from anygemm.bench.dense import Dense
 from anygemm.bench.host_time import HostTime
 from anygemm.bench.libraries import Library, why_no_deepgemm
 from anygemm.bench.limits import measure_limits
 from anygemm.bench.quantization import Quantization
 from anygemm.bench.timing import MIN_CALLS, ROTATED_BYTES, ROUNDS, default_device, rotation
+from benchmarks.cold_sweep import ColdSweep
 
 CPU = torch.device("cpu")
 OURS, PEER, BF16 = Library("anygemm"), Library("deepgemm"), Library("bf16")

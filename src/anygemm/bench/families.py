@@ -8,7 +8,6 @@ import torch
 from anygemm.bench import attention, prenorm, scaling
 from anygemm.bench.bf16 import DenseBf16, GroupedBf16
 from anygemm.bench.case import Case
-from anygemm.bench.cold_sweep import ColdSweep
 from anygemm.bench.dense import Dense
 from anygemm.bench.fp4 import MaskedFp4
 from anygemm.bench.grouped import Grouped
@@ -20,7 +19,6 @@ from anygemm.bench.moe_group import MoeInGroup
 from anygemm.bench.moe_steps import Activate, Permute, Unpermute
 from anygemm.bench.quantization import Quantization
 from anygemm.bench.random_shapes import draw_cases
-from anygemm.bench.replay import EngineReplay
 from anygemm.bench.weight_gradients import KGrouped, WeightGradient
 from anygemm.core.errors import AnygemmError, bad_argument
 
@@ -97,10 +95,8 @@ FAMILIES: dict[str, list[Case]] = {
     "host-time": [HostTime(32, 4096, 7168), HostTime(4096, 4096, 7168)],
     "random": draw_cases(seed=0),
     "scaling": scaling.CASES,
-    "cold-sweep": [ColdSweep(16384, 4096, 7168)],
-    "replay": [EngineReplay("vLLM"), EngineReplay("SGLang")],
 }
-ONLY_WHEN_NAMED = ("random", "scaling", "cold-sweep", "replay")  # They take minutes, or need much memory.
+ONLY_WHEN_NAMED = ("random", "scaling")  # They take minutes, or need much memory.
 
 
 def select_cases(

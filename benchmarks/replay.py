@@ -14,12 +14,12 @@ import torch
 import anygemm
 from anygemm.bench.accuracy import ExpectedProduct
 from anygemm.bench.case import Case, failure_recorded, judge
-from anygemm.bench.fresh_start import compiled_kernels, empty_caches, in_fresh_process
 from anygemm.bench.libraries import Library
-from anygemm.bench.replay_engines import ENGINES, Engine, traffic
-from anygemm.bench.replay_layer import Layer
 from anygemm.bench.report import Result
 from anygemm.bench.timing import synchronize
+from benchmarks.fresh_start import compiled_kernels, empty_caches, in_fresh_process
+from benchmarks.replay_engines import ENGINES, Engine, traffic
+from benchmarks.replay_layer import Layer
 
 _BATCHES = 300
 _CHECKED_ROWS = 333

@@ -12,11 +12,11 @@ import anygemm
 from anygemm.bench.accuracy import ExpectedProduct
 from anygemm.bench.case import failure_recorded, judge
 from anygemm.bench.dense import Dense, bind
-from anygemm.bench.fresh_start import compiled_kernels, empty_caches, in_fresh_process
 from anygemm.bench.libraries import Library
 from anygemm.bench.report import Result
 from anygemm.bench.timing import synchronize
 from anygemm.core.integers import align
+from benchmarks.fresh_start import compiled_kernels, empty_caches, in_fresh_process
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import random
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from anygemm.bench.replay_layer import EXPERTS, MAX_CAPACITY, MAX_CONTEXT, PAGE_SIZE, TOP_K, Layer
 from anygemm.compat.gemm import fp8_gemm_nt
 from anygemm.compat.grouped import fp8_m_grouped_gemm_nt_masked, m_grouped_fp8_gemm_nt_contiguous
 from anygemm.compat.indexer import (
@@ -19,6 +18,7 @@ from anygemm.compat.indexer import (
 from anygemm.compat.settings import get_num_sms, set_compile_mode
 from anygemm.core.formats import Quantized
 from anygemm.core.integers import align, ceil_div
+from benchmarks.replay_layer import EXPERTS, MAX_CAPACITY, MAX_CONTEXT, PAGE_SIZE, TOP_K, Layer
 
 MAX_TOKENS = 8192  # Of a batch.
 

@@ -8,12 +8,12 @@ import torch
 
 import anygemm
 from anygemm import compat
-from anygemm.bench.replay_engines import ENGINES, traffic
-from anygemm.bench.replay_layer import Layer
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
 from anygemm.runtime import compile_mode, compiler, foresight, operation, program
 from anygemm.runtime.program_cache import ProgramCache
+from benchmarks.replay_engines import ENGINES, traffic
+from benchmarks.replay_layer import Layer
 from planning import empty, pair
 
 
