@@ -130,7 +130,7 @@ def _sizes(operation: str, operands: dict[str, tuple[str, View]]) -> dict[str, i
 
 
 def _arranged(view: View, axes: str, wanted: str) -> View:
-    """A view of another rank is left to the checks."""
+    """Permute the axes. A view with the wrong number of them is returned as it is, for the checks to refuse."""
     return permuted(view, [axes.index(axis) for axis in wanted]) if view.ndim == len(axes) else view
 
 

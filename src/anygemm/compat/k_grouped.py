@@ -165,7 +165,7 @@ def _plan(
     if listed_groups not in (0, groups):
         raise bad_argument(name, "ks_cpu", f"have {groups} sizes like grouped_layout", listed_groups)
     if is_flat and d.numel == 0:
-        return ()  # Nothing tells K.
+        return ()  # With no rows, the flat data cannot give K, and there is nothing to write.
     a: Factor
     b: Factor
     if a_scales is None or b_scales is None:
@@ -221,7 +221,7 @@ def _describe_pair(
     if scales.shape[0] != ceil_div(rows, block[0]) or not least <= scales.shape[1] <= most:
         counts = f"{ceil_div(rows, block[0])} across K and {least} to {most} along it"
         raise bad_argument(operation, f"the scales of {name}", f"number {counts}, for blocks of {list(block)}", given)
-    if scales.dtype != PACKED_UE8M0 and depths.alignment % span == 0:  # No group then rounds its count up.
+    if scales.dtype != PACKED_UE8M0 and depths.alignment % span == 0:  # Every group then has whole scale blocks.
         needed = align(k, depths.alignment) // span
         if scales.shape[1] > needed and any(scales.shape[1] == ceil_div(k, finer) for finer in BLOCKS):
             expected = f"number {needed} along K for blocks of {span}, or come with the recipe of their finer blocks"

@@ -128,7 +128,7 @@ def _check_matrix(operation: str, name: str, matrix: torch.Tensor) -> None:
 
 
 def _check_vectors(operation: str, name: str, vectors: Vectors, fields: Sequence[str], device: torch.device) -> Vectors:
-    """The last two have one length."""
+    """The last two vectors must have the same length."""
     if not isinstance(vectors, (tuple, list)) or len(vectors) != len(fields):
         raise bad_argument(operation, name, f"be ({', '.join(fields)})", type(vectors).__name__)
     for field, vector in zip(fields, vectors, strict=True):

@@ -6,9 +6,9 @@ import torch
 
 
 class Layout(NamedTuple):
-    rows: torch.Tensor  # For each place, the row that goes there. It is in range even where there is none.
-    is_live: torch.Tensor  # For each place, whether there is one.
-    ends: torch.Tensor  # For each run, the place after its last row.
+    rows: torch.Tensor  # For each output row, its source row. That is in range even for padding.
+    is_live: torch.Tensor  # For each output row, whether it has a source or is padding.
+    ends: torch.Tensor  # For each run, the output row after its last one.
 
 
 def lay_out_runs(firsts: torch.Tensor, lengths: torch.Tensor, alignment: int, places: int, rows: int) -> Layout:

@@ -89,7 +89,7 @@ def transform_sf_into_required_layout(
 
 
 def is_blackwell(device: torch.device) -> bool:
-    """Clients choose their formats by the GPU, and there expect words."""
+    """Engines choose scale formats by the GPU, and on Blackwell expect packed int32."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return is_nvidia and torch.cuda.get_device_properties(device).major in (10, 12)
 

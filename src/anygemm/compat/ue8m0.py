@@ -39,7 +39,7 @@ def unpack_ue8m0_from_int(packed_sf: torch.Tensor) -> torch.Tensor:
 
 
 def pack_exponents(scales: torch.Tensor) -> torch.Tensor:
-    """A scale that no exponent stands for gets UE8M0's NaN, which spoils only the results that use it."""
+    """A scale that is not a power of two gets UE8M0's NaN, which spoils only the results that use it."""
     exponents = (scales.view(torch.int32) >> _MANTISSA_BITS) & 0xFF
     return join_words(exponents.where(_has_exponent(scales), _NAN).to(torch.uint8))
 

@@ -24,7 +24,7 @@ class Unscaled(NamedTuple):
 
     @property
     def is_transposed(self) -> bool:
-        """K is not the contiguous axis."""
+        """Whether it is MN-major: K is not the contiguous axis."""
         return not self.data.has_aligned_rows
 
     @property
@@ -40,7 +40,7 @@ class Unscaled(NamedTuple):
         return self.data.shape
 
 
-Factor = Operand | Unscaled  # Both of a product are of one kind.
+Factor = Operand | Unscaled  # A product's two operands are both quantised or both BF16.
 
 
 class Gaps(NamedTuple):
@@ -61,8 +61,8 @@ class Gaps(NamedTuple):
 class Problem(NamedTuple):
     """`out = alpha * a @ b.T + addend + bias`, with no empty axis.
 
-    Scales are FP32, or for FP4 in blocks of 1x32 they may be packed words. Hopper gets FP4 only as `b`.
-    Except on Hopper, `Unscaled` operands may be batches of matrices, whose products are summed.
+    Scales are FP32, or for FP4 in blocks of 1x32 they may be packed words. In a "summed" product, the `Unscaled`
+    operands are batches of matrices, whose products are added up.
     """
 
     shape: tuple[int, int, int]  # M, N and K. The data of an operand may be padded with zeros along K.
@@ -93,12 +93,12 @@ class Groups(NamedTuple):
     kind: LayoutKind
     layout: View | None
     alignment: int
-    expected_rows: float  # Of an expert, on average. It only picks the tiles.
-    is_guess: bool = False  # There may well be many times more.
+    expected_rows: float  # The mean live rows of an expert. It only picks the tiles.
+    is_guess: bool = False  # Other ranks may send many times `expected_rows`.
     is_capacity: bool = False  # Nobody gave a hint, so `expected_rows` is an expert's share of the buffer.
 
     def segments(self, rows: int, experts: int) -> int:
-        """The runs of rows that a kernel looks at: blocks with "row_experts", else experts."""
+        """How many runs of rows the tile scheduler walks: blocks with "row_experts", else experts."""
         if self.layout is None:
             return experts
         return ceil_div(rows, self.alignment) if self.kind == "row_experts" else self.layout.shape[0]
@@ -112,14 +112,14 @@ class Gating(NamedTuple):
 
 
 class RowOrder(NamedTuple):
-    """Where weights store the rows of their logical matrices, whose first half are gates if any run is not 0.
+    """How Mega MoE's weights permute their rows. In checkpoint order all gate rows come first, then all up rows.
 
-    A run is a power of two: so many gates, then as many ups, in turn. Each half is then a multiple of 128 rows.
-    `gemm.row_order` has the maps for kernels.
+    A run of r interleaves them: r gate rows, r up rows, and so on. Each half is then a multiple of 128 rows.
+    `gemm.device.row_order` has the maps for kernels.
     """
 
-    data_run: int = 0  # 0 or 8.
-    scale_run: int = 0  # In rows of data: 0, 8 for scales by row, or 128 for blocks of 128 rows that alternate.
+    data_run: int = 0  # Of the data's rows: 0 or 8.
+    scale_run: int = 0  # Of the scales, counted in rows of data: 0, 8 for scales by row, or 128 for blocks of 128 rows that alternate.
     shuffles_scales: bool = False  # For scales by row: after that, row `32j + i` of each 128 lies at `4i + j`.
 
 
@@ -137,7 +137,7 @@ class GroupedProblem(NamedTuple):
     sources: View | None = None  # Contiguous int32 [M]: live row r is row `sources[r]` of `a`, of any height.
     gating: Gating | None = None
     addend: View | None = None  # Like `out`, and may be it. Only with "counts".
-    order: RowOrder = CHECKPOINT_ORDER  # Of `b`. On Hopper, interleaved matrices have K last and no gaps between them.
+    order: RowOrder = CHECKPOINT_ORDER  # Of the rows of `b`. Interleaved matrices are K-major.
 
     @property
     def scale_depth(self) -> int:

@@ -51,12 +51,12 @@ def pad_to_vectors(x: torch.Tensor, axis: int = -1) -> torch.Tensor:
 
 
 def quantize_rows(x: torch.Tensor, block: tuple[int, int] = TOKEN_BLOCK) -> Quantized:
-    """For a sum along the last axis."""
+    """Quantise in blocks of 1x128, for a product that sums along the last axis."""
     return quantize(pad_to_vectors(x), block)
 
 
 def quantize_columns(x: torch.Tensor, block: tuple[int, int] = TOKEN_BLOCK) -> Quantized:
-    """For a sum along the last axis but one. The kernel transposes as it reads."""
+    """Quantise for a product that sums along the rows. The kernel transposes as it reads."""
     return quantize(pad_to_vectors(x, -2).mT, block)
 
 

@@ -28,7 +28,7 @@ class _Scaled(NamedTuple):
     scales: torch.Tensor
     block: tuple[int, ...]
     start: int = 0
-    order: RowOrder = RowOrder()  # Only of a product's right side.
+    order: RowOrder = RowOrder()  # Only weights are stored out of order.
 
     @classmethod
     def of(cls, factor: Factor, data: torch.Tensor, scales: torch.Tensor | None) -> "_Scaled":
@@ -212,7 +212,7 @@ def store(out: torch.Tensor, *terms: torch.Tensor | None) -> None:
 
 
 def _stored_rows(count: int, run: int, shuffles: bool, device: torch.device) -> torch.Tensor:
-    """Where each logical row lies."""
+    """The stored index of each logical row."""
     places = torch.arange(count, device=device)
     if shuffles:
         places = places.view(-1, 32, 4).transpose(1, 2).flatten()

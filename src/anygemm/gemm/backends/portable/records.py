@@ -41,7 +41,7 @@ class Side(NamedTuple):
     def of(
         cls, operand: Factor, is_weight: bool, sources: View | None = None, order: RowOrder = CHECKPOINT_ORDER
     ) -> "Side":
-        """Only a weight's row count is compiled for, or a contiguous axis's: a change of M must cost no kernel."""
+        """Specialise on the row count only for weights and MN-major operands, so that a new M needs no new kernel."""
         (rows, k), data = operand.data.shape[-2:], Matrices.vectorised(operand.data)
         block: tuple[int, ...]
         if isinstance(operand, Unscaled):
@@ -74,7 +74,7 @@ class Run(NamedTuple):
 
     expert: Any
     first: Any
-    end: Any  # Of the live ones.
+    end: Any  # After the last live row.
 
 
 class Span(NamedTuple):
@@ -84,29 +84,29 @@ class Span(NamedTuple):
     end: Any
     start: Any
     scale_start: Any
-    length: Any  # Of each matrix's rows, in a flat or a summed product.
+    length: Any  # K of each matrix, in a flat or a summed product.
 
 
 @dataclass(frozen=True)
 class Mode:
     """The main loop's compile-time switches."""
 
-    depth: int  # Of one step.
-    fine_scales: bool
-    ragged_k: bool  # Every step is masked.
-    peels: bool  # Only a last, partial step is. A mask that can end anywhere keeps loads from being vectors.
-    left_shares_scale: bool  # All rows of a tile.
+    depth: int  # BLOCK_K.
+    fine_scales: bool  # Scale blocks are shorter than an MMA's K.
+    ragged_k: bool  # K is no multiple of BLOCK_K, and every step is masked.
+    peels: bool  # Only a peeled last step is masked, as a mask that can end anywhere prevents vector loads.
+    left_shares_scale: bool  # All rows of a tile have the same scale.
     right_shares_scale: bool
     left_transposed: bool
     right_transposed: bool
-    widens: bool  # Triton's interpreter cannot multiply BF16.
-    slabs: int
+    widens: bool  # Multiply in FP32: Triton's interpreter cannot multiply BF16.
+    slabs: int  # As in `PortableConfig`.
     stages: int
-    flat: bool = False  # As in `Depths`.
+    flat: bool = False  # Each K group is a matrix of its own.
     summed: bool = False  # K runs through a batch of matrices, each rounded up to whole steps.
     left_fp4: bool = False
     right_fp4: bool = False
-    folded_slabs: int = 0  # If any, the left operand is FP4 and takes its scales ahead of the tensor cores.
+    folded_slabs: int = 0  # If any, the left operand is FP4 and is scaled before the MMA, in this many slabs of rows.
 
     @classmethod
     def of(cls, tiling: PortableConfig, a: Factor, b: Factor, scale_depth: int, device: Device) -> "Mode":

@@ -9,7 +9,7 @@ from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH
 
 MAX_SPLITS = 16
 BF16_DEPTH = 64  # As many bytes as the deepest step in FP8.
-_BLOCKS_PER_SM = 2  # What their registers allow.
+_BLOCKS_PER_SM = 2  # As many CTAs as an SM's registers hold.
 
 
 class PortableConfig(NamedTuple):
@@ -17,13 +17,13 @@ class PortableConfig(NamedTuple):
     columns: int
     warps: int = 4
     stages: int = 4
-    swapped: bool = False  # The weights are the accumulator's rows.
-    splits: int = 1
-    slabs: int = 0  # If any, a first kernel decodes the operand of the rows to FP16, and a tile has this many.
+    swapped: bool = False  # Swap-AB: the weights are the MMA's M side, which suits few tokens.
+    splits: int = 1  # Split-K.
+    slabs: int = 0  # If not 0, a first kernel decodes the left operand to FP16, and a tile has this many slabs of rows.
 
     def __str__(self) -> str:
-        sides = f"{self.columns}x{self.rows} tiles, transposed" if self.swapped else f"{self.rows}x{self.columns} tiles"
-        return f"{sides}, {self.stages} stages" + (f", K split {self.splits} ways" if self.splits > 1 else "")
+        sides = f"{self.columns}x{self.rows} tiles, swap-AB" if self.swapped else f"{self.rows}x{self.columns} tiles"
+        return f"{sides}, {self.stages} stages" + (f", split-K {self.splits}" if self.splits > 1 else "")
 
     def tiles(self, m: int, n: int) -> int:
         rows, columns = (n, m) if self.swapped else (m, n)
@@ -101,7 +101,7 @@ def choose_k_grouped_tiling(
 
 
 def _as_dense(rows: float, experts: int, n: int) -> tuple[int, int]:
-    """The M of a fuller expert, and the N of all busy ones."""
+    """A dense problem with as many tiles: M is a fuller expert's rows, and N spans all experts that have rows."""
     return math.ceil(1.3 * rows), n * math.ceil(experts * min(rows, 1))
 
 
@@ -132,7 +132,7 @@ def _splits(tiles: int, k: int, device: Device) -> int:
 
 
 def _without_fp8(m: int, n: int, k: int, device: Device) -> PortableConfig:
-    """16-bit MMA is slow enough for two extra kernels to pay: one decodes ahead, one sums a split that evens waves."""
+    """16-bit MMA is slow enough for two extra kernels to pay: one decodes an operand first, and one reduces a split-K."""
 
     def widened_bytes(tiling: PortableConfig) -> int:
         return 2 * (n if tiling.swapped else m) * k if tiling.slabs else 0

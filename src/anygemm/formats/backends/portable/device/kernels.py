@@ -1,4 +1,4 @@
-"""Plain Triton kernels that pass once over a batch of matrices, a ROWS x COLUMNS tile at a time."""
+"""Plain Triton kernels that quantise, dequantise or copy a batch of matrices, a ROWS x COLUMNS tile at a time."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The main loops for FP4. Both operands are loaded several codes to an integer, and so share a permuted K."""
+"""The main loops for FP4. Each load holds several codes, so both operands see K in the same permuted order."""
 
 import triton
 import triton.language as tl
@@ -8,8 +8,8 @@ from anygemm.gemm.backends.portable.records import Run, Side, Span
 from anygemm.primitives.fp4 import decode_fp4, expand_fp8_quads, expand_quads, fold_factor
 from anygemm.primitives.fp8 import split_pairs, to_mma_operand
 
-_BLOCK = tl.constexpr(32)  # Values of an MX scale.
-_WORD = tl.constexpr(128)  # Values of a word of scales.
+_BLOCK = tl.constexpr(32)  # Values along K that share an MX scale.
+_WORD = tl.constexpr(128)  # Values along K that a word of four MX scales covers.
 
 
 @triton.jit
@@ -24,7 +24,7 @@ def multiply_fp4(
     MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
-    """A scale that cannot be folded spoils its whole row of the tile, which is then computed again."""
+    """Try folding the scales into the weights. One that is too large makes its row infinite, and the tile is redone."""
     if MODE.folded_slabs:
         total = _multiply_folded(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
         # One token's NaN must not change how the others are summed.
@@ -48,7 +48,7 @@ def _multiply_folded(
     MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
-    """Weights take their scales in BF16, so tensor cores sum a whole block of the tokens.
+    """Weights are scaled as they are decoded to BF16, so the MMAs can sum 128 of K before the tokens' scales apply.
 
     A tall tile is summed in two slabs of rows, as the partial sums of both would not fit the registers.
     """
@@ -83,7 +83,7 @@ def _multiply_folded(
 def _fold_factors(
     side: Side, run: Run, rows: tl.tensor, k: tl.tensor, end: tl.tensor, MASKED: tl.constexpr
 ) -> tl.tensor:
-    """One for each quad of a step, made from a load alone: with an `arange`, Triton expands through shared memory."""
+    """The BF16 factor of every four codes. It is a broadcast load, as an `arange` would go through shared memory."""
     ROWS: tl.constexpr = rows.shape[0]
     BLOCKS: tl.constexpr = _WORD // _BLOCK
     blocks = tl.arange(0, BLOCKS)[None, :]

@@ -1,4 +1,4 @@
-"""The GEMMs in plain Triton: each places tiles for the one main loop, and stores them."""
+"""The GEMMs in plain Triton: each is a tile scheduler and an epilogue around the main loop of `loops`."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ from anygemm.primitives.matrices import address
 from anygemm.primitives.tile_order import banded
 from anygemm.runtime.kernels import Matrices
 
-_SEGMENTS = tl.constexpr(128)  # That a block looks at together.
+_SEGMENTS = tl.constexpr(128)  # Row segments or K groups that the tile scheduler reads at once.
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def portable_gemm(
     MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Each run of `split_depth` along K goes to its own matrix of the batch `out`."""
+    """With split-K, each `split_depth` of K is written to its own matrix of the batch `out`."""
     wait_for_previous_grid(ARCH)
     down, across = tl.cdiv(left.rows, ROWS), tl.cdiv(right.rows, COLUMNS)
     splits = (k - 1) // split_depth + 1
@@ -108,7 +108,7 @@ def portable_grouped_gemm(
     MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Blocks take the live tiles in turn. Each counts them for itself, so dead rows cost no block."""
+    """A persistent kernel. Each CTA counts the live tiles from the layout, so dead rows cost no tile."""
     wait_for_previous_grid(ARCH)
     index = tl.program_id(0)
     for start in range(0, layout.segments, _SEGMENTS):
@@ -154,7 +154,7 @@ def portable_k_grouped_gemm(
     MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Each tile finds its group's run of K for itself. GRAIN divides the alignment, so that loads can be vectors."""
+    """Each tile sums the earlier groups' sizes to find its range of K. GRAIN divides the alignment, so that loads can be vectors."""
     wait_for_previous_grid(ARCH)
     down, across = tl.cdiv(left.rows, ROWS), tl.cdiv(right.rows, COLUMNS)
     for index in range(tl.program_id(0), layout.groups * down * across, tl.num_programs(0)):

@@ -1,4 +1,4 @@
-"""Turn a prenorm GEMM into launches. Hopper runs the same kernel."""
+"""Turn a prenorm GEMM into launches."""
 
 import torch
 
@@ -65,7 +65,7 @@ def _launch(plan: Plan, a: View, b: View, d: View, squares: View) -> None:
         grid=plan.grid(tiles),
         warps=tiling.warps,
         stages=tiling.stages,
-        summary=str(tiling) + (f", K split {splits} ways" if splits > 1 else ""),
+        summary=str(tiling) + (f", split-K {splits}" if splits > 1 else ""),
     )
     plan.launch(call)
 
