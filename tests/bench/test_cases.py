@@ -1,5 +1,4 @@
 import sys
-import types
 
 import pytest
 import torch
@@ -7,13 +6,14 @@ import torch
 import anygemm
 from anygemm import compat
 from anygemm.bench import warmup
+from anygemm.bench.case import peak_bytes
 from anygemm.bench.dense import Dense
-from anygemm.bench.host_time import HostTime
+from anygemm.bench.key_cache import StoreKeys
 from anygemm.bench.libraries import Library, why_no_deepgemm
 from anygemm.bench.limits import measure_limits
-from anygemm.bench.quantization import Quantization
-from anygemm.bench.timing import MIN_CALLS, ROTATED_BYTES, ROUNDS, default_device, rotation
+from anygemm.bench.timing import MIN_CALLS, ROTATED_BYTES, default_device, rotation
 from benchmarks.cold_sweep import ColdSweep
+from stand_in_peer import install_dense_peer
 
 CPU = torch.device("cpu")
 OURS, PEER, BF16 = Library("anygemm"), Library("deepgemm"), Library("bf16")
@@ -21,24 +21,12 @@ OURS, PEER, BF16 = Library("anygemm"), Library("deepgemm"), Library("bf16")
 
 @pytest.fixture
 def peer(monkeypatch):
-    """A stand-in for DeepGEMM that computes correctly and notes how it is called."""
-    module = types.ModuleType("deep_gemm")
-    module.calls, module.pdl = [], []
-
-    def fp8_gemm_nt(a, b, d, **options):
-        module.calls.append((a, b, d, options))
-        anygemm.linear(a, b, out=d)
-
-    module.fp8_gemm_nt, module.set_pdl, module.__file__ = fp8_gemm_nt, module.pdl.append, __file__
-    monkeypatch.setitem(sys.modules, "deep_gemm", module)
-    return module
+    return install_dense_peer(monkeypatch)
 
 
-@pytest.mark.parametrize("case", [Dense(64, 2048, 1024), Quantization(600, 1024, (1, 128))], ids=repr)
-def test_a_case_gives_each_library_a_checked_time(case):
-    libraries = [library for library in (OURS, BF16) if case.admits(library)]
-    results = case.measure(libraries, default_device())
-    assert [results[library].problem for library in libraries] == [None] * len(libraries)
+def test_a_case_gives_each_library_a_checked_time():
+    results = Dense(64, 2048, 1024).measure([OURS, BF16], default_device())
+    assert [result.problem for result in results.values()] == [None, None]
     assert all(result.time > 0 for result in results.values())
     assert results[OURS].plan
 
@@ -61,35 +49,20 @@ def test_a_refusal_costs_only_that_library_its_time(peer):
     assert results[OURS].time
 
 
-@pytest.mark.parametrize("case", [Dense(8, 256, 256), HostTime(8, 256, 256, burst=1)], ids=repr)
-def test_an_unwritten_row_is_caught_although_a_peer_wrote_it(case, peer, monkeypatch):
+def test_an_unwritten_row_is_caught_although_a_peer_wrote_it(peer, monkeypatch):
     def skip_last_row(a, b, d, **options):
         anygemm.linear((a[0][:-1], a[1][:-1]), b, out=d[:-1])
 
     monkeypatch.setattr(compat, "fp8_gemm_nt", skip_last_row)
-    results = case.measure([PEER, OURS], CPU)
+    results = Dense(8, 256, 256).measure([PEER, OURS], CPU)
     assert results[PEER].time
     assert results[OURS].time is None
     assert "wrong result" in results[OURS].problem
 
 
-def test_host_time_never_repeats_an_address(peer):
-    results = HostTime(4, 256, 256, burst=2).measure([OURS, PEER], CPU)
-    assert all(result.time for result in results.values())
-    timed = peer.calls[:-1]  # The last call repeats one, to check its result.
-    assert len(timed) == 1 + 2 * ROUNDS
-    assert len({tensor.data_ptr() for a, b, d, _ in timed for tensor in (*a, *b, d)}) == 5 * len(timed)
-
-
-def test_a_cold_sweep_runs_in_a_process_of_its_own():
-    result = ColdSweep(8, 256, 256).measure([OURS], CPU)[OURS]
-    assert (result.problem, result.kernels_compiled) == (None, 0)
-    assert result.time > 0
-
-
 def test_warming_up_is_not_repeated(tmp_path, monkeypatch):
     monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path))
-    cases = [Dense(4, 128, 128), Quantization(4, 128, (1, 128)), ColdSweep(8, 128, 128)]
+    cases = [Dense(4, 128, 128), StoreKeys(1, 64), ColdSweep(8, 128, 128)]
     jobs = warmup.pending_jobs(cases, [OURS, BF16], CPU)
     assert [(job.case, job.library) for job in jobs] == [(case, OURS) for case in cases[:2]]
     assert len(list(warmup.run_jobs(jobs, 1, CPU))) == 2
@@ -99,7 +72,7 @@ def test_warming_up_is_not_repeated(tmp_path, monkeypatch):
 
 def test_the_peers_markers_lie_in_its_cache(peer, tmp_path, monkeypatch):
     monkeypatch.setenv("DG_JIT_CACHE_DIR", str(tmp_path))
-    (job,) = warmup.pending_jobs([Dense(4, 128, 128), Quantization(4, 128, (1, 128))], [PEER], CPU)
+    (job,) = warmup.pending_jobs([Dense(4, 128, 128), StoreKeys(1, 64)], [PEER], CPU)
     assert job.marker.is_relative_to(tmp_path)
 
 
@@ -128,3 +101,8 @@ def test_the_limit_uses_fp8_on_hopper():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs an SM90 GPU")
     assert measure_limits(default_device()).precision == "FP8"
+
+
+@pytest.mark.gpu
+def test_memory_that_a_call_frees_again_is_counted():
+    assert peak_bytes(lambda: torch.empty(4096, dtype=torch.uint8, device="cuda"), default_device()) == 4096

@@ -10,7 +10,6 @@ from anygemm.bench.families import FAMILIES
 from anygemm.bench.grouped import Grouped
 from anygemm.bench.libraries import Library
 from anygemm.bench.moe import Moe
-from anygemm.bench.moe_steps import Activate, Permute, Unpermute
 from anygemm.bench.random_data import uniform_routing
 from anygemm.bench.report import Limits
 from anygemm.bench.timing import default_device
@@ -19,7 +18,6 @@ from groups import KINDS
 CPU = torch.device("cpu")
 OURS, PEER = Library("anygemm"), Library("deepgemm")
 LAYER = Moe(12, 8, 5, 3, 256, 128)
-STEPS = [Permute(9, 4, 2, 256), *(Activate(9, 4, 2, 128, kind) for kind in KINDS), Unpermute(9, 4, 2, 256)]
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +44,7 @@ def peer(monkeypatch):
     return module
 
 
-@pytest.mark.parametrize("case", [*(Grouped(kind, 3, 10, 128, 256) for kind in KINDS), LAYER, *STEPS], ids=repr)
+@pytest.mark.parametrize("case", [*(Grouped(kind, 3, 10, 128, 256) for kind in KINDS), LAYER], ids=repr)
 def test_a_case_warms_up_and_gives_each_library_a_checked_time(case, peer):
     libraries = [library for library in (OURS, PEER) if case.admits(library)]
     for library in libraries:
@@ -88,26 +86,10 @@ def test_an_unwritten_row_is_caught_outside_the_sample(monkeypatch):
     assert "wrong result" in Grouped("counts", 8, 4, 16, 128).measure([OURS], CPU)[OURS].problem
 
 
-@pytest.mark.parametrize(
-    ("case", "operation", "spoil"),
-    [
-        (LAYER, "moe", lambda y: y.mul_(1.08)),
-        (STEPS[0], "permute", lambda permuted: permuted.x.scales[0].mul_(2)),
-        (STEPS[0], "permute", lambda permuted: permuted.slot_rows.copy_(permuted.slot_rows.flip(1))),
-        (STEPS[3], "activate", lambda pair: pair.scales.mul_(1.08)),
-        (STEPS[4], "unpermute", lambda y: y.mul_(1.02)),
-    ],
-)
-def test_a_wrong_layer_or_step_is_caught(case, operation, spoil, monkeypatch):
-    right = getattr(anygemm, operation)
-
-    def wrong(*arguments, **options):
-        result = right(*arguments, **options)
-        spoil(result)
-        return result
-
-    monkeypatch.setattr(anygemm, operation, wrong)
-    assert "wrong result" in case.measure([OURS], CPU)[OURS].problem
+def test_a_wrong_layer_is_caught(monkeypatch):
+    right = anygemm.moe
+    monkeypatch.setattr(anygemm, "moe", lambda *arguments, **options: right(*arguments, **options).mul_(1.08))
+    assert "wrong result" in LAYER.measure([OURS], CPU)[OURS].problem
 
 
 def test_the_limit_counts_live_rows_and_experts_that_have_some():

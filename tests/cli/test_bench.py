@@ -77,7 +77,7 @@ def test_a_chart_shows_the_named_families(run, saved, tmp_path):
         ("", "need a GPU"),
         ("dense-large", "need a GPU"),
         ("dense", "be one of dense-large"),
-        ("--shape 4x4x4 --seed 1", "`random`, which is not named"),
+        ("replay", "sparse-attention, got 'replay'"),
         ("--shape 4x4", "MxNxK"),
         ("--shape 0x4x4", "MxNxK"),
         ("--shape 4x4x9999999999", "MxNxK"),

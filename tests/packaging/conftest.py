@@ -71,7 +71,8 @@ def source(tmp_path_factory):
     for tool in ("build", "hatchling", "pip"):
         pytest.importorskip(tool)
     copy = tmp_path_factory.mktemp("source")
-    shutil.copytree(ROOT / "src", copy / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for folder in ("src", "benchmarks"):  # The wheel must leave the second out.
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for path in [ROOT / "pyproject.toml", *ROOT.glob("*.md")]:
         shutil.copy(path, copy)
     return copy

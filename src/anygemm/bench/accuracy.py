@@ -9,7 +9,7 @@ import anygemm
 
 
 def dequantized(pair: Sequence[torch.Tensor]) -> torch.Tensor:
-    """In plain PyTorch, so that no kernel vouches for itself."""
+    """Dequantise in plain PyTorch, so that no kernel is checked against itself."""
     with anygemm.override(backend="reference"):
         return anygemm.dequantize((pair[0], pair[1]))
 
@@ -34,7 +34,7 @@ def sample(count: int, at_most: int) -> list[int]:
 
 
 def take_rows(tensors: Iterable[torch.Tensor], rows: torch.Tensor) -> list[torch.Tensor]:
-    """Rows are counted through all the leading axes."""
+    """Index each tensor by `rows`, with all its leading axes flattened into one."""
     return [as_integers(tensor).flatten(0, -2)[rows].view(tensor.dtype) for tensor in tensors]
 
 
@@ -53,7 +53,7 @@ class ExpectedProduct:
         self.allowed.clamp_(min=torch.finfo(torch.float32).tiny)
 
     def worst_error(self, outputs: Iterable[torch.Tensor]) -> float:
-        """As a multiple of the element's allowance: up to 1 is right."""
+        """The largest error, as a multiple of its element's tolerance: up to 1 is right."""
         return worst_of((out - self.exact).abs_().div_(self.allowed) for out in outputs)
 
 
@@ -84,7 +84,7 @@ class ExpectedLayer:
         self.spread = squares.sqrt_().clamp_(min=1e-30)
 
     def worst_error(self, outputs: Iterable[torch.Tensor]) -> float:
-        """Each element is held to 20% of its terms' spread, and each token to 5% in the root mean square."""
+        """An element may be off by 20% of the 2-norm of its terms, and a token by 5% in the root mean square."""
         errors = [(out - self.exact).abs_().div_(self.spread) for out in outputs]
         return worst_of(part for error in errors for part in (error / 0.2, error.square().mean(1).sqrt() / 0.05))
 

@@ -17,21 +17,21 @@ from anygemm.bench.report import Result, summarize
 from anygemm.bench.timing import Call, Replay, is_captured, race, rotation
 from anygemm.core.integers import ceil_div
 
-_PEER_SLACK = 8  # A peer has only to show that it did the work; one in BF16 rounds its inputs too.
+_PEER_SLACK = 8  # Multiplies the error allowed to a peer, which has only to show that it did the work.
 _OUTPUT_BYTES = 1 << 30  # Each call has its own output, up to this total.
 
 
 class Work(NamedTuple):
-    operations: int
-    least_bytes: int
-    is_bf16: bool = False
+    operations: int  # Floating-point, on live rows only.
+    least_bytes: int  # Each live input read once, and each output written once.
+    is_bf16: bool = False  # The limit uses the BF16 rate of the tensor cores, not the FP8 one.
 
 
 class Case(abc.ABC):
-    """One row of a table. Subclasses are frozen dataclasses, as they travel to other processes."""
+    """One row of a table. Subclasses are frozen dataclasses, as they are pickled for worker processes."""
 
     peers: ClassVar[tuple[str, ...]] = ()  # The kinds of peer that can run it.
-    warms_up: ClassVar[bool] = True
+    warms_up: ClassVar[bool] = True  # Whether its kernels are compiled beforehand. Not so if it times a cold start.
 
     @property
     @abc.abstractmethod
@@ -39,12 +39,12 @@ class Case(abc.ABC):
 
     @property
     def work(self) -> Work | None:
-        """What the hardware limit is reckoned from, where there is one."""
+        """The operations and bytes that give the hardware limit, if the case has one."""
         return None
 
     @property
     def grown_from(self) -> str | None:
-        """The label of a smaller case, to whose time and memory this one's are compared."""
+        """The label of a smaller case that this one is compared with, in time and memory."""
         return None
 
     @abc.abstractmethod
@@ -59,7 +59,7 @@ class Case(abc.ABC):
 
 
 class SoloCase(Case):
-    """A call with no peer, which is held to the hardware limit alone."""
+    """A call with no peer, which is compared with the hardware limit only."""
 
     @abc.abstractmethod
     def operands(self, device: torch.device) -> list[torch.Tensor]: ...
@@ -85,18 +85,19 @@ class SoloCase(Case):
 
 
 class Trial(NamedTuple):
-    """One library's part in a race."""
+    """The calls that one library makes for a case, and the check of their results."""
 
     calls: Sequence[Call]
-    check: Callable[[Call], float]  # Spoils the outputs, runs the given replay, and returns the worst error.
+    check: Callable[[Call], float]  # Overwrites the outputs, runs the given replay, and returns the worst error.
 
 
 def kept_outputs(output_bytes: int, calls: int) -> int:
+    """How many of the calls get an output of their own."""
     return min(calls, ceil_div(_OUTPUT_BYTES, output_bytes))
 
 
 def output_rotation(first: torch.Tensor, calls: int) -> list[torch.Tensor]:
-    """Outputs for the calls of a graph to take in turn."""
+    """The outputs that the calls of a graph rotate over."""
     return [first, *(torch.empty_like(first) for _ in range(kept_outputs(first.nbytes, calls) - 1))]
 
 
@@ -145,7 +146,7 @@ def allocating_trial(
 def race_trials(
     libraries: Sequence[Library], prepare: Callable[[Library], Trial], device: torch.device
 ) -> dict[Library, Result]:
-    """Time the libraries in turn, then check the very graphs that were timed."""
+    """Time the libraries alternately, then check the results of the same graphs that were timed."""
     results: dict[Library, Result] = {}
     trials, replays = {}, {}
     for library in libraries:
@@ -165,7 +166,7 @@ def race_trials(
 
 @contextlib.contextmanager
 def failure_recorded(results: dict[Library, Result], library: Library) -> Iterator[None]:
-    """One library's refusal must not cost the others their times."""
+    """Record an error as this library's result, so that the others are still timed."""
     try:
         yield
     except Exception as error:  # noqa: BLE001 - a peer may raise anything.
@@ -173,6 +174,7 @@ def failure_recorded(results: dict[Library, Result], library: Library) -> Iterat
 
 
 def judge(library: Library, worst_error: float) -> str | None:
+    """What is wrong with a result, or None. The error is a multiple of an element's tolerance."""
     if worst_error <= (1 if library.is_ours else _PEER_SLACK):
         return None
     return f"wrong result, with an element off by {worst_error:.3g} times its allowance"

@@ -1,27 +1,22 @@
-"""The families of cases. A new family is a `Case` subclass and an entry in `FAMILIES`."""
+"""The families of `anygemm bench`. A new family is a `Case` subclass and an entry in `FAMILIES`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from anygemm.bench import attention, prenorm, scaling
+from anygemm.bench import attention, prenorm
 from anygemm.bench.bf16 import DenseBf16, GroupedBf16
 from anygemm.bench.case import Case
 from anygemm.bench.dense import Dense
 from anygemm.bench.fp4 import MaskedFp4
 from anygemm.bench.grouped import Grouped
-from anygemm.bench.host_time import HostTime
 from anygemm.bench.indexer import Paged, Prefill
-from anygemm.bench.key_cache import GatherKeys, StoreKeys
 from anygemm.bench.moe import Moe
-from anygemm.bench.moe_group import MoeInGroup
-from anygemm.bench.moe_steps import Activate, Permute, Unpermute
-from anygemm.bench.quantization import Quantization
-from anygemm.bench.random_shapes import draw_cases
 from anygemm.bench.weight_gradients import KGrouped, WeightGradient
 from anygemm.core.errors import AnygemmError, bad_argument
 
+# N x K of DeepSeek-V3's dense layers. The other shapes are in the order of their case's fields.
 _WEIGHTS = ((2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
 _CONTIGUOUS = (
     (4, 8192, 6144, 7168),
@@ -38,7 +33,7 @@ _MASKED = (
     (6, 20, 4096, 4096),
     (64, 4, 1536, 2048),
 )
-_LAYERS = (
+MOE_LAYERS = (
     (8, 128, 128, 8, 2048, 768),
     (128, 128, 128, 8, 2048, 768),
     (4096, 128, 128, 8, 2048, 768),
@@ -75,48 +70,30 @@ FAMILIES: dict[str, list[Case]] = {
     "bf16-masked": [GroupedBf16("counts", *shape) for shape in _MASKED],
     "bf16-k-grouped": [KGrouped(8, 4096, 7168, 4096, is_bf16=True)],
     "prenorm": prenorm.CASES,
-    "moe": [Moe(*shape) for shape in _LAYERS],
-    "moe-group": [MoeInGroup(*shape) for shape in _LAYERS],
-    "moe-steps": [
-        Permute(4096, 256, 8, 7168),
-        *(Activate(4096, 256, 8, 2048, kind) for kind in ("row_experts", "ends", "counts")),
-        Unpermute(4096, 256, 8, 7168),
-    ],
+    "moe": [Moe(*shape) for shape in MOE_LAYERS],
     "prefill": [Prefill(*shape) for shape in _PREFILL],
     "paged": [Paged(*shape) for shape in _PAGED],
     "prefill-topk": [Prefill(*shape, top_k=_TOP_K) for shape in _PREFILL],
     "paged-topk": [Paged(*shape, top_k=_TOP_K) for shape in _PAGED],
-    "key-cache": [StoreKeys(1, 8192), StoreKeys(16, 16384), GatherKeys(1, 65536), GatherKeys(64, 8192)],
     "sparse-attention": attention.CASES,
-    "quantize": [
-        *(Quantization(rows, columns, (1, 128)) for rows, columns in ((4096, 7168), (16384, 2048), (16384, 7168))),
-        *(Quantization(rows, columns, (128, 128)) for rows, columns in ((4096, 7168), (24576, 1536), (7168, 16384))),
-    ],
-    "host-time": [HostTime(32, 4096, 7168), HostTime(4096, 4096, 7168)],
-    "random": draw_cases(seed=0),
-    "scaling": scaling.CASES,
 }
-ONLY_WHEN_NAMED = ("random", "scaling")  # They take minutes, or need much memory.
 
 
 def select_cases(
-    names: Sequence[str], shapes: Sequence[str], device: torch.device, seed: int | None = None
+    families: Mapping[str, list[Case]], names: Sequence[str], shapes: Sequence[str], device: torch.device
 ) -> dict[str, list[Case]]:
-    """The named families and the user's shapes; with neither, the usual families."""
+    """The named families and the user's shapes; with neither, every family."""
     for name in names:
-        if name not in FAMILIES:
-            raise bad_argument("bench", "each family", f"be one of {', '.join(FAMILIES)}", repr(name))
-    if seed is not None and "random" not in names:
-        raise AnygemmError("bench: --seed draws the shapes of the family `random`, which is not named")
+        if name not in families:
+            raise bad_argument("bench", "each family", f"be one of {', '.join(families)}", repr(name))
     own: list[Case] = list(dict.fromkeys(map(parse_shape, shapes)))
     if not names and not own:
-        names = [name for name in FAMILIES if name not in ONLY_WHEN_NAMED]
+        names = list(families)
     if names and device.type != "cuda":
         raise AnygemmError(
             "bench: the families need a GPU, and torch finds none. "
             "Time the CPU with --shape 64x512x1024, or show a saved report with --from FILE."
         )
-    families = FAMILIES if seed is None else FAMILIES | {"random": draw_cases(seed)}
     return {name: families[name] for name in names} | ({"shapes": own} if own else {})
 
 

@@ -66,10 +66,10 @@ class Grouped(WritingCase):
 
 
 def row_bytes(k: int) -> int:
-    """Of one quantised row with its scales."""
+    """Bytes of one FP8 row with its scales."""
     return k + 4 * ceil_div(k, 128)
 
 
 def weight_bytes(counts: Sequence[int], n: int, k: int) -> int:
-    """Of the experts that have rows."""
+    """Bytes of the weights and scales of those experts that have rows."""
     return sum(map(bool, counts)) * (n * k + 4 * ceil_div(n, 128) * ceil_div(k, 128))

@@ -20,7 +20,7 @@ from anygemm.core.dtypes import FP8
 
 KEY_BYTES = HEAD_SIZE + 4
 _CHECKED_ROWS = 12
-_PEER_QUERIES = 2  # The most that DeepGEMM takes of one request.
+_PEER_QUERIES = 2  # The most queries that DeepGEMM takes for one request.
 
 Operands = Sequence[torch.Tensor]
 
@@ -34,7 +34,7 @@ class Binding(NamedTuple):
 
 @dataclass(frozen=True)
 class Indexer(Case):
-    top_k: int | None = field(default=None, kw_only=True)  # Go on from the logits to this many indices.
+    top_k: int | None = field(default=None, kw_only=True)  # If given, the call also selects this many indices.
 
     peers = ("deepgemm",)
 
@@ -61,7 +61,7 @@ class Indexer(Case):
         return logits.topk(min(self.top_k or 0, logits.shape[1]), sorted=False).indices
 
     def checker(self, operands: Operands) -> Callable[[Sequence[torch.Tensor]], float]:
-        """What gives the worst error in a sample of a result's rows. It computes nothing before its first call."""
+        """A function from a result to the worst error in a sample of its rows. The reference is computed lazily."""
         lengths = self.lengths
         expected = functools.cache(lambda row: self.expected(operands, row, lengths[row]))
 

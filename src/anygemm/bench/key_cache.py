@@ -1,4 +1,4 @@
-"""Storing and gathering the indexer's keys as benchmark cases. They are held to the memory bandwidth."""
+"""Storing and gathering the indexer's keys as cases, which the self-test of `anygemm doctor` runs."""
 
 import itertools
 import math
@@ -24,7 +24,7 @@ class CacheCase(SoloCase):
         return varied_counts(self.requests, self.mean_context)
 
     def error_in(self, keys: Sequence[torch.Tensor], cache: torch.Tensor, page_table: torch.Tensor) -> float:
-        """0 if the cache holds just these packed keys for the requests."""
+        """0 if the requests' pages hold exactly these keys, and otherwise infinity."""
         held = [keys_of_pages(cache, *request) for request in zip(page_table, self.contexts, strict=True)]
         return 0 if same_bits(keys, [torch.cat(parts) for parts in zip(*held, strict=True)]) else math.inf
 

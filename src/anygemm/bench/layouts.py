@@ -16,7 +16,11 @@ _CHECKED_ROWS = 256
 
 
 class Layout:
-    """Buffers are sized as engines size them: no dead block by row, the worst case by ends, a capacity by counts."""
+    """The rows of each expert, in a buffer that is sized as engines size it.
+
+    "row_experts" gets only the blocks that have live rows, "ends" the worst case for its number of tokens, and
+    "counts" a fixed capacity for each expert.
+    """
 
     def __init__(self, kind: LayoutKind, counts: Sequence[int], mean: float) -> None:
         self.kind, self.counts = kind, counts
@@ -53,7 +57,7 @@ class Layout:
 
 
 class ExpectedGroups:
-    """A grouped product: some rows of a few experts are held to their values, and every live row must be written."""
+    """A grouped product: some rows of a few experts are checked by value, and every live row must be written."""
 
     def __init__(self, layout: Layout, a: Sequence[torch.Tensor], b: Sequence[torch.Tensor]) -> None:
         device = a[0].device

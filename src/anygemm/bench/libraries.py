@@ -20,7 +20,7 @@ PEERS = {
     "cublaslt": "cuBLASLt",
     "bf16": "torch BF16",
     "fp32": "torch FP32 scores",
-    "local": "local layer",
+    "local": "local layer",  # Our MoE layer with no `ExpertGroup`.
 }
 
 

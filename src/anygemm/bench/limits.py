@@ -35,7 +35,7 @@ def _best_rate(products: Sequence[Call], device: torch.device) -> float:
 
 
 def _bytes_a_second(device: torch.device) -> float:
-    """The better of a read and a copy."""
+    """The memory bandwidth: the higher of a read's and a copy's."""
     memory = torch.rand(_TRAFFIC_BYTES // 4, device=device)
     source, destination = memory.chunk(2)
     copy = functools.partial(destination.copy_, source)

@@ -22,7 +22,7 @@ _CHECKED_TOKENS = 8  # Each costs the dequantisation of its experts.
 
 @dataclass(frozen=True)
 class Moe(Case):
-    """The local experts are the first ones."""
+    """From BF16 tokens to their weighted sum, under uniform routing. The local experts are the first ones."""
 
     tokens: int
     experts: int
@@ -75,12 +75,12 @@ class Moe(Case):
         return sample(self.tokens, _CHECKED_TOKENS)
 
     def expected(self, operands: Sequence[torch.Tensor]) -> ExpectedLayer:
-        """For `checked_tokens`."""
+        """The expected result of `checked_tokens` only."""
         x, ids, weights = (operands[index][self.checked_tokens] for index in (0, 5, 6))
         return ExpectedLayer(x, operands[1:3], operands[3:5], ids.masked_fill(ids >= self.local_experts, -1), weights)
 
     def worst_error(self, operands: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> float:
-        """A few tokens are held to their values, and every token must be written."""
+        """A few tokens are checked by value, and every token must be written."""
         if any(out.isnan().any() for out in outputs):
             return math.inf
         return self.expected(operands).worst_error(out[self.checked_tokens] for out in outputs)

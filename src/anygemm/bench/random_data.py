@@ -15,7 +15,8 @@ from anygemm.formats.records import FP8_MAX, MX_BLOCK
 HEAD_SIZE = 128
 PAGE_SIZE = 64
 
-# Quantised normal values reach the maximum at about four deviations. Uniform bytes would draw another power.
+# Quantised normal values reach the maximum at about four deviations. Uniform random bytes would make the GPU
+# draw a different amount of power, and so run at a different clock.
 _DEVIATION = FP8_MAX / 4
 _CHUNK_ELEMENTS = 1 << 26  # Bounds the BF16 temporary.
 
@@ -27,7 +28,7 @@ def random_activations(shape: Sequence[int], generator: torch.Generator) -> Quan
 
 
 def random_weights(experts: int, n: int, k: int, generator: torch.Generator) -> Quantized:
-    """In blocks of 128x128. Products with values of about 1 are about 1, where activations are not linear."""
+    """In blocks of 128x128, scaled so that products are about 1, where an activation function is not linear."""
     scales = _random_scales((experts, ceil_div(n, 128), ceil_div(k, 128)), k**-0.5, generator)
     return Quantized(_random_fp8((experts, n, k), generator), scales)
 
@@ -55,7 +56,7 @@ def random_keys(count: int, generator: torch.Generator) -> Quantized:
 
 
 def random_pages(lengths: Sequence[int], generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
-    """A cache with just the pages that requests of these lengths need, and a table that deals them out shuffled."""
+    """A cache with just the pages that requests of these lengths need, and a page table in shuffled order."""
     counts = [ceil_div(length, PAGE_SIZE) for length in lengths]
     pages = sum(counts)
     parts = [part.view(torch.uint8).view(pages, -1) for part in random_keys(pages * PAGE_SIZE, generator)]
@@ -86,7 +87,7 @@ def routed_counts(tokens: int, experts: int, top_k: int) -> list[int]:
 
 
 def varied_counts(experts: int, mean: int) -> list[int]:
-    """Each within 30% of the mean."""
+    """Counts that are each within 30% of the mean."""
     factors = 0.7 + 0.6 * torch.rand(experts, generator=torch.Generator().manual_seed(0))
     return (factors * mean).round().int().tolist()
 

@@ -20,16 +20,16 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Result:
-    """One library on one case."""
+    """One library on one case. `microseconds` is the median time of a call, or the whole time of a cold start."""
 
     microseconds: float | None = None
     problem: str | None = None  # Why it did not run or, beside a time, how its result was wrong.
     plan: str | None = None  # Our back end, kernels and tiles.
     kernels_compiled: int | None = None
-    peak_bytes: int | None = None  # Of the scratch memory and results that our call allocates.
-    restart_microseconds: float | None = None  # Of a warm-up that finds its cache full.
-    gpu_microseconds: float | None = None  # Of the kernels that such a warm-up launches.
-    kernels_compiled_in_serving: int | None = None
+    peak_bytes: int | None = None  # The scratch memory and results that our call allocates.
+    restart_microseconds: float | None = None  # An engine's warm-up, with its kernels already in the cache.
+    gpu_microseconds: float | None = None  # The GPU time of that warm-up alone.
+    kernels_compiled_in_serving: int | None = None  # After that warm-up.
 
     @property
     def time(self) -> float | None:
@@ -42,7 +42,7 @@ class Row:
     case: str
     results: dict[str, Result]  # By library name.
     limit_microseconds: float | None = None
-    grown_from: str | None = None  # The case that this one is a larger form of.
+    grown_from: str | None = None  # The label of the smaller case that this one is compared with.
 
     def ratio(self, ours: str, peer: str | None) -> float | None:
         """The peer's time over ours. With no peer, the hardware limit's: our share of it."""
@@ -66,12 +66,12 @@ class Family:
 
 @dataclass(frozen=True)
 class Limits:
-    """Rates measured on the card."""
+    """Rates measured on the card. They leave out the 2 us or so that any launch costs."""
 
     precision: str
     operations_a_second: float
     bytes_a_second: float
-    bf16_operations_a_second: float | None = None  # Where `precision` is another.
+    bf16_operations_a_second: float | None = None  # None where `precision` is BF16 already.
 
     def microseconds(self, operations: int, least_bytes: int, is_bf16: bool = False) -> float:
         rate = (self.bf16_operations_a_second if is_bf16 else None) or self.operations_a_second
@@ -122,7 +122,7 @@ def summarize(error: BaseException) -> str:
 
 
 def installed_version(*distributions: str) -> str:
-    """Of the first that is installed, without importing it."""
+    """The version of the first one that is installed, found without importing it."""
     for name in distributions:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             return importlib.metadata.version(name)

@@ -1,4 +1,4 @@
-"""One benchmark run: who takes part, and the measurement of each case."""
+"""One benchmark run: the libraries in it, and the measurement of each case."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""The timer: CUDA graphs over rotating inputs, replayed in turn. For example, to compare two functions:
+"""The timer: CUDA graphs over rotating inputs, replayed alternately. For example, to compare two functions:
 
 sets = rotation([x, w])
 time_calls({f.__name__: [partial(f, *inputs) for inputs in sets] for f in (old, new)})
@@ -21,9 +21,9 @@ ROUNDS = 9
 CPU_ROUNDS = 3
 MIN_CALLS = 4
 ROTATED_BYTES = 200_000_000  # Several times any L2 cache.
-MAX_SETS = 1024  # Inputs under 200 kB would need an endless graph.
-REST_SECONDS = 0.002
-_HEAD_START_CYCLES = 300_000
+MAX_SETS = 1024  # Bounds the graph where the inputs are under 200 kB.
+REST_SECONDS = 0.002  # Before each replay, so that the clock of one does not depend on the power drawn by the last.
+_HEAD_START_CYCLES = 300_000  # About 0.15 ms.
 
 Call = Callable[[], object]
 Key = TypeVar("Key", bound=Hashable)
@@ -49,7 +49,7 @@ def rotation(tensors: Sequence[torch.Tensor]) -> list[Sequence[torch.Tensor]]:
         return [tensors]
     count = min(ceil_div(ROTATED_BYTES, sum(tensor.nbytes for tensor in tensors)), MAX_SETS)
     sets = [tensors, *([t.new_empty_strided(t.shape, t.stride()).copy_(t) for t in tensors] for _ in range(count - 1))]
-    return sets * ceil_div(MIN_CALLS, count)  # Whole turns, so that no replay starts on the set just read.
+    return sets * ceil_div(MIN_CALLS, count)  # Whole rotations, so that no replay starts on the set just read.
 
 
 class Replay:
@@ -78,7 +78,7 @@ class Replay:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda.synchronize()
         time.sleep(REST_SECONDS)
-        torch.cuda._sleep(_HEAD_START_CYCLES)  # Hides the host's launch of the graph.
+        torch.cuda._sleep(_HEAD_START_CYCLES)  # Keeps the GPU busy while the host launches the graph.
         start.record()
         self.run()
         end.record()
@@ -87,7 +87,7 @@ class Replay:
 
 
 def race(replays: Mapping[Key, Replay]) -> dict[Key, float]:
-    """Median microseconds a call. Taking turns spreads clock drift evenly."""
+    """Median microseconds a call. Alternating between the replays spreads clock drift evenly."""
     rounds = ROUNDS if any(replay.graph is not None for replay in replays.values()) else CPU_ROUNDS
     times = [{key: replay.microseconds_a_call() for key, replay in replays.items()} for _ in range(rounds)]
     return {key: statistics.median(turn[key] for turn in times) for key in replays}

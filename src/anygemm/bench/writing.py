@@ -1,4 +1,4 @@
-"""The method of a product that writes into an output, or adds to it, and whose libraries all take the same inputs."""
+"""The base class of products that write or add to a given output, and take the same inputs in every library."""
 
 import abc
 import functools
@@ -12,7 +12,7 @@ from anygemm.bench.libraries import Library
 from anygemm.bench.report import Result
 from anygemm.bench.timing import Call, rotation
 
-_HELD = 3.0  # What an output holds before the replay that is checked adds to it.
+_INITIAL_VALUE = 3.0  # What an output holds before the checked replay adds to it.
 
 
 class Expected(Protocol):
@@ -59,14 +59,16 @@ def _accumulating_trial(
     worst_error: Callable[[Sequence[torch.Tensor]], float],
 ) -> Trial:
     for out in outputs:
-        out.fill_(_HELD)
+        out.fill_(_INITIAL_VALUE)
 
     def check(replay: Call) -> float:
         for out in outputs:
-            out.fill_(_HELD)
+            out.fill_(_INITIAL_VALUE)
         replay()
         for index, out in enumerate(outputs):
-            out.sub_(_HELD).div_(len(sets[index :: len(outputs)]))  # Each of those calls added the same product.
+            out.sub_(_INITIAL_VALUE).div_(
+                len(sets[index :: len(outputs)])
+            )  # Each of those calls added the same product.
         return worst_error(outputs)
 
     return Trial([bind(inputs, outputs[index % len(outputs)]) for index, inputs in enumerate(sets)], check)

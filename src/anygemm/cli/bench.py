@@ -10,7 +10,7 @@ from typer import Argument, Option
 from anygemm.bench import warmup
 from anygemm.bench.case import Case
 from anygemm.bench.chart import chart_format, draw_chart
-from anygemm.bench.families import FAMILIES, ONLY_WHEN_NAMED, select_cases
+from anygemm.bench.families import FAMILIES, select_cases
 from anygemm.bench.libraries import PEERS, our_variants, peer_kinds
 from anygemm.bench.report import Family, Report, read_report
 from anygemm.bench.runner import Run
@@ -20,36 +20,63 @@ from anygemm.cli.tables import print_family, print_heading
 from anygemm.cli.terminal import progress_bar, tracked
 from anygemm.core.errors import AnygemmError, bad_argument
 
-_FAMILY_HELP = f"Any of {', '.join(FAMILIES)}. By default, all but {', '.join(ONLY_WHEN_NAMED)}."
+_FAMILY_HELP = f"Any of {', '.join(FAMILIES)}. By default, all."
 _PEER_HELP = f"Any of {', '.join(PEERS)}, or none. Repeatable. By default, all that are installed."
 _BACKEND_HELP = "Time this back end of ours: auto, hopper, portable or reference. Repeatable."
 _ARCH_HELP = "Time our code for an older GPU (80, 86 or 89), beside any --backend. Repeatable."
 
+# Named, so that a command with other families can take the same options.
+Shapes = Annotated[list[str] | None, Option(metavar="MxNxK", help="Time this dense GEMM. Repeatable.")]
+Peers = Annotated[list[str] | None, Option(metavar="NAME", help=_PEER_HELP)]
+Backends = Annotated[list[str] | None, Option(metavar="NAME", help=_BACKEND_HELP)]
+Architectures = Annotated[list[int] | None, Option(metavar="SM", help=_ARCH_HELP)]
+DependentLaunch = Annotated[bool, Option("--pdl", help="Turn dependent launch on, for anygemm and DeepGEMM.")]
+WarmUp = Annotated[bool, Option(help="Compile uncached kernels in parallel processes first.")]
+JsonFile = Annotated[Path | None, Option(metavar="FILE", help="Save the report.")]
+ChartFile = Annotated[Path | None, Option(metavar="FILE", help="Draw the ratios, as .svg or .png.")]
+SavedReport = Annotated[Path | None, Option("--from", metavar="FILE", help="Show a saved report; time nothing.")]
+
 
 def bench(
     families: Annotated[list[str] | None, Argument(metavar="FAMILY", help=_FAMILY_HELP)] = None,
-    shape: Annotated[list[str] | None, Option(metavar="MxNxK", help="Time this dense GEMM. Repeatable.")] = None,
-    seed: Annotated[int | None, Option(min=0, metavar="N", help="Draw other shapes for `random`. Default: 0.")] = None,
-    peer: Annotated[list[str] | None, Option(metavar="NAME", help=_PEER_HELP)] = None,
-    backend: Annotated[list[str] | None, Option(metavar="NAME", help=_BACKEND_HELP)] = None,
-    arch: Annotated[list[int] | None, Option(metavar="SM", help=_ARCH_HELP)] = None,
-    pdl: Annotated[bool, Option("--pdl", help="Turn dependent launch on, for anygemm and DeepGEMM.")] = False,
-    warm_up: Annotated[bool, Option(help="Compile uncached kernels in parallel processes first.")] = True,
-    json: Annotated[Path | None, Option(metavar="FILE", help="Save the report.")] = None,
-    chart: Annotated[Path | None, Option(metavar="FILE", help="Draw the ratios, as .svg or .png.")] = None,
-    saved: Annotated[Path | None, Option("--from", metavar="FILE", help="Show a saved report; time nothing.")] = None,
+    shape: Shapes = None,
+    peer: Peers = None,
+    backend: Backends = None,
+    arch: Architectures = None,
+    pdl: DependentLaunch = False,
+    warm_up: WarmUp = True,
+    json: JsonFile = None,
+    chart: ChartFile = None,
+    saved: SavedReport = None,
 ) -> None:
     """Time anygemm beside whichever peers are installed."""
+    run_benchmark(FAMILIES, families, shape, peer, backend, arch, pdl, warm_up, json, chart, saved)
+
+
+def run_benchmark(
+    known: Mapping[str, list[Case]],
+    families: Sequence[str] | None,
+    shape: Shapes,
+    peer: Peers,
+    backend: Backends,
+    arch: Architectures,
+    pdl: bool,
+    warm_up: bool,
+    json: Path | None,
+    chart: Path | None,
+    saved: Path | None,
+) -> None:
+    """`bench`, where `families` are picked from `known`."""
     image_format = chart_format(chart) if chart else ""
     _check_files(json, chart, saved)
     if saved:
-        if shape or peer or backend or arch or pdl or seed is not None:
+        if shape or peer or backend or arch or pdl:
             raise AnygemmError("bench: --from times nothing, so it takes only families, --json and --chart")
         report = _show_saved(saved, families or [])
     else:
         device = default_device()
         ours, peers = our_variants(backend or [], arch or [], pdl, device), peer_kinds(peer or [])
-        cases = select_cases(families or [], shape or [], device, seed)
+        cases = select_cases(known, families or [], shape or [], device)
         run = Run(cases, ours, peers, device)
         if chart and not run.report.peers:
             reasons = "".join(f"; {name} is left out: {why}" for name, why in run.report.absent_peers.items())

@@ -21,14 +21,14 @@ def print_heading(report: Report) -> None:
 
 
 def print_family(report: Report, family: Family) -> None:
-    """One table for each of our variants. Among the yardsticks, None is the hardware limit."""
-    yardsticks: list[str | None] = [peer for peer in report.peers if any(peer in row.results for row in family.rows)]
+    """One table for each of our variants. A baseline is a peer's name, or None for the hardware limit."""
+    baselines: list[str | None] = [peer for peer in report.peers if any(peer in row.results for row in family.rows)]
     if any(row.limit_microseconds for row in family.rows):
-        yardsticks.append(None)
+        baselines.append(None)
     for ours in report.ours:
         say()
-        console.print(_table(family, ours, yardsticks))
-        ranked_by = [yardstick for yardstick in yardsticks if family.ratios(ours, yardstick)]
+        console.print(_table(family, ours, baselines))
+        ranked_by = [baseline for baseline in baselines if family.ratios(ours, baseline)]
         if ranked_by and len(family.rows) > 1:
             case, ratio = min(family.ratios(ours, ranked_by[0]).items(), key=lambda item: item[1])
             say(f"Slowest: {case}, at {_format_ratio(ratio, ranked_by[0])} of {ranked_by[0] or 'the limit'}")
@@ -47,37 +47,37 @@ def _print_growth(family: Family, ours: str) -> None:
             say(f"{row.case}: {grown.time / usual.time:.1f} times the usual time{memory}")
 
 
-def _table(family: Family, ours: str, yardsticks: list[str | None]) -> Table:
+def _table(family: Family, ours: str, baselines: list[str | None]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(family.name, overflow="fold")
-    for heading in (ours, *(yardstick or "of limit" for yardstick in yardsticks)):
+    for heading in (ours, *(baseline or "of limit" for baseline in baselines)):
         table.add_column(heading, justify="right", overflow="fold")
     for row in family.rows:
         result = row.results.get(ours, Result())
         time = format_time(result.time) if result.time else _why_blank(result, "failed")
-        table.add_row(row.case, time, *(_ratio_cell(row, ours, yardstick) for yardstick in yardsticks))
-    if yardsticks and len(family.rows) > 1:
-        means = [_mean_cell(family, ours, yardstick) for yardstick in yardsticks]
+        table.add_row(row.case, time, *(_ratio_cell(row, ours, baseline) for baseline in baselines))
+    if baselines and len(family.rows) > 1:
+        means = [_mean_cell(family, ours, baseline) for baseline in baselines]
         table.add_row("geometric mean", "", *means, style="bold")
     return table
 
 
-def _ratio_cell(row: Row, ours: str, yardstick: str | None) -> str:
-    if ratio := row.ratio(ours, yardstick):
-        return _format_ratio(ratio, yardstick)
-    return _why_blank(row.results.get(yardstick or "", Result()), "refused")
+def _ratio_cell(row: Row, ours: str, baseline: str | None) -> str:
+    if ratio := row.ratio(ours, baseline):
+        return _format_ratio(ratio, baseline)
+    return _why_blank(row.results.get(baseline or "", Result()), "refused")
 
 
-def _mean_cell(family: Family, ours: str, yardstick: str | None) -> str:
-    mean, counted = family.mean(ours, yardstick), len(family.ratios(ours, yardstick))
+def _mean_cell(family: Family, ours: str, baseline: str | None) -> str:
+    mean, counted = family.mean(ours, baseline), len(family.ratios(ours, baseline))
     if mean is None:
         return "-"
     coverage = f"({counted} of {len(family.rows)}) " if counted < len(family.rows) else ""
-    return coverage + _format_ratio(mean, yardstick)
+    return coverage + _format_ratio(mean, baseline)
 
 
-def _format_ratio(ratio: float, yardstick: str | None) -> str:
-    return f"{ratio:.2f}" if yardstick else f"{ratio:.0%}"
+def _format_ratio(ratio: float, baseline: str | None) -> str:
+    return f"{ratio:.2f}" if baseline else f"{ratio:.0%}"
 
 
 def _why_blank(result: Result, did_not_run: str) -> str:

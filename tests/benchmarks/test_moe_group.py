@@ -3,8 +3,8 @@
 import torch.distributed as dist
 
 from anygemm.bench.libraries import Library
-from anygemm.bench.moe_group import MoeInGroup
 from anygemm.bench.timing import default_device
+from benchmarks.moe_group import MoeInGroup
 
 
 def test_both_layers_are_timed_and_right():

@@ -18,7 +18,7 @@ from anygemm.bench.timing import Call, rotation
 
 @dataclass(frozen=True)
 class MoeInGroup(Moe):
-    """The group has the local experts, so the other ids are dead in it too."""
+    """The group holds only the local experts, so it skips the other ids as the local layer does."""
 
     capacity: int = 8192
 

@@ -1,22 +1,18 @@
 """The families `random` and `scaling`."""
 
-import pytest
 import torch
 
-from anygemm.bench import random_shapes, scaling
-from anygemm.bench.case import peak_bytes
 from anygemm.bench.dense import Dense
-from anygemm.bench.families import FAMILIES, select_cases
 from anygemm.bench.libraries import Library
 from anygemm.bench.report import Family, Result, Row
 from anygemm.bench.runner import Run
 from anygemm.cli.tables import print_family
-
-GPU = torch.device("cuda")
+from benchmarks import random_shapes, scaling
+from benchmarks.families import all_families
 
 
 def test_a_seed_gives_its_own_forty_shapes():
-    first, again, other = (select_cases(["random"], [], GPU, seed)["random"] for seed in (None, 0, 1))
+    first, again, other = (all_families(*seed)["random"] for seed in ((), (0,), (1,)))
     assert first == again != other
     assert len({case.label for case in first}) == len({case.label for case in other}) == 40
 
@@ -31,9 +27,9 @@ def test_the_shapes_span_decoding_and_prefill_in_each_layout():
 
 
 def test_each_larger_case_does_about_ten_times_the_work():
-    cases = {case.label: case for case in FAMILIES["scaling"]}
+    cases = {case.label: case for case in scaling.CASES}
     growths = [case.work.operations / cases[case.grown_from].work.operations for case in cases.values() if case.usual]
-    assert len(growths) == len(FAMILIES["scaling"]) / 2
+    assert len(growths) == len(scaling.CASES) / 2
     assert all(9 < growth < 11 for growth in growths)
 
 
@@ -49,8 +45,3 @@ def test_growth_is_shown_beside_the_usual_case(capsys):
     ]
     print_family(run.report, Family("scaling", rows))
     assert "large: 9.5 times the usual time; allocates 0.0 MB, then 2.5 MB" in capsys.readouterr().out
-
-
-@pytest.mark.gpu
-def test_memory_that_a_call_frees_again_is_counted():
-    assert peak_bytes(lambda: torch.empty(4096, dtype=torch.uint8, device=GPU), GPU) == 4096

@@ -64,7 +64,7 @@ def draw_cases(seed: int) -> list[Case]:
 
 
 def _rows(generator: random.Random) -> int:
-    """Each octave is as likely as any other, or decoding would hardly be drawn."""
+    """Uniform in the logarithm, or the small sizes of decoding would hardly be drawn."""
     return round(math.pow(_MAX_ROWS, generator.random()))
 
 

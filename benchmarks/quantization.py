@@ -1,4 +1,4 @@
-"""Quantisation as a benchmark case. It is held to the memory bandwidth, and needs no peer."""
+"""Quantisation as a benchmark case. It has no peer, and memory bandwidth bounds it."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The public steps of a MoE layer as benchmark cases. They are held to the memory bandwidth, and need no peer."""
+"""The public steps of a MoE layer as benchmark cases. They have no peer, and memory bandwidth bounds them."""
 
 import math
 from collections.abc import Sequence

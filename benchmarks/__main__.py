@@ -1,0 +1,3 @@
+from benchmarks.command import app
+
+app(prog_name="python -m benchmarks")
