@@ -10,7 +10,7 @@ import anygemm
 from anygemm import compat
 from anygemm.compat.mega import functions
 from anygemm.experts.layer import run_layer
-from anygemm.gemm.backends.hopper.records import Side
+from anygemm.gemm.backends.hopper.arguments import OperandArgs
 from fp4 import fp4_values, random_fp4
 from oracle import FP8, assert_within, exact_values, random_pair, random_values, same_bits
 from orders import in_columns, interleaved, shuffled, words
@@ -205,7 +205,7 @@ def test_hopper_reads_single_words_in_their_shuffled_rows(is_fp4):
     x, routing = empty(9, 128, dtype=torch.bfloat16), (empty(9, 2, dtype=torch.int64), empty(9, 2))
     planned = plan(run_layer, x, w13, w2, *routing, orders=orders)
     arguments = [each for step in planned.steps for each in getattr(step, "arguments", {}).values()]
-    weights = [each for each in arguments if isinstance(each, Side) and each.shuffles_scales is not None]
+    weights = [each for each in arguments if isinstance(each, OperandArgs) and each.shuffles_scales is not None]
     assert (planned.backend, list(planned.slow_paths)) == ("hopper", [])
     assert [side.scale_run for side in weights] == [8, None]
     assert [side.scales.view.dtype for side in weights] == [torch.int32 if is_fp4 else torch.float32] * 2

@@ -5,7 +5,10 @@ import torch
 
 import anygemm
 from anygemm.core import settings
-from anygemm.gemm.backends.hopper import tiling as hopper
+from anygemm.gemm.backends.hopper.heuristics.candidates import kernel_specs
+from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig, ProblemTraits
+from anygemm.gemm.backends.hopper.heuristics.dense import cluster_configs
+from anygemm.gemm.backends.hopper.spec.operands import MXFP4_WEIGHTS
 from anygemm.gemm.backends.portable.tiling import PortableConfig
 from anygemm.runtime.kernels import KernelCall
 from fp4 import FP4, SCALE_FORMS, SPREADS, UE8M0, accepted, fp4_values, random_fp4, stored
@@ -14,7 +17,7 @@ from oracle import FP8, Guarded, assert_plain_product, exact_values, random_pair
 from planning import empty, pair, plan
 
 TOKENS = (1, 128)
-FP4_TILES = list(hopper.fitted_tiles(hopper.Demands(fp4="words")))
+MXFP4_TRAITS = ProblemTraits(MXFP4_WEIGHTS)
 KIMI_K3 = [(6144, 3584), (3584, 3072), (768, 3584), (3584, 384)]  # Whole, and split 8 ways.
 
 
@@ -258,19 +261,19 @@ def test_several_waves_of_experts(device, kind, form, rows, spread):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("tile", FP4_TILES, ids=lambda tile: str(hopper.Tiling(tile)))
-def test_every_hopper_tile_with_every_count_of_tokens(card, tile, kind):
+@pytest.mark.parametrize("spec", kernel_specs(MXFP4_TRAITS), ids=lambda spec: spec.name)
+def test_every_hopper_tile_with_every_count_of_tokens(card, spec, kind):
     for k, sms, alignment in ((128, 0, 128), (896, 3, 16)):
         counts = [8, 0, 1, 9, 17, 25, 33, 41, 48, 49, 129, 193, 256, 257, 700]
-        with settings.scoped(tiling=hopper.Tiling(tile), num_sms=sms):
+        with settings.scoped(tiling=HopperConfig(spec), num_sms=sms):
             check_grouped("cuda", kind, counts, 328, k, "mixed", "words", alignment)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", FP4_TILES, ids=lambda tile: str(hopper.Tiling(tile)))
-def test_every_dense_hopper_tiling(card, tile):
-    for m in (1, 20, 48) if tile.swapped else (150, 600):
-        for tiling in hopper.tilings(tile, m, 328, 2432, hopper.Demands(fp4="words"), card, card.sms):
+@pytest.mark.parametrize("spec", kernel_specs(MXFP4_TRAITS), ids=lambda spec: spec.name)
+def test_every_dense_hopper_tiling(card, spec):
+    for m in (1, 20, 48) if spec.tile.swap_ab else (150, 600):
+        for tiling in cluster_configs(spec, m, 328, 2432, MXFP4_TRAITS, card, card.sms):
             with settings.scoped(tiling=tiling):
                 check_linear("cuda", m, 328, 2432, "mixed", "words")
 

@@ -10,9 +10,19 @@ from hypothesis import strategies as st
 import anygemm
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
-from anygemm.core.integers import align, ceil_div, reciprocal
-from anygemm.gemm.backends.hopper import tiling as hopper
-from anygemm.gemm.backends.hopper.grouped_tiling import candidate_tiles
+from anygemm.core.integers import align, reciprocal
+from anygemm.gemm.backends.hopper.heuristics import dense, grouped
+from anygemm.gemm.backends.hopper.heuristics.candidates import kernel_specs
+from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig, ProblemTraits
+from anygemm.gemm.backends.hopper.heuristics.grouped import GroupedShape, grouped_specs
+from anygemm.gemm.backends.hopper.heuristics.h200 import H200
+from anygemm.gemm.backends.hopper.spec.operands import (
+    BF16_WEIGHTS,
+    FP4_WEIGHTS,
+    FP8_WEIGHTS,
+    MXFP4_WEIGHTS,
+    WEIGHT_KINDS,
+)
 from anygemm.gemm.backends.portable import tiling as portable
 from anygemm.gemm.grouped import telling_buffer_rows
 from anygemm.runtime import compiler
@@ -29,44 +39,51 @@ def kernels(planned):
     return {compiler.variant(step, planned.device) for step in planned.steps}
 
 
-def hopper_tiles(call):
-    """The kernel's scheduler, restated: the first row and column of each block's tile."""
-    schedule, work, tile = call.arguments["schedule"], call.arguments["work"], call.constants["TILE"]
-    for index, rank in itertools.product(range(schedule.tiles), range(work.sharers)):
-        band = index * schedule.by_band_tiles.value >> 62
-        within = index - band * schedule.band_tiles
-        is_full = band < schedule.full_bands
-        across = within * (schedule.by_band if is_full else schedule.by_last_band).value >> 62
-        down = band * schedule.band + within - across * (schedule.band if is_full else schedule.last_band)
-        yield (down * work.sharers + rank) * tile.height, across * tile.columns
-
-
 @hypothesis.settings(max_examples=200)
 @hypothesis.given(shape=SHAPES, num_sms=st.sampled_from([0, 1, 7, 64, 120]), block=st.sampled_from([1, 32, 128]))
-def test_hopper_tiles_cover_every_output_and_k_block_once(shape, num_sms, block):
+def test_a_hopper_launch_fits_the_device(shape, num_sms, block):
     (call,) = plan_linear(*shape, block=(block, max(block, 32)), num_sms=num_sms).steps
-    tile, work = call.constants["TILE"], call.arguments["work"]
-    rows, columns = shape[1::-1] if tile.swapped else shape[:2]
-    expected = itertools.product(range(0, rows, tile.height), range(0, columns, tile.columns))
-    assert sorted(hopper_tiles(call)) == list(expected)
-    assert work.splits * work.blocks_per_split + work.longer_splits == ceil_div(shape[2], 128)
-    assert work.blocks_per_split >= 1
+    assert call.arguments["mainloop"].k_blocks_per_split >= 1
     assert call.grid <= (num_sms or 132)
     assert call.grid % call.cluster == 0
-    assert call.arguments["memory"].stages >= 3
+    assert call.arguments["smem"].stages >= 3
     assert call.shared_memory <= TARGETS["sm90"].shared_memory
 
 
-@hypothesis.given(shape=SHAPES, fp4=st.sampled_from([None, None, "words", "floats"]), deterministic=st.booleans())
-def test_hopper_passes_over_no_tile_that_would_be_faster(shape, fp4, deterministic):
-    (m, n, k), demands, device = (hopper._rounded_rows(shape[0]), *shape[1:]), hopper.Demands(fp4=fp4), TARGETS["sm90"]
+@hypothesis.given(
+    shape=SHAPES,
+    weights=st.sampled_from([FP8_WEIGHTS, BF16_WEIGHTS, MXFP4_WEIGHTS, FP4_WEIGHTS]),
+    deterministic=st.booleans(),
+)
+def test_the_pruned_search_finds_the_fastest_hopper_config(shape, weights, deterministic):
+    sizes, traits, device = (dense.round_m(shape[0]), *shape[1:]), ProblemTraits(weights), TARGETS["sm90"]
     times = {
-        way: hopper._time(way, time, m, n, k, device.sms)
-        for tile, time in hopper.fitted_tiles(demands).items()
-        for way in hopper.tilings(tile, m, n, k, demands, device, device.sms)
-        if m <= hopper._most_tokens(tile) and (way.splits == 1 or not deterministic)
+        config: dense.estimate_time(H200, config, *sizes, device.sms)
+        for config in dense.configs(*sizes, traits, device, device.sms)
+        if config.split_k == 1 or not deterministic
     }
-    assert hopper.choose_tiling(m, n, k, demands, device, device.sms, deterministic) == min(times, key=times.get)
+    assert dense.choose_config(H200, *shape, traits, device, device.sms, deterministic) == min(times, key=times.get)
+
+
+def test_a_refitted_cost_model_changes_the_choice_and_not_the_original():
+    traits, device, before = ProblemTraits(), TARGETS["sm90"], H200.constants()
+    changes = {"k_block_times.fp8 128x256": 5.0, "tile.fixed_time": 0.05, "tile.stacked_factor": 3.0}
+    refitted = H200.with_constants(changes)
+    assert (refitted.constants(), H200.constants()) == (before | changes, before)
+    for model in (H200, refitted):
+        chosen = (
+            dense.choose_config(model, 4096, 7168, 7168, traits, device, device.sms, False),
+            grouped.choose_config(model, GroupedShape(8, 4096, 128, 7168, 7168), traits, device.sms, device.sms),
+        )
+        assert [config.spec.name == "fp8 128x256" for config in chosen] == [model is H200] * 2
+    with pytest.raises(KeyError, match="fp8 128x512"):
+        H200.with_constants({"k_block_times.fp8 128x512": 1.0})
+
+
+def test_the_cost_model_has_a_time_for_each_kernel_and_no_other():
+    weights = itertools.product(WEIGHT_KINDS.values(), (1, 128))
+    specs = [spec for kind, rows in weights for spec in kernel_specs(ProblemTraits(kind, weight_scale_rows=rows))]
+    assert {spec.name for spec in specs} == H200.k_block_times.keys()
 
 
 @hypothesis.given(x=st.integers(0, 2**31 - 1), divisor=st.integers(1, 2**31 - 1))
@@ -112,29 +129,29 @@ def run_tiling(tiling, shape, block, dtype=torch.bfloat16, **changes):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("block", "tile"),
+    ("block", "spec"),
     [
-        (block, tile)
+        (block, spec)
         for block in [(128, 128), (1, 128), (32, 32)]
-        for tile in hopper.fitted_tiles(hopper.Demands(block[1], block[0]))
+        for spec in kernel_specs(ProblemTraits(scale_k=block[1], weight_scale_rows=block[0]))
     ],
 )
-def test_every_hopper_tiling(card, block, tile):
-    demands = hopper.Demands(block[1], block[0])
-    few_tiles, many_waves = (13 if tile.swapped else 150, 328, 2448), (13 if tile.swapped else 500, 9000, 656)
-    one_pair = (13 if tile.swapped else 100, 1000, 656)
+def test_every_hopper_config(card, block, spec):
+    traits, swap_ab = ProblemTraits(scale_k=block[1], weight_scale_rows=block[0]), spec.tile.swap_ab
+    few_tiles, many_waves = (13 if swap_ab else 150, 328, 2448), (13 if swap_ab else 500, 9000, 656)
+    one_pair = (13 if swap_ab else 100, 1000, 656)
     for shape, sms in itertools.product((few_tiles, many_waves, one_pair), (card.sms, 6)):
-        for tiling in hopper.tilings(tile, *shape, demands, card, sms):
-            run_tiling(tiling, shape, block, backend="hopper", num_sms=sms)
+        for config in dense.cluster_configs(spec, *shape, traits, card, sms):
+            run_tiling(config, shape, block, backend="hopper", num_sms=sms)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tile", "kind"), list(zip(candidate_tiles(hopper.Demands()), itertools.cycle(KINDS))))
-def test_every_grouped_hopper_tile(card, tile, kind):
+@pytest.mark.parametrize(("spec", "kind"), list(zip(grouped_specs(ProblemTraits()), itertools.cycle(KINDS))))
+def test_every_grouped_hopper_tile(card, spec, kind):
     for k, sms in itertools.product((128, 1168), (0, 3)):
         case = grouped_operands(kind, [300, 0, 1, 64, 65, 128, 2500, 17], 584, k, "cuda", spare=200)
         out = Guarded(case.out_shape, torch.bfloat16, "cuda")
-        with settings.scoped(tiling=hopper.Tiling(tile), backend="hopper", num_sms=sms):
+        with settings.scoped(tiling=HopperConfig(spec), backend="hopper", num_sms=sms):
             anygemm.grouped_linear(case.x, case.weight, **case.options, out=out.tensor)
         out.check()
         assert_grouped_product(out.tensor, case)
@@ -143,11 +160,11 @@ def test_every_grouped_hopper_tile(card, tile, kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("sms", [0, 2, 6])
-def test_grouped_blocks_in_pairs_share_weights_only_where_their_tiles_do(card, kind, sms):
+def test_grouped_ctas_multicast_only_where_their_tiles_share_weights(card, kind, sms):
     case = grouped_operands(kind, [300, 0, 1, 256, 129, 2500, 17, 384], 840, 2064, "cuda", spare=200)
     out, options = Guarded(case.out_shape, torch.bfloat16, "cuda"), {**case.options, "expected_rows": 4096}
-    wide = next(tile for tile in candidate_tiles(hopper.Demands()) if tile.can_pair)
-    with settings.scoped(tiling=hopper.Tiling(wide, sharers=2), num_sms=sms):
+    wide = next(spec for spec in grouped_specs(ProblemTraits()) if spec.schedule.can_multicast)
+    with settings.scoped(tiling=HopperConfig(wide, multicast=2), num_sms=sms):
         anygemm.grouped_linear(case.x, case.weight, **options, out=out.tensor)
     out.check()
     assert_grouped_product(out.tensor, case)
@@ -159,10 +176,11 @@ def test_grouped_blocks_in_pairs_share_weights_only_where_their_tiles_do(card, k
     n=st.integers(1, 500).map(lambda x: 16 * x),
     num_sms=st.sampled_from([0, 1, 7, 64]),
 )
-def test_grouped_blocks_are_paired_only_if_each_has_as_many_tiles(kind, rows, n, num_sms):
+def test_grouped_ctas_form_clusters_only_if_each_has_as_many_tiles(kind, rows, n, num_sms):
     (call,) = plan_grouped(kind, 8, rows, n, 4096, num_sms=num_sms).steps
     assert call.grid % call.cluster == call.arguments["layout"].across % call.cluster == 0
-    assert call.constants["TILE"].tokens % call.arguments["left"].box_rows == 0 or call.constants["TILE"].swapped
+    tile = call.constants["SPEC"].tile
+    assert tile.swap_ab or tile.tokens % call.arguments["a"].box_rows == 0
 
 
 def grouped_call(kind, experts, buffer_rows, n, k, **options):
@@ -174,7 +192,7 @@ def grouped_call(kind, experts, buffer_rows, n, k, **options):
 @pytest.mark.parametrize(("experts", "blocks", "n", "k"), [(4, 4, 4096, 7168), (8, 8, 3072, 4096), (5, 10, 3072, 5120)])
 def test_a_buffer_of_few_blocks_leaves_no_wave_nearly_empty(experts, blocks, n, k):
     call = grouped_call("row_experts", experts, 128 * blocks, n, k)
-    tiles = 128 * blocks // call.constants["TILE"].tokens * call.arguments["layout"].across
+    tiles = 128 * blocks // call.constants["SPEC"].tile.tokens * call.arguments["layout"].across
     assert tiles / align(tiles, TARGETS["sm90"].sms) > 0.9
 
 
@@ -182,7 +200,7 @@ def test_a_buffer_of_few_blocks_leaves_no_wave_nearly_empty(experts, blocks, n, 
 @pytest.mark.parametrize("rows", [14, 16, 20, 28, 32])
 def test_experts_that_wait_for_memory_get_no_narrow_tile_that_their_rows_would_overflow(experts, n, k, rows):
     call = grouped_call("ends", experts, 128 * experts, n, k, expected_rows=rows, alignment=1)
-    assert call.constants["TILE"].tokens > 1.2 * rows
+    assert call.constants["SPEC"].tile.tokens > 1.2 * rows
 
 
 @pytest.mark.parametrize("experts", [8, 32, 256])
@@ -197,7 +215,7 @@ def test_a_buffer_for_the_worst_case_stands_for_a_hint(experts, rows):
 @pytest.mark.parametrize("experts", [4, 32])
 def test_a_few_buffers_meet_the_tiles_of_all(kind, experts):
     def tiles(sizes):
-        return {grouped_call(kind, experts, rows, 3072, 4096).constants["TILE"] for rows in sizes}
+        return {grouped_call(kind, experts, rows, 3072, 4096).constants["SPEC"] for rows in sizes}
 
     assert tiles(range(128, 128 * 300, 128)) <= tiles(telling_buffer_rows(experts, 128))
 

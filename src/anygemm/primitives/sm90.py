@@ -292,7 +292,7 @@ def prefetch_tensor_map(MAP: gl.constexpr) -> None:
 
 @gluon.jit
 def copy_tensor_map_to_smem(draft: gl.tensor, MAP: gl.constexpr) -> None:
-    """The warp copies a tensor map to 128 aligned bytes of shared memory, where `replace_tensor_map_field` can change it."""
+    """The warp copies a tensor map to 128 aligned bytes of shared memory, where its fields can be replaced."""
     TEXT: gl.constexpr = ".reg .b32 word; ld.b32 word, [$2]; st.shared.b32 [$1], word;"
     execute(TEXT, ",r,l", (draft + 4 * lane(), tensor_map_address(MAP) + 4 * lane()))
     sync_warp()

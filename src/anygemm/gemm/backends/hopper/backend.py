@@ -4,7 +4,8 @@ from anygemm.core.dtypes import FP4, FP8
 from anygemm.formats.operands import Operand
 from anygemm.formats.records import Format
 from anygemm.gemm.backend import GemmBackend, Needs, Product
-from anygemm.gemm.backends.hopper import dense, grouped, grouped_tiling, k_grouped
+from anygemm.gemm.backends.hopper import dense, grouped, k_grouped
+from anygemm.gemm.backends.hopper.heuristics.grouped import gathering_pays
 from anygemm.gemm.problem import Factor, Groups
 from anygemm.runtime.plan import Plan, Refusal
 
@@ -24,7 +25,7 @@ class Hopper(GemmBackend):
         if product.a.element == FP4:
             reason = f"{product.a_name} is FP4, which the Hopper kernel takes only as weights"
             return Refusal(reason, "Quantise it to FP8")
-        if product.gaps and product.out and not dense.stores_gaps(product.gaps, product.out):
+        if product.gaps and product.out and not dense.can_store_gaps(product.gaps, product.out):
             return Refusal(
                 f"the Hopper kernel cannot store heads split as {tuple(product.gaps)} in this result",
                 "Make the outer parts multiples of 64 and the gap one of 8, and align the result's rows to 16 bytes",
@@ -32,7 +33,7 @@ class Hopper(GemmBackend):
         return None
 
     def needs(self, a: Format, b: Format) -> Needs:
-        """TMA fills the end of a row with zeros by itself."""
+        """K needs no padding, as TMA fills the end of a row with zeros."""
         return Needs(k_multiple=1, abutting_experts=True, gathers_vectors=True)
 
     def fuses_gating(self, plan: Plan, a_block: int, b: Factor, groups: Groups) -> bool:
@@ -40,4 +41,4 @@ class Hopper(GemmBackend):
 
     def gathers(self, b: Factor, groups: Groups) -> bool:
         """The warps that gather are those that copy scales, so BF16 has none."""
-        return isinstance(b, Operand) and grouped_tiling.gathering_pays(groups.expected_rows, b.shape[1])
+        return isinstance(b, Operand) and gathering_pays(groups.expected_rows, b.shape[1])

@@ -1,75 +1,95 @@
-"""Turn a dense problem and its tiling into a launch of the Hopper kernel."""
+"""Turn a dense problem into a launch of the Hopper kernel."""
 
 from anygemm.core.integers import ceil_div, reciprocal
 from anygemm.core.views import View
 from anygemm.gemm.backends.hopper import launch
-from anygemm.gemm.backends.hopper.records import BAND_ROWS, DenseSchedule, Side, Tile, Work
-from anygemm.gemm.backends.hopper.tiling import Tiling, choose_tiling, lay_out_memory
+from anygemm.gemm.backends.hopper.arguments import DenseScheduleArgs, MainloopArgs, OperandArgs
+from anygemm.gemm.backends.hopper.heuristics import cost_model_for
+from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig
+from anygemm.gemm.backends.hopper.heuristics.dense import choose_config
+from anygemm.gemm.backends.hopper.heuristics.stages import lay_out_smem
+from anygemm.gemm.backends.hopper.spec.kernel import KernelSpec
+from anygemm.gemm.backends.hopper.spec.schedule import BAND_ROWS
 from anygemm.gemm.problem import Factor, Gaps, Problem
 from anygemm.runtime.kernels import Hinted, Long, Pointer, TensorMap
 from anygemm.runtime.plan import Plan
 
 
-def stores_gaps(gaps: Gaps, out: View) -> bool:
-    """The kernel moves whole strips of its TMA stores."""
-    return launch.staged_size(out) > 0 and gaps.left % 64 == gaps.right % 64 == gaps.middle % 8 == 0
+def can_store_gaps(gaps: Gaps, out: View) -> bool:
+    """The kernel makes gaps by moving whole TMA stores, which are up to 64 columns wide."""
+    return launch.tma_store_itemsize(out) > 0 and gaps.left % 64 == gaps.right % 64 == gaps.middle % 8 == 0
 
 
 def plan_gemm(plan: Plan, problem: Problem) -> None:
-    (m, n, k), a, b, out, addend, bias, alpha, gaps = problem
-    is_crowded = addend is not None and (bias is not None or alpha is not None)
-    loads_terms = bias is not None or (addend is not None and not launch.adds_in_l2(out, addend))
-    can_swap = gaps is None and not (b.is_fp4 and plan.settings.deterministic)
-    demands = launch.demands(a, b, launch.staged_size(out), is_crowded, can_swap, loads_terms)
-    tiling = plan.settings.tiling
-    if not isinstance(tiling, Tiling):
-        tiling = choose_tiling(m, n, k, demands, plan.device, plan.sms, plan.settings.deterministic)
-    tile, splits, sharers = tiling
-    left, right = (b, a) if tile.swapped else (a, b)
-    rows, columns = (n, m) if tile.swapped else (m, n)
-    down, across = tiling.extent(m, n)
-    memory, shared_memory = lay_out_memory(tiling, demands, plan.device.shared_memory)
-    staged = demands.staged_size > 0 and not tile.swapped
-    output, epilogue = launch.output(out, tile, staged, addend, bias, alpha, gaps)
+    (m, n, k), tokens, weights, out, addend, bias, alpha, gaps = problem
+    device, deterministic = plan.device, plan.settings.deterministic
+    traits = launch.problem_traits(
+        tokens,
+        weights,
+        launch.tma_store_itemsize(out),
+        heavy_epilogue=addend is not None and (bias is not None or alpha is not None),
+        epilogue_loads=bias is not None or (addend is not None and not launch.adds_by_tma(out, addend)),
+        allow_swap_ab=gaps is None,
+        deterministic=deterministic,
+    )
+    config = plan.settings.tiling
+    if not isinstance(config, HopperConfig):
+        config = choose_config(cost_model_for(device), m, n, k, traits, device, plan.sms, deterministic)
+    spec, split_k, multicast = config
+    tile, expands = spec.tile, spec.operands.weights.needs_expansion
+    rows, columns = (n, m) if tile.swap_ab else (m, n)
+    m_tiles, n_tiles = config.cluster_tiles(m, n)
+    smem, smem_bytes = lay_out_smem(spec, split_k, traits.tma_store_itemsize, device.shared_memory)
+    by_tma = traits.tma_store_itemsize > 0 and not tile.swap_ab
+    output, epilogue = launch.output_args(out, spec, by_tma, addend, bias, alpha, gaps)
 
-    # TMA fills rows past the end slowly, and the stale rows that a shorter box leaves are never stored.
-    right_box = min(tile.columns, columns) if sharers == 1 else tile.columns // 2
-    left_side = launch.side("left_map", left, min(tile.height, rows), read_once=across == 1)
-    right_side = launch.side("right_map", right, right_box, read_once=down == 1)
-    # Prefetching loses where blocks share their weights, or where the previous kernel may still be running.
+    # TMA zero-fills rows past the end slowly, so no box is higher than its matrix. The stale rows are never stored.
+    a_rows, b_rows = min(tile.block_m, rows), min(tile.block_n, columns) if multicast == 1 else tile.block_n // 2
+    # Prefetching loses where several CTAs read the same weights, or where the previous kernel may still be running.
     prefetches = m <= tile.tokens and not plan.settings.pdl
+    if tile.swap_ab:
+        a = _with_prefetch(launch.weight_args(weights, spec, a_rows, n_tiles == 1), weights, spec, prefetches)
+        b = launch.operand_args("b_map", tokens, b_rows, read_once=m_tiles == 1)
+    else:
+        a = _with_tail_map(launch.operand_args("a_map", tokens, a_rows, read_once=n_tiles == 1), rows, spec)
+        b = _with_prefetch(launch.weight_args(weights, spec, b_rows, m_tiles == 1), weights, spec, prefetches)
+
+    k_blocks = divmod(ceil_div(k, spec.mainloop.block_k), split_k)
     arguments = {
-        "left": _prefetched(left_side, b, prefetches) if tile.swapped else _with_last_map(left_side, rows, tile),
-        "right": right_side if tile.swapped else _prefetched(right_side, b, prefetches),
+        "a": a,
+        "b": b,
         "output": output,
-        "schedule": _schedule(rows, columns, down, across, min(down, BAND_ROWS // (tile.height * sharers))),
-        "work": Work(k, splits, *divmod(ceil_div(k, tile.depth), splits), Hinted(1) if tile.fp4 else sharers),
-        "memory": memory,
+        "schedule": _schedule(rows, columns, m_tiles, n_tiles, min(m_tiles, BAND_ROWS // (tile.block_m * multicast))),
+        "mainloop": MainloopArgs(k, split_k, *k_blocks, Hinted(1) if expands else multicast),
+        "smem": smem,
     }
-    cluster = splits * sharers
-    clusters = down * across if splits > 1 else min(down * across, plan.sms // cluster)  # A split has one tile.
-    summary = f"{tiling}, {memory.stages} stages, {'TMA' if staged else 'direct'} stores"
-    options = {"grid": clusters * cluster, "cluster": cluster, "shared_memory": shared_memory, "summary": summary}
-    plan.launch(launch.kernel_call("hopper_dense_gemm", arguments, epilogue, tile, **options))
+    cluster = split_k * multicast
+    # A split-K cluster can reduce only once, so it gets a single tile. Otherwise the CTAs are persistent.
+    clusters = m_tiles * n_tiles if split_k > 1 else min(m_tiles * n_tiles, plan.sms // cluster)
+    summary = f"{config}, {smem.stages} stages, {'TMA' if by_tma else 'direct'} stores"
+    options = {"grid": clusters * cluster, "cluster": cluster, "shared_memory": smem_bytes, "summary": summary}
+    plan.launch(launch.kernel_call("hopper_dense_gemm", arguments, epilogue, spec, **options))
 
 
-def _prefetched(side: Side, weights: Factor, is_on: bool) -> Side:
-    """On or off, it is the same kernel."""
-    if weights.is_fp4 or launch.is_transposed(weights):
-        return side
+def _with_prefetch(args: OperandArgs, weights: Factor, spec: KernelSpec, is_on: bool) -> OperandArgs:
+    """The switch is a run-time value, so that it costs no second kernel."""
+    if spec.operands.weights.needs_expansion or launch.is_mn_major(weights):
+        return args
     data = weights.data.as_bytes()
-    return side._replace(early_data=Pointer(data, hinted=False), early_stride=Long(data.strides[0] if is_on else 0))
+    stride = Long(data.strides[0] if is_on else 0)
+    return args._replace(prefetch_data=Pointer(data, hinted=False), prefetch_stride=stride)
 
 
-def _with_last_map(side: Side, rows: int, tile: Tile) -> Side:
-    if tile.left_transposed:
-        return side
-    last_rows = rows % side.box_rows or side.box_rows
-    last = TensorMap("last_map", side.map.view, (last_rows, side.map.box[1]), is_used=last_rows < side.box_rows)
-    return side._replace(last_map=last, last_rows=last_rows)
+def _with_tail_map(args: OperandArgs, rows: int, spec: KernelSpec) -> OperandArgs:
+    if spec.operands.a_mn_major:
+        return args
+    tail_rows, whole = rows % args.box_rows or args.box_rows, args.tensor_map
+    tail = TensorMap("tail_map", whole.view, (tail_rows, whole.box[1]), is_used=tail_rows < args.box_rows)
+    return args._replace(tail_map=tail, tail_rows=tail_rows)
 
 
-def _schedule(rows: int, columns: int, down: int, across: int, band: int) -> DenseSchedule:
-    full_bands, last_band = divmod(down, band)
-    reciprocals = (Long(reciprocal(divisor)) for divisor in (band * across, band, last_band or 1))
-    return DenseSchedule(rows, columns, down * across, band, band * across, full_bands, last_band, *reciprocals)
+def _schedule(rows: int, columns: int, m_tiles: int, n_tiles: int, band_height: int) -> DenseScheduleArgs:
+    band_tiles, (full_bands, last_height) = band_height * n_tiles, divmod(m_tiles, band_height)
+    reciprocals = (Long(reciprocal(divisor)) for divisor in (band_tiles, band_height, last_height or 1))
+    bands = band_height, band_tiles, full_bands, last_height
+    return DenseScheduleArgs(rows, columns, m_tiles * n_tiles, *bands, *reciprocals)

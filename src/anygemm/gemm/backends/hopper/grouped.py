@@ -1,7 +1,5 @@
 """Turn a grouped problem into a launch of the Hopper kernel."""
 
-import dataclasses
-
 from anygemm.core.activations import kernel_form
 from anygemm.core.integers import ceil_div, next_power_of_two
 from anygemm.core.views import View
@@ -9,102 +7,124 @@ from anygemm.formats.conversions import gatherable
 from anygemm.formats.operands import Operand
 from anygemm.formats.scheme import Scheme
 from anygemm.gemm.backends.hopper import launch
-from anygemm.gemm.backends.hopper.grouped_tiling import Load, choose_tile, gating_pays, gating_tile, paired
-from anygemm.gemm.backends.hopper.records import GatedOutput, Side, Tile, Work
-from anygemm.gemm.backends.hopper.tiling import Demands, Tiling, lay_out_memory
+from anygemm.gemm.backends.hopper.arguments import GatedOutputArgs, MainloopArgs, OperandArgs
+from anygemm.gemm.backends.hopper.heuristics import cost_model_for
+from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig, ProblemTraits
+from anygemm.gemm.backends.hopper.heuristics.grouped import (
+    GroupedShape,
+    choose_config,
+    gating_pays,
+    gating_spec,
+    with_cluster,
+)
+from anygemm.gemm.backends.hopper.heuristics.stages import lay_out_smem
+from anygemm.gemm.backends.hopper.spec.kernel import KernelSpec, with_grouping
+from anygemm.gemm.backends.hopper.spec.operands import weight_kind
+from anygemm.gemm.backends.hopper.spec.schedule import Grouping
 from anygemm.gemm.layout import Layout
-from anygemm.gemm.problem import GATED_BLOCK, K_BLOCK, MMA_DEPTH, Factor, Gating, GroupedProblem, Groups
+from anygemm.gemm.problem import GATED_BLOCK, K_BLOCK, MMA_DEPTH, Gating, GroupedProblem, Groups
 from anygemm.runtime.kernels import Hinted, Long, Pointer
 from anygemm.runtime.plan import Plan
 
-_MANY_ROWS = 512  # Of an expert. With more, few tiles are short, and one load a stage beats two.
-_MOST_ROWS = 1.3  # Of an expert, as a multiple of the mean.
+_FULL_BOX_ROWS = 512  # An expert with more rows has few partly filled tiles, so one TMA load a stage beats two.
+_LARGEST_EXPERT = 1.3  # The rows of the largest expert are taken to be this multiple of the mean.
 
 
 def fuses_gating(plan: Plan, a_block: int, b: Operand, groups: Groups) -> bool:
-    """The fused result is rounded less often, so deterministic mode must not choose by the batch."""
+    """For FP8 weights. The fused result is rounded less often, so deterministic mode must not choose by the batch."""
     experts, n, k = b.data.shape
-    demands = Demands(min(a_block, b.block[2], K_BLOCK), min(b.block[1], 128), staged_size=1)
-    demands = demands._replace(can_swap=_can_swap(plan, b, groups))
-    is_whole = n % (2 * GATED_BLOCK) == 0 and groups.kind == "ends" and groups.alignment % 16 == 0
-    if not (is_whole and b.data.numel and demands.scale_depth >= MMA_DEPTH and gating_tile(demands)):
+    traits = ProblemTraits(
+        scale_k=min(a_block, b.block[2], K_BLOCK),
+        weight_scale_rows=min(b.block[1], 128),
+        tma_store_itemsize=1,
+        allow_swap_ab=not groups.is_guess,
+    )
+    has_whole_tiles = n % (2 * GATED_BLOCK) == 0 and groups.kind == "ends" and groups.alignment % 16 == 0
+    if not (has_whole_tiles and b.data.numel and traits.scale_k >= MMA_DEPTH and gating_spec(traits)):
         return False
-    load = Load.of(groups, experts, n, k)
-    return plan.settings.deterministic or gating_pays(load, demands, plan.device.sms)
+    shape = GroupedShape.of(groups, experts, n, k)
+    return plan.settings.deterministic or gating_pays(cost_model_for(plan.device), shape, traits, plan.device.sms)
 
 
 def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     (_, n, k), a, b, out, groups, sources, gating, addend, _order = problem
-    can_stage = groups.kind == "counts" or groups.alignment % 16 == 0  # A warp stores 16 rows, all of one expert.
-    demands = launch.demands(a, b, launch.staged_size(out) * can_stage, addend is not None, _can_swap(plan, b, groups))
-    load = Load.of(groups, b.data.shape[0], n, k, sources is not None)
-    tiling = plan.settings.tiling
-    if gating and (fused := gating_tile(demands)):
-        tiling = paired(fused, load, plan.sms)
-    elif not isinstance(tiling, Tiling):
-        tiling = paired(choose_tile(load, demands, plan.device.sms), load, plan.sms)
-    form = kernel_form(gating.activation)[0] if gating else None
-    tile = dataclasses.replace(tiling.tile, layout=groups.kind, gathers=sources is not None, gating=form)
-    sharers = tiling.sharers
-    memory, shared_memory = lay_out_memory(Tiling(tile), demands, plan.device.shared_memory)
-    layout = Layout.of_product(problem, tile.features)
-
-    staged = demands.staged_size > 0 and not tile.swapped
-    output, epilogue = (
-        (_gated(out, gating, tile), "store_gated") if gating else launch.output(out, tile, staged, addend)
+    device = plan.device
+    warps_have_one_expert = groups.kind == "counts" or groups.alignment % 16 == 0  # A TMA store is a warp's 16 rows.
+    traits = launch.problem_traits(
+        a,
+        b,
+        launch.tma_store_itemsize(out) * warps_have_one_expert,
+        heavy_epilogue=addend is not None,
+        # The FP8 and BF16 swap-AB tiles are so narrow that they take 4 times as long if the rows turn out to be many.
+        allow_swap_ab=not groups.is_guess or weight_kind(b.format).needs_expansion,
+        deterministic=plan.settings.deterministic,
     )
-    tokens, weights = _tokens(plan, problem, tile), _weights(problem, tile, sharers)
+    shape = GroupedShape.of(groups, b.data.shape[0], n, k, sources is not None)
+    config = plan.settings.tiling
+    if gating and (fused := gating_spec(traits)):
+        config = with_cluster(fused, shape, plan.sms)
+    elif not isinstance(config, HopperConfig):
+        config = choose_config(cost_model_for(device), shape, traits, device.sms, plan.sms)
+    form = kernel_form(gating.activation)[0] if gating else None
+    spec = with_grouping(config.spec, Grouping(m_layout=groups.kind, gathers=sources is not None, gating=form))
+    tile, multicast = spec.tile, config.multicast
+    smem, smem_bytes = lay_out_smem(spec, 1, traits.tma_store_itemsize, device.shared_memory)
+    layout = Layout.of_product(problem, spec.features)
+
+    by_tma = traits.tma_store_itemsize > 0 and not tile.swap_ab
+    output, epilogue = (
+        (_gated_args(out, gating, spec), "store_gated") if gating else launch.output_args(out, spec, by_tma, addend)
+    )
+    tokens, weights = _token_args(plan, problem, spec), _weight_args(problem, spec, multicast)
+    k_blocks = ceil_div(k, spec.mainloop.block_k)
     arguments = {
-        "left": weights if tile.swapped else tokens,
-        "right": tokens if tile.swapped else weights,
+        "a": weights if tile.swap_ab else tokens,
+        "b": tokens if tile.swap_ab else weights,
         "output": output,
         "layout": layout,
-        "work": Work(k, Hinted(1), ceil_div(k, tile.depth), 0, sharers if tile.can_pair else Hinted(1)),
-        "memory": memory,
+        "mainloop": MainloopArgs(k, Hinted(1), k_blocks, 0, multicast if spec.schedule.can_multicast else Hinted(1)),
+        "smem": smem,
     }
-    ending = f"fused {form}" if gating else "TMA stores" if staged else "direct stores"
+    stores = f"fused {form}" if gating else "TMA stores" if by_tma else "direct stores"
     options = {
         "grid": min(problem.most_tiles_down(tile.tokens) * layout.across, plan.sms),
-        "cluster": sharers,
-        "shared_memory": shared_memory,
-        "summary": f"{tiling}, {memory.stages} stages, {'gathered rows, ' * tile.gathers}{ending}",
+        "cluster": multicast,
+        "shared_memory": smem_bytes,
+        "summary": f"{config}, {smem.stages} stages, {'gathered rows, ' * spec.grouping.gathers}{stores}",
     }
-    plan.launch(launch.kernel_call("hopper_grouped_gemm", arguments, epilogue, tile, **options))
+    plan.launch(launch.kernel_call("hopper_grouped_gemm", arguments, epilogue, spec, **options))
 
 
-def _can_swap(plan: Plan, b: Factor, groups: Groups) -> bool:
-    """FP4 rounds differently on the left. The other swapped tiles are so narrow that many rows take 4 times as long."""
-    return not (plan.settings.deterministic if b.is_fp4 else groups.is_guess)
-
-
-def _tokens(plan: Plan, problem: GroupedProblem, tile: Tile) -> Side:
-    a, groups, sources = problem.a, problem.groups, problem.sources
+def _token_args(plan: Plan, problem: GroupedProblem, spec: KernelSpec) -> OperandArgs:
+    """A TMA box is about as high as the largest expert, so that few dead rows are loaded."""
+    a, groups, sources, tile = problem.a, problem.groups, problem.sources, spec.tile
     alignment = tile.tokens if groups.kind == "counts" else groups.alignment
-    most_rows = _MOST_ROWS * groups.expected_rows
-    if tile.swapped:
-        parts = [rows for rows in range(8, tile.tokens, 8) if tile.tokens % rows == 0] if tile.fp4 else []
-        box_rows = next((rows for rows in parts if rows >= most_rows), tile.tokens)
-        side = launch.side("right_map", a, min(box_rows, a.shape[-2]), False, alignment)
+    most_rows = _LARGEST_EXPERT * groups.expected_rows
+    if tile.swap_ab:
+        heights = range(8, tile.tokens, 8) if spec.mainloop.expands_in_registers else ()
+        box_rows = next((rows for rows in heights if tile.tokens % rows == 0 and rows >= most_rows), tile.tokens)
+        args = launch.operand_args("b_map", a, min(box_rows, a.shape[-2]), False, alignment)
     else:
-        box_rows = min(max(next_power_of_two(int(most_rows)), 16), 128 if most_rows > _MANY_ROWS else 64, tile.height)
-        side = launch.side("left_map", a, box_rows, False, alignment)
+        highest = min(128 if most_rows > _FULL_BOX_ROWS else 64, tile.block_m)
+        box_rows = min(max(next_power_of_two(int(most_rows)), 16), highest)
+        args = launch.operand_args("a_map", a, box_rows, False, alignment)
     if sources is None:
-        return side
+        return args
     assert isinstance(a, Operand), "the warps that gather run only with scales"
     data = gatherable(plan, a.data)
     stride = data.strides[0] if data.shape[0] > 1 else 0
-    return side._replace(map=None, sources=Pointer(sources, False), data=Pointer(data.as_bytes()), data_stride=stride)
+    pointers = {"gather_rows": Pointer(sources, False), "data": Pointer(data.as_bytes())}
+    return args._replace(tensor_map=None, data_stride=stride, **pointers)
 
 
-def _weights(problem: GroupedProblem, tile: Tile, sharers: int) -> Side:
-    box_rows = tile.columns // 2 if sharers > 1 else min(tile.features, problem.shape[1])
-    read_once = _MOST_ROWS * problem.groups.expected_rows <= tile.tokens
-    side = launch.side("left_map" if tile.swapped else "right_map", problem.b, box_rows, read_once)
-    return launch.reordered(side, problem.order)
+def _weight_args(problem: GroupedProblem, spec: KernelSpec, multicast: int) -> OperandArgs:
+    box_rows = spec.tile.block_n // 2 if multicast > 1 else min(spec.features, problem.shape[1])
+    read_once = _LARGEST_EXPERT * problem.groups.expected_rows <= spec.tile.tokens
+    return launch.with_row_order(launch.weight_args(problem.b, spec, box_rows, read_once), problem.order)
 
 
-def _gated(out: View, gating: Gating, tile: Tile) -> GatedOutput:
+def _gated_args(out: View, gating: Gating, spec: KernelSpec) -> GatedOutputArgs:
     row_stride, column_stride = map(Long, gating.scales.strides)
     scales, floor = Pointer(gating.scales, hinted=False), Scheme((1, GATED_BLOCK)).floor
     _, alpha, beta, clamp = kernel_form(gating.activation)
-    return GatedOutput(launch.output_map(out, tile), scales, row_stride, column_stride, floor, alpha, beta, clamp)
+    return GatedOutputArgs(launch.output_map(out, spec), scales, row_stride, column_stride, floor, alpha, beta, clamp)

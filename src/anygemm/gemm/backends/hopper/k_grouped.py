@@ -1,13 +1,17 @@
 """Turn a K-grouped problem into a launch of the Hopper kernel."""
 
-import dataclasses
-
 import torch
 
 from anygemm.core.integers import ceil_div
 from anygemm.gemm.backends.hopper import launch
-from anygemm.gemm.backends.hopper.records import MAP_BYTES, QUEUE_SLOTS, Side, Work
-from anygemm.gemm.backends.hopper.tiling import Tiling, choose_batch_tiling, lay_out_memory
+from anygemm.gemm.backends.hopper.arguments import MainloopArgs, OperandArgs
+from anygemm.gemm.backends.hopper.heuristics import cost_model_for
+from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig
+from anygemm.gemm.backends.hopper.heuristics.dense import choose_batch_config
+from anygemm.gemm.backends.hopper.heuristics.stages import lay_out_smem
+from anygemm.gemm.backends.hopper.spec.kernel import with_grouping
+from anygemm.gemm.backends.hopper.spec.schedule import Grouping
+from anygemm.gemm.backends.hopper.spec.smem import QUEUE_SLOTS, TENSOR_MAP_BYTES
 from anygemm.gemm.layout import DepthLayout
 from anygemm.gemm.problem import Factor, KGroupedProblem
 from anygemm.runtime.kernels import Hinted, Long, Pointer
@@ -15,35 +19,40 @@ from anygemm.runtime.plan import Plan
 
 
 def plan_k_grouped(plan: Plan, problem: KGroupedProblem) -> None:
-    (m, n, k), a, b, out, depths, addend = problem
-    groups = out.shape[0]
-    is_crowded = addend is not None and not launch.adds_in_l2(out, addend)
-    demands = launch.demands(a, b, launch.staged_size(out), is_crowded)._replace(scale_depth=problem.scale_depth)
-    tiling = plan.settings.tiling
-    if not isinstance(tiling, Tiling):
-        tiling = choose_batch_tiling(groups, m, n, ceil_div(k, groups), demands, plan.device, plan.sms)
-    tile, sharers = dataclasses.replace(tiling.tile, depths=depths.kind), tiling.sharers
-    memory, shared_memory = lay_out_memory(Tiling(tile), demands, plan.device.shared_memory)
-    down, across = tiling.extent(m, n)
-    grid = min(groups * down * across, plan.sms // sharers) * sharers
-    maps = plan.allocate((grid, QUEUE_SLOTS, 2, MAP_BYTES), torch.uint8)
-    output, epilogue = launch.output(out, tile, demands.staged_size > 0, addend)
+    (m, n, k), a, b, out, k_groups, addend = problem
+    groups, device = out.shape[0], plan.device
+    loads_addend = addend is not None and not launch.adds_by_tma(out, addend)
+    traits = launch.problem_traits(a, b, launch.tma_store_itemsize(out), heavy_epilogue=loads_addend)
+    traits = traits._replace(scale_k=problem.scale_depth)
+    config = plan.settings.tiling
+    if not isinstance(config, HopperConfig):
+        mean_k = ceil_div(k, groups)
+        config = choose_batch_config(cost_model_for(device), groups, m, n, mean_k, traits, device, plan.sms)
+    spec, multicast = with_grouping(config.spec, Grouping(k_layout=k_groups.kind)), config.multicast
+    smem, smem_bytes = lay_out_smem(spec, 1, traits.tma_store_itemsize, device.shared_memory)
+    m_tiles, n_tiles = config.cluster_tiles(m, n)
+    grid = min(groups * m_tiles * n_tiles, plan.sms // multicast) * multicast
+    tensor_maps = plan.allocate((grid, QUEUE_SLOTS, 2, TENSOR_MAP_BYTES), torch.uint8)
+    by_tma = traits.tma_store_itemsize > 0
+    output, epilogue = launch.output_args(out, spec, by_tma, addend)
+    b_rows = min(spec.tile.block_n, n) if multicast == 1 else spec.tile.block_n // 2
     arguments = {
-        "left": _side("left_map", a, tile.height, depths.is_flat),
-        "right": _side("right_map", b, min(tile.columns, n) if sharers == 1 else tile.columns // 2, depths.is_flat),
+        "a": _operand_args("a_map", a, spec.tile.block_m, k_groups.is_flat),
+        "b": _operand_args("b_map", b, b_rows, k_groups.is_flat),
         "output": output,
         "layout": DepthLayout.of(problem),
-        "work": Work(k, Hinted(1), 0, 0, sharers, Pointer(maps), int(addend == out)),
-        "memory": memory,
+        "mainloop": MainloopArgs(k, Hinted(1), 0, 0, multicast, Pointer(tensor_maps), int(addend == out)),
+        "smem": smem,
     }
-    summary = f"{tiling}, {memory.stages} stages, {'TMA' if demands.staged_size else 'direct'} stores"
-    options = {"grid": grid, "cluster": sharers, "shared_memory": shared_memory, "summary": summary}
-    plan.launch(launch.kernel_call("hopper_k_grouped_gemm", arguments, epilogue, tile, **options))
+    summary = f"{config}, {smem.stages} stages, {'TMA' if by_tma else 'direct'} stores"
+    options = {"grid": grid, "cluster": multicast, "shared_memory": smem_bytes, "summary": summary}
+    plan.launch(launch.kernel_call("hopper_k_grouped_gemm", arguments, epilogue, spec, **options))
 
 
-def _side(symbol: str, operand: Factor, box_rows: int, is_flat: bool) -> Side:
+def _operand_args(symbol: str, operand: Factor, box_rows: int, is_flat: bool) -> OperandArgs:
+    """With what the kernel needs to point a copy of the tensor map at each group."""
     data, size = operand.data, operand.data.dtype.itemsize
-    step = data.shape[0] if is_flat else data.strides[1]
-    return launch.side(symbol, operand, box_rows, read_once=False)._replace(
-        data=Pointer(data.as_bytes()), data_stride=Long(step * size), flat_size=size if is_flat else None
+    k_stride = data.shape[0] if is_flat else data.strides[1]
+    return launch.operand_args(symbol, operand, box_rows, read_once=False)._replace(
+        data=Pointer(data.as_bytes()), data_stride=Long(k_stride * size), flat_itemsize=size if is_flat else None
     )

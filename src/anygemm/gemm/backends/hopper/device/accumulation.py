@@ -3,50 +3,53 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from anygemm.gemm.backends.hopper.arguments import (
+    SmemArgs,
+)
 from anygemm.gemm.backends.hopper.device import ring
-from anygemm.gemm.backends.hopper.records import Memory, Seat, State
+from anygemm.gemm.backends.hopper.device.records import ConsumerState, ConsumerThread
 from anygemm.primitives import sm90, wgmma
 
 
 @gluon.jit
 def multiply(
-    state: State,
+    state: ConsumerState,
     remaining: gl.tensor,
-    memory: Memory,
-    seat: Seat,
+    smem: SmemArgs,
+    seat: ConsumerThread,
     BLOCKS: gl.constexpr,
-    TILE: gl.constexpr,
+    SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
     previous: gl.tuple,
-) -> State:
+) -> ConsumerState:
     """Like `promotion.multiply` for one block, whose stage stays held until the next call or `drain`."""
-    PASSES: gl.constexpr = TILE.passes
+    PASSES: gl.constexpr = SPEC.tile.subtiles
     IS_FIRST: gl.constexpr = EPILOGUE is not None
     totals, banks, stage, phase = state
     if IS_FIRST:
         if previous[0]:
             for part in gl.static_range(PASSES):
-                EPILOGUE(previous[1], totals, previous[2], memory, seat.warp, part, TILE)
-    left, right = ring.descriptors(memory, stage, seat.warp >> 2, 0, 0, TILE)
-    chunks = wgmma.add_bf16(left, right, _joined(totals), IS_FIRST, TILE.left_transposed, TILE.right_transposed)
+                EPILOGUE(previous[1], totals, previous[2], smem, seat.warp, part, SPEC)
+    left, right = ring.descriptors(smem, stage, seat.warp >> 2, 0, 0, SPEC)
+    chunks = wgmma.add_bf16(left, right, _joined(totals), IS_FIRST, SPEC.operands.a_mn_major, SPEC.operands.b_mn_major)
     if not IS_FIRST:
         chunks = wgmma.finish(chunks, 1)
-        _release_previous(stage, memory, seat)
-    stage, phase = sm90.advance(stage, phase, memory.stages)
-    sm90.wait(ring.full_barrier(memory, stage), phase, remaining == 0)
-    return State(_parted(chunks, PASSES), banks, stage, phase)
+        _release_previous(stage, smem, seat)
+    stage, phase = sm90.advance(stage, phase, smem.stages)
+    sm90.wait(ring.full_barrier(smem, stage), phase, remaining == 0)
+    return ConsumerState(_parted(chunks, PASSES), banks, stage, phase)
 
 
 @gluon.jit
-def drain(state: State, memory: Memory, seat: Seat) -> State:
-    totals = _parted(wgmma.finish(_joined(state.totals), 0), len(state.totals))
-    _release_previous(state.stage, memory, seat)
-    return State(totals, state.banks, state.stage, state.phase)
+def drain(state: ConsumerState, smem: SmemArgs, seat: ConsumerThread) -> ConsumerState:
+    totals = _parted(wgmma.finish(_joined(state.accumulators), 0), len(state.accumulators))
+    _release_previous(state.stage, smem, seat)
+    return ConsumerState(totals, state.partials, state.stage, state.phase)
 
 
 @gluon.jit
-def _release_previous(stage: gl.tensor, memory: Memory, seat: Seat) -> None:
-    sm90.arrive(seat.releases + 8 * (gl.where(stage == 0, memory.stages, stage) - 1), seat.is_releaser)
+def _release_previous(stage: gl.tensor, smem: SmemArgs, seat: ConsumerThread) -> None:
+    sm90.arrive(seat.empty_barriers + 8 * (gl.where(stage == 0, smem.stages, stage) - 1), seat.signals)
 
 
 @gluon.jit

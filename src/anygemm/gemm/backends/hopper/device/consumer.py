@@ -3,9 +3,13 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from anygemm.gemm.backends.hopper.arguments import (
+    MainloopArgs,
+    SmemArgs,
+)
 from anygemm.gemm.backends.hopper.device import accumulation, fp4_left, promotion, ring, split_k
+from anygemm.gemm.backends.hopper.device.records import ConsumerState, ConsumerThread, WorkTile
 from anygemm.gemm.backends.hopper.device.schedulers import dense_place
-from anygemm.gemm.backends.hopper.records import Memory, Place, Seat, State, Work
 from anygemm.primitives import sm90, wgmma
 
 
@@ -13,133 +17,141 @@ from anygemm.primitives import sm90, wgmma
 def consume(
     output: gl.tuple,
     schedule: gl.tuple,
-    work: Work,
-    memory: Memory,
+    mainloop: MainloopArgs,
+    smem: SmemArgs,
     warp: gl.tensor,
     SCHEDULER: gl.constexpr,
     EPILOGUE: gl.constexpr,
-    TILE: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> None:
     """`EPILOGUE(output, totals, place, memory, warp, PASS, TILE)` stores one pass; the later ones are still whole."""
-    MULTIPLY: gl.constexpr = promotion.multiply if TILE.is_scaled else accumulation.multiply
-    PASSES: gl.constexpr = TILE.passes
-    BANKS: gl.constexpr = TILE.banks if TILE.is_scaled and not TILE.has_fp4_left else 0
-    seat = _take_seat(work, memory, warp, TILE)
-    first_k, end_k = ring.k_run(work)
-    zeros = wgmma.zeros(TILE.rows, TILE.width)
+    MULTIPLY: gl.constexpr = promotion.multiply if SPEC.operands.weights.is_scaled else accumulation.multiply
+    PASSES: gl.constexpr = SPEC.tile.subtiles
+    BANKS: gl.constexpr = (
+        SPEC.partial_buffers if SPEC.operands.weights.is_scaled and not SPEC.mainloop.expands_in_registers else 0
+    )
+    seat = _take_seat(mainloop, smem, warp, SPEC)
+    first_k, end_k = ring.k_run(mainloop)
+    zeros = wgmma.zeros(SPEC.tile.subtile_m, SPEC.tile.subtile_n)
     totals, banks, stage, phase = (zeros,) * PASSES, (zeros,) * BANKS, gl.to_tensor(0), gl.to_tensor(0)
     turn, row, column = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    while SCHEDULER.has_tile(schedule, memory, turn):
-        if TILE.keeps_corner:
-            previous = dense_place(schedule, work, row, column, TILE)
-            current = SCHEDULER.locate(schedule, work, memory, turn, TILE)
+    while SCHEDULER.has_tile(schedule, smem, turn):
+        if SPEC.schedule.caches_origin:
+            previous = dense_place(schedule, mainloop, row, column, SPEC)
+            current = SCHEDULER.locate(schedule, mainloop, smem, turn, SPEC)
             row, column = sm90.pinned(current.row), sm90.pinned(current.column)
         else:
-            previous = SCHEDULER.locate(schedule, work, memory, gl.maximum(turn - 1, 0), TILE)
+            previous = SCHEDULER.locate(schedule, mainloop, smem, gl.maximum(turn - 1, 0), SPEC)
         if SCHEDULER.release is not None:
-            SCHEDULER.release(memory, turn - 1)
+            SCHEDULER.release(smem, turn - 1)
         later_blocks = end_k - first_k - 1
-        if TILE.depths is not None:
-            later_blocks = (SCHEDULER.locate(schedule, work, memory, turn, TILE).k - 1) // TILE.depth
-        if TILE.stores_apart:
+        if SPEC.grouping.k_layout is not None:
+            later_blocks = (SCHEDULER.locate(schedule, mainloop, smem, turn, SPEC).k - 1) // SPEC.mainloop.block_k
+        if SPEC.schedule.serial_epilogue:
             if turn > 0:
                 for part in gl.static_range(PASSES):
-                    EPILOGUE(output, totals, previous, memory, warp, part, TILE)
+                    EPILOGUE(output, totals, previous, smem, warp, part, SPEC)
             totals, later_blocks = (zeros,) * PASSES, later_blocks + 1
-        sm90.wait(ring.full_barrier(memory, stage), phase)
-        state = State(totals, banks, stage, phase)
-        if not TILE.stores_apart:
-            state = MULTIPLY(state, later_blocks, memory, seat, 1, TILE, EPILOGUE, (turn > 0, output, previous))
-        place = SCHEDULER.locate(schedule, work, memory, turn, TILE) if TILE.is_grouped or TILE.has_fp4_left else None
-        if TILE.has_fp4_left:
-            state = fp4_left.multiply(state, later_blocks, place, memory, seat, TILE)
+        sm90.wait(ring.full_barrier(smem, stage), phase)
+        state = ConsumerState(totals, banks, stage, phase)
+        if not SPEC.schedule.serial_epilogue:
+            state = MULTIPLY(state, later_blocks, smem, seat, 1, SPEC, EPILOGUE, (turn > 0, output, previous))
+        place = (
+            SCHEDULER.locate(schedule, mainloop, smem, turn, SPEC)
+            if SPEC.grouping.is_grouped or SPEC.mainloop.expands_in_registers
+            else None
+        )
+        if SPEC.mainloop.expands_in_registers:
+            state = fp4_left.multiply(state, later_blocks, place, smem, seat, SPEC)
         else:
-            state = _finish_tile(state, later_blocks, place, memory, seat, MULTIPLY, TILE)
-        totals, banks, stage, phase = state.totals, state.banks, state.stage, state.phase
+            state = _finish_tile(state, later_blocks, place, smem, seat, MULTIPLY, SPEC)
+        totals, banks, stage, phase = state.accumulators, state.partials, state.stage, state.phase
         turn += 1
-    if TILE.takes_turns and warp < 4:
+    if SPEC.mainloop.ping_pong and warp < 4:
         sm90.ping_pong_wait(0)  # The last turn that was given must be taken.
 
     stores = turn > 0
-    if TILE.can_split and work.splits > 1:
-        stores, combined = split_k.combine(totals[0], work.splits, memory, warp, TILE)
+    if SPEC.schedule.can_split_k and mainloop.split_k > 1:
+        stores, combined = split_k.combine(totals[0], mainloop.split_k, smem, warp, SPEC)
         totals = (combined,)
     if stores:
-        if TILE.keeps_corner:
-            last = dense_place(schedule, work, row, column, TILE)
+        if SPEC.schedule.caches_origin:
+            last = dense_place(schedule, mainloop, row, column, SPEC)
         else:
-            last = SCHEDULER.locate(schedule, work, memory, turn - 1, TILE)
+            last = SCHEDULER.locate(schedule, mainloop, smem, turn - 1, SPEC)
         for part in gl.static_range(PASSES):
-            EPILOGUE(output, totals, last, memory, warp, part, TILE)
+            EPILOGUE(output, totals, last, smem, warp, part, SPEC)
     sm90.tma_store_wait()
 
 
 @gluon.jit
 def _finish_tile(
-    state: State,
+    state: ConsumerState,
     later_blocks: gl.tensor,
-    place: Place,
-    memory: Memory,
-    seat: Seat,
+    place: WorkTile,
+    smem: SmemArgs,
+    seat: ConsumerThread,
     MULTIPLY: gl.constexpr,
-    TILE: gl.constexpr,
-) -> State:
+    SPEC: gl.constexpr,
+) -> ConsumerState:
     """The blocks that remain. A grouped tile has a `place`, which tells the passes that it can skip."""
-    UNROLL: gl.constexpr = TILE.unroll
+    UNROLL: gl.constexpr = SPEC.unroll
     blocks = later_blocks
-    if TILE.is_grouped:
-        busy_rows = place.busy_end - place.row - 64 * (seat.warp >> 2)
-        blocks = gl.where(busy_rows > TILE.height - TILE.rows, later_blocks, 0)
+    if SPEC.grouping.is_grouped:
+        busy_rows = place.mma_end - place.row - 64 * (seat.warp >> 2)
+        blocks = gl.where(busy_rows > SPEC.tile.block_m - SPEC.tile.subtile_m, later_blocks, 0)
         idle_blocks = gl.where(busy_rows > 0, 0, later_blocks)
     for remaining in range(blocks - UNROLL, -1, -UNROLL):
-        state = MULTIPLY(state, remaining, memory, seat, UNROLL, TILE, None, ())
+        state = MULTIPLY(state, remaining, smem, seat, UNROLL, SPEC, None, ())
     if UNROLL > 1:
         for remaining in range(blocks % UNROLL - 1, -1, -1):
-            state = MULTIPLY(state, remaining, memory, seat, 1, TILE, None, ())
-    if TILE.is_grouped and TILE.stacked:
+            state = MULTIPLY(state, remaining, smem, seat, 1, SPEC, None, ())
+    if SPEC.grouping.is_grouped and SPEC.tile.stacked:
         for remaining in range(later_blocks - blocks - idle_blocks - 1, -1, -1):
-            state = MULTIPLY(state, remaining, memory, seat, 1, TILE, None, (), 1)
-            _pass_turns(seat, TILE.groups, TILE)
-    if not TILE.is_scaled:
-        state = accumulation.drain(state, memory, seat)
-    if TILE.is_grouped:
-        state = State(state.totals, state.banks, *_stand_by(state.stage, state.phase, idle_blocks, memory, seat, TILE))
+            state = MULTIPLY(state, remaining, smem, seat, 1, SPEC, None, (), 1)
+            _pass_turns(seat, SPEC.mainloop.scale_blocks, SPEC)
+    if not SPEC.operands.weights.is_scaled:
+        state = accumulation.drain(state, smem, seat)
+    if SPEC.grouping.is_grouped:
+        state = ConsumerState(
+            state.accumulators, state.partials, *_stand_by(state.stage, state.phase, idle_blocks, smem, seat, SPEC)
+        )
     return state
 
 
 @gluon.jit
 def _stand_by(
-    stage: gl.tensor, phase: gl.tensor, blocks: gl.tensor, memory: Memory, seat: Seat, TILE: gl.constexpr
+    stage: gl.tensor, phase: gl.tensor, blocks: gl.tensor, smem: SmemArgs, seat: ConsumerThread, SPEC: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """A warpgroup with no live row passes its stages and its turns on, and leaves the tensor cores to the other."""
     for remaining in range(blocks - 1, -1, -1):
-        sm90.arrive(seat.releases + 8 * stage, seat.is_releaser)
-        _pass_turns(seat, TILE.passes * TILE.groups, TILE)
-        stage, phase = sm90.advance(stage, phase, memory.stages)
-        sm90.wait(ring.full_barrier(memory, stage), phase, remaining == 0)
+        sm90.arrive(seat.empty_barriers + 8 * stage, seat.signals)
+        _pass_turns(seat, SPEC.tile.subtiles * SPEC.mainloop.scale_blocks, SPEC)
+        stage, phase = sm90.advance(stage, phase, smem.stages)
+        sm90.wait(ring.full_barrier(smem, stage), phase, remaining == 0)
     return stage, phase
 
 
 @gluon.jit
-def _pass_turns(seat: Seat, COUNT: gl.constexpr, TILE: gl.constexpr) -> None:
-    if TILE.takes_turns:
+def _pass_turns(seat: ConsumerThread, COUNT: gl.constexpr, SPEC: gl.constexpr) -> None:
+    if SPEC.mainloop.ping_pong:
         for _ in gl.static_range(COUNT):
             sm90.ping_pong_wait(seat.warp >> 2)
             sm90.ping_pong_signal(1 - (seat.warp >> 2))
 
 
 @gluon.jit
-def _take_seat(work: Work, memory: Memory, warp: gl.tensor, TILE: gl.constexpr) -> Seat:
-    ring.init_barriers(work, memory, warp, TILE)
+def _take_seat(mainloop: MainloopArgs, smem: SmemArgs, warp: gl.tensor, SPEC: gl.constexpr) -> ConsumerThread:
+    ring.init_barriers(mainloop, smem, warp, SPEC)
     sm90.sync_block()
-    sm90.set_registers(TILE.registers.consumer, True)
-    if ring.is_clustered(work):
+    sm90.set_registers(SPEC.warps.registers.consumer, True)
+    if ring.is_clustered(mainloop):
         sm90.cluster_arrive()
         sm90.cluster_wait()  # The other blocks' barriers exist before we arrive on them.
     sm90.wait_for_previous_grid()
-    if TILE.takes_turns and warp >= 4:
+    if SPEC.mainloop.ping_pong and warp >= 4:
         sm90.ping_pong_signal(0)
-    releases = ring.empty_barrier(memory, 0)
-    if work.sharers > 1:
+    releases = ring.empty_barrier(smem, 0)
+    if mainloop.multicast > 1:
         releases = sm90.map_to_cluster_rank(releases, sm90.lane() & 1)  # Lane i frees a stage in block i of the pair.
-    return Seat(warp, releases, sm90.lane() < work.sharers)
+    return ConsumerThread(warp, releases, sm90.lane() < mainloop.multicast)

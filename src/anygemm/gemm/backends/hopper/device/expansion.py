@@ -9,17 +9,22 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anygemm.formats import records as formats
-from anygemm.gemm.backends.hopper import records
+from anygemm.gemm.backends.hopper.arguments import (
+    MainloopArgs,
+    OperandArgs,
+    SmemArgs,
+)
 from anygemm.gemm.backends.hopper.device import boxes, ring, scale_copies
 from anygemm.gemm.backends.hopper.device.schedulers import take_tile
-from anygemm.gemm.backends.hopper.records import Memory, Side, Work
+from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
+from anygemm.gemm.backends.hopper.spec import smem as smem_spec
 from anygemm.primitives import lanes, sm90
 from anygemm.primitives.fp8 import decode_ue8m0
 
-COLUMNS = gl.constexpr(records.FP4_COLUMNS)
-BLOCKS = gl.constexpr(records.MX_BLOCKS)
+COLUMNS = gl.constexpr(smem_spec.PACKED_ROWS)
+BLOCKS = gl.constexpr(mainloop_spec.ROW_BYTES // formats.MX_BLOCK)
 MX_BLOCK = gl.constexpr(formats.MX_BLOCK)
-ROW_BYTES = gl.constexpr(records.ROW_BYTES)
+ROW_BYTES = gl.constexpr(mainloop_spec.ROW_BYTES)
 # E2M1 times a power of two in this range is a normal E4M3 number.
 LEAST_SHIFT = gl.constexpr(-5)
 MOST_SHIFT = gl.constexpr(6)
@@ -28,95 +33,121 @@ UNFOLDED = gl.constexpr(-1 << 30)  # The bits of -2.0.
 
 @gluon.jit
 def load(
-    side: Side, schedule: gl.tuple, work: Work, memory: Memory, SCHEDULER: gl.constexpr, TILE: gl.constexpr
+    side: OperandArgs,
+    schedule: gl.tuple,
+    mainloop: MainloopArgs,
+    smem: SmemArgs,
+    SCHEDULER: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> None:
     stage, phase, turn = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
     sm90.wait_for_previous_grid()
-    while SCHEDULER.has_tile(schedule, memory, turn):
-        place = take_tile(schedule, work, memory, turn, SCHEDULER, TILE)
-        sources = scale_copies.locate(side, place, COLUMNS, 1, TILE, False)
-        first_k, end_k = ring.k_range(work, place, TILE)
+    while SCHEDULER.has_tile(schedule, smem, turn):
+        place = take_tile(schedule, mainloop, smem, turn, SCHEDULER, SPEC)
+        sources = scale_copies.locate(side, place, COLUMNS, 1, SPEC, False)
+        first_k, end_k = ring.k_range(mainloop, place, SPEC)
         for k in range(first_k, end_k, BLOCKS * MX_BLOCK):
-            full, codes = memory.base + records.FP4_FULL_BARRIERS + 8 * stage, memory.fp4 + stage * TILE.fp4_stage_bytes
-            sm90.wait(memory.base + records.FP4_EMPTY_BARRIERS + 8 * stage, phase)
-            sm90.arrive_expect_tx(full, records.FP4_BYTES)
-            boxes.load(
-                codes, side, sm90.tensor_map_address(side.map), place, place.column, k >> 1, full, PITCH=ROW_BYTES // 2
+            full, codes = (
+                smem.base + smem_spec.PACKED_FULL_BARRIERS + 8 * stage,
+                smem.packed + stage * SPEC.smem.packed.stage_bytes,
             )
-            copy = (codes + records.FP4_BYTES,) + sources
-            scale_copies.start(*copy, side, place, k, full, COLUMNS, TILE.fp4_scale_words, 4 * COLUMNS, 32, TILE)
-            stage, phase = sm90.advance(stage, phase, TILE.fp4_stages)
+            sm90.wait(smem.base + smem_spec.PACKED_EMPTY_BARRIERS + 8 * stage, phase)
+            sm90.arrive_expect_tx(full, SPEC.smem.packed.data_bytes)
+            boxes.load(
+                codes,
+                side,
+                sm90.tensor_map_address(side.tensor_map),
+                place,
+                place.column,
+                k >> 1,
+                full,
+                PITCH=ROW_BYTES // 2,
+            )
+            copy = (codes + SPEC.smem.packed.data_bytes,) + sources
+            scale_copies.start(
+                *copy, side, place, k, full, COLUMNS, SPEC.smem.packed.scale_words, 4 * COLUMNS, 32, SPEC
+            )
+            stage, phase = sm90.advance(stage, phase, SPEC.smem.packed.stages)
         turn += 1
     sm90.cp_async_wait_all()
 
 
 @gluon.jit
 def expand(
-    schedule: gl.tuple, work: Work, memory: Memory, warp: gl.tensor, SCHEDULER: gl.constexpr, TILE: gl.constexpr
+    schedule: gl.tuple,
+    mainloop: MainloopArgs,
+    smem: SmemArgs,
+    warp: gl.tensor,
+    SCHEDULER: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> None:
     """`warp` counts from the first expanding one."""
     sm90.sync_block()
-    sm90.set_registers(TILE.registers.expander, False)
-    if ring.is_clustered(work):
+    sm90.set_registers(SPEC.warps.registers.expander, False)
+    if ring.is_clustered(mainloop):
         sm90.cluster_arrive()
     source, source_phase, stage, phase = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(1)
     turn = gl.to_tensor(0)
-    while SCHEDULER.has_tile(schedule, memory, turn):
-        first_k, end_k = ring.k_range(work, take_tile(schedule, work, memory, turn, SCHEDULER, TILE), TILE)
+    while SCHEDULER.has_tile(schedule, smem, turn):
+        first_k, end_k = ring.k_range(mainloop, take_tile(schedule, mainloop, smem, turn, SCHEDULER, SPEC), SPEC)
         for k in range(first_k, end_k, BLOCKS * MX_BLOCK):
-            if TILE.expanders == 4 or (source & 1) == warp >> 2:
-                sm90.wait(memory.base + records.FP4_FULL_BARRIERS + 8 * source, source_phase)
-                _expand_stage(memory, source, stage, phase, warp & 3, work.k - k, TILE)
-            source, source_phase = sm90.advance(source, source_phase, TILE.fp4_stages)
-            stage, phase = sm90.advance(stage, phase, memory.stages)
+            if SPEC.warps.expanders == 4 or (source & 1) == warp >> 2:
+                sm90.wait(smem.base + smem_spec.PACKED_FULL_BARRIERS + 8 * source, source_phase)
+                _expand_stage(smem, source, stage, phase, warp & 3, mainloop.k - k, SPEC)
+            source, source_phase = sm90.advance(source, source_phase, SPEC.smem.packed.stages)
+            stage, phase = sm90.advance(stage, phase, smem.stages)
         turn += 1
-    if work.splits > 1:
+    if mainloop.split_k > 1:
         sm90.cluster_wait()
 
 
 @gluon.jit
 def _expand_stage(
-    memory: Memory,
+    smem: SmemArgs,
     source: gl.tensor,
     stage: gl.tensor,
     phase: gl.tensor,
     span: gl.tensor,
     depth: gl.tensor,
-    TILE: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> None:
     """Both tiles are swizzled as TMA does it, which also keeps a warp's 32 rows out of each other's banks."""
-    GROUPS: gl.constexpr = TILE.groups
-    row, codes = 32 * span + sm90.lane(), memory.fp4 + source * TILE.fp4_stage_bytes
-    exponents, scales, are_powers = _read_scales(codes + records.FP4_BYTES + 4 * row, depth, TILE)
+    GROUPS: gl.constexpr = SPEC.mainloop.scale_blocks
+    row, codes = 32 * span + sm90.lane(), smem.packed + source * SPEC.smem.packed.stage_bytes
+    exponents, scales, are_powers = _read_scales(codes + SPEC.smem.packed.data_bytes + 4 * row, depth, SPEC)
     words, first = (), codes + row * (ROW_BYTES // 2) + 16 * (row >> 1 & 3)
     for block in gl.static_range(BLOCKS):
         words += (sm90.load_vector(first ^ (16 * block)),)
     top = lanes.reduce_max(gl.maximum(gl.maximum(exponents[0], exponents[1]), gl.maximum(exponents[2], exponents[3])))
     common = (top - MOST_SHIFT) << 23
-    sm90.wait(ring.empty_barrier(memory, stage), phase)
+    sm90.wait(ring.empty_barrier(smem, stage), phase)
     if not _can_fold(exponents, top, are_powers):
         if not _can_fold(_without_zeros(exponents, top, words), top, are_powers):
             for block in gl.static_range(BLOCKS):
-                scale = decode_ue8m0(scales[block]).to(gl.int32, bitcast=True) if TILE.fp4 == "words" else scales[block]
-                sm90.store_integer(ring.fine_scales(memory, stage, block, TILE) + 4 * row, scale)
+                scale = (
+                    decode_ue8m0(scales[block]).to(gl.int32, bitcast=True)
+                    if SPEC.operands.weights.scales_per_word > 1
+                    else scales[block]
+                )
+                sm90.store_integer(ring.fine_scales(smem, stage, block, SPEC) + 4 * row, scale)
             exponents, common = (top - MOST_SHIFT,) * BLOCKS, gl.to_tensor(UNFOLDED)
 
-    target = memory.operands + stage * TILE.operand_bytes + TILE.height * ROW_BYTES
+    target = smem.operands + stage * SPEC.smem.operand_bytes + SPEC.tile.block_m * ROW_BYTES
     for block in gl.static_range(BLOCKS):
         shift = exponents[block] - (top - MOST_SHIFT)
         table = 0x3C383000 + shift * 0x08080800, 0x4C484440 + shift * 0x08080808  # E2M1's magnitudes in E4M3.
         for half in gl.static_range(2):
             values = _to_fp8(words[block][2 * half], *table) + _to_fp8(words[block][2 * half + 1], *table)
             offset = row * ROW_BYTES + 16 * (row & 7)
-            if TILE.stacked:  # There are no registers to keep the eight offsets in.
+            if SPEC.tile.stacked:  # There are no registers to keep the eight offsets in.
                 sm90.store_vector((target + offset) ^ (16 * (2 * block + half)), 0, values)
             else:
                 sm90.store_vector(target, offset ^ (16 * (2 * block + half)), values)
     for group in gl.static_range(GROUPS):
-        sm90.store_integer(ring.scales(memory, stage, group, TILE) + 4 * (TILE.height + span), common)
+        sm90.store_integer(ring.scales(smem, stage, group, SPEC) + 4 * (SPEC.tile.block_m + span), common)
     sm90.sync_warp()  # The consumers fence these writes for the MMA, which costs less there.
-    sm90.arrive(ring.full_barrier(memory, stage), sm90.lane() == 0)
-    sm90.arrive(memory.base + records.FP4_EMPTY_BARRIERS + 8 * source, sm90.lane() == 0)
+    sm90.arrive(ring.full_barrier(smem, stage), sm90.lane() == 0)
+    sm90.arrive(smem.base + smem_spec.PACKED_EMPTY_BARRIERS + 8 * source, sm90.lane() == 0)
 
 
 @gluon.jit
@@ -138,12 +169,12 @@ def _without_zeros(exponents: gl.tuple, top: gl.tensor, words: gl.tuple) -> gl.t
 
 
 @gluon.jit
-def _read_scales(address: gl.tensor, depth: gl.tensor, TILE: gl.constexpr) -> tuple[gl.tuple, gl.tuple, gl.tensor]:
+def _read_scales(address: gl.tensor, depth: gl.tensor, SPEC: gl.constexpr) -> tuple[gl.tuple, gl.tuple, gl.tensor]:
     """A row's biased exponents, its scales as they were stored, and whether those are all powers of two."""
     exponents, scales, others = (), (), gl.to_tensor(0)
     word = sm90.load_integer(address)
     for block in gl.static_range(BLOCKS):
-        if TILE.fp4 == "words":
+        if SPEC.operands.weights.scales_per_word > 1:
             scale = _byte(word, gl.where(depth > block * MX_BLOCK, block, 0))  # Past K, a byte may be anything.
             exponents += (scale,)
         else:

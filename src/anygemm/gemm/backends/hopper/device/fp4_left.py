@@ -8,30 +8,35 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anygemm.formats import records as formats
-from anygemm.gemm.backends.hopper import records
+from anygemm.gemm.backends.hopper.arguments import (
+    SmemArgs,
+)
 from anygemm.gemm.backends.hopper.device import promotion, ring
-from anygemm.gemm.backends.hopper.records import Memory, Place, Seat, State
+from anygemm.gemm.backends.hopper.device.records import ConsumerState, ConsumerThread, WorkTile
+from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
 from anygemm.primitives import sm90, wgmma
 
 MX_BLOCK = gl.constexpr(formats.MX_BLOCK)
-ROW_BYTES = gl.constexpr(records.ROW_BYTES)
+ROW_BYTES = gl.constexpr(mainloop_spec.ROW_BYTES)
 STEP = gl.constexpr(8)  # Between the widths that an MMA can have.
 
 
 @gluon.jit
-def multiply(state: State, blocks: gl.tensor, place: Place, memory: Memory, seat: Seat, TILE: gl.constexpr) -> State:
+def multiply(
+    state: ConsumerState, blocks: gl.tensor, place: WorkTile, smem: SmemArgs, seat: ConsumerThread, SPEC: gl.constexpr
+) -> ConsumerState:
     """Take all of a tile's stages, in the narrowest loop that covers its live tokens."""
-    WIDTH: gl.constexpr = TILE.width
-    total, stage, phase = state.totals[0], state.stage, state.phase
+    WIDTH: gl.constexpr = SPEC.tile.subtile_n
+    total, stage, phase = state.accumulators[0], state.stage, state.phase
     width = gl.minimum(gl.maximum(place.column_end - place.column + STEP - 1 & -STEP, STEP), WIDTH)
-    zero = sm90.lane() * memory.stages >> 16  # ptxas would load a known constant anew for each permutation.
+    zero = sm90.lane() * smem.stages >> 16  # ptxas would load a known constant anew for each permutation.
     tables = zero + 0x3C383000, zero + 0x01010101
     for columns in gl.static_range(STEP, WIDTH + 1, STEP):
         for _ in range(gl.where(width == columns, blocks, 0)):
-            sm90.wait(ring.full_barrier(memory, stage), phase)
-            total = _add_stage(total, stage, tables, memory, seat, columns, TILE)
-            stage, phase = sm90.advance(stage, phase, memory.stages)
-    return State((total,), state.banks, stage, phase)
+            sm90.wait(ring.full_barrier(smem, stage), phase)
+            total = _add_stage(total, stage, tables, smem, seat, columns, SPEC)
+            stage, phase = sm90.advance(stage, phase, smem.stages)
+    return ConsumerState((total,), state.partials, stage, phase)
 
 
 @gluon.jit
@@ -39,18 +44,20 @@ def _add_stage(
     total: gl.tuple,
     stage: gl.tensor,
     tables: gl.tuple,
-    memory: Memory,
-    seat: Seat,
+    smem: SmemArgs,
+    seat: ConsumerThread,
     COLUMNS: gl.constexpr,
-    TILE: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> gl.tuple:
-    PRODUCTS: gl.constexpr = TILE.depth // MX_BLOCK
-    PER_GROUP: gl.constexpr = TILE.scale_depth // MX_BLOCK
-    BANKS: gl.constexpr = TILE.banks if COLUMNS < 32 else 2  # Wider products outlast the scaling of the one before.
-    codes = _read_codes(memory.operands + stage * TILE.operand_bytes, seat.warp, PRODUCTS)
-    row_scales = _read_row_scales(memory, stage, TILE)
-    tokens = ring.descriptors(memory, stage, 0, 0, 0, TILE)[1]
-    if TILE.gathers:
+    PRODUCTS: gl.constexpr = SPEC.mainloop.block_k // MX_BLOCK
+    PER_GROUP: gl.constexpr = SPEC.operands.scale_k // MX_BLOCK
+    BANKS: gl.constexpr = (
+        SPEC.partial_buffers if COLUMNS < 32 else 2
+    )  # Wider products outlast the scaling of the one before.
+    codes = _read_codes(smem.operands + stage * SPEC.smem.operand_bytes, seat.warp, PRODUCTS)
+    row_scales = _read_row_scales(smem, stage, SPEC)
+    tokens = ring.descriptors(smem, stage, 0, 0, 0, SPEC)[1]
+    if SPEC.grouping.gathers:
         sm90.fence_proxy_before_wgmma()
     pending, sums = (), ()
     for new in gl.static_range(PRODUCTS + BANKS - 1):
@@ -58,16 +65,16 @@ def _add_stage(
             left = ()
             for word in gl.static_range(4):
                 left += (_to_negated_fp8(codes[4 * new + word], *tables),)
-            right = tokens + (new // 4 * TILE.columns * ROW_BYTES + new % 4 * MX_BLOCK) // 16
-            pending += (wgmma.start_negated(left, right, TILE.rows, COLUMNS),)
+            right = tokens + (new // 4 * SPEC.tile.block_n * ROW_BYTES + new % 4 * MX_BLOCK) // 16
+            pending += (wgmma.start_negated(left, right, SPEC.tile.subtile_m, COLUMNS),)
         for old in gl.static_range(max(new - BANKS + 1, 0), new - BANKS + 2):  # The oldest in flight, if any is due.
             if old % PER_GROUP == 0:
-                address = ring.scales(memory, stage, old // PER_GROUP, TILE)
-                column_scales = promotion.read_column_scales(address, 0, TILE)
-                sums = wgmma.zeros(TILE.rows, TILE.width)
+                address = ring.scales(smem, stage, old // PER_GROUP, SPEC)
+                column_scales = promotion.read_column_scales(address, 0, SPEC)
+                sums = wgmma.zeros(SPEC.tile.subtile_m, SPEC.tile.subtile_n)
             partial = wgmma.finish(pending[old], min(new, PRODUCTS - 1) - old)
             if old == PRODUCTS - 1:
-                sm90.arrive(seat.releases + 8 * stage, seat.is_releaser)
+                sm90.arrive(seat.empty_barriers + 8 * stage, seat.signals)
             sums = _add_scaled(sums, partial, (row_scales[old],) * len(partial), COLUMNS)
             if old % PER_GROUP == PER_GROUP - 1:
                 total = _add_scaled(total, sums, column_scales, COLUMNS)
@@ -95,14 +102,14 @@ def _read_codes(tile: gl.tensor, warp: gl.tensor, PRODUCTS: gl.constexpr) -> gl.
 
 
 @gluon.jit
-def _read_row_scales(memory: Memory, stage: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+def _read_row_scales(smem: SmemArgs, stage: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     """A column for each product."""
-    WORDS: gl.constexpr = TILE.fp4_scale_words
-    rows = gl.arange(0, TILE.rows, gl.SliceLayout(1, wgmma.layout(TILE.rows)))[:, None]
+    WORDS: gl.constexpr = SPEC.smem.packed.scale_words
+    rows = gl.arange(0, SPEC.tile.subtile_m, gl.SliceLayout(1, wgmma.layout(SPEC.tile.subtile_m)))[:, None]
     scales = ()
     for word in gl.static_range(WORDS):
-        address = ring.fine_scales(memory, stage, word, TILE) + 4 * rows
-        if TILE.fp4 == "words":
+        address = ring.fine_scales(smem, stage, word, SPEC) + 4 * rows
+        if SPEC.operands.weights.scales_per_word > 1:
             exponents = sm90.load_integer(address)
             even, odd = _decode_two(exponents << 7), _decode_two(exponents >> 1)
             scales += (even[0], odd[0], even[1], odd[1])

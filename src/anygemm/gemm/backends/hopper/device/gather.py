@@ -6,22 +6,25 @@ Eight lanes copy a row, swizzled as TMA would. A lane keeps its rows' numbers in
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.backends.hopper import records
-from anygemm.gemm.backends.hopper.records import Place, Side
+from anygemm.gemm.backends.hopper.arguments import (
+    OperandArgs,
+)
+from anygemm.gemm.backends.hopper.device.records import WorkTile
+from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
 from anygemm.primitives import lanes, sm90
 
-ROW_BYTES = gl.constexpr(records.ROW_BYTES)
+ROW_BYTES = gl.constexpr(mainloop_spec.ROW_BYTES)
 
 
 @gluon.jit
-def find_rows(side: Side, place: Place, HALF: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+def find_rows(side: OperandArgs, place: WorkTile, HALF: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
     """Dead rows repeat the last live one."""
-    COUNT: gl.constexpr = TILE.tokens if TILE.swapped else TILE.tokens // 2
-    token, end = _tokens(place, TILE)
+    COUNT: gl.constexpr = SPEC.tile.tokens if SPEC.tile.swap_ab else SPEC.tile.tokens // 2
+    token, end = _tokens(place, SPEC)
     rows = ()
     for first in gl.static_range(0, COUNT, 32):
         row = token + (HALF * COUNT + first) + 4 * (sm90.lane() & 7) + (sm90.lane() >> 3)
-        sources = gl.load(side.sources + gl.minimum(row, end - 1))
+        sources = gl.load(side.gather_rows + gl.minimum(row, end - 1))
         for step in gl.static_range(min(COUNT - first, 32) // 4):
             rows += (lanes.shuffle_in_eight(sources, step),)
     return rows
@@ -29,18 +32,28 @@ def find_rows(side: Side, place: Place, HALF: gl.constexpr, TILE: gl.constexpr) 
 
 @gluon.jit
 def copy_rows(
-    stage: gl.tensor, side: Side, place: Place, rows: gl.tuple, k: gl.tensor, HALF: gl.constexpr, TILE: gl.constexpr
+    stage: gl.tensor,
+    side: OperandArgs,
+    place: WorkTile,
+    rows: gl.tuple,
+    k: gl.tensor,
+    HALF: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> None:
     """Start the copies of one stage, 16 rows at a time while any is live. K is padded to a vector."""
     FIRST: gl.constexpr = HALF * 4 * len(rows)
-    RIGHT_TILES: gl.constexpr = TILE.right_tiles
+    RIGHT_TILES: gl.constexpr = SPEC.mainloop.b_tiles
     quarter, vector = sm90.lane() >> 3, sm90.lane() & 7
-    token, end = _tokens(place, TILE)
+    token, end = _tokens(place, SPEC)
     for part in gl.static_range(RIGHT_TILES):
         depth = k + part * ROW_BYTES + 16 * vector
         is_past_end = depth >= place.k
         base = side.data + gl.where(is_past_end, 0, depth).to(gl.uint32)
-        first = stage + (TILE.height + part * TILE.columns if TILE.swapped else 0) * ROW_BYTES + quarter * ROW_BYTES
+        first = (
+            stage
+            + (SPEC.tile.block_m + part * SPEC.tile.block_n if SPEC.tile.swap_ab else 0) * ROW_BYTES
+            + quarter * ROW_BYTES
+        )
         even, odd = first + 16 * (vector ^ quarter), first + 16 * (vector ^ quarter ^ 4)
         for run in gl.static_range(0, len(rows), 4):
             if FIRST + 4 * run < end - token:
@@ -50,6 +63,6 @@ def copy_rows(
 
 
 @gluon.jit
-def _tokens(place: Place, TILE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def _tokens(place: WorkTile, SPEC: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """The tile's first, and the end of the live ones."""
-    return (place.column, place.column_end) if TILE.swapped else (place.row, place.row_end)
+    return (place.column, place.column_end) if SPEC.tile.swap_ab else (place.row, place.row_end)

@@ -3,76 +3,84 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.backends.hopper import records
+from anygemm.gemm.backends.hopper.arguments import (
+    DenseScheduleArgs,
+    MainloopArgs,
+    OperandArgs,
+    OutputArgs,
+    SmemArgs,
+)
 from anygemm.gemm.backends.hopper.device import epilogues, expansion, ring, schedulers
 from anygemm.gemm.backends.hopper.device.consumer import consume
 from anygemm.gemm.backends.hopper.device.producer import produce
-from anygemm.gemm.backends.hopper.records import DenseSchedule, Memory, Output, Side, Work
+from anygemm.gemm.backends.hopper.spec import warps as warps_spec
 from anygemm.gemm.layout import DepthLayout, Layout
 from anygemm.primitives import sm90
 
 
 @gluon.jit
 def hopper_dense_gemm(
-    left: Side,
-    right: Side,
-    output: Output,
-    schedule: DenseSchedule,
-    work: Work,
-    memory: Memory,
+    a: OperandArgs,
+    b: OperandArgs,
+    output: OutputArgs,
+    schedule: DenseScheduleArgs,
+    mainloop: MainloopArgs,
+    smem: SmemArgs,
     EPILOGUE: gl.constexpr,
-    TILE: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> None:
-    _run_roles(left, right, output, schedule, work, memory, schedulers.DENSE, getattr(epilogues, EPILOGUE), TILE)
+    _run_roles(a, b, output, schedule, mainloop, smem, schedulers.DENSE, getattr(epilogues, EPILOGUE), SPEC)
 
 
 @gluon.jit
 def hopper_grouped_gemm(
-    left: Side,
-    right: Side,
+    a: OperandArgs,
+    b: OperandArgs,
     output: gl.tuple,
     layout: Layout,
-    work: Work,
-    memory: Memory,
+    mainloop: MainloopArgs,
+    smem: SmemArgs,
     EPILOGUE: gl.constexpr,
-    TILE: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> None:
-    _run_roles(left, right, output, layout, work, memory, schedulers.GROUPED, getattr(epilogues, EPILOGUE), TILE)
+    _run_roles(a, b, output, layout, mainloop, smem, schedulers.GROUPED, getattr(epilogues, EPILOGUE), SPEC)
 
 
 @gluon.jit
 def hopper_k_grouped_gemm(
-    left: Side,
-    right: Side,
-    output: Output,
+    a: OperandArgs,
+    b: OperandArgs,
+    output: OutputArgs,
     layout: DepthLayout,
-    work: Work,
-    memory: Memory,
+    mainloop: MainloopArgs,
+    smem: SmemArgs,
     EPILOGUE: gl.constexpr,
-    TILE: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> None:
-    _run_roles(left, right, output, layout, work, memory, schedulers.K_GROUPED, getattr(epilogues, EPILOGUE), TILE)
+    _run_roles(a, b, output, layout, mainloop, smem, schedulers.K_GROUPED, getattr(epilogues, EPILOGUE), SPEC)
 
 
 @gluon.jit
 def _run_roles(
-    left: Side,
-    right: Side,
+    a: OperandArgs,
+    b: OperandArgs,
     output: gl.tuple,
     schedule: gl.tuple,
-    work: Work,
-    memory: Memory,
+    mainloop: MainloopArgs,
+    smem: SmemArgs,
     SCHEDULER: gl.constexpr,
     EPILOGUE: gl.constexpr,
-    TILE: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> None:
-    memory = ring.locate_memory(memory)
+    smem = ring.locate_memory(smem)
     warp = sm90.warp()
-    if output.map is not None and warp == TILE.warps + 3:  # The spare loader.
-        sm90.prefetch_tensor_map(output.map)
-    if TILE.expanders > 0 and warp >= TILE.warps + records.LOADER_WARPS:
-        expansion.expand(schedule, work, memory, warp - (TILE.warps + records.LOADER_WARPS), SCHEDULER, TILE)
-    elif warp >= TILE.warps:
-        produce(left, right, output, schedule, work, memory, warp - TILE.warps, SCHEDULER, TILE)
+    if output.tensor_map is not None and warp == SPEC.warps.consumers + 3:  # The spare loader.
+        sm90.prefetch_tensor_map(output.tensor_map)
+    if SPEC.warps.expanders > 0 and warp >= SPEC.warps.consumers + warps_spec.PRODUCER_WARPS:
+        expansion.expand(
+            schedule, mainloop, smem, warp - (SPEC.warps.consumers + warps_spec.PRODUCER_WARPS), SCHEDULER, SPEC
+        )
+    elif warp >= SPEC.warps.consumers:
+        produce(a, b, output, schedule, mainloop, smem, warp - SPEC.warps.consumers, SCHEDULER, SPEC)
     else:
-        consume(output, schedule, work, memory, warp, SCHEDULER, EPILOGUE, TILE)
+        consume(output, schedule, mainloop, smem, warp, SCHEDULER, EPILOGUE, SPEC)

@@ -6,8 +6,13 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from anygemm.gemm.backends.hopper.arguments import (
+    DenseScheduleArgs,
+    MainloopArgs,
+    SmemArgs,
+)
 from anygemm.gemm.backends.hopper.device import depth_queue, tile_queue
-from anygemm.gemm.backends.hopper.records import DenseSchedule, Memory, Place, Work
+from anygemm.gemm.backends.hopper.device.records import WorkTile
 from anygemm.primitives import sm90
 
 
@@ -21,17 +26,22 @@ class Scheduler:
 
 @gluon.jit
 def take_tile(
-    schedule: gl.tuple, work: Work, memory: Memory, turn: gl.tensor, SCHEDULER: gl.constexpr, TILE: gl.constexpr
-) -> Place:
+    schedule: gl.tuple,
+    mainloop: MainloopArgs,
+    smem: SmemArgs,
+    turn: gl.tensor,
+    SCHEDULER: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> WorkTile:
     """For a warp that locates each tile once."""
-    place = SCHEDULER.locate(schedule, work, memory, turn, TILE)
+    place = SCHEDULER.locate(schedule, mainloop, smem, turn, SPEC)
     if SCHEDULER.release is not None:
-        SCHEDULER.release(memory, turn)
+        SCHEDULER.release(smem, turn)
     return place
 
 
 @gluon.jit
-def _has_dense_tile(schedule: DenseSchedule, memory: Memory, turn: gl.tensor) -> gl.tensor:
+def _has_dense_tile(schedule: DenseScheduleArgs, smem: SmemArgs, turn: gl.tensor) -> gl.tensor:
     return _dense_index(turn) < schedule.tiles
 
 
@@ -41,21 +51,29 @@ def _dense_index(turn: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _locate_dense(schedule: DenseSchedule, work: Work, memory: Memory, turn: gl.tensor, TILE: gl.constexpr) -> Place:
+def _locate_dense(
+    schedule: DenseScheduleArgs, mainloop: MainloopArgs, smem: SmemArgs, turn: gl.tensor, SPEC: gl.constexpr
+) -> WorkTile:
     index = _dense_index(turn)
-    band = _divide(index, schedule.by_band_tiles)
+    band = _divide(index, schedule.band_tiles_reciprocal)
     within, is_full = index - band * schedule.band_tiles, band < schedule.full_bands
-    across = _divide(within, gl.where(is_full, schedule.by_band, schedule.by_last_band))
-    down = band * schedule.band + within - across * gl.where(is_full, schedule.band, schedule.last_band)
-    down = down * work.sharers + (sm90.cluster_rank() & (work.sharers - 1))
-    return dense_place(schedule, work, down * TILE.height, across * TILE.columns, TILE)
+    across = _divide(within, gl.where(is_full, schedule.band_height_reciprocal, schedule.last_band_reciprocal))
+    down = (
+        band * schedule.band_height
+        + within
+        - across * gl.where(is_full, schedule.band_height, schedule.last_band_height)
+    )
+    down = down * mainloop.multicast + (sm90.cluster_rank() & (mainloop.multicast - 1))
+    return dense_place(schedule, mainloop, down * SPEC.tile.block_m, across * SPEC.tile.block_n, SPEC)
 
 
 @gluon.jit
-def dense_place(schedule: DenseSchedule, work: Work, row: gl.tensor, column: gl.tensor, TILE: gl.constexpr) -> Place:
+def dense_place(
+    schedule: DenseScheduleArgs, mainloop: MainloopArgs, row: gl.tensor, column: gl.tensor, SPEC: gl.constexpr
+) -> WorkTile:
     rows, columns, zero = schedule.rows, schedule.columns, gl.to_tensor(0)
-    reach = columns if TILE.swapped else rows
-    return Place(row, column, rows, columns, reach, zero, rows, work.sharers, work.k, zero, zero)
+    reach = columns if SPEC.tile.swap_ab else rows
+    return WorkTile(row, column, rows, columns, reach, zero, rows, mainloop.multicast, mainloop.k, zero, zero)
 
 
 @gluon.jit

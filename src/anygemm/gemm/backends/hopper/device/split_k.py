@@ -7,24 +7,26 @@ no change of layout, no global scratch memory, no atomic, and the order of the s
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from anygemm.gemm.backends.hopper.arguments import (
+    SmemArgs,
+)
 from anygemm.gemm.backends.hopper.device import ring
-from anygemm.gemm.backends.hopper.records import Memory
 from anygemm.primitives import sm90, wgmma
 
 
 @gluon.jit
 def combine(
-    chunks: gl.tuple, splits: gl.tensor, memory: Memory, warp: gl.tensor, TILE: gl.constexpr
+    chunks: gl.tuple, splits: gl.tensor, smem: SmemArgs, warp: gl.tensor, SPEC: gl.constexpr
 ) -> tuple[gl.tensor, gl.tuple]:
     """Whether this warp owns its rows, and if so their whole sum. A block may call this once."""
     SHARE: gl.constexpr = len(chunks) * wgmma.CHUNK_BYTES
-    MOST_SLOTS: gl.constexpr = TILE.warps // 2
+    MOST_SLOTS: gl.constexpr = SPEC.warps.consumers // 2
     slot = gl.to_tensor(0)
     for earlier in gl.static_range(1, MOST_SLOTS):  # A true division would add 2% to a small product.
         slot += (warp >= earlier * splits).to(gl.int32)
     rank, owner = sm90.cluster_rank(), warp - slot * splits
-    barrier = ring.split_barrier(memory, slot)
-    inbox = memory.exchange + slot * (splits - 1) * SHARE + 16 * sm90.lane()
+    barrier = ring.split_barrier(smem, slot)
+    inbox = smem.split_k + slot * (splits - 1) * SHARE + 16 * sm90.lane()
     if rank == owner:
         sm90.arrive_expect_tx(barrier, (splits - 1) * SHARE)
         sm90.wait(barrier, 0, REMOTE=True)
@@ -32,7 +34,8 @@ def combine(
             summed = ()
             for chunk in gl.static_range(len(chunks)):
                 summed += (
-                    chunks[chunk] + wgmma.receive(inbox + sender * SHARE + chunk * wgmma.CHUNK_BYTES, TILE.rows),
+                    chunks[chunk]
+                    + wgmma.receive(inbox + sender * SHARE + chunk * wgmma.CHUNK_BYTES, SPEC.tile.subtile_m),
                 )
             chunks = summed
     else:

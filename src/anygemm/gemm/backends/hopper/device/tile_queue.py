@@ -7,14 +7,20 @@ this one and no table in memory. A block's n-th tile is its `turn` n, and an exp
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.backends.hopper import records
-from anygemm.gemm.backends.hopper.records import Memory, Place, Side, Work
+from anygemm.gemm.backends.hopper.arguments import (
+    MainloopArgs,
+    OperandArgs,
+    SmemArgs,
+)
+from anygemm.gemm.backends.hopper.device.records import WorkTile
+from anygemm.gemm.backends.hopper.spec import schedule as schedule_spec
+from anygemm.gemm.backends.hopper.spec import smem as smem_spec
 from anygemm.gemm.device.segments import entry, read_segment
 from anygemm.gemm.layout import Layout
 from anygemm.primitives import lanes, sm90
 from anygemm.primitives.tile_order import banded
 
-SLOTS = gl.constexpr(records.QUEUE_SLOTS)
+SLOTS = gl.constexpr(smem_spec.QUEUE_SLOTS)
 # Offsets in a slot.
 FULL = gl.constexpr(0)
 EMPTY = gl.constexpr(8)
@@ -23,41 +29,52 @@ PREFETCHED_SEGMENTS = gl.constexpr(1024)
 
 
 @gluon.jit
-def init_barriers(memory: Memory, warp: gl.tensor, TILE: gl.constexpr) -> None:
+def init_barriers(smem: SmemArgs, warp: gl.tensor, SPEC: gl.constexpr) -> None:
     """The first four warps take a quarter each."""
     for first in gl.static_range(0, SLOTS, 4):
-        sm90.init_barrier(_slot(memory, first + warp) + FULL, 1)
-        sm90.init_barrier(_slot(memory, first + warp) + EMPTY, TILE.warps + TILE.loading_warps)
+        sm90.init_barrier(_slot(smem, first + warp) + FULL, 1)
+        sm90.init_barrier(_slot(smem, first + warp) + EMPTY, SPEC.warps.tile_readers)
 
 
 @gluon.jit
-def has_tile(layout: Layout, memory: Memory, turn: gl.tensor) -> gl.tensor:
-    sm90.wait(_slot(memory, turn) + FULL, _phase(turn))
-    return read_fields(memory, turn, 1)[0] >= 0
+def has_tile(layout: Layout, smem: SmemArgs, turn: gl.tensor) -> gl.tensor:
+    sm90.wait(_slot(smem, turn) + FULL, _phase(turn))
+    return read_fields(smem, turn, 1)[0] >= 0
 
 
 @gluon.jit
-def locate(layout: Layout, work: Work, memory: Memory, turn: gl.tensor, TILE: gl.constexpr) -> Place:
-    expert, token, feature, token_end, reach, busy_end, sharers = read_fields(memory, turn, 7)
+def locate(layout: Layout, mainloop: MainloopArgs, smem: SmemArgs, turn: gl.tensor, SPEC: gl.constexpr) -> WorkTile:
+    expert, token, feature, token_end, reach, busy_end, sharers = read_fields(smem, turn, 7)
     features, zero = layout.columns, gl.to_tensor(0)
-    if TILE.swapped:
+    if SPEC.tile.swap_ab:
         corners, busy_end = (feature, token, features, token_end), features
     else:
         corners = token, feature, token_end, features
-    return Place(*corners, reach, expert, busy_end, sharers if TILE.can_pair else work.sharers, work.k, zero, zero)
+    return WorkTile(
+        *corners,
+        reach,
+        expert,
+        busy_end,
+        sharers if SPEC.schedule.can_multicast else mainloop.multicast,
+        mainloop.k,
+        zero,
+        zero,
+    )
 
 
 @gluon.jit
-def release(memory: Memory, turn: gl.tensor) -> None:
+def release(smem: SmemArgs, turn: gl.tensor) -> None:
     sm90.sync_warp()
-    sm90.arrive(_slot(memory, turn) + EMPTY, (sm90.lane() == 0) & (turn >= 0))
+    sm90.arrive(_slot(smem, turn) + EMPTY, (sm90.lane() == 0) & (turn >= 0))
 
 
 @gluon.jit
-def fill(left: Side, right: Side, layout: Layout, work: Work, memory: Memory, TILE: gl.constexpr) -> None:
+def fill(
+    left: OperandArgs, right: OperandArgs, layout: Layout, mainloop: MainloopArgs, smem: SmemArgs, SPEC: gl.constexpr
+) -> None:
     """Blocks are paired only where an expert has an even number of tiles, so both of a pair have each turn."""
-    KIND: gl.constexpr = TILE.layout
-    TOKENS: gl.constexpr = TILE.tokens
+    KIND: gl.constexpr = SPEC.grouping.m_layout
+    TOKENS: gl.constexpr = SPEC.tile.tokens
     index, turn = gl.program_id(0), gl.to_tensor(0)
     sm90.wait_for_previous_grid()
     if layout.entries is not None:
@@ -76,10 +93,10 @@ def fill(left: Side, right: Side, layout: Layout, work: Work, memory: Memory, TI
             height = (reach - first + TOKENS - 1) // TOKENS
             down, across, sharers = gl.to_tensor(0), within, gl.to_tensor(1)
             if height > 1:  # Else the divisions would only delay the first load.
-                down, across = banded(within, height, layout.across, records.BAND_ROWS // TOKENS)
-                if work.sharers > 1:
-                    sharers += banded(within ^ 1, height, layout.across, records.BAND_ROWS // TOKENS)[1] == across
-            step = ((reach - first + height - 1) // height + 63) & -64 if TILE.stacked else TOKENS  # Even shares.
+                down, across = banded(within, height, layout.across, schedule_spec.BAND_ROWS // TOKENS)
+                if mainloop.multicast > 1:
+                    sharers += banded(within ^ 1, height, layout.across, schedule_spec.BAND_ROWS // TOKENS)[1] == across
+            step = ((reach - first + height - 1) // height + 63) & -64 if SPEC.tile.stacked else TOKENS  # Even shares.
             row = first + down * step
             reach = gl.minimum(reach, row + step)
             if KIND == "row_experts":
@@ -87,12 +104,12 @@ def fill(left: Side, right: Side, layout: Layout, work: Work, memory: Memory, TI
             else:
                 row_end = gl.minimum(lanes.shuffle(ends, owner), reach)
             # Tiles that share weights must keep pace, or each reads them from DRAM instead of from L2.
-            busy_end = row_end if TILE.stacked else gl.where((height > 1) & (row_end > row), row + TOKENS, row_end)
-            column = across * TILE.features
-            push(memory, turn, (lanes.shuffle(experts, owner), row, column, row_end, reach, busy_end, sharers))
+            busy_end = row_end if SPEC.tile.stacked else gl.where((height > 1) & (row_end > row), row + TOKENS, row_end)
+            column = across * SPEC.features
+            push(smem, turn, (lanes.shuffle(experts, owner), row, column, row_end, reach, busy_end, sharers))
             index, turn = index + gl.num_programs(0), turn + 1
         index -= tiles
-    push(memory, turn, (-1,))
+    push(smem, turn, (-1,))
 
 
 @gluon.jit
@@ -125,31 +142,31 @@ def _live_end(layout: Layout, row: gl.tensor, reach: gl.tensor, ROWS: gl.constex
 
 
 @gluon.jit
-def wait_for_room(memory: Memory, turn: gl.tensor) -> None:
+def wait_for_room(smem: SmemArgs, turn: gl.tensor) -> None:
     """Wait until the tile that had this turn's slot has been multiplied."""
-    sm90.wait(_slot(memory, turn) + EMPTY, _phase(turn) ^ 1)
+    sm90.wait(_slot(smem, turn) + EMPTY, _phase(turn) ^ 1)
 
 
 @gluon.jit
-def push(memory: Memory, turn: gl.tensor, fields: gl.tuple) -> None:
-    wait_for_room(memory, turn)
+def push(smem: SmemArgs, turn: gl.tensor, fields: gl.tuple) -> None:
+    wait_for_room(smem, turn)
     for field in gl.static_range(len(fields)):
-        sm90.store_integer(_slot(memory, turn) + FIELDS + 4 * field, fields[field])
+        sm90.store_integer(_slot(smem, turn) + FIELDS + 4 * field, fields[field])
     sm90.sync_warp()
-    sm90.arrive(_slot(memory, turn) + FULL, sm90.lane() == 0)
+    sm90.arrive(_slot(smem, turn) + FULL, sm90.lane() == 0)
 
 
 @gluon.jit
-def read_fields(memory: Memory, turn: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
+def read_fields(smem: SmemArgs, turn: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
     fields = ()
     for field in gl.static_range(COUNT):
-        fields += (sm90.load_integer(_slot(memory, turn) + FIELDS + 4 * field),)
+        fields += (sm90.load_integer(_slot(smem, turn) + FIELDS + 4 * field),)
     return fields
 
 
 @gluon.jit
-def _slot(memory: Memory, turn: gl.tensor) -> gl.tensor:
-    return memory.base + records.QUEUE + (turn & (SLOTS - 1)) * records.SLOT_BYTES
+def _slot(smem: SmemArgs, turn: gl.tensor) -> gl.tensor:
+    return smem.base + smem_spec.QUEUE + (turn & (SLOTS - 1)) * smem_spec.QUEUE_SLOT_BYTES
 
 
 @gluon.jit

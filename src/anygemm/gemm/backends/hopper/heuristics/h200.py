@@ -1,0 +1,59 @@
+"""The cost model fitted to timings on an H200.
+
+On average its choice is 0.6% slower than the best candidate on 140 dense shapes, and 1.4% on the 300 grouped shapes of
+the fit. `overflow_factor` was set apart from that fit, on 72 masked shapes with 14 to 38 rows an expert: there the
+choice is 0.4% slower than the best narrow tile, and 4% at worst.
+"""
+
+from anygemm.gemm.backends.hopper.heuristics.cost_model import (
+    CostModel,
+    DenseCosts,
+    GroupedCosts,
+    MemoryCosts,
+    TileCosts,
+)
+
+H200 = CostModel(
+    card="H200",
+    # These follow the bytes that cross shared memory, not the work of the tensor cores.
+    k_block_times={
+        "fp8 64x16 swap-AB": 0.107,
+        "fp8 64x32 swap-AB": 0.137,
+        "fp8 64x32": 0.128,
+        "fp8 64x64": 0.163,
+        "fp8 64x96": 0.197,
+        "fp8 64x128": 0.26,
+        "fp8 128x64": 0.259,
+        "fp8 128x96": 0.316,
+        "fp8 128x128": 0.373,
+        "fp8 128x160": 0.443,
+        "fp8 128x192": 0.508,
+        "fp8 128x256": 0.681,
+        # Only for weights with a scale for each row. Those make every tile about half as slow again, which none of
+        # these times includes, so this one is relative to the others.
+        "fp8 256x128": 0.63,
+        "fp4 128x48 swap-AB": 0.90,
+        "fp4 64x128": 0.40,
+        "fp4 128x128": 0.63,
+        "fp4 256x128": 1.04,
+    },
+    memory=MemoryCosts(bytes_per_us=3.9e6, sm_bytes_per_us=9.6e4),
+    tile=TileCosts(
+        fixed_time=0.045,
+        element_time=0.594 / 16384,
+        odd_width_factor=1.12,
+        stacked_factor=2,
+        last_store_time=0.64 / 16384,
+        one_warpgroup_share=0.76,
+        expansion_share=0.56,
+    ),
+    dense=DenseCosts(sharpness=4, split_k_time=0.43, split_k_byte_time=1.96 / 65536),
+    grouped=GroupedCosts(
+        sharpness=6,
+        tail_share=0.1,
+        multicast_factor=0.98,
+        swap_ab_factor=0.99,
+        overflow_factor=0.3,
+        activation_time=2.5,
+    ),
+)

@@ -1,0 +1,1 @@
+"""What is fixed when a kernel is compiled. `kernel.KernelSpec` joins the records of the other modules."""
