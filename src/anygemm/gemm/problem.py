@@ -119,7 +119,7 @@ class RowOrder(NamedTuple):
     """
 
     data_run: int = 0  # Of the data's rows: 0 or 8.
-    scale_run: int = 0  # Of the scales, counted in rows of data: 0, 8 for scales by row, or 128 for blocks of 128 rows that alternate.
+    scale_run: int = 0  # Of the scales, in rows of data: 0, 8 for scales by row, or 128 for blocks of 128 rows.
     shuffles_scales: bool = False  # For scales by row: after that, row `32j + i` of each 128 lies at `4i + j`.
 
 

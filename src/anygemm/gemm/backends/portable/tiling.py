@@ -132,7 +132,7 @@ def _splits(tiles: int, k: int, device: Device) -> int:
 
 
 def _without_fp8(m: int, n: int, k: int, device: Device) -> PortableConfig:
-    """16-bit MMA is slow enough for two extra kernels to pay: one decodes an operand first, and one reduces a split-K."""
+    """16-bit MMA is slow enough for two extra kernels to pay: one to decode an operand, one for split-K."""
 
     def widened_bytes(tiling: PortableConfig) -> int:
         return 2 * (n if tiling.swapped else m) * k if tiling.slabs else 0

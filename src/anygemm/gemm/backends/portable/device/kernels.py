@@ -154,7 +154,7 @@ def portable_k_grouped_gemm(
     MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Each tile sums the earlier groups' sizes to find its range of K. GRAIN divides the alignment, so that loads can be vectors."""
+    """Each tile sums the earlier groups' sizes to find its K. GRAIN divides the alignment, for vector loads."""
     wait_for_previous_grid(ARCH)
     down, across = tl.cdiv(left.rows, ROWS), tl.cdiv(right.rows, COLUMNS)
     for index in range(tl.program_id(0), layout.groups * down * across, tl.num_programs(0)):
