@@ -10,7 +10,7 @@ from anygemm.bench.accuracy import ExpectedProduct, sample, take_rows
 from anygemm.core.integers import align
 from anygemm.gemm.problem import LayoutKind
 
-_ALIGNMENT = 128
+ALIGNMENT = 128  # In the contiguous layouts, each expert starts at a multiple of this many rows.
 _CHECKED_EXPERTS = 4
 _CHECKED_ROWS = 256
 
@@ -26,13 +26,13 @@ class Layout:
         self.kind, self.counts = kind, counts
         self.shape: tuple[int, ...]  # The axes before the columns.
         if kind == "counts":
-            capacity = max(512 if mean <= 256 else 2048, align(max(counts), _ALIGNMENT))
+            capacity = max(512 if mean <= 256 else 2048, align(max(counts), ALIGNMENT))
             self.shape = len(counts), capacity
             self.starts = [expert * capacity for expert in range(len(counts))]
         else:
-            *self.starts, end = itertools.accumulate((align(count, _ALIGNMENT) for count in counts), initial=0)
+            *self.starts, end = itertools.accumulate((align(count, ALIGNMENT) for count in counts), initial=0)
             live = sum(counts)
-            worst_case = align(live + min(live, len(counts)) * (_ALIGNMENT - 1), _ALIGNMENT)
+            worst_case = align(live + min(live, len(counts)) * (ALIGNMENT - 1), ALIGNMENT)
             self.shape = (worst_case if kind == "ends" else end,)
 
     @property

@@ -1,0 +1,1 @@
+"""Time the Hopper GEMM's configurations on a card, and fit the cost model that chooses among them."""
