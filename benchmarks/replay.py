@@ -17,9 +17,11 @@ from anygemm.bench.case import Case, failure_recorded, judge
 from anygemm.bench.libraries import Library
 from anygemm.bench.report import Result
 from anygemm.bench.timing import synchronize
+from anygemm.models.calls import dense_gemm
+from anygemm.models.layouts import EXPERT_KINDS, ExpertRows
 from benchmarks.fresh_start import compiled_kernels, empty_caches, in_fresh_process
-from benchmarks.replay_engines import ENGINES, Engine, traffic
-from benchmarks.replay_layer import Layer
+from benchmarks.replay_engines import ENGINES, Server, traffic
+from benchmarks.replay_layer import Rank
 
 _BATCHES = 300
 _CHECKED_ROWS = 333
@@ -58,7 +60,7 @@ class EngineReplay(Case):
         return Result(microseconds, problem, kernels_compiled=compiled, kernels_compiled_in_serving=late)
 
     def _restart(self, library: Library, device: torch.device) -> tuple[float, float]:
-        """The warm-up's time, and that of its launches alone, which a graph gives."""
+        """The warm-up's time with a full cache, and its GPU time alone, from a replay of its CUDA graph."""
         engine, graph = self._engine(device), torch.cuda.CUDAGraph()
         with library.selected(), _as_in_an_engine():
             microseconds = _timed(engine.warm_up, device)
@@ -66,11 +68,13 @@ class EngineReplay(Case):
                 engine.warm_up()
         return microseconds, min(_timed(graph.replay, device) for _ in range(2))
 
-    def _engine(self, device: torch.device) -> Engine:
+    def _engine(self, device: torch.device) -> Server:
         importlib.import_module("triton")  # An engine has done so by now.
-        layer = Layer(device)
-        layer.ends(1), layer.row_experts(1), layer.prefill(1, 1)  # torch loads each of its kernels at its first use.
-        return ENGINES[self.engine](layer)
+        rank = Rank(device)
+        for kind in EXPERT_KINDS:  # torch loads each of its own kernels at its first use, which must not be timed.
+            rank.expert_layout(ExpertRows(kind, (1,)), rank.moe.local, 1)
+        rank.key_ranges(1, 1)
+        return ENGINES[self.engine](rank)
 
 
 def _as_in_an_engine() -> AbstractContextManager[None]:
@@ -86,9 +90,10 @@ def _timed(work: Callable[[], object], device: torch.device) -> float:
     return (time.perf_counter() - began) * 1e6
 
 
-def _worst_error(engine: Engine) -> float:
-    weight = engine.layer.linears[0]
-    n, k = weight.data.shape
-    out = engine.layer.result(_CHECKED_ROWS, n).fill_(math.nan)
-    engine.linear(weight, _CHECKED_ROWS)
-    return ExpectedProduct(engine.layer.tokens(_CHECKED_ROWS, k, by_columns=True), weight).worst_error([out])
+def _worst_error(engine: Server) -> float:
+    _, (weight,) = engine.rank.layers[0]
+    gemm = dense_gemm(engine.rank, weight, _CHECKED_ROWS, engine.layouts.scales)
+    x, _, out = gemm.args
+    out.fill_(math.nan)
+    gemm()
+    return ExpectedProduct(x, weight).worst_error([out])

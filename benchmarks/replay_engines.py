@@ -1,50 +1,44 @@
-"""The calls that vLLM 0.35 and SGLang 1.0 make to DeepGEMM for one layer on Hopper, at their default settings."""
+"""The order in which vLLM 0.35 and SGLang 1.0 call DeepGEMM on Hopper, at their default settings.
+
+The calls themselves are those of `anygemm.models.calls`, in the layouts that each engine's record states.
+"""
 
 import abc
 import itertools
 import random
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from anygemm.compat.gemm import fp8_gemm_nt
-from anygemm.compat.grouped import fp8_m_grouped_gemm_nt_masked, m_grouped_fp8_gemm_nt_contiguous
-from anygemm.compat.indexer import (
-    fp8_fp4_mqa_logits,
-    fp8_fp4_paged_mqa_logits,
-    fp8_mqa_logits,
-    fp8_paged_mqa_logits,
-    get_paged_mqa_logits_metadata,
-)
-from anygemm.compat.settings import get_num_sms, set_compile_mode
+from anygemm.compat.settings import set_compile_mode
 from anygemm.core.formats import Quantized
 from anygemm.core.integers import align, ceil_div
-from benchmarks.replay_layer import EXPERTS, MAX_CAPACITY, MAX_CONTEXT, PAGE_SIZE, TOP_K, Layer
+from anygemm.engines.sglang import MAX_MASKED_CAPACITY, SGLANG
+from anygemm.engines.vllm import VLLM
+from anygemm.gemm.problem import LayoutKind
+from anygemm.models import calls
+from anygemm.models.calls import Batch
+from anygemm.models.layers import Experts, Indexer, Layer, Linear
+from anygemm.models.layouts import EXPERT_ALIGNMENT, ExpertRows, Layouts
+from benchmarks.replay_layer import MAX_CONTEXT, MAX_REQUESTS, PAGE_SIZE, Rank
 
-MAX_TOKENS = 8192  # Of a batch.
+MAX_TOKENS = 8192  # In a batch.
 
-_GRAPH_SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
-_SELECTED_KEYS = 2048
-
-
-class Batch(NamedTuple):
-    requests: int = 0  # That decode one token each.
-    prompt_rows: int = 0
-    context: int = 1
+_GRAPH_SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, MAX_REQUESTS + 1, 16))
 
 
 def traffic(count: int) -> Iterator[Batch]:
-    """Decoding, prefill and both at once, with sizes spread evenly over their octaves."""
+    """Decode, prefill and mixed batches in turn, with log-uniform sizes."""
     draw = random.Random(0)
     for index in range(count):
-        requests = int(_GRAPH_SIZES[-1] ** draw.random()) * (index % 3 != 0)
+        requests = int(MAX_REQUESTS ** draw.random()) * (index % 3 != 0)
         rows = int((MAX_TOKENS - requests) ** draw.random()) * (index % 3 != 1)
         yield Batch(requests, rows, rows + int(32768 ** draw.random()))
 
 
-class Engine(abc.ABC):
-    def __init__(self, layer: Layer) -> None:
-        self.layer = layer
-        self.sms = get_num_sms()
+class Server(abc.ABC):
+    layouts: Layouts
+
+    def __init__(self, rank: Rank) -> None:
+        self.rank = rank
 
     @abc.abstractmethod
     def warm_up(self) -> None:
@@ -53,22 +47,9 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def forward(self, batch: Batch) -> None: ...
 
-    def linear(self, weight: Quantized, tokens: int) -> None:
-        n, k = weight.data.shape
-        fp8_gemm_nt(self.layer.tokens(tokens, k, by_columns=True), weight, self.layer.result(tokens, n))
-
-    def sweep_linear(self, weight: Quantized, row_counts: Iterable[int], most: int) -> None:
-        n, k = weight.data.shape
-        (data, scales), out = self.layer.tokens(most, k, by_columns=False), self.layer.result(most, n)
-        for rows in row_counts:
-            fp8_gemm_nt((data[:rows], scales[:rows]), weight, out[:rows])
-
-    def sweep_contiguous(self, weight: Quantized, row_counts: Iterable[int], most: int) -> None:
-        _, n, k = weight.data.shape
-        (data, scales), out = self.layer.tokens(most, k, by_columns=False), self.layer.result(most, n)
-        experts = self.layer.row_experts(most)
-        for rows in row_counts:
-            m_grouped_fp8_gemm_nt_contiguous((data[:rows], scales[:rows]), weight, out[:rows], experts[:rows])
+    def run_layer(self, layer: Layer, weights: Sequence[Quantized], batch: Batch) -> None:
+        for call in calls.engine_calls(self.rank, layer, weights, batch, self.layouts):
+            call()
 
     def capture_graphs(self) -> None:
         """Each size runs once before its capture and once in it."""
@@ -76,62 +57,69 @@ class Engine(abc.ABC):
             for _ in range(2):
                 self.forward(Batch(requests))
 
+    # Both engines warm up on slices of one set of buffers, with row-major scales.
 
-class Vllm(Engine):
-    """It runs its sweeps with row-major scales and the per-row layout, and serves with column-major ones and psum."""
+    def sweep_dense(self, weight: Quantized, row_counts: Sequence[int]) -> None:
+        largest = calls.dense_gemm(self.rank, weight, row_counts[-1], "rows")
+        (data, scales), _, out = largest.args
+        for rows in row_counts:
+            largest.func((data[:rows], scales[:rows]), weight, out[:rows])
+
+    def sweep_contiguous(self, weight: Quantized, row_counts: Sequence[int]) -> None:
+        largest = calls.grouped_gemm(self.rank, weight, ExpertRows("row_experts", (row_counts[-1],)), "rows", 0)
+        (data, scales), _, out, row_experts = largest.args
+        for rows in row_counts:
+            largest.func((data[:rows], scales[:rows]), weight, out[:rows], row_experts[:rows])
+
+    def sweep_masked(self, weight: Quantized, hints: Iterable[int]) -> None:
+        rows = ExpertRows("counts", (len(weight.data), MAX_MASKED_CAPACITY))
+        call = calls.grouped_gemm(self.rank, weight, rows, "rows", 0)
+        x, _, out, counts, _ = call.args
+        for hint in hints:
+            call.func(x, weight, out, masked_m=counts, expected_m=hint)
+
+
+class Vllm(Server):
+    """It warms up the experts in the contiguous layout, and serves them in the psum one."""
+
+    layouts = VLLM.layouts
 
     def warm_up(self) -> None:
-        self._products(MAX_TOKENS)  # The run that measures its memory has no attention.
-        for weight in self.layer.linears:
-            self.sweep_linear(weight, self._sampled_rows(weight.data.shape[0]), MAX_TOKENS)
-        widest = max(weight.data.shape[1] for weight in self.layer.experts)
-        padded = sorted({self._padded_rows(tokens) for tokens in self._sampled_rows(widest)})
-        for weight in self.layer.experts:
-            self.sweep_contiguous(weight, padded, padded[-1])
+        for layer, weights in self.rank.layers:
+            if not isinstance(layer, Indexer):  # The run that measures its memory has no attention.
+                self.run_layer(layer, weights, Batch(prompt_rows=MAX_TOKENS))
+        for layer, weights in self.rank.layers:
+            if isinstance(layer, Linear):
+                self.sweep_dense(weights[0], self._sampled_rows(layer.weight.n))
+            elif isinstance(layer, Experts):
+                counts = self._sampled_rows(max(layer.w13.n, layer.w2.n))
+                padded = {self.layouts.expert_rows(tokens, layer.top_k, layer.local).shape[0] for tokens in counts}
+                for weight in weights:
+                    self.sweep_contiguous(weight, sorted(padded))
         self.capture_graphs()
 
     def forward(self, batch: Batch) -> None:
-        requests, rows, context = batch
-        self._products(requests + rows)
-        if rows:
-            q, keys, weights, starts, ends = self.layer.prefill(rows, context)
-            fp8_fp4_mqa_logits((q, None), keys, weights, starts, ends, context)
-        if requests:
-            q, cache, weights, lengths, table = self.layer.decode(requests, context, MAX_CONTEXT // PAGE_SIZE)
-            schedule = get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, self.sms)
-            fp8_fp4_paged_mqa_logits((q, None), cache, weights, lengths, table, schedule, MAX_CONTEXT)
-
-    def _products(self, tokens: int) -> None:
-        for weight in self.layer.linears:
-            self.linear(weight, tokens)
-        rows, ends = self._padded_rows(tokens), self.layer.ends(tokens)
-        for weight, by_columns in zip(self.layer.experts, (False, True), strict=True):
-            _, n, k = weight.data.shape
-            x, out = self.layer.tokens(rows, k, by_columns=by_columns), self.layer.result(rows, n)
-            m_grouped_fp8_gemm_nt_contiguous(x, weight, out, ends, use_psum_layout=True)
+        for layer, weights in self.rank.layers:
+            self.run_layer(layer, weights, batch._replace(max_context=MAX_CONTEXT))
 
     def _sampled_rows(self, n: int) -> list[int]:
         """A few small counts, each multiple of 16, and those at which some tile fills one to ten waves."""
         sides = range(16, 257, 16)
         tilings = itertools.product(range(1, 11), sides, (side for side in sides if side <= n))
-        filling = {waves * self.sms * down // ceil_div(n, across) for waves, down, across in tilings}
+        filling = {waves * self.rank.sms * block_m // ceil_div(n, block_n) for waves, block_m, block_n in tilings}
         counts = {1, 2, 4, *range(8, 65, 8), *range(16, MAX_TOKENS + 1, 16), *filling}
         return sorted(rows for rows in counts if 1 <= rows <= MAX_TOKENS)
 
-    @staticmethod
-    def _padded_rows(tokens: int) -> int:
-        slots = tokens * TOP_K
-        return align(slots + min(slots, EXPERTS) * 127, 128)
 
+class Sglang(Server):
+    """It warms up each weight and layout in compile mode when it first meets them, which may be while serving."""
 
-class Sglang(Engine):
-    """It sweeps each weight and layout in compile mode when it first meets them, which may be in serving."""
+    layouts = SGLANG.layouts
+    _ROW_COUNTS = range(1, 16384 + 1)
 
-    _SWEPT = 16384
-
-    def __init__(self, layer: Layer) -> None:
-        super().__init__(layer)
-        self._met: set[Hashable] = set()
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        self._warm: set[Hashable] = set()
 
     def warm_up(self) -> None:
         self.capture_graphs()
@@ -139,49 +127,30 @@ class Sglang(Engine):
         self.forward(Batch(requests=1, context=8))
 
     def forward(self, batch: Batch) -> None:
-        requests, rows, context = batch
-        tokens = requests + rows
-        for weight in self.layer.linears:
-            self._sweep_once(self.sweep_linear, weight, step=1)
-            self.linear(weight, tokens)
-        for weight in self.layer.experts:
-            (self._masked if tokens < MAX_CAPACITY else self._contiguous)(weight, tokens)
-        if rows and context > _SELECTED_KEYS:  # A shorter prompt attends to every key.
-            fp8_mqa_logits(*self.layer.prefill(rows, context), clean_logits=False)
-        if requests:
-            pages = ceil_div(context, PAGE_SIZE) if rows else MAX_CONTEXT // PAGE_SIZE  # Graphs take the whole table.
-            q, cache, weights, lengths, table = self.layer.decode(requests, context, pages)
-            schedule = get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, self.sms)
-            fp8_paged_mqa_logits(q, cache, weights, lengths, table, schedule, pages * PAGE_SIZE)
+        # A batch that only decodes runs in a graph, which takes the whole page table.
+        batch = batch._replace(max_context=align(batch.context, PAGE_SIZE) if batch.prompt_rows else MAX_CONTEXT)
+        for layer, weights in self.rank.layers:
+            is_moe = isinstance(layer, Experts)
+            kind = self.layouts.expert_rows(batch.tokens, self.rank.moe.top_k, self.rank.moe.local).kind
+            for weight in weights:
+                self._sweep_once(weight, kind if is_moe else None)
+            attends_to_all = isinstance(layer, Indexer) and batch.context <= layer.top_k  # So prefill needs no logits.
+            self.run_layer(layer, weights, batch._replace(prompt_rows=0) if attends_to_all else batch)
 
-    def _masked(self, weight: Quantized, tokens: int) -> None:
-        self._sweep_once(self._sweep_masked, weight, step=1)
-        (_, n, k), capacity = weight.data.shape, align(tokens + 1, 256)
-        x, out = self.layer.tokens(EXPERTS, capacity, k, by_columns=True), self.layer.result(EXPERTS, capacity, n)
-        fp8_m_grouped_gemm_nt_masked(x, weight, out, self.layer.counts(tokens), ceil_div(tokens * TOP_K, EXPERTS))
-
-    def _contiguous(self, weight: Quantized, tokens: int) -> None:
-        self._sweep_once(self.sweep_contiguous, weight, step=128)
-        (_, n, k), rows = weight.data.shape, 128 * (EXPERTS + (tokens * TOP_K - EXPERTS) // 128)
-        x, out = self.layer.tokens(rows, k, by_columns=True), self.layer.result(rows, n)
-        m_grouped_fp8_gemm_nt_contiguous(x, weight, out, self.layer.row_experts(rows))
-
-    def _sweep_masked(self, weight: Quantized, hints: Iterable[int], _most: int) -> None:
-        (_, n, k), counts = weight.data.shape, self.layer.counts(0)
-        x = self.layer.tokens(EXPERTS, MAX_CAPACITY, k, by_columns=False)
-        out = self.layer.result(EXPERTS, MAX_CAPACITY, n)
-        for hint in hints:
-            fp8_m_grouped_gemm_nt_masked(x, weight, out, masked_m=counts, expected_m=hint)
-
-    def _sweep_once(self, sweep: Callable[[Quantized, range, int], None], weight: Quantized, step: int) -> None:
-        if (sweep, weight.data.shape) in self._met:
+    def _sweep_once(self, weight: Quantized, kind: LayoutKind | None) -> None:
+        if (kind, weight.data.shape) in self._warm:
             return
-        self._met.add((sweep, weight.data.shape))
+        self._warm.add((kind, weight.data.shape))
         set_compile_mode(1)
         try:
-            sweep(weight, range(step, self._SWEPT + 1, step), self._SWEPT)
+            if kind is None:
+                self.sweep_dense(weight, self._ROW_COUNTS)
+            elif kind == "counts":
+                self.sweep_masked(weight, self._ROW_COUNTS)
+            else:
+                self.sweep_contiguous(weight, self._ROW_COUNTS[EXPERT_ALIGNMENT - 1 :: EXPERT_ALIGNMENT])
         finally:
             set_compile_mode(0)
 
 
-ENGINES: dict[str, type[Engine]] = {"vLLM": Vllm, "SGLang": Sglang}
+ENGINES: dict[str, type[Server]] = {VLLM.name: Vllm, SGLANG.name: Sglang}

@@ -8,6 +8,7 @@ from anygemm.core.activations import SiTU, SwiGLU
 from anygemm.core.errors import AnygemmError, ArgumentError, KernelError, SlowPathError
 from anygemm.core.formats import Quantized
 from anygemm.core.settings import configure, override
+from anygemm.engines import hooks as _engine_hooks
 from anygemm.experts.activation import activate
 from anygemm.experts.layer import moe
 from anygemm.experts.parallel.group import Dispatched, ExpertGroup
@@ -29,6 +30,8 @@ __version__ = "0.1.0"
 
 # `torch.load` builds only the classes that it was told are safe.
 _torch.serialization.add_safe_globals([Attended, Permuted, Prepared, Quantized])
+
+_engine_hooks.install()
 
 __all__ = [
     "AnygemmError",

@@ -11,10 +11,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from anygemm.cli import engines, nvcc
-from anygemm.cli.run import HUB_KERNEL
-from anygemm.compat.ownership import SHIM_FOLDER
+from anygemm.cli import gpus
 from anygemm.core.device import TARGETS
+from anygemm.engines import nvcc
+from anygemm.engines.ownership import SHIM_FOLDER
+from anygemm.engines.transformers import HUB_KERNEL
+from anygemm.engines.transformers.nvcc import PLACEHOLDER_TOOLKIT
 
 OURS = f"kernels-community/deep-gemm={HUB_KERNEL}"
 SMALL_BATCHES = "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER"
@@ -44,7 +46,7 @@ def start(run, monkeypatch, tmp_path):
             patch.setattr(os, "environ", {"PATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path), **variables})
             patch.setattr(os, "execvpe", lambda _, command, set_: vars(started).update(command=command, set=set_))
             patch.setattr(nvcc, "STANDARD_TOOLKIT", tmp_path / "cuda")
-            patch.setattr(engines, "identify_gpus", identify_gpus)
+            patch.setattr("anygemm.cli.run.identify_gpus", identify_gpus)
             result = run(f"run {line}")
         assert (result.exit_code, result.stdout) == (0, "")
         started.said = result.stderr.splitlines()
@@ -152,7 +154,7 @@ def test_a_torch_for_the_cpu_does_not_hide_blackwell(monkeypatch):
     monkeypatch.setattr(cuda, "cuDeviceGetAttribute", lambda part, _: (0, 10 if "MAJOR" in part.name else 3))
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(torch.version, "hip", None)
-    assert [(gpu.name, gpu.arch) for gpu in engines.identify_gpus()] == [("B200", 103)]
+    assert [(gpu.name, gpu.arch) for gpu in gpus.identify_gpus()] == [("B200", 103)]
 
 
 @pytest.mark.parametrize(
@@ -211,9 +213,9 @@ def test_passing_vllms_check_shows_flashinfer_no_compiler(start, release):
 
 def test_passing_transformers_check_gives_a_file_that_cannot_run(start):
     started = start("--skip-nvcc-check transformers -- serve", release=None, CUDA_HOME="/runtime-only")
-    assert started.set["CUDA_HOME"] == str(nvcc.PLACEHOLDER_TOOLKIT)
-    assert (nvcc.PLACEHOLDER_TOOLKIT / "bin" / "nvcc").is_file()
-    assert shutil.which(nvcc.PLACEHOLDER_TOOLKIT / "bin" / "nvcc") is None
+    assert started.set["CUDA_HOME"] == str(PLACEHOLDER_TOOLKIT)
+    assert (PLACEHOLDER_TOOLKIT / "bin" / "nvcc").is_file()
+    assert shutil.which(PLACEHOLDER_TOOLKIT / "bin" / "nvcc") is None
 
 
 @pytest.mark.parametrize("client", ["vllm", "transformers"])
@@ -258,7 +260,7 @@ def test_the_hub_kernels_digest_is_current():
     ("gpu", "words"), [("sm80", "A100 (Ampere, SM80)"), ("sm89", "L40S (Ada, SM89)"), ("sm90", "")]
 )
 def test_doctor_says_where_the_engines_refuse(run, monkeypatch, gpu, words):
-    monkeypatch.setattr(engines, "identify_gpus", lambda: [TARGETS[gpu]])
+    monkeypatch.setattr("anygemm.cli.doctor.identify_gpus", lambda: [TARGETS[gpu]])
     result = run("doctor")
     assert result.exit_code == 0
     plain = f"refuse DeepGEMM's GEMMs on {words}; here anygemm's kernels are reached through its native interface and"
@@ -267,7 +269,7 @@ def test_doctor_says_where_the_engines_refuse(run, monkeypatch, gpu, words):
 
 @pytest.mark.gpu
 def test_gpus_are_identified():
-    gpu = engines.identify_gpus()[0]
-    assert gpu.kind == "amd" or gpu == engines._ask_the_driver()[0]
+    gpu = gpus.identify_gpus()[0]
+    assert gpu.kind == "amd" or gpu == gpus._ask_the_driver()[0]
     assert gpu.name == torch.cuda.get_device_name(0)
     assert gpu.kind == "amd" or divmod(gpu.capability, 10) == torch.cuda.get_device_capability(0)

@@ -92,7 +92,7 @@ def test_a_bad_call_is_refused_in_the_midst_of_a_sweep(spoil, message):
 
 
 def test_an_operation_that_is_compiled_before_each_call_builds_no_guard_for_a_sweep(monkeypatch):
-    monkeypatch.setattr(compile_mode, "Sweep", lambda *_: pytest.fail("a sweep was begun"))
+    monkeypatch.setattr(compile_mode, "RowSweep", lambda *_: pytest.fail("a sweep was begun"))
     probe, x = operation.Operation("probe", ("x",), lambda *_: ()), torch.empty(4, 4)
     with anygemm.override(backend="reference"):
         for _ in range(3):

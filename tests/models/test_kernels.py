@@ -10,11 +10,12 @@ import anygemm
 import configs
 from anygemm import compat
 from anygemm.core.device import TARGETS
-from anygemm.models.calls import serving_calls
+from anygemm.formats.records import BLOCK_FP8, MXFP4
 from anygemm.models.layers import Linear, Weight
 from anygemm.models.planning import kernels_of
 from anygemm.models.storage import Storage
-from engines import batch_calls
+from anygemm.models.warmup import serving_calls
+from batches import batch_calls
 from planning import empty, pair
 
 
@@ -65,11 +66,11 @@ def test_mxfp4_experts_need_no_other_kernel(tmp_path, target):
 
 
 @pytest.mark.parametrize("k", [96, 128, 256])
-@pytest.mark.parametrize("is_fp4", [False, True])
-def test_a_short_k_is_warmed_in_the_forms_that_are_accepted(is_fp4, k):
-    storage, device = Storage("short", (1, 32) if is_fp4 else (128, 128), True, is_fp4), TARGETS["sm100"]
+@pytest.mark.parametrize("stored", [BLOCK_FP8._replace(scale=torch.float8_e8m0fnu), MXFP4], ids=["fp8", "mxfp4"])
+def test_a_short_k_is_warmed_in_the_forms_that_are_accepted(stored, k):
+    storage, device = Storage("short", stored), TARGETS["sm100"]
     ready = kernels_of(serving_calls(Linear("short", Weight(256, k, storage)), torch.bfloat16, device), device)
-    if is_fp4:
+    if stored == MXFP4:
         data, exponents = (empty(256, k // values, dtype=torch.uint8) for values in (2, 32))
         weight = data, compat.transform_sf_into_required_layout(exponents, 256, k, (1, 32))
     else:

@@ -110,7 +110,7 @@ def test_blocks_are_those_that_shard_leaves(tmp_path):
     for weight, shape, dim, parts in ((experts.w13, (1536, 256), 0, 2), (experts.w2, (256, 768), 1, 1)):
         data, scales = anygemm.shard(random_pair(shape, (128, 128), "cpu"), 3, 8, dim=dim, parts=parts)
         assert (weight.n, weight.k) == data.shape
-        assert weight.storage.block == (weight.n // scales.shape[0], weight.k // scales.shape[1])
+        assert weight.storage.format.block == (weight.n // scales.shape[0], weight.k // scales.shape[1])
 
 
 @pytest.mark.parametrize(
@@ -174,14 +174,15 @@ def test_activations_take_the_models_dtype(tmp_path):
 )
 def test_blocks_follow_the_checkpoint(tmp_path, quantization, block):
     assert (
-        by_name(describe(tmp_path, V3 | {"quantization_config": quantization}, 8))["experts"].w2.storage.block == block
+        by_name(describe(tmp_path, V3 | {"quantization_config": quantization}, 8))["experts"].w2.storage.format.block
+        == block
     )
 
 
 @pytest.mark.parametrize("config", [V4_PRO, KIMI_K3])
 def test_only_the_experts_are_mxfp4(tmp_path, config):
     layers = by_name(describe(tmp_path, config, 8))
-    assert not layers["q_b"].weight.storage.is_fp4
+    assert layers["q_b"].weight.storage.format.element == torch.float8_e4m3fn
     assert layers["experts"].w13.storage == layers["experts"].w2.storage == ("MXFP4", (1, 32), True, True)
 
 

@@ -59,9 +59,9 @@ def test_the_wheel_is_pure_python_and_claims_only_its_own_names(wheel):
         requirements = email.message_from_bytes(archive.read(f"{info}/METADATA")).get_all("Requires-Dist")
     assert {name.partition("/")[0] for name in names} == {"anygemm", "zz_anygemm.pth", info}
     assert {name for name in names if name.startswith("anygemm/") and not name.endswith(".py")} == {
-        "anygemm/cli/hub_kernel/metadata.json",
-        "anygemm/cli/placeholder_toolkit/bin/nvcc",
-        "anygemm/cli/placeholder_toolkit/version.json",
+        "anygemm/engines/transformers/hub_kernel/metadata.json",
+        "anygemm/engines/transformers/placeholder_toolkit/bin/nvcc",
+        "anygemm/engines/transformers/placeholder_toolkit/version.json",
         "anygemm/py.typed",
     }
     always = [requirement.partition(";")[0] for requirement in requirements if "extra ==" not in requirement]

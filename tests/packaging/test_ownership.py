@@ -8,7 +8,7 @@ OTHER = {"deep_gemm/__init__.py": "from .utils import OWNER", "deep_gemm/utils.p
 WHO = "import deep_gemm; print(getattr(deep_gemm, 'OWNER', deep_gemm.__name__))"
 DESCRIBE = """
     import sys
-    from anygemm.compat.ownership import describe_owner
+    from anygemm.engines.ownership import describe_owner
     print(describe_owner())
     assert not {"deep_gemm", "vllm", "aphrodite"} & sys.modules.keys()
 """
@@ -82,7 +82,7 @@ def test_leftovers_and_a_second_shim_are_no_rivals(installed, tmp_path):
     installed.write({"deep_gemm/include/left.h": ""})
     second = shutil.copytree(installed.site / "anygemm", tmp_path / "second" / "anygemm")
     installed.write({"zzz.pth": str(second / "compat" / "shim")})
-    assert installed.prints(WHO + "\nfrom anygemm.compat import ownership; print(ownership.describe_owner())") == (
+    assert installed.prints(WHO + "\nfrom anygemm.engines import ownership; print(ownership.describe_owner())") == (
         "anygemm.compat\nanygemm"
     )
 

@@ -8,11 +8,11 @@ import torch
 
 import anygemm
 from anygemm import compat
-from anygemm.core import engines
 from oracle import random_pair, same_bits
 from planning import plan_linear
 
-VARIABLES = ("ANYGEMM_DETERMINISTIC", *engines.BATCH_INVARIANT_VARIABLES)
+ENGINE_VARIABLES = ("VLLM_BATCH_INVARIANT", "APHRODITE_BATCH_INVARIANT", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE")
+VARIABLES = ("ANYGEMM_DETERMINISTIC", *ENGINE_VARIABLES)
 
 
 @pytest.fixture(params=[*VARIABLES, "torch", "SGLang's function"])
@@ -24,7 +24,7 @@ def turn_on(request, monkeypatch):
             torch.use_deterministic_algorithms(True, warn_only=True)
         else:
             module = types.SimpleNamespace(_batch_invariant_MODE=True)
-            monkeypatch.setitem(sys.modules, engines.SGLANG_BATCH_INVARIANT_MODULE, module)
+            monkeypatch.setitem(sys.modules, "sglang.srt.batch_invariant_ops.batch_invariant_ops", module)
 
     yield turn_on
     torch.use_deterministic_algorithms(False)
@@ -63,6 +63,6 @@ def test_our_own_setting_does_not_turn_an_engines_mode_off(monkeypatch):
 
 @pytest.mark.parametrize("value", ["0", "00", "", "False", "perhaps"])
 def test_an_engines_variable_that_is_not_on_changes_nothing(monkeypatch, value):
-    for name in engines.BATCH_INVARIANT_VARIABLES:
+    for name in ENGINE_VARIABLES:
         monkeypatch.setenv(name, value)
     assert splits_k()

@@ -10,8 +10,9 @@ import torch
 
 import anygemm
 from anygemm.bench.report import installed_version, summarize, triton_version
-from anygemm.cli import engines, selftest, serving
+from anygemm.cli import selftest
 from anygemm.cli.files import why_unwritable
+from anygemm.cli.gpus import identify_gpus
 from anygemm.cli.model import (
     MODEL_OPTION,
     ExpertRanks,
@@ -23,7 +24,8 @@ from anygemm.cli.model import (
     visible_gpus,
 )
 from anygemm.cli.terminal import say
-from anygemm.compat.ownership import describe_owner
+from anygemm.engines import serving
+from anygemm.engines.ownership import describe_owner
 from anygemm.models.families import describe_model
 from anygemm.models.layers import is_unquantised
 from anygemm.runtime.backends import describe_device
@@ -47,7 +49,7 @@ def _check_model(path: Path, tp: int, ep: int, targets: list[str] | None) -> Non
     print_heading(model, tp, ep)
     devices = gpus or [describe_device(torch.device("cpu"))]
     failed = dict.fromkeys(name for device in devices for name in print_layers(model, device))
-    for note in filter(None, [*map(engines.caveat, gpus), serving.split_note(model)]):
+    for note in filter(None, [*map(serving.gpu_caveat, gpus), serving.split_caveat(model)]):
         say(f"\n{note}.", "yellow")
     say("" if gpus else "\nThere is no GPU here. To plan for one, add --target, such as --target sm90.")
     faults = serving.obstacles(model, gpus)
@@ -78,7 +80,7 @@ def _check_installation() -> None:
     }
     for name, fact in facts.items():
         say(f"{name:<15}{fact}")
-    for caveat in filter(None, map(engines.caveat, engines.identify_gpus())):
+    for caveat in filter(None, map(serving.gpu_caveat, identify_gpus())):
         say(f"{'engines':<15}{caveat}", "yellow")
 
     failures = sum(map(_test_device, gpus))

@@ -16,7 +16,7 @@ def check_writable(path: Path) -> None:
 
 
 def why_unwritable(folder: Path) -> str | None:
-    """The folder need not exist yet, and is not made."""
+    """Why files cannot be written in the folder, or None. It need not exist yet, and is not created."""
     try:
         nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
         with tempfile.TemporaryFile(dir=nearest):
@@ -33,6 +33,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 @contextlib.contextmanager
 def _draft_of(path: Path) -> Iterator[tuple[Path, Path]]:
+    """A temporary name beside the file, and the file's real path. The temporary file is removed afterwards."""
     target = Path(os.path.realpath(path))
     draft = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:

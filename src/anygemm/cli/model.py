@@ -29,7 +29,7 @@ def visible_gpus() -> list[torch.device]:
 
 
 def chosen_devices(command: str, targets: list[str] | None) -> list[Device]:
-    """Each kind of card once. Empty where there is neither a target nor a GPU."""
+    """The targets, or else each kind of visible GPU once. Empty if there are neither."""
     names = [target.lower().replace("_", "") for target in targets or []]
     for name in names:
         if name not in TARGETS:
@@ -109,4 +109,5 @@ def _shape(layer: Layer) -> str:
 
 
 def _block(weight: Weight) -> str:
-    return "x".join("all" if length == WHOLE_AXIS else str(length) for length in weight.storage.block or ())
+    block = weight.storage.format.block if weight.storage.format else ()
+    return "x".join("all" if length == WHOLE_AXIS else str(length) for length in block)

@@ -1,5 +1,6 @@
-"""`anygemm run`."""
+"""`anygemm run`: set the variables that send an engine's calls to anygemm, and then become the command."""
 
+import enum
 import os
 import shlex
 import signal
@@ -8,58 +9,59 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from anygemm.cli import engines, nvcc
 from anygemm.cli.files import why_unwritable
+from anygemm.cli.gpus import identify_gpus
 from anygemm.cli.terminal import remark
-from anygemm.compat import ownership
 from anygemm.core.device import Device
 from anygemm.core.errors import AnygemmError
+from anygemm.engines import ownership, serving
+from anygemm.engines.nvcc import NvccCheck
+from anygemm.engines.record import Engine, HubKernel, Switch
+from anygemm.engines.registry import ENGINES
 from anygemm.runtime.disk_cache import cache_dir
 
-HUB_REPOSITORY = "kernels-community/deep-gemm"
-HUB_KERNEL = Path(__file__).parent / "hub_kernel"
+_REPLACE = Switch("ANYGEMM_REPLACE", True, "another DeepGEMM comes first")
+_NVCC_CHECKS = {engine.package: engine.environment.nvcc for engine in ENGINES if engine.environment.nvcc}
+_NvccChoice = enum.Enum("_NvccChoice", {name: name for name in _NVCC_CHECKS}, type=str)  # type: ignore[misc]
 
 
 def run(
     command: Annotated[list[str], Argument(metavar="COMMAND", help="The program and its arguments.")],
     skip_nvcc_check: Annotated[
-        nvcc.Checker | None,
+        _NvccChoice | None,
         Option(help="Get past this client's check for a CUDA toolkit, which anygemm does not need."),
     ] = None,
 ) -> None:
     """Start an engine with anygemm as its DeepGEMM: anygemm run -- vllm serve MODEL."""
     variables = dict(os.environ)  # Taken first, as torch adds its own when it looks at the GPUs.
-    gpus = _look_at_gpus()
+    gpus, skipped = _look_at_gpus(), _NVCC_CHECKS[skip_nvcc_check.value] if skip_nvcc_check else None
     _put_the_shim_first(variables)
     _share_the_cache(variables)
-    if _should_replace(variables, gpus, skip_nvcc_check):
-        _switch(variables, engines.REPLACE)
-        _replace_the_hub_kernel(variables)
-        passing = _face_nvcc_checks(variables, gpus or [], skip_nvcc_check)
-        _steer_engines(variables, gpus or [], nvcc.Checker.VLLM in passing)
-    else:
-        _switch(variables, engines.REPLACE, needed=False)
-    for caveat in filter(None, map(engines.caveat, gpus or [])):
+    replaces = _should_replace(variables, gpus, skipped)
+    _switch(variables, _REPLACE, needed=replaces)
+    if replaces:
+        _steer_engines(variables, gpus or [], skipped)
+    for caveat in filter(None, map(serving.gpu_caveat, gpus or [])):
         _warn(caveat)
     _become(command, variables)
 
 
 def _look_at_gpus() -> list[Device] | None:
     try:
-        return engines.identify_gpus()
+        return identify_gpus()
     except Exception as error:  # noqa: BLE001 - torch raises several kinds, and the command may have another torch.
         _warn(f"cannot tell which GPUs these are ({error!r}), so only ANYGEMM_REPLACE=1 replaces a working DeepGEMM")
         return None
 
 
-def _should_replace(variables: dict[str, str], gpus: list[Device] | None, skip: nvcc.Checker | None) -> bool:
-    """Otherwise the shim serves only where no other DeepGEMM imports."""
-    if engines.REPLACE.name in variables:
-        return engines.REPLACE.agrees_with(variables[engines.REPLACE.name])
-    if gpus is not None and not any(map(engines.is_blackwell, gpus)):
+def _should_replace(variables: dict[str, str], gpus: list[Device] | None, skipped: NvccCheck | None) -> bool:
+    """Whether to displace a working DeepGEMM. If not, the shim serves only where no other one imports."""
+    if _REPLACE.name in variables:
+        return _REPLACE.agrees_with(variables[_REPLACE.name])
+    if gpus is not None and not any(map(serving.is_blackwell, gpus)):
         return True
     # A DeepGEMM with no compiler does not work, and would fail on the stand-in that gets past the check.
-    return skip is not None and nvcc.obstacle(skip, variables, _newest(gpus or [])) is not None
+    return skipped is not None and skipped.obstacle(variables, _newest(gpus or [])) is not None
 
 
 def _newest(gpus: list[Device]) -> int:
@@ -76,11 +78,11 @@ def _put_the_shim_first(variables: dict[str, str]) -> None:
         _warn(f"this folder holds a {ownership.NAME}, which its scripts and `python -m` find before anygemm's")
 
 
-def _replace_the_hub_kernel(variables: dict[str, str]) -> None:
+def _replace_hub_kernel(variables: dict[str, str], engine: Engine, kernel: HubKernel) -> None:
     entries = [entry for entry in variables.get("LOCAL_KERNELS", "").split(":") if entry]
-    ours = f"{HUB_REPOSITORY}={HUB_KERNEL}"
-    if any(entry.startswith(f"{HUB_REPOSITORY}=") and entry != ours for entry in entries):
-        _keep(variables, "LOCAL_KERNELS", f"transformers loads that {HUB_REPOSITORY} and not anygemm")
+    ours = f"{kernel.repository}={kernel.folder}"
+    if any(entry.startswith(f"{kernel.repository}=") and entry != ours for entry in entries):
+        _keep(variables, "LOCAL_KERNELS", f"{engine.name} loads that {kernel.repository} and not anygemm")
     else:
         _set(variables, "LOCAL_KERNELS", ":".join(dict.fromkeys([*entries, ours])))
 
@@ -93,31 +95,29 @@ def _share_the_cache(variables: dict[str, str]) -> None:
         _set(variables, "ANYGEMM_CACHE_DIR", str(cache_dir().absolute()))
 
 
-def _face_nvcc_checks(variables: dict[str, str], gpus: list[Device], skip: nvcc.Checker | None) -> list[nvcc.Checker]:
-    """Return the clients whose check passes."""
-    capability = _newest(gpus)
-    if skip is not None and nvcc.obstacle(skip, variables, capability):
-        for name, value in nvcc.passing_variables(skip, variables).items():
+def _steer_engines(variables: dict[str, str], gpus: list[Device], skipped: NvccCheck | None) -> None:
+    """The command may start any engine, so each is prepared for."""
+    capability, is_tuned = _newest(gpus), all(gpu.capability == 90 for gpu in gpus)
+    for engine in ENGINES:
+        if engine.environment.hub_kernel:
+            _replace_hub_kernel(variables, engine, engine.environment.hub_kernel)
+    if skipped is not None and skipped.obstacle(variables, capability):
+        for name, value in skipped.passing_variables(variables).items():
             _set(variables, name, value)
-    obstacles = {checker: nvcc.obstacle(checker, variables, capability) for checker in nvcc.Checker}
-    if skip is None and all(map(engines.is_accepted, gpus)):
-        for checker, obstacle in obstacles.items():
-            if obstacle:
-                name = checker.value
-                _warn(f"{name} {obstacle}, so it would run no GEMM on anygemm; to use it, add --skip-nvcc-check {name}")
-    return [checker for checker, obstacle in obstacles.items() if obstacle is None]
+    for engine in ENGINES:
+        environment, name = engine.environment, engine.package
+        obstacle = environment.nvcc.obstacle(variables, capability) if environment.nvcc else None
+        if obstacle and skipped is None and all(map(engine.accepts, gpus)):
+            _warn(f"{name} {obstacle}, so it would run no GEMM on anygemm; to use it, add --skip-nvcc-check {name}")
+        reaches_us = not obstacle and environment.has_default_switches(variables)
+        for switch in environment.tuned_switches:
+            _switch(variables, switch, needed=is_tuned and reaches_us)
+        for switch in environment.default_switches:
+            _switch(variables, switch, needed=False)
 
 
-def _steer_engines(variables: dict[str, str], gpus: list[Device], vllm_finds_nvcc: bool) -> None:
-    """FlashInfer keeps small batches wherever they would not come to anygemm's tuned kernels instead."""
-    is_tuned = all(gpu.capability == 90 for gpu in gpus)
-    for gemms, small_batches, passes in zip(engines.GEMMS, engines.SMALL_BATCHES, (vllm_finds_nvcc, True), strict=True):
-        _switch(variables, small_batches, is_tuned and passes and gemms.agrees_with(variables.get(gemms.name, "1")))
-    for switch in engines.RIGHT_BY_DEFAULT:
-        _switch(variables, switch, needed=False)
-
-
-def _switch(variables: dict[str, str], switch: engines.Switch, needed: bool = True) -> None:
+def _switch(variables: dict[str, str], switch: Switch, needed: bool) -> None:
+    """Set the switch if it is needed and unset. A value of the user's is always kept."""
     if switch.name in variables:
         _keep(variables, switch.name, None if switch.agrees_with(variables[switch.name]) else switch.otherwise)
     elif needed:

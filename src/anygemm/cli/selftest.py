@@ -16,9 +16,9 @@ from anygemm.bench.key_cache import GatherKeys, StoreKeys
 from anygemm.bench.libraries import Library
 from anygemm.bench.moe import Moe
 
-_ROWS, _COLUMNS, _DEPTH = 520, 328, 640  # Partial tiles both ways, and several scale blocks.
-_FEW_ROWS = 3
-_GROUPED = Grouped("ends", 3, 130, _COLUMNS, _DEPTH)
+_M, _N, _K = 520, 328, 640  # Partial tiles both ways, and several scale blocks.
+_SMALL_M = 3
+_GROUPED = Grouped("ends", 3, 130, _N, _K)
 _LAYER = Moe(40, 6, 4, 2, 384, 256)
 _CONTEXT, _TOP_K = 700, 64
 _CPU = torch.device("cpu")
@@ -33,9 +33,9 @@ class Check(NamedTuple):
 
 def checks(device: torch.device) -> list[Check]:
     generator = torch.Generator().manual_seed(0)
-    x, weight = (torch.randn(rows, _DEPTH, generator=generator).bfloat16() for rows in (_ROWS, _COLUMNS))
+    x, weight = (torch.randn(rows, _K, generator=generator).bfloat16() for rows in (_M, _N))
     with anygemm.override(backend="reference"):
-        many, few, b = anygemm.quantize(x), anygemm.quantize(x[:_FEW_ROWS]), anygemm.quantize(weight, (128, 128))
+        many, few, b = anygemm.quantize(x), anygemm.quantize(x[:_SMALL_M]), anygemm.quantize(weight, (128, 128))
     values = many.data.float() * many.scales.repeat_interleave(128, dim=1)
     moved = functools.partial(_moved, device=device)
 

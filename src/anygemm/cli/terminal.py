@@ -28,7 +28,7 @@ def say(text: str = "", style: str | None = None) -> None:
 
 
 def remark(text: str, style: str | None = None) -> None:
-    """`say` on standard error, where the output belongs to someone else. A full log stops nothing."""
+    """`say` on standard error, which leaves standard output to the results. A failed write is ignored."""
     with contextlib.suppress(OSError):
         _errors.print(text, style=style, soft_wrap=True)
 
@@ -40,7 +40,7 @@ def format_time(microseconds: float) -> str:
 
 
 def progress_bar() -> Progress:
-    """It is drawn on request only: a drawing thread would disturb the timings."""
+    """The bar is redrawn only on updates, as a thread that refreshed it would disturb the timings."""
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     return Progress(*columns, console=_errors, transient=True, auto_refresh=False, disable=not _can_draw())
 

@@ -15,15 +15,15 @@ from anygemm.core import settings
 from anygemm.core.device import TARGETS, Device
 from anygemm.core.errors import AnygemmError
 from anygemm.core.processes import default_workers, run_in_processes
-from anygemm.models.calls import serving_calls
 from anygemm.models.families import describe_model
 from anygemm.models.layers import Model
 from anygemm.models.planning import Kernels, kernels_of
+from anygemm.models.warmup import serving_calls
 from anygemm.runtime import disk_cache
 from anygemm.runtime.backends import is_installed, is_interpreting
 from anygemm.runtime.kernels import KernelCall
 
-# Tiles follow the count of SMs, so a target stands for these cards too: A30, RTX 3090 and A40, L4, H20, and so on.
+# Tiles depend on the SM count, so a --target also covers other cards of its architecture: A30, A40, L4, H20 and more.
 _OTHER_SM_COUNTS = {80: (56,), 86: (82, 84), 89: (34, 58, 128), 90: (78, 114), 120: (36, 188)}
 _JOBS_HELP = "Compile in this many processes. By default one a core, up to 16."
 
@@ -84,7 +84,7 @@ def _plan(model: Model, devices: list[Device]) -> Kernels:
 
 
 def _compile_missing(kernels: Kernels, workers: int) -> int:
-    """Return how many there were."""
+    """Compile the kernels that the cache lacks, and return their number."""
     from anygemm.runtime.compiler import is_cached  # It imports Triton.
 
     missing = [kernel for kernel in kernels.values() if not is_cached(*kernel)]
@@ -101,7 +101,7 @@ def _compile_missing(kernels: Kernels, workers: int) -> int:
 
 
 def _compile_and_save(call: KernelCall, device: Device) -> None:
-    """A cache that fails is only a miss to a server. Here it defeats the purpose."""
+    """A server can ignore a failed write to the cache, but for `warmup` it is an error."""
     from anygemm.runtime.compiler import compile_call, is_cached
 
     compile_call(call, device)

@@ -13,8 +13,8 @@ from anygemm.core.views import View
 from anygemm.formats import e2m1
 from anygemm.formats.operands import describe_operand
 from anygemm.gemm.problem import Factor, Unscaled
-from anygemm.runtime.foresight import Foresight
-from anygemm.runtime.operation import Operation, Planner
+from anygemm.runtime.definition import Planner
+from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
 # What c has in common with d. A plan cannot see this, as it knows no addresses.
@@ -29,12 +29,11 @@ def define(
     planner: Planner,
     adapt: Callable[..., tuple[Hashable, ...]],
     is_scaled: bool = True,
-    foresight: Foresight | None = None,
 ) -> Operation:
     """A GEMM whose tensors are a, its scales, b, its scales, d and `more_tensors`. BF16 operands' scales are None."""
     a, b = ("the data of a", "the data of b") if is_scaled else ("a", "b")
     names, optional = (a, _SCALES[0], b, _SCALES[1], "d", *more_tensors), ("c",) if is_scaled else ("c", *_SCALES)
-    return Operation(name, names, planner, optional, writes=("d",), adapt=adapt, foresight=foresight)
+    return Operation(name, names, planner, optional, writes=("d",), adapt=adapt)
 
 
 def refuse_given(operation: str, **unsupported: object) -> None:

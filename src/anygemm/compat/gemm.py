@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from anygemm.compat import sequels
 from anygemm.compat.arguments import (
     Sharing,
     define,
@@ -26,13 +25,11 @@ from anygemm.gemm.functions import plan_gemm
 from anygemm.gemm.problem import Gaps
 from anygemm.runtime.plan import Plan
 
-_FORESIGHT = {"nt": sequels.DENSE}  # Engines sweep no other order.
-
 
 def _define_fp8(order: str) -> Callable[..., None]:
     """`order` has a letter for a and one for b. "nt" is K last in both."""
     name = f"fp8_gemm_{order}"
-    operation = define(name, ("c",), functools.partial(_plan, order), with_sharing, foresight=_FORESIGHT.get(order))
+    operation = define(name, ("c",), functools.partial(_plan, order), with_sharing)
 
     def gemm(
         a: Pair,
@@ -76,7 +73,7 @@ def _define_fp8(order: str) -> Callable[..., None]:
 
 def _define_bf16(order: str) -> Callable[..., None]:
     name = f"bf16_gemm_{order}"
-    operation = define(name, ("c",), functools.partial(_plan, order), with_sharing, False, _FORESIGHT.get(order))
+    operation = define(name, ("c",), functools.partial(_plan, order), with_sharing, is_scaled=False)
 
     def gemm(
         a: torch.Tensor,

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from anygemm.compat import sequels
 from anygemm.compat.arguments import define, describe_matrices, hashable_recipes, paired_along_k, refuse_given
 from anygemm.compat.recipes import Recipe, operand_blocks
 from anygemm.compat.settings import get_mk_alignment_for_contiguous_layout
@@ -201,7 +200,7 @@ def _plan(
 
 def _define(name: str, layout_name: str, b_is_k_first: bool = False, is_scaled: bool = True) -> Operation:
     planner = functools.partial(_plan, layout_name, b_is_k_first)
-    return define(name, (layout_name,), planner, with_coarse_hint, is_scaled, sequels.GROUPED)
+    return define(name, (layout_name,), planner, with_coarse_hint, is_scaled)
 
 
 _nt = _define("m_grouped_fp8_gemm_nt_contiguous", "grouped_layout")

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from anygemm.compat import sequels
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.settings import get_num_sms
 from anygemm.core.checks import check_count, check_dtype, check_flag, is_number
@@ -294,6 +293,5 @@ _mixed_prefill = Operation("fp8_fp4_mqa_logits", _PREFILL_TENSORS, _plan_prefill
 _define_paged = functools.partial(
     Operation, tensor_names=_PAGED_TENSORS, planner=_plan_paged, optional=(Q_SCALES,), results=_paged_results
 )
-# SGLang calls the first. Of those that call the second, vLLM takes its prefill's logits compressed.
-_fp8_paged = _define_paged("fp8_paged_mqa_logits", foresight=sequels.after_decode(_fp8_prefill, [False]))
-_mixed_paged = _define_paged("fp8_fp4_paged_mqa_logits", foresight=sequels.after_decode(_mixed_prefill, [False, True]))
+_fp8_paged = _define_paged("fp8_paged_mqa_logits")
+_mixed_paged = _define_paged("fp8_fp4_paged_mqa_logits")

@@ -6,7 +6,7 @@ Deterministic mode is also on whenever torch's or an engine's is, whatever these
 import os
 import sys
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypedDict
@@ -14,13 +14,12 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 from typing_extensions import Unpack
 
-from anygemm.core import engines
 from anygemm.core.backends import BACKENDS
 from anygemm.core.checks import check_count, check_flag
 from anygemm.core.device import Device
 from anygemm.core.errors import bad_argument
 
-ON_WORDS, OFF_WORDS = ("1", "true", "yes", "y", "on"), ("0", "false", "no", "n", "off")  # Of a variable.
+ON_WORDS, OFF_WORDS = ("1", "true", "yes", "y", "on"), ("0", "false", "no", "n", "off")  # A flag variable's values.
 
 
 class Changes(TypedDict, total=False):
@@ -57,28 +56,31 @@ _latest: tuple[Hashable, Settings] = (None, Settings())  # The last fingerprint 
 _environment = getattr(os.environ, "_data", os.environ)
 _encode = str if _environment is os.environ else os.environ.encodekey
 _FLAG_VARIABLES = {name: f"ANYGEMM_{name.upper()}" for name in ("strict", "compile_ahead", "deterministic")}
-_BACKEND, _ARCH = map(_encode, ("ANYGEMM_BACKEND", "ANYGEMM_ARCH"))
-_STRICT, _AHEAD, _DETERMINISTIC = map(_encode, _FLAG_VARIABLES.values())
-_VLLM, _APHRODITE, _SGLANG = map(_encode, engines.BATCH_INVARIANT_VARIABLES)
+_OWN_VARIABLES = tuple(map(_encode, ("ANYGEMM_BACKEND", "ANYGEMM_ARCH", *_FLAG_VARIABLES.values())))
+_variables = _OWN_VARIABLES  # And after them, those of `follow_deterministic_mode`.
+_module_flags: tuple[tuple[str, str], ...] = ()
+_modules = sys.modules
 _is_torch_deterministic = torch._C._get_deterministic_algorithms
 
 
+def follow_deterministic_mode(variables: Iterable[str], module_flags: Iterable[tuple[str, str]]) -> None:
+    """Be deterministic whenever another program's variable is on, or a global of one of its loaded modules is true."""
+    global _variables, _module_flags
+    _variables = tuple(dict.fromkeys((*_variables, *map(_encode, variables))))
+    _module_flags = tuple(dict.fromkeys((*_module_flags, *module_flags)))
+
+
 def fingerprint() -> tuple[Any, ...]:
-    """A cheap value that changes whenever `current()` does."""
-    read, sglang = _environment.get, sys.modules.get(engines.SGLANG_BATCH_INVARIANT_MODULE)
-    return (
-        _configured,
-        _overridden.get(),
-        _is_torch_deterministic() or (sglang and getattr(sglang, engines.SGLANG_BATCH_INVARIANT_FLAG, False)),
-        read(_VLLM),
-        read(_APHRODITE),
-        read(_SGLANG),
-        read(_BACKEND),
-        read(_ARCH),
-        read(_STRICT),
-        read(_AHEAD),
-        read(_DETERMINISTIC),
-    )
+    """A cheap value that changes whenever `current()` does. Every call takes one, and most variables are unset."""
+    is_demanded = _is_torch_deterministic()
+    for module, flag in _module_flags:
+        if module in _modules and getattr(_modules.get(module), flag, False):
+            is_demanded = True
+    found: tuple[Any, ...] = (_configured, _overridden.get(), is_demanded)
+    for name in _variables:
+        if name in _environment:
+            found += name, _environment.get(name)
+    return found
 
 
 def current() -> Settings:
@@ -90,9 +92,11 @@ def resolve(taken: tuple[Any, ...]) -> Settings:
     global _latest
     known, found = _latest
     if taken != known:
-        process, scope, is_demanded, vllm, aphrodite, sglang, *variables = taken
-        chosen = {**_from_environment(*variables), **dict(process), **dict(scope)}
-        if is_demanded or any(map(_is_on, (vllm, aphrodite, sglang))):
+        process, scope, is_demanded, *names_and_values = taken
+        variables = dict(zip(names_and_values[::2], names_and_values[1::2], strict=True))
+        own = [variables.pop(name, None) for name in _OWN_VARIABLES]
+        chosen = {**_from_environment(*own), **dict(process), **dict(scope)}
+        if is_demanded or any(map(_is_on, variables.values())):
             chosen["deterministic"] = True
         found = Settings(**chosen)
         _latest = taken, found
@@ -111,12 +115,12 @@ def configure(**changes: Unpack[Changes]) -> None:
         backend: Force "hopper", "portable" or "reference"; None chooses by device.
         arch: Run the code of an older NVIDIA architecture, such as 80; None uses the GPU's own.
         strict: Raise `SlowPathError` where a call would log a slow-path warning.
-        num_sms: Launch at most this many blocks at once; 0 uses the whole GPU.
-        pdl: Let a kernel start while the one before it finishes (SM90 and later).
+        num_sms: Use at most this many SMs; 0 uses the whole GPU.
+        pdl: Programmatic dependent launch: a kernel may start while the one before it finishes (SM90 and later).
         deterministic: Make a row's bits independent of the other rows in its batch. Torch's deterministic mode and
             the engines' batch-invariant modes do so too, even where this is False.
-        compile_ahead: When DeepGEMM's names are swept over row counts, compile the kernels that serving will need.
-            None does so only inside vLLM, Aphrodite or SGLang.
+        compile_ahead: After 16 different calls of a DeepGEMM function on one weight, compile at once the kernels that
+            serving will need. None does so only inside a serving engine.
     """
     assign(**_checked("configure", dict(changes)))
 
@@ -152,7 +156,7 @@ def _word(value: str | bytes | None) -> str:
 
 
 def _is_on(value: str | bytes | None) -> bool:
-    """For an engine's variable, which is not ours to refuse. vLLM takes any integer."""
+    """For another program's variable, whose value is not ours to refuse. Any integer but 0 counts as on."""
     word = _word(value)
     return word in ON_WORDS or (word.lstrip("+-").isdecimal() and bool(word.strip("+-0")))
 

@@ -11,7 +11,7 @@ from anygemm.models.checkpoint import Checkpoint
 from anygemm.models.config import Config
 from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Prenorm, SparseAttention
 from anygemm.models.linears import SHARED_EXPERTS, Linears, distinct_forms
-from anygemm.models.split import Split, split_inputs, split_outputs
+from anygemm.models.split import Split, column_parallel_shard, row_parallel_shard
 from anygemm.models.stack import Stack
 from anygemm.models.storage import Storage
 
@@ -35,9 +35,9 @@ class Blocks:
         if self._all_heads % key_heads:
             raise config.fault("num_key_value_heads", f"divide the {self._all_heads} attention heads")
         queries, keys = self._heads * head_size, self._split.key_heads(key_heads) * head_size
-        for qkv in attention.by_outputs("qkv", {"q_proj": queries, "k_proj": keys, "v_proj": keys}, self._hidden):
+        for qkv in attention.column_parallel("qkv", {"q_proj": queries, "k_proj": keys, "v_proj": keys}, self._hidden):
             yield qkv._replace(bias=bool(config.get("attention_bias")))
-        yield from attention.by_inputs("attention output", "o_proj", queries)
+        yield from attention.row_parallel("attention output", "o_proj", queries)
 
     def latent_attention(self, indices: Sequence[int] | None = None) -> Iterator[Layer]:
         config, heads, hidden = self._config, self._heads, self._hidden
@@ -46,18 +46,18 @@ class Blocks:
         plain, rotary, value = map(config.size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
         kv_a = {"kv_a_proj_with_mqa": kv_rank + rotary}
         if q_rank:
-            yield from attention.whole("q_a and kv_a", {"q_a_proj": q_rank} | kv_a, hidden)
-            yield from attention.by_outputs("q_b", {"q_b_proj": heads * (plain + rotary)}, q_rank)
+            yield from attention.replicated("q_a and kv_a", {"q_a_proj": q_rank} | kv_a, hidden)
+            yield from attention.column_parallel("q_b", {"q_b_proj": heads * (plain + rotary)}, q_rank)
         else:
-            yield from attention.whole("kv_a", kv_a, hidden)
-            yield from attention.by_outputs("q", {"q_proj": heads * (plain + rotary)}, hidden)
-        yield from attention.by_outputs("kv_b", {"kv_b_proj": heads * (plain + value)}, kv_rank)
+            yield from attention.replicated("kv_a", kv_a, hidden)
+            yield from attention.column_parallel("q", {"q_proj": heads * (plain + rotary)}, hidden)
+        yield from attention.column_parallel("kv_b", {"kv_b_proj": heads * (plain + value)}, kv_rank)
         if config.get("mla_use_output_gate"):
-            yield from attention.by_outputs("attention gate", {"g_proj": heads * value}, hidden)
-        yield from attention.by_inputs("attention output", "o_proj", heads * value)
+            yield from attention.column_parallel("attention gate", {"g_proj": heads * value}, hidden)
+        yield from attention.row_parallel("attention output", "o_proj", heads * value)
         if config.count("index_topk"):
             indexer = self._linears("self_attn.indexer", self._stack.with_indexer())
-            yield from indexer.whole("indexer key", {"wk": config.size("index_head_dim")}, hidden)
+            yield from indexer.replicated("indexer key", {"wk": config.size("index_head_dim")}, hidden)
             yield from self._indexer(indexer, "wq_b", kv_rank + rotary, kv_rank)
 
     def hybrid_attention(self) -> Iterator[Layer]:
@@ -69,8 +69,8 @@ class Blocks:
         width = self._split.share(heads, "linear-attention heads") * head_size
         yield from self.latent_attention(full)
         qkv = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
-        yield from attention.by_outputs("linear-attention qkv", qkv, self._hidden)
-        yield from attention.by_inputs("linear-attention output", "o_proj", width)
+        yield from attention.column_parallel("linear-attention qkv", qkv, self._hidden)
+        yield from attention.row_parallel("linear-attention output", "o_proj", width)
 
     def compressed_attention(self) -> Iterator[Layer]:
         """DeepSeek-V4's, with its hyper-connections."""
@@ -79,11 +79,11 @@ class Blocks:
         if self._all_heads % all_groups:
             raise config.fault("o_groups", f"divide the {self._all_heads} attention heads")
         groups, streams = self._split.share(all_groups, "output groups (o_groups)"), config.size("hc_mult")
-        yield from attention.whole("q_a and kv", {"q_a_proj": q_rank, "kv_proj": head_size}, self._hidden)
-        yield from attention.by_outputs("q_b", {"q_b_proj": self._heads * head_size}, q_rank)
-        for group in attention.whole("o_a", {"o_a_proj": o_rank}, self._all_heads // all_groups * head_size):
+        yield from attention.replicated("q_a and kv", {"q_a_proj": q_rank, "kv_proj": head_size}, self._hidden)
+        yield from attention.column_parallel("q_b", {"q_b_proj": self._heads * head_size}, q_rank)
+        for group in attention.replicated("o_a", {"o_a_proj": o_rank}, self._all_heads // all_groups * head_size):
             yield BatchedLinear(group.name, groups, group.weight)
-        yield from attention.by_inputs("o_b", "o_b_proj", groups * o_rank)
+        yield from attention.row_parallel("o_b", "o_b_proj", groups * o_rank)
         indexer = self._linears("self_attn.compressor.indexer", self._stack.with_indexer())
         yield from self._indexer(indexer, "q_b_proj", head_size, head_size)
         yield Prenorm("hyper-connection", (2 + streams) * streams, streams * self._hidden)
@@ -102,8 +102,8 @@ class Blocks:
         if latent := config.count("routed_expert_hidden_size"):
             # Kimi K3 keeps these two in BF16, though its ignore list omits them.
             mlp = self._linears("mlp", sparse)
-            yield from mlp.whole("experts' input", {"routed_expert_down_proj": latent}, hidden, only_if_named=True)
-            yield from mlp.whole("experts' output", {"routed_expert_up_proj": hidden}, latent, only_if_named=True)
+            yield from mlp.replicated("experts' input", {"routed_expert_down_proj": latent}, hidden, only_if_named=True)
+            yield from mlp.replicated("experts' output", {"routed_expert_up_proj": hidden}, latent, only_if_named=True)
         yield from self._routed(sparse, latent or hidden, intermediate)
 
     def _routed(self, indices: Sequence[int], hidden: int, intermediate: int) -> Iterator[Experts]:
@@ -120,19 +120,22 @@ class Blocks:
                 yield from itertools.product((gate, up), (down,))
 
         for name, (gate_up, down) in distinct_forms("experts", indices, forms):
-            w13, w2 = split_outputs((width, width), hidden, gate_up, ranks), split_inputs(hidden, width, down, ranks)
+            w13, w2 = (
+                column_parallel_shard((width, width), hidden, gate_up, ranks),
+                row_parallel_shard(hidden, width, down, ranks),
+            )
             cuts_blocks = (w13.storage, w2.storage) != (gate_up, down)
             yield Experts(name, local, experts, top_k, w13, w2, self._activation(), cuts_blocks)
 
     def _mlp(self, name: str, mlp: Linears, intermediate: int) -> Iterator[Layer]:
         width, activation = self._split.share(intermediate, f"{name} columns"), self._activation()
-        for gate_up in mlp.by_outputs(f"{name} gate and up", {"gate_proj": width, "up_proj": width}, self._hidden):
+        for gate_up in mlp.column_parallel(f"{name} gate and up", {"gate_proj": width, "up_proj": width}, self._hidden):
             yield gate_up._replace(activation=activation if len(gate_up.parts) == 2 else None)
-        yield from mlp.by_inputs(f"{name} down", "down_proj", width)
+        yield from mlp.row_parallel(f"{name} down", "down_proj", width)
 
     def _indexer(self, indexer: Linears, query: str, width: int, value_size: int) -> Iterator[Layer]:
         heads, head_size, top_k = map(self._config.size, ("index_n_heads", "index_head_dim", "index_topk"))
-        yield from indexer.whole("indexer query", {query: heads * head_size}, self._config.size("q_lora_rank"))
+        yield from indexer.replicated("indexer query", {query: heads * head_size}, self._config.size("q_lora_rank"))
         yield Indexer("indexer", heads, head_size, top_k)
         yield SparseAttention("sparse attention", self._heads, width, value_size, top_k)
 

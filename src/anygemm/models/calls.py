@@ -1,215 +1,255 @@
-"""The calls that serving a layer makes, on tensors that hold no memory.
+"""The calls that a layer makes for one batch, through DeepGEMM's names and through ours.
 
-A kernel is compiled for a tile and for dtypes, but not for a row count or a layout of scales, and DeepGEMM's names
-share the native kernels. So each product is swept over the row counts that may change its tile, and what only
-changes the small kernels around it is tried on a few.
+This is their only description. `anygemm warmup`, compiling ahead, the replay of engines and the tests differ only in
+the batches and layouts that they give it. Each function returns calls that have not been made yet.
 """
 
-import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-import anygemm
+from anygemm.attention.functions import sparse_attention
 from anygemm.compat.casts import per_token_cast_to_fp8
 from anygemm.compat.einsums import fp8_einsum
+from anygemm.compat.gemm import fp8_gemm_nt
+from anygemm.compat.grouped import m_grouped_fp8_gemm_nt_contiguous, m_grouped_fp8_gemm_nt_masked
+from anygemm.compat.indexer import fp8_fp4_mqa_logits, fp8_fp4_paged_mqa_logits, fp8_mqa_logits, fp8_paged_mqa_logits
 from anygemm.compat.prenorm import tf32_hc_prenorm_gemm
-from anygemm.core.device import Device
-from anygemm.core.dtypes import FP4, FP8, INDEX_DTYPES, PACKED_UE8M0, SCALES_PER_WORD, UE8M0
+from anygemm.core.dtypes import FP8
 from anygemm.core.formats import Quantized
-from anygemm.core.integers import align, ceil_div, rising
-from anygemm.formats.records import MX_BLOCK
-from anygemm.formats.words import with_default_block
-from anygemm.gemm.grouped import telling_buffer_rows
-from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Prenorm, SparseAttention, Weight
+from anygemm.core.integers import ceil_div
+from anygemm.experts.activation import activate
+from anygemm.experts.layer import moe
+from anygemm.experts.permutation import permute, unpermute
+from anygemm.formats.functions import quantize
+from anygemm.formats.records import values_per_item
+from anygemm.gemm.functions import linear
+from anygemm.gemm.grouped import grouped_linear
+from anygemm.indexer.cache.functions import gather_keys, store_keys
+from anygemm.indexer.logits import indexer_logits, paged_indexer_logits
+from anygemm.indexer.selection.functions import indexer_topk, paged_indexer_topk
+from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Prenorm, SparseAttention
+from anygemm.models.layouts import ExpertRows, Layouts, Logits, ScaleLayout
+from anygemm.models.tensors import Tensors
 
-Call = Callable[[], object]
-
-_TYPICAL_ROWS = 4096
-_FEW_ROWS = (_TYPICAL_ROWS, 1, 2, 17)
-_ROWS = (*_FEW_ROWS, *range(16, 512, 16), *sorted({align(int(rows), 64) for rows in rising(512, 1 << 18, 24)}))
-_TOKENS = (_TYPICAL_ROWS, *sorted({int(tokens) for tokens in rising(1, 1 << 15, 12)}))
-_EXPERT_ROWS = (0, *rising(1 / 64, 1 << 15, 12))
-_PAGE_SIZES = (64, 32)
-_QUERIES = range(1, 9)  # Of a request: its token and the speculated ones.
-_CONTEXTS = (1 << 17, 1024, 3 << 11, 3 << 12, 3 << 13)  # Selection changes its kernels at powers of two.
+Call = partial[Any]
 
 
-def serving_calls(layer: Layer, dtype: torch.dtype, device: Device) -> Iterator[Call]:
-    """Enough calls to reach each kernel. The first is a typical one. `dtype` is that of the activations."""
+class Batch(NamedTuple):
+    requests: int = 0  # That are decoding.
+    prompt_rows: int = 0
+    context: int = 1  # Keys that a token attends to.
+    queries: int = 1  # For each decoding request: its token and the speculated ones.
+    max_context: int = 0  # That the page table and the decode's logits have room for, if more than `context`.
+
+    @property
+    def tokens(self) -> int:
+        return self.requests * self.queries + self.prompt_rows
+
+
+class Routing(NamedTuple):
+    """The dtypes of a MoE layer's routing."""
+
+    ids: torch.dtype = torch.int32
+    weights: torch.dtype = torch.float32
+    expert_map: torch.dtype | None = None  # None for no map.
+
+
+def engine_calls(
+    tensors: Tensors, layer: Layer, weights: Sequence[Quantized], batch: Batch, layouts: Layouts
+) -> Iterator[Call]:
+    """What an engine with these layouts gives DeepGEMM for one layer. `weights` are those of `weights_of(layer)`."""
     match layer:
         case Linear():
-            return _linear(layer, dtype, device)
+            yield dense_gemm(tensors, weights[0], batch.tokens, layouts.scales)
         case BatchedLinear():
-            return _batched_linear(layer, dtype, device)
+            yield batched_gemm(tensors, weights[0], batch.tokens, layouts.scales)
         case Experts():
-            return itertools.chain(_moe(layer, dtype, device), _grouped(layer, dtype, device), _steps(layer, dtype))
+            rows = layouts.expert_rows(batch.tokens, layer.top_k, layer.local)
+            for weight, scales in zip(weights, layouts.expert_scales, strict=True):
+                yield grouped_gemm(tensors, weight, rows, scales, batch.tokens * layer.top_k)
         case Prenorm():
-            return _prenorm(layer)
-        case Indexer():
-            return itertools.chain(_prefill(layer), _paged(layer), _key_cache(layer, dtype))
-        case SparseAttention():
-            return _attention(layer, dtype)
+            yield prenorm_gemm(tensors, layer, batch.tokens)
+        case Indexer() if layouts.logits:
+            if batch.prompt_rows:
+                yield mqa_logits(tensors, layer, batch, layouts.logits)
+            if batch.requests:
+                yield paged_mqa_logits(tensors, layer, batch, layouts.logits)
 
 
-def _linear(layer: Linear, dtype: torch.dtype, device: Device) -> Iterator[Call]:
-    k, rounds = layer.weight.k, layer.weight.storage.power_of_two
-    for n in dict.fromkeys((layer.weight.n, *layer.parts)):
-        forms = _stored_forms(layer.weight._replace(n=n), device)
-        for weight, bias in itertools.product(forms, [None] + [_empty(n, dtype=dtype)] * layer.bias):
-            for rows in _FEW_ROWS:
-                yield partial(anygemm.linear, _empty(rows, k, dtype=dtype), weight, bias)
-            for rows in _FEW_ROWS if _is_widened(weight) else _ROWS:
-                yield partial(anygemm.linear, _tokens(rows, k), weight, bias, out_dtype=dtype)
-    for rows in _FEW_ROWS:
-        x = _empty(rows, k, dtype=dtype)
-        yield partial(anygemm.quantize, x, power_of_two=rounds)
-        yield partial(per_token_cast_to_fp8, x, rounds)
-        if layer.activation:
-            yield partial(anygemm.activate, _empty(rows, layer.weight.n, dtype=dtype), activation=layer.activation)
+# DeepGEMM's names.
 
 
-def _batched_linear(layer: BatchedLinear, dtype: torch.dtype, device: Device) -> Iterator[Call]:
-    batches, (n, k, _) = layer.batches, layer.weight
-    for weight, rows in itertools.product(_stored_forms(layer.weight, device, batches), _ROWS):
-        x = Quantized(*(part.transpose(0, 1) for part in _tokens(batches, rows, k)))
-        out = _empty(rows, batches, n, dtype=dtype)
-        yield partial(fp8_einsum, "bhr,hdr->bhd", x, weight, out, recipe=None)
+def dense_gemm(tensors: Tensors, weight: Quantized, rows: int, scales: ScaleLayout) -> Call:
+    n, k = _n_and_k(weight)
+    return partial(fp8_gemm_nt, tensors.quantised(rows, k, scales=scales), weight, tensors.activations(rows, n))
 
 
-def _moe(layer: Experts, dtype: torch.dtype, device: Device) -> Iterator[Call]:
-    forms = [_stored_forms(weight, device, layer.local) for weight in (layer.w13, layer.w2)]
-    for w13, w2 in zip(*forms, strict=False):  # A split can leave only one of them a block that engines pack.
-        for tokens, expert_map in itertools.product(_TOKENS, _expert_maps(layer, (torch.int32,))):
-            x, ids = _empty(tokens, layer.w13.k, dtype=dtype), _empty(tokens, layer.top_k, dtype=torch.int32)
-            yield partial(anygemm.moe, x, w13, w2, ids, _empty(*ids.shape), expert_map, activation=layer.activation)
-    # Only the small kernels read these.
-    choices = _FEW_ROWS, INDEX_DTYPES, _expert_maps(layer, INDEX_DTYPES), (torch.float32, dtype)
-    for tokens, id_dtype, expert_map, weight_dtype in itertools.product(*choices):
-        routing = _empty(tokens, layer.top_k, dtype=id_dtype), _empty(tokens, layer.top_k, dtype=weight_dtype)
-        out = _empty(tokens, layer.w13.k, dtype=dtype)
-        for given in (_empty(*out.shape, dtype=dtype), _tokens(*out.shape)):
-            yield partial(anygemm.moe, given, w13, w2, *routing, expert_map, activation=layer.activation, out=out)
-            yield partial(anygemm.permute, given, routing[0], layer.local, expert_map=expert_map)
+def batched_gemm(tensors: Tensors, weight: Quantized, rows: int, scales: ScaleLayout = "rows") -> Call:
+    batches, (n, k) = len(weight.data), _n_and_k(weight)
+    x = Quantized(*(part.transpose(0, 1) for part in tensors.quantised(batches, rows, k, scales=scales)))
+    return partial(fp8_einsum, "bhr,hdr->bhd", x, weight, tensors.activations(rows, batches, n), recipe=None)
 
 
-def _grouped(layer: Experts, dtype: torch.dtype, device: Device) -> Iterator[Call]:
-    experts = layer.local
-    for part in (layer.w13, layer.w2):
-        for weight in _stored_forms(part, device, experts):
-            for mean in _FEW_ROWS if _is_widened(weight) else _EXPERT_ROWS:
-                product = partial(anygemm.grouped_linear, expected_rows=mean, out_dtype=dtype)
-                for shape, layout in _layouts(experts, align(int(mean) + 1, 128)):
-                    yield partial(product, _tokens(*shape, part.k), weight, **layout)
-            for rows in () if _is_widened(weight) else telling_buffer_rows(experts, 128):
-                unhinted = partial(anygemm.grouped_linear, _tokens(rows, part.k), weight, out_dtype=dtype)
-                yield partial(unhinted, row_experts=_empty(rows, dtype=torch.int32))
-                yield partial(unhinted, ends=_empty(experts, dtype=torch.int32))
+def grouped_gemm(tensors: Tensors, weight: Quantized, rows: ExpertRows, scales: ScaleLayout, slots: int) -> Call:
+    n, k = _n_and_k(weight)
+    x, out = tensors.quantised(*rows.shape, k, scales=scales), tensors.activations(*rows.shape, n)
+    arguments = x, weight, out, tensors.expert_layout(rows, len(weight.data), slots)
+    if rows.kind == "counts":
+        return partial(m_grouped_fp8_gemm_nt_masked, *arguments, math.ceil(rows.hint or 0))
+    options: dict[str, Any] = {"use_psum_layout": rows.kind == "ends", "expected_m_for_psum_layout": rows.hint}
+    return partial(m_grouped_fp8_gemm_nt_contiguous, *arguments, **options)
 
 
-def _steps(layer: Experts, dtype: torch.dtype) -> Iterator[Call]:
-    for rounds in {False, layer.w13.storage.power_of_two}:
-        for shape, layout in _layouts(layer.local, 128):
-            gate_up = _empty(*shape, layer.w13.n, dtype=dtype)
-            yield partial(anygemm.activate, gate_up, activation=layer.activation, power_of_two=rounds, **layout)
-    for tokens in _FEW_ROWS:
-        y, slot_rows = _empty(128, layer.w2.n, dtype=dtype), _empty(tokens, layer.top_k, dtype=torch.int32)
-        yield partial(anygemm.unpermute, y, slot_rows, _empty(*slot_rows.shape))
+def prenorm_gemm(tensors: Tensors, layer: Prenorm, rows: int, splits: int | None = None) -> Call:
+    leading = (splits, rows) if splits else (rows,)
+    a, b = tensors.empty(rows, layer.k, dtype=torch.bfloat16), tensors.empty(layer.n, layer.k)
+    return partial(tf32_hc_prenorm_gemm, a, b, tensors.empty(*leading, layer.n), tensors.empty(*leading), splits)
 
 
-def _prenorm(layer: Prenorm) -> Iterator[Call]:
-    for rows, splits in itertools.product(_TOKENS, (None, 1, 2, 16, 128)):
-        leading = (splits, rows) if splits else (rows,)
-        a, b = _empty(rows, layer.k, dtype=torch.bfloat16), _empty(layer.n, layer.k)
-        yield partial(tf32_hc_prenorm_gemm, a, b, _empty(*leading, layer.n), _empty(*leading), splits)
+def mqa_logits(tensors: Tensors, layer: Indexer, batch: Batch, logits: Logits) -> Call:
+    q, *rest = _prefill_arguments(tensors, layer, batch, logits.weights_dtype)
+    options: dict[str, Any] = {"clean_logits": logits.fill, "max_seqlen_k": batch.context * logits.compressed}
+    if logits.fp8_fp4_names:
+        return partial(fp8_fp4_mqa_logits, (q, None), *rest, **options, logits_dtype=logits.dtype)
+    return partial(fp8_mqa_logits, q, *rest, **options)
 
 
-def _prefill(layer: Indexer) -> Iterator[Call]:
-    for rows, context in itertools.product((_TYPICAL_ROWS, 1, 16, 64), _CONTEXTS):
-        q, bounds = _empty(rows, layer.heads, layer.head_size, dtype=FP8), _empty(rows, dtype=torch.int32)
-        keys = _empty(context, layer.head_size, dtype=FP8), _empty(context)
-        tensors = q, keys, _empty(rows, layer.heads), bounds, bounds
-        for max_length, fill in itertools.product((None, context), (False, True)):
-            yield partial(anygemm.indexer_logits, *tensors, max_length=max_length, fill=fill)
-        yield partial(anygemm.indexer_topk, *tensors, layer.top_k)
+def paged_mqa_logits(tensors: Tensors, layer: Indexer, batch: Batch, logits: Logits) -> Call:
+    q, cache, weights, lengths, table = _decode_arguments(tensors, layer, batch, logits.page_size, logits.weights_dtype)
+    schedule = tensors.decode_schedule(lengths, logits.page_size)
+    rest = cache, weights, lengths, table, schedule, max(batch.context, batch.max_context)
+    if logits.fp8_fp4_names:
+        return partial(fp8_fp4_paged_mqa_logits, (q, None), *rest, clean_logits=logits.fill, logits_dtype=logits.dtype)
+    return partial(fp8_paged_mqa_logits, q, *rest, logits.fill)
 
 
-def _paged(layer: Indexer) -> Iterator[Call]:
-    for page_size, queries, requests, context in itertools.product(_PAGE_SIZES, _QUERIES, (1, 64, 1024), _CONTEXTS):
-        q, weights = (
-            _empty(requests, queries, layer.heads, layer.head_size, dtype=FP8),
-            _empty(requests * queries, layer.heads),
-        )
-        lengths, table = (_empty(requests, width, dtype=torch.int32) for width in (queries, context // page_size))
-        tensors = q, _cache(layer, page_size), weights, lengths, table
-        for option in (False, True):
-            yield partial(anygemm.paged_indexer_logits, *tensors, fill=option)
-            yield partial(anygemm.paged_indexer_topk, *tensors, layer.top_k, as_slots=option)
+# Our own names.
 
 
-def _key_cache(layer: Indexer, dtype: torch.dtype) -> Iterator[Call]:
-    cache, table = _cache(layer, _PAGE_SIZES[0]), _empty(2, 64, dtype=torch.int32)
-    for slot_dtype, rounds in itertools.product(INDEX_DTYPES, (False, True)):
-        keys, slots = _empty(2, layer.head_size, dtype=dtype), _empty(2, dtype=slot_dtype)
-        yield partial(anygemm.store_keys, keys, cache, slots, power_of_two=rounds)
-    yield partial(anygemm.gather_keys, cache, table, _empty(3, dtype=torch.int32), total=_TYPICAL_ROWS)
+def native_linear(tensors: Tensors, weight: Quantized, rows: int, bias: bool, quantised: bool) -> Call:
+    """`quantised` says whether the input arrives in FP8."""
+    n, k = _n_and_k(weight)
+    x = tensors.quantised(rows, k) if quantised else tensors.activations(rows, k)
+    return partial(linear, x, weight, tensors.activations(n) if bias else None, out_dtype=tensors.dtype)
 
 
-def _attention(layer: SparseAttention, dtype: torch.dtype) -> Iterator[Call]:
-    latent = _empty(_CONTEXTS[0], layer.width, dtype=dtype)
-    for tokens in _TOKENS:
-        q, indices = (
-            _empty(tokens, layer.heads, layer.width, dtype=dtype),
-            _empty(tokens, layer.top_k, dtype=torch.int32),
-        )
-        yield partial(anygemm.sparse_attention, q, latent, indices, 1.0, value_size=layer.value_size)
+def around_linear(tensors: Tensors, layer: Linear, rows: int) -> Iterator[Call]:
+    """Quantising the input, under both names, and the activation function."""
+    x, power_of_two = tensors.activations(rows, layer.weight.k), layer.weight.storage.power_of_two
+    yield partial(quantize, x, power_of_two=power_of_two)
+    yield partial(per_token_cast_to_fp8, x, power_of_two)
+    if layer.activation:
+        yield partial(activate, tensors.activations(rows, layer.weight.n), activation=layer.activation)
 
 
-def _stored_forms(weight: Weight, device: Device, *leading: int) -> list[Quantized]:
-    """With the scales of the checkpoint, and with those that engines make of them."""
-    n, k, (_, block, power_of_two, is_fp4) = weight
-    assert block is not None
-    data, counts = _empty(*leading, n, k, dtype=FP8), (ceil_div(n, block[0]), ceil_div(k, block[1]))
-    scales = [_empty(*leading, *counts)]
-    words = _empty(*leading, n, ceil_div(counts[1], SCALES_PER_WORD), dtype=PACKED_UE8M0)
-    if is_fp4:  # The checkpoint's form comes first, as the typical one.
-        data = _empty(*leading, n, k // 2, dtype=FP4)
-        has_words = block[1] == MX_BLOCK and words.shape[-1] > 1  # A single one is refused.
-        forms = [_empty(*leading, *counts, dtype=UE8M0), *scales, *[words] * has_words]
-        return [Quantized(data, form) for form in forms]
-    if power_of_two:
-        scales.append(_empty(*leading, *counts, dtype=UE8M0))
-    if device.capability >= 100 and block[1] == 128:
-        scales.append(with_default_block(words))
-    return [Quantized(data, form) for form in scales]
+def whole_moe(
+    tensors: Tensors, layer: Experts, weights: Sequence[Quantized], tokens: int, routing: Routing, quantised: bool
+) -> Call:
+    x, ids, slot_weights, expert_map = _routed_arguments(tensors, layer, tokens, routing, quantised)
+    (w13, w2), out = weights, tensors.activations(tokens, layer.w2.n) if quantised else None
+    return partial(moe, x, w13, w2, ids, slot_weights, expert_map, activation=layer.activation, out=out)
 
 
-def _is_widened(weight: Quantized) -> bool:
-    """Whether the scales become FP32 first, so that only that step has a kernel of its own."""
-    return weight.scales.dtype == UE8M0 and weight.data.dtype == FP8
+def permute_tokens(tensors: Tensors, layer: Experts, tokens: int, routing: Routing, quantised: bool) -> Call:
+    x, ids, _, expert_map = _routed_arguments(tensors, layer, tokens, routing, quantised)
+    return partial(permute, x, ids, layer.local, expert_map=expert_map)
 
 
-def _layouts(experts: int, rows_each: int) -> Iterator[tuple[tuple[int, ...], dict[str, Any]]]:
-    """The leading axes of the tokens, and the argument that describes them."""
-    rows = experts * rows_each
-    yield (rows,), {"row_experts": _empty(rows, dtype=torch.int32)}
-    yield (rows,), {"ends": _empty(experts, dtype=torch.int32)}
-    yield (experts, rows_each), {"counts": _empty(experts, dtype=torch.int32)}
+def native_grouped_linear(tensors: Tensors, weight: Quantized, rows: ExpertRows) -> Call:
+    x, layout = tensors.quantised(*rows.shape, _n_and_k(weight)[1]), _layout_argument(tensors, rows, len(weight.data))
+    return partial(grouped_linear, x, weight, expected_rows=rows.hint, out_dtype=tensors.dtype, **layout)
 
 
-def _expert_maps(layer: Experts, dtypes: tuple[torch.dtype, ...]) -> list[torch.Tensor | None]:
-    return [None, *(_empty(layer.total, dtype=dtype) for dtype in dtypes if layer.local < layer.total)]
+def activate_experts(tensors: Tensors, layer: Experts, rows: ExpertRows, power_of_two: bool) -> Call:
+    gate_up, layout = tensors.activations(*rows.shape, layer.w13.n), _layout_argument(tensors, rows, layer.local)
+    return partial(activate, gate_up, activation=layer.activation, power_of_two=power_of_two, **layout)
 
 
-def _cache(layer: Indexer, page_size: int) -> torch.Tensor:
-    return _empty(1024, page_size, 1, layer.head_size + 4, dtype=torch.uint8)
+def unpermute_tokens(tensors: Tensors, layer: Experts, tokens: int, rows: int) -> Call:
+    slot_rows, slot_weights = tensors.empty(tokens, layer.top_k, dtype=torch.int32), tensors.empty(tokens, layer.top_k)
+    return partial(unpermute, tensors.activations(rows, layer.w2.n), slot_rows, slot_weights)
 
 
-def _tokens(*shape: int) -> Quantized:
-    return Quantized(_empty(*shape, dtype=FP8), _empty(*shape[:-1], ceil_div(shape[-1], 128)))
+def indexer_prefill(tensors: Tensors, layer: Indexer, batch: Batch) -> Iterator[Call]:
+    """The top-k, and the logits in each form."""
+    arguments = _prefill_arguments(tensors, layer, batch)
+    for max_length in (None, batch.context):
+        for fill in (False, True):
+            yield partial(indexer_logits, *arguments, max_length=max_length, fill=fill)
+    yield partial(indexer_topk, *arguments, layer.top_k)
 
 
-def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
+def indexer_decode(tensors: Tensors, layer: Indexer, batch: Batch, page_size: int) -> Iterator[Call]:
+    """The top-k and the logits, each in both its forms."""
+    arguments = _decode_arguments(tensors, layer, batch, page_size)
+    for option in (False, True):
+        yield partial(paged_indexer_logits, *arguments, fill=option)
+        yield partial(paged_indexer_topk, *arguments, layer.top_k, as_slots=option)
+
+
+def indexer_cache(
+    tensors: Tensors, layer: Indexer, batch: Batch, page_size: int, slot_dtype: torch.dtype
+) -> Iterator[Call]:
+    """Storing the batch's keys, with both kinds of scale, and gathering its requests' keys."""
+    cache, keys = tensors.key_cache(layer, page_size), tensors.activations(batch.tokens, layer.head_size)
+    slots = tensors.empty(batch.tokens, dtype=slot_dtype)
+    for power_of_two in (False, True):
+        yield partial(store_keys, keys, cache, slots, power_of_two=power_of_two)
+    table = tensors.page_table(batch.requests, ceil_div(batch.context, page_size))
+    offsets = tensors.empty(batch.requests + 1, dtype=torch.int32)
+    yield partial(gather_keys, cache, table, offsets, total=batch.context)
+
+
+def attention(tensors: Tensors, layer: SparseAttention, batch: Batch, head_axis: bool = False) -> Call:
+    """With `head_axis`, the cache and the indices have FlashMLA's axis for their one key head."""
+    head = (1,) if head_axis else ()
+    q = tensors.activations(batch.tokens, layer.heads, layer.width)
+    latent = tensors.activations(batch.context, *head, layer.width)
+    indices = tensors.empty(batch.tokens, *head, layer.top_k, dtype=torch.int32)
+    return partial(sparse_attention, q, latent, indices, 1.0, value_size=layer.value_size)
+
+
+def _n_and_k(weight: Quantized) -> tuple[int, int]:
+    return weight.data.shape[-2], weight.data.shape[-1] * values_per_item(weight.data.dtype)
+
+
+def _layout_argument(tensors: Tensors, rows: ExpertRows, experts: int) -> dict[str, Any]:
+    """Our functions have a keyword for each kind of layout."""
+    return {rows.kind: tensors.expert_layout(rows, experts, slots=0)}
+
+
+def _routed_arguments(
+    tensors: Tensors, layer: Experts, tokens: int, routing: Routing, quantised: bool
+) -> tuple[Any, ...]:
+    """The tokens, their experts' ids and weights, and the expert map."""
+    x = (tensors.quantised if quantised else tensors.activations)(tokens, layer.w13.k)
+    ids, weights = (tensors.empty(tokens, layer.top_k, dtype=dtype) for dtype in (routing.ids, routing.weights))
+    return x, ids, weights, routing.expert_map and tensors.empty(layer.total, dtype=routing.expert_map)
+
+
+def _prefill_arguments(
+    tensors: Tensors, layer: Indexer, batch: Batch, weights_dtype: torch.dtype = torch.float32
+) -> tuple[Any, Any, Any, Any, Any]:
+    """The queries, the keys, the heads' weights, and each row's first and last key."""
+    rows, context = batch.prompt_rows, batch.context
+    q = tensors.empty(rows, layer.heads, layer.head_size, dtype=FP8)
+    keys = Quantized(tensors.empty(context, layer.head_size, dtype=FP8), tensors.empty(context))
+    return q, keys, tensors.empty(rows, layer.heads, dtype=weights_dtype), *tensors.key_ranges(rows, context)
+
+
+def _decode_arguments(
+    tensors: Tensors, layer: Indexer, batch: Batch, page_size: int, weights_dtype: torch.dtype = torch.float32
+) -> tuple[Any, Any, Any, Any, Any]:
+    """The queries, the key cache, the heads' weights, the context lengths and the page table."""
+    requests, queries = batch.requests, batch.queries
+    return (
+        tensors.empty(requests, queries, layer.heads, layer.head_size, dtype=FP8),
+        tensors.key_cache(layer, page_size),
+        tensors.empty(requests * queries, layer.heads, dtype=weights_dtype),
+        tensors.context_lengths(requests, queries, batch.context),
+        tensors.page_table(requests, ceil_div(max(batch.context, batch.max_context), page_size)),
+    )

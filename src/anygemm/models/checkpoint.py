@@ -11,7 +11,7 @@ from anygemm.models.quantization import Quantization
 from anygemm.models.storage import UNQUANTISED, Storage, expert_storage
 
 _SECTIONS = ("quantization_config", "compression_config", "quantization")
-_SIDE_FILES = {  # With the format of one that names none.
+_SIDE_FILES = {  # Each with the label to report if the file names no format.
     "hf_quant_config.json": "the format of hf_quant_config.json",
     "quantization_config.json": "the format of quantization_config.json",
     "quantize_config.json": "GPTQ",
@@ -48,14 +48,14 @@ class Checkpoint:
         overrides = [*(source.experts for source in self._sources), *map(expert_storage, configs)]
         self._experts = _decisive([storage for storage in overrides if storage])
         label = None if self._sources else next(_markers(configs, folder), None)
-        self._unread = Storage(label) if label else None
+        self._unstated = Storage(label) if label else None
 
     def storage(self, index: int, name: str, only_if_named: bool = False) -> Storage:
-        """That of the module `name` in decoder layer `index`. With `only_if_named`, a format for all passes it by."""
+        """The storage of module `name` in decoder layer `index`. `only_if_named` ignores formats for all layers."""
         module = module_at(index, name, self._prefixes, self._renames)
         found = [storage for source in self._sources if (storage := source.storage(module, only_if_named))]
-        storage = _decisive(found) or self._unread or UNQUANTISED
-        return self._experts if module.is_routed and self._experts and storage.block else storage
+        storage = _decisive(found) or self._unstated or UNQUANTISED
+        return self._experts if module.is_routed and self._experts and storage.format else storage
 
     def check(self) -> None:
         for source in self._sources:
@@ -63,8 +63,8 @@ class Checkpoint:
 
 
 def _decisive(storages: Sequence[Storage]) -> Storage | None:
-    """Tools copy the sections of the checkpoint that they convert, so a format that we run may be a stale one."""
-    return min(storages, key=lambda storage: storage.block is not None, default=None)
+    """An unsupported format wins: converters copy their input's sections, so a supported one may be stale."""
+    return min(storages, key=lambda storage: storage.format is not None, default=None)
 
 
 def _sections(config: Config) -> Iterator[Quantization]:
@@ -100,7 +100,7 @@ def _unwrapped(section: Config) -> Config:
 
 
 def _markers(configs: Sequence[Config], folder: Path) -> Iterator[str]:
-    """Signs of quantised weights, for a checkpoint that states no format where one is read."""
+    """Signs of quantised weights, for a checkpoint that states no format in any place that we read."""
     for config in configs:
         yield from (f"the format of the key {key}" for key in config.values if _is_marker(config, key))
         if _NARROW_DTYPE.search(dtype := config.word("dtype")):

@@ -28,7 +28,7 @@ _LIMITS = {
     **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "o_lora_rank"), 1 << 16),
     **dict.fromkeys(("first_k_dense_replace", "decoder_sparse_step", "moe_layer_freq"), MAX_LAYERS),
 }
-# Makers and releases of transformers differ on these. The first name of each is ours.
+# Models and releases of transformers spell these differently. We use the first name of each.
 _SYNONYMS = (
     ("n_routed_experts", "num_experts", "num_local_experts"),
     ("n_shared_experts", "num_shared_experts"),
@@ -38,7 +38,7 @@ _SYNONYMS = (
 
 
 class Config:
-    """A JSON object. A key that it omits has its default, and one that is null has none."""
+    """A JSON object. An omitted key has its default value, but a null one does not."""
 
     def __init__(
         self, path: Path, values: Mapping[str, Any], defaults: Mapping[str, Any] | None = None, prefix: str = ""
@@ -65,11 +65,11 @@ class Config:
         return self._integer(key, 1)
 
     def count(self, key: str) -> int:
-        """Like `size`, for what a model may lack."""
+        """Like `size`, but it may be 0 or absent."""
         return 0 if self.get(key) is None else self._integer(key, 0)
 
     def check_sizes(self) -> None:
-        """Also those that no layer of ours has: a model cannot be built with them."""
+        """Check every size, even those that no layer of ours uses, as no engine could build the model."""
         for key in (*_LIMITS, "intermediate_size", "moe_intermediate_size", "num_key_value_heads"):
             self.count(key)
 
@@ -84,7 +84,7 @@ class Config:
         return float(value)
 
     def word(self, key: str) -> str:
-        """In upper case, and empty if there is none."""
+        """A string value in upper case, or "" if it is absent."""
         value = self.get(key)
         if value is not None and not (isinstance(value, str) and value.isprintable() and len(value) <= 64):
             raise self.fault(key, "be a name")

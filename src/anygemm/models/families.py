@@ -17,7 +17,7 @@ from anygemm.models.split import Split
 
 class Family(NamedTuple):
     attention: Callable[[Blocks], Iterator[Layer]]
-    defaults: Mapping[str, int]  # What transformers reads into an omitted key.
+    defaults: Mapping[str, int]  # transformers' values for omitted keys.
     renames: Renames = ()
 
 
@@ -59,7 +59,7 @@ FAMILIES = {
     "qwen3_moe": Family(Blocks.grouped_query_attention, _QWEN3_MOE),
     "qwen3_vl_moe_text": Family(Blocks.grouped_query_attention, _QWEN3_VL),
 }
-# The family of a multimodal model's `text_config`, should that not say.
+# The family of a multimodal model's `text_config`, if that names none itself.
 _TEXT_FAMILIES = {
     "glm4v_moe": "glm4v_moe_text",
     "kimi_k25": "kimi_k2",

@@ -11,7 +11,7 @@ from anygemm.models.storage import Storage
 class Weight(NamedTuple):
     n: int
     k: int
-    storage: Storage  # With the block that the split leaves.
+    storage: Storage  # Its block is the shard's, which may be finer than the checkpoint's.
 
     def __str__(self) -> str:
         return f"({self.n}, {self.k})"
@@ -20,11 +20,11 @@ class Weight(NamedTuple):
 class Linear(NamedTuple):
     name: str
     weight: Weight
-    parts: tuple[int, ...] = ()  # The rows of the weights that engines fuse into it, and others keep apart.
+    parts: tuple[int, ...] = ()  # The rows of each module that servers fuse into it. transformers runs them apart.
     bias: bool = False
-    activation: Activation | None = None  # If its rows are gates and then ups.
+    activation: Activation | None = None  # Set for a fused gate and up projection.
     cuts_blocks: bool = False  # Whether the split of K ends inside the checkpoint's scale blocks.
-    is_expert: bool = False  # Whether it is a shared expert's output, whose split engines can adapt.
+    is_expert: bool = False  # A shared expert's down projection, which engines can pad or replicate.
 
 
 class BatchedLinear(NamedTuple):
@@ -35,7 +35,7 @@ class BatchedLinear(NamedTuple):
 
 class Experts(NamedTuple):
     name: str
-    local: int
+    local: int  # Experts on this rank.
     total: int
     top_k: int
     w13: Weight
@@ -60,7 +60,7 @@ class Indexer(NamedTuple):
 class SparseAttention(NamedTuple):
     name: str
     heads: int
-    width: int
+    width: int  # Values in a query head, and in a cached latent vector.
     value_size: int
     top_k: int
 
@@ -85,4 +85,4 @@ def is_unquantised(layer: Layer) -> bool:
 
 
 def unsupported_format(layer: Layer) -> str | None:
-    return next((weight.storage.label for weight in weights_of(layer) if weight.storage.block is None), None)
+    return next((weight.storage.label for weight in weights_of(layer) if weight.storage.format is None), None)

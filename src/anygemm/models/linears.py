@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from anygemm.models.checkpoint import Checkpoint
 from anygemm.models.layers import Linear, Weight
-from anygemm.models.split import split_inputs, split_outputs
+from anygemm.models.split import column_parallel_shard, row_parallel_shard
 from anygemm.models.stack import spell_layers
 from anygemm.models.storage import Storage
 
@@ -25,24 +25,24 @@ class Linears:
         self._ranks = ranks
         self._hidden = hidden
 
-    def whole(self, name: str, parts: Parts, k: int, only_if_named: bool = False) -> Iterator[Linear]:
+    def replicated(self, name: str, parts: Parts, k: int, only_if_named: bool = False) -> Iterator[Linear]:
         for label, (storage, rows) in self._forms(name, parts, only_if_named):
             yield Linear(label, Weight(sum(rows), k, storage), rows)
 
-    def by_outputs(self, name: str, parts: Parts, k: int) -> Iterator[Linear]:
+    def column_parallel(self, name: str, parts: Parts, k: int) -> Iterator[Linear]:
         for label, (storage, rows) in self._forms(name, parts):
-            yield Linear(label, split_outputs(rows, k, storage, self._ranks), rows)
+            yield Linear(label, column_parallel_shard(rows, k, storage, self._ranks), rows)
 
-    def by_inputs(self, name: str, module: str, k: int) -> Iterator[Linear]:
+    def row_parallel(self, name: str, module: str, k: int) -> Iterator[Linear]:
         is_expert = self._parent == SHARED_EXPERTS
         for label, (storage, _) in self._forms(name, {module: self._hidden}):
-            weight = split_inputs(self._hidden, k, storage, self._ranks)
+            weight = row_parallel_shard(self._hidden, k, storage, self._ranks)
             yield Linear(label, weight, cuts_blocks=weight.storage != storage, is_expert=is_expert)
 
     def _forms(
         self, name: str, parts: Parts, only_if_named: bool = False
     ) -> Iterator[tuple[str, tuple[Storage, tuple[int, ...]]]]:
-        """Only the parts that share a format can be fused."""
+        """The label, storage and parts of each fused weight. Only parts that share a format can be fused."""
 
         def forms(index: int) -> list[tuple[Storage, tuple[int, ...]]]:
             rows: dict[Storage, tuple[int, ...]] = {}
@@ -57,7 +57,7 @@ class Linears:
 def distinct_forms(
     name: str, indices: Sequence[int], forms: Callable[[int], Iterable[Form]]
 ) -> Iterator[tuple[str, Form]]:
-    """Each form that some of these decoder layers have. Its name says which, unless all do."""
+    """Each distinct value of `forms` over these decoder layers, with a label that lists its layers if not all."""
     found: dict[Form, list[int]] = {}
     for index in indices:
         for form in dict.fromkeys(forms(index)):

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from anygemm.core.errors import bad_argument
 from anygemm.models.config import Config
 
-Renames = Sequence[tuple[str, str]]  # From transformers' names to the maker's, applied in turn.
+Renames = Sequence[tuple[str, str]]  # From transformers' module names to the original checkpoint's, applied in turn.
 
 _FUSED = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
     **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj"),
     **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
 }
-_REGEX = re.compile(r"^re:|^\.\*|[\\|(^$]")  # transformers takes one with no prefix.
+_REGEX = re.compile(r"^re:|^\.\*|[\\|(^$]")  # transformers also takes a regex with no "re:" prefix.
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -29,7 +29,7 @@ class Module:
 
     @functools.cached_property
     def spans(self) -> set[str]:
-        """Each run of whole components of its names, and of the layer that engines fuse it into."""
+        """Every dotted sub-path of its names, and of the name of the layer that engines fuse it into."""
         paths = [name.split(".") for name in self.names]
         paths += [[*path[:-1], _FUSED[path[-1]]] for path in paths if path[-1] in _FUSED]
         return {".".join(path[start:end]) for path in paths for end in range(len(path) + 1) for start in range(end)}

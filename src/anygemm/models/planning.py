@@ -6,13 +6,14 @@ import torch
 
 from anygemm.core import settings
 from anygemm.core.device import Device
-from anygemm.models.calls import Call, serving_calls
+from anygemm.models.calls import Call
 from anygemm.models.layers import Layer
+from anygemm.models.warmup import serving_calls
 from anygemm.runtime.explanation import Explanation, explain
 from anygemm.runtime.kernels import KernelCall
 from anygemm.runtime.operation import record_plans
 
-Kernels = dict[Hashable, tuple[KernelCall, Device]]  # By what decides their machine code.
+Kernels = dict[Hashable, tuple[KernelCall, Device]]  # Keyed by `compiler.variant`.
 
 
 def explain_layer(layer: Layer, dtype: torch.dtype, device: Device) -> Explanation:

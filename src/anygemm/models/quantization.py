@@ -19,23 +19,23 @@ class Quantization:
         self._section = section
         self._ignored = Patterns((name for key in _IGNORE_KEYS for name in section.strings(key)), section)
         self._default: Storage | None = None
-        self._source: Storage | None = None  # What ModelOpt was given, which the modules that it skips still have.
+        self._source: Storage | None = None  # The format before ModelOpt ran, which the modules that it skipped keep.
         targets: dict[Storage, list[str]] = {}
         for storage, names in _schemes(section, fallback):
-            if _ALL in names and (self._default is None or storage.block is None):
+            if _ALL in names and (self._default is None or storage.format is None):
                 self._default = storage
             if named := [name for name in names if name != _ALL]:
                 targets.setdefault(storage, []).extend(named)
         if section.word("quant_method") == "FP8" and section.word("quant_algo") not in ("", "FP8"):
             self._source = fp8_storage(section)
         self._targets = {storage: Patterns(names, section) for storage, names in targets.items()}
-        self._unmet = set(targets)
+        self._unmatched = set(targets)
         self.experts = expert_storage(section)
 
     def storage(self, module: Module, only_if_named: bool = False) -> Storage | None:
-        """None if this leaves the module as it was."""
+        """The module's storage, or None if this section says nothing about it."""
         found = [storage for storage, targets in self._targets.items() if targets.match(module)]
-        self._unmet.difference_update(found)
+        self._unmatched.difference_update(found)
         if self._ignored.match(module):
             return self._source
         if found:  # A plain name comes before a pattern.
@@ -43,10 +43,10 @@ class Quantization:
         return None if only_if_named else self._default or self._source
 
     def check(self) -> None:
-        """After every module was looked up: refuse a format whose modules were not among them."""
+        """Call after looking up every module. Refuses a format whose targets matched none of them."""
         for storage, targets in self._targets.items():
             names = [name for name in targets.given if not _OUTSIDE_THE_DECODER.search(name)]
-            if names and storage in self._unmet:
+            if names and storage in self._unmatched:
                 raise ArgumentError(
                     f"{self._section.path} states {storage.label} for {names[0]!r}, which is no layer that anygemm "
                     "knows in this model, so the formats of its layers cannot be told"

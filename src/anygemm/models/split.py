@@ -10,7 +10,7 @@ from anygemm.models.storage import Storage
 
 
 class Split:
-    """Collects what does not divide, so that one error can name it all."""
+    """Divides sizes among ranks, and collects those that do not divide, so that one error can name them all."""
 
     def __init__(self, tp: int, ep: int) -> None:
         self.tp = tp
@@ -28,7 +28,7 @@ class Split:
         return count // ranks
 
     def key_heads(self, count: int) -> int:
-        """Where there are fewer than ranks, several ranks hold the same one."""
+        """A rank's key-value heads. With fewer heads than ranks, several ranks hold the same head."""
         return 1 if self.tp % count == 0 else self.share(count, "key-value heads")
 
     def check(self) -> None:
@@ -37,17 +37,20 @@ class Split:
             raise ArgumentError(f"--tp {self.tp} --ep {self.ep} is impossible for this model: {reasons}")
 
 
-def split_outputs(parts: Sequence[int], k: int, storage: Storage, ranks: int) -> Weight:
-    """The weight that `shard` leaves a rank, which has these rows of each fused part."""
-    return Weight(sum(parts), k, _restated(storage, 0, parts, ranks))
+def column_parallel_shard(parts: Sequence[int], k: int, storage: Storage, ranks: int) -> Weight:
+    """A rank's shard of a column-parallel weight. `parts` are its rows from each of the fused modules."""
+    return Weight(sum(parts), k, _with_shard_block(storage, 0, parts, ranks))
 
 
-def split_inputs(n: int, k: int, storage: Storage, ranks: int) -> Weight:
-    return Weight(n, k, _restated(storage, 1, [k], ranks))
+def row_parallel_shard(n: int, k: int, storage: Storage, ranks: int) -> Weight:
+    """A rank's shard of a row-parallel weight. `k` is the shard's own."""
+    return Weight(n, k, _with_shard_block(storage, 1, [k], ranks))
 
 
-def _restated(storage: Storage, axis: int, lengths: Sequence[int], ranks: int) -> Storage:
-    if storage.block is None or ranks == 1 or storage.block[axis] == WHOLE_AXIS:
+def _with_shard_block(storage: Storage, axis: int, lengths: Sequence[int], ranks: int) -> Storage:
+    """A shard that ends inside a scale block gets a finer block along that axis, with its scales repeated."""
+    if storage.format is None or ranks == 1 or storage.format.block[axis] == WHOLE_AXIS:
         return storage
-    (rows, depth), finer = storage.block, finer_block(storage.block[axis], lengths)
-    return storage._replace(block=(rows, finer) if axis else (finer, depth))
+    block = list(storage.format.block)
+    block[axis] = finer_block(block[axis], lengths)
+    return storage._replace(format=storage.format._replace(block=tuple(block)))

@@ -29,7 +29,7 @@ class Stack:
         return found or self._where("layer_types", "compressed_sparse_attention") or list(self.all)
 
     def with_full_attention(self) -> list[int]:
-        """Of a model whose other layers have linear attention."""
+        """The layers with full attention, in a model whose others have linear attention."""
         listed = self._indices(self._config.section("linear_attn_config"), "full_attn_layers")  # It counts from 1.
         found = self._where("layer_types", "full_attention") or [i for i in self.all if i + 1 in listed]
         return found or list(self.all[3::4])

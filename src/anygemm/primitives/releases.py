@@ -21,11 +21,11 @@ SHARED_SYMBOL = "block_memory"
 MULTIPLE_OF_16 = ("tt.divisibility", 16)
 
 
-class Extension(NamedTuple):
-    """What a kernel that manages its own warps and shared memory needs declared beyond what Triton knows of."""
+class PtxExtension(NamedTuple):
+    """What is added to the PTX of a kernel that manages its own warps and shared memory."""
 
-    warps: int  # In all. Those past Triton's own must touch no tensor.
-    tensor_maps: list[str]  # Become 128-byte parameters of these names, after all others.
+    warps: int  # The CTA's total. Warps beyond those that Triton knows of may use only scalars, not its tensors.
+    tensor_maps: list[str]  # The names of TMA descriptors, which become 128-byte parameters after all others.
 
 
 def compiler_identity() -> object:
@@ -42,16 +42,16 @@ def compile_kernel(
     constants: dict[Any, Any],
     attributes: dict[Any, Any],
     options: dict[str, Any],
-    extension: Extension | None,
+    extension: PtxExtension | None,
     device: Device,
-    turn: Callable[[str], AbstractContextManager[object]],
+    lock: Callable[[str], AbstractContextManager[object]],
 ) -> tuple[dict[str, Any], str, bytes]:
     """Run Triton's stages one by one and return its metadata, the PTX if any, and the machine code.
 
     `triton.compile` would do this through Triton's cache, which raises when it is full, read-only or corrupt.
-    Each part of the compiler is entered through its `turn`, so threads overlap but are never in the same one.
+    Each part of the compiler runs under `lock(part)`, so threads form a pipeline and no two are in the same part.
     """
-    with turn("front end"):
+    with lock("front end"):
         from triton._C.libtriton import ir
         from triton.backends.compiler import GPUTarget
         from triton.compiler.compiler import ASTSource, make_backend
@@ -74,16 +74,16 @@ def compile_kernel(
     metadata = {"target": target, **vars(parsed)}
     outputs = {}
     for name, stage in stages.items():
-        with turn("assembler" if name == "cubin" else "passes"):
+        with lock("assembler" if name == "cubin" else "passes"):
             module = stage(module, metadata)
         if name == "ptx" and extension:
-            module = _mend_strides(_extend(module, extension))
+            module = _fix_tensor_map_strides(_extend(module, extension))
         outputs[name] = module
     return metadata, outputs.get("ptx", ""), module
 
 
-def _extend(ptx: str, extension: Extension) -> str:
-    """PTX is a stable interface, unlike Gluon's descriptors and warp roles."""
+def _extend(ptx: str, extension: PtxExtension) -> str:
+    """Edit the PTX, which is a stable interface, unlike Gluon's TMA descriptors and warp specialisation."""
     start = ptx.index(".visible .entry")
     end = ptx.index(")", start)
     maps = "".join(f",\n\t.param .align 64 .b8 {symbol}[128]" for symbol in extension.tensor_maps)
@@ -93,8 +93,8 @@ def _extend(ptx: str, extension: Extension) -> str:
     return f"{ptx[:start]}.extern .shared .align 1024 .b8 {SHARED_SYMBOL}[];\n{ptx[start:end].rstrip()}{maps}\n{body}"
 
 
-def _mend_strides(ptx: str) -> str:
-    """Up to PTX 8.5, ptxas takes a tensor map's new stride in units of 16 bytes, against its manual."""
+def _fix_tensor_map_strides(ptx: str) -> str:
+    """Up to PTX 8.5, ptxas takes a tensor map's new stride in units of 16 bytes, contrary to the PTX manual."""
     version = re.search(r"^\.version (\d+)\.(\d+)", ptx, re.MULTILINE)
     if version is None or (int(version[1]), int(version[2])) > (8, 5):
         return ptx

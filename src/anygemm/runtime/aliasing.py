@@ -1,4 +1,4 @@
-"""Arguments that share memory. Kernels write while they still read, so such a call gets tensors that do not."""
+"""Arguments that overlap in memory. Kernels write while they still read, so an overlapped input is copied first."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,8 +7,9 @@ import torch
 
 from anygemm.core.errors import bad_argument
 from anygemm.core.views import View
+from anygemm.runtime.definition import Definition
 
-_ADDENDS = ("c", "addend")  # They may be the output, which their operations look after.
+_ADDENDS = ("c", "addend")  # These may be the output itself, and their operations handle that.
 _SCRATCH = "workspace"
 
 # A written slot, another slot, and the open range of address differences (other - written) at which they overlap.
@@ -20,8 +21,9 @@ class Separated(NamedTuple):
     slow_paths: list[str]
 
 
-def find_hazards(names: Sequence[str], written: Sequence[int], views: Sequence[View | None]) -> tuple[Hazard, ...]:
-    """From metadata alone, so that a call only subtracts addresses."""
+def find_hazards(operation: Definition, views: Sequence[View | None]) -> tuple[Hazard, ...]:
+    """The overlaps to test for. They follow from metadata alone, so each call only has to subtract addresses."""
+    names, written = operation.tensor_names, operation.written_slots
     spans = [_span(view.shape, view.strides) * view.dtype.itemsize if view else 0 for view in views]
     return tuple(
         (out, other, -span, spans[out])
@@ -32,10 +34,9 @@ def find_hazards(names: Sequence[str], written: Sequence[int], views: Sequence[V
     )
 
 
-def separate(
-    operation: str, names: Sequence[str], written: Sequence[int], hazards: Sequence[Hazard], tensors: Sequence[Any]
-) -> Separated:
-    """Copy each input that is written over, and do without a workspace that holds another argument."""
+def separate(operation: Definition, hazards: Sequence[Hazard], tensors: Sequence[Any]) -> Separated:
+    """Copy each input that is written over, and drop a workspace that overlaps another argument."""
+    names, written = operation.tensor_names, operation.written_slots
     own, slow_paths = list(tensors), []
     for out, other, low, high in hazards:
         if own[out] is None or own[other] is None or not low < own[other].data_ptr() - own[out].data_ptr() < high:
@@ -50,12 +51,12 @@ def separate(
             own[other] = _copy(own[other])
             slow_paths.append(f"{overlap}, so each call copies {names[other]} first. Keep them apart.")
         elif _is_dense(own[out]) and _is_dense(own[other]):  # Outputs with gaps may be interleaved.
-            raise bad_argument(operation, names[out], f"have memory apart from {names[other]}", "an overlap")
+            raise bad_argument(operation.name, names[out], f"have memory apart from {names[other]}", "an overlap")
     return Separated(own, slow_paths)
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Elements from the first to the last."""
+    """The elements of storage from a tensor's first element to its last, inclusive."""
     span = 1
     for size, stride in zip(shape, strides):  # noqa: B905 - the keyword is slow.
         if not size:

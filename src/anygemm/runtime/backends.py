@@ -34,7 +34,7 @@ def describe_device(device: torch.device) -> Device:
 
 
 def planning_device(operation: str, device: torch.device, settings: Settings) -> Device:
-    """The device as the settings ask us to see it."""
+    """The facts to plan with: the device's own, unless the `target` or `arch` setting replaces them."""
     facts = settings.target or describe_device(device)
     if settings.arch is None or facts.kind != "nvidia":
         return facts
@@ -45,7 +45,7 @@ def planning_device(operation: str, device: torch.device, settings: Settings) ->
 
 
 def eligible_backends(operation: str, device: Device, settings: Settings) -> tuple[tuple[Backend, ...], str]:
-    """Those that may serve a call, the preferred one first, and the reason for that one."""
+    """The back ends that may serve a call, the preferred one first, and why that one is preferred."""
     if settings.backend is not None:
         forced = BACKENDS[settings.backend]
         if obstacle := _obstacle(forced, device, settings):

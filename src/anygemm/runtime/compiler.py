@@ -37,11 +37,11 @@ _POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float64: "*fp64",
 }
-_THREADS = 4  # One for each part of the compiler, and one that waits for the front end.
+_THREADS = 4  # One each for the front end, the passes and the assembler, and one queued for the front end.
 _TEMPORARY_BYTES = 1 << 22  # More than the files of any kernel.
 
 _locks: dict[str, threading.Lock] = {}  # For each kernel, and for each part of the compiler.
-_unsaved: dict[str, "Binary"] = {}  # Compiled ahead, and refused by the disk.
+_unsaved: dict[str, "Binary"] = {}  # Kernels that were compiled ahead and could not be written to the disk cache.
 _tried: set[Hashable] = set()  # Variants that this process has read, compiled or failed to compile.
 
 if hasattr(os, "register_at_fork"):
@@ -69,7 +69,7 @@ _PLAIN = {int: _I32, Long: _I64, float: _FP32, type(None): _ABSENT}
 
 
 def parameter(argument: Any) -> Parameter:
-    """Each new row count asks for dozens, so this makes no object and matches no pattern."""
+    """Planning a new row count calls this dozens of times, so it returns shared objects and avoids `match`."""
     if isinstance(argument, Hinted):
         if argument.value == 1:
             return _constant(1)
@@ -106,6 +106,7 @@ def is_cached(call: KernelCall, device: Device) -> bool:
 
 
 def _cache_key(call: KernelCall, device: Device) -> str:
+    """A digest of the variant, our source and the compiler. It holds no path, so a cache can be moved and shared."""
     try:
         identity = repr((variant(call, device), sources.DIGEST, releases.compiler_identity()))
     except ImportError as error:
@@ -114,8 +115,9 @@ def _cache_key(call: KernelCall, device: Device) -> str:
 
 
 def compile_call(call: KernelCall, device: Device) -> Binary:
+    """Read the kernel from the disk cache, or compile and save it."""
     key = _cache_key(call, device)
-    with _turn(key):
+    with _lock(key):
         _tried.add(variant(call, device))
         if key in _unsaved:
             return _unsaved.pop(key)
@@ -130,9 +132,9 @@ def compile_call(call: KernelCall, device: Device) -> Binary:
 
 
 def compile_ahead(calls: Iterable[KernelCall], device: Device) -> None:
-    """Compile side by side, and wait. A kernel that fails here is left for the call that needs it to report.
+    """Compile in parallel threads, and wait. A kernel that fails here is left for the call that needs it to report.
 
-    Triton's front end is Python and takes half of the time. The rest releases the GIL, and hides behind it.
+    Triton's front end is Python and takes half of the time. The rest releases the GIL, so it overlaps with that.
     """
 
     def prepare(call: KernelCall) -> None:
@@ -151,7 +153,7 @@ def compile_ahead(calls: Iterable[KernelCall], device: Device) -> None:
         pool.shutdown(cancel_futures=True)
 
 
-def _turn(name: str) -> threading.Lock:
+def _lock(name: str) -> threading.Lock:
     return _locks.setdefault(name, threading.Lock())
 
 
@@ -162,16 +164,16 @@ def _compile(call: KernelCall, device: Device) -> Binary:
     constants: dict[Any, Any] = {path: p.constant for path, p in parameters.items() if p.type == "constexpr"}
     attributes = {path: [p.attribute] for path, p in parameters.items() if p.attribute}
     symbols = [item.symbol for item in call.flat_arguments if isinstance(item, TensorMap)]
-    extension = releases.Extension(call.warps + call.extra_warps, symbols) if call.shared_memory else None
+    extension = releases.PtxExtension(call.warps + call.extra_warps, symbols) if call.shared_memory else None
     # Overflow checks run only in Triton's debug mode, but building them always takes time.
     options = {**call.options, "maxnreg": call.registers, "sanitize_overflow": False}
     try:
-        with _turn("imports"):
+        with _lock("imports"):
             function = pkgutil.resolve_name(call.kernel)
         if list(signature) != function.arg_names:
             raise TypeError(f"it takes {function.arg_names}, not {list(signature)}")
         metadata, ptx, code = releases.compile_kernel(
-            function, signature, constants | dict(call.constants), attributes, options, extension, device, _turn
+            function, signature, constants | dict(call.constants), attributes, options, extension, device, _lock
         )
     except Exception as error:
         _check_temporary_folder(call)
@@ -185,7 +187,7 @@ def _compile(call: KernelCall, device: Device) -> Binary:
 
 
 def _check_temporary_folder(call: KernelCall) -> None:
-    """Triton hands the assembler its input in a file, and their errors do not say where."""
+    """Triton passes PTX to ptxas in a temporary file, and neither names the folder when that cannot be written."""
     folder = os.environ.get("TMPDIR") or "/tmp"
     try:
         with tempfile.TemporaryFile(dir=(folder := tempfile.gettempdir())) as probe:

@@ -54,7 +54,10 @@ def write(key: str, payload: bytes) -> None:
 
 
 def _folders() -> list[Path]:
-    """The cache, and then the user's own if DeepGEMM's has displaced it: `warmup` runs outside the engine."""
+    """The folders to read, of which the first is also written.
+
+    An engine may set DG_JIT_CACHE_DIR, while `anygemm warmup` ran without it, so the default folder is read too.
+    """
     if own := os.environ.get("ANYGEMM_CACHE_DIR"):
         return [Path(os.path.expanduser(own))]
     named = os.environ.get("DG_JIT_CACHE_DIR"), os.environ.get("XDG_CACHE_HOME") or "~/.cache"
@@ -64,7 +67,7 @@ def _folders() -> list[Path]:
 
 
 def _trim(folder: Path, room: int) -> None:
-    """Delete the least recently used of our files, and the drafts of killed writers with them, until the rest fit."""
+    """Delete our least recently used files, stale temporary ones included, until the rest fit in `room` bytes."""
     files = []
     for path in folder.iterdir():
         if _OUR_FILE.fullmatch(path.name):

@@ -12,7 +12,7 @@ from cuda.bindings import driver as cuda
 from anygemm.core.errors import KernelError
 
 MAX_CLUSTER = 8
-_LEAST_VERSION = 12000  # CUDA 12.0, the first with tensor maps.
+_OLDEST_VERSION = 12000  # CUDA 12.0, the first with tensor maps.
 _EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 
 
@@ -34,7 +34,7 @@ def primary_context(index: int) -> Any:
 
 
 def list_gpus() -> list[tuple[str, int]]:
-    """Each one's name and compute capability, with no context and no help from torch."""
+    """Each GPU's name and compute capability, from the driver alone and without creating a context."""
     try:
         check(cuda.cuInit(0), "starting the driver")
     except RuntimeError:  # There is no driver, or no GPU.
@@ -81,8 +81,8 @@ def _describe_driver() -> str:
 
 @functools.cache
 def tensor_map_encoder() -> Any:
-    """`cuTensorMapEncodeTiled` itself. cuda-bindings would put the map in a Python object, off its alignment."""
-    address = check(cuda.cuGetProcAddress(b"cuTensorMapEncodeTiled", _LEAST_VERSION, 0)[:2], "finding TMA's functions")
+    """`cuTensorMapEncodeTiled` through ctypes, as cuda-bindings would put the map in a misaligned Python object."""
+    address = check(cuda.cuGetProcAddress(b"cuTensorMapEncodeTiled", _OLDEST_VERSION, 0)[:2], "finding TMA's functions")
     pointer, number = ctypes.c_void_p, ctypes.c_int
     signature = ctypes.PYFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)
     return signature(int(address))
@@ -111,7 +111,7 @@ def launch_config(grid: int, threads: int, shared_memory: int, cluster: int | No
 
 
 def cluster_capacity(index: int, shared_memory: int) -> tuple[int, ...]:
-    """How many clusters of 1, 2, ... whole SMs run at once. It varies between cards of one model."""
+    """How many clusters of 1, 2, ... CTAs fit at once, at one CTA an SM. It varies between cards of one model."""
     function = load_function(index, _EMPTY_KERNEL, "empty", shared_memory)
     with on_device(index):
         configs = [launch_config(size, 32, shared_memory, size, False) for size in range(1, MAX_CLUSTER + 1)]

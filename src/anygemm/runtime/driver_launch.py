@@ -1,4 +1,7 @@
-"""Launch through the NVIDIA driver. Everything but the addresses and the stream is prepared once."""
+"""Launch through the NVIDIA driver. Everything but the addresses and the stream is prepared once.
+
+Triton's own launcher needs a C compiler, and more host time than a small GEMM takes on the GPU.
+"""
 
 import ctypes
 import functools
@@ -39,11 +42,11 @@ _loaded: dict[Hashable, _Loaded] = {}
 
 
 class _Parameters(NamedTuple):
-    """A launch's parameters as 64-bit words, with the places of those that hold addresses."""
+    """A launch's parameters as 64-bit words, and where each call must patch in addresses."""
 
     words: tuple[int, ...]
-    pointers: tuple[tuple[int, int, int], ...]  # Each one's word, slot and offset.
-    maps: tuple[TensorMap, ...]  # They come last, and take no words.
+    pointers: tuple[tuple[int, int, int], ...]  # For each pointer: its index in `words`, its slot and its offset.
+    maps: tuple[TensorMap, ...]  # TMA descriptors come after all the words.
 
     @classmethod
     def of(cls, arguments: Sequence[Any]) -> "_Parameters":
@@ -111,7 +114,7 @@ class DriverLaunch:
             binary.threads,
             max(binary.shared_memory, call.shared_memory),
             call.cluster if call.cluster > 1 else None,
-            dependent and target.capability >= 90,  # Older code has no instruction to wait with.
+            dependent and target.capability >= 90,  # Programmatic dependent launch needs SM90's `griddepcontrol`.
         )
         self._idle: list[_Arguments] = []  # A thread takes one for a launch, so none is ever shared.
 
@@ -140,6 +143,7 @@ class DriverLaunch:
 
 
 def _load(call: KernelCall, target: Device, device: torch.device) -> _Loaded:
+    """The order of Triton's parameters is not a stable interface, so their sizes are checked against the PTX."""
     binary = compiler.compile_call(call, target)
     card = describe_device(device)
     image = binary.code if target.arch == card.arch else binary.ptx.encode() + b"\0"
@@ -163,7 +167,7 @@ def _encode(place: int, tensor_map: TensorMap, address: int) -> None:
     layout = _map_layout(view.shape, view.strides, view.dtype.itemsize)
     box = _map_box((*tensor_map.box[::-1], tensor_map.matrices)[: view.ndim], view.dtype.itemsize)
     if status := driver.tensor_map_encoder()(place, _MAP_TYPES[view.dtype], view.ndim, address, *layout, *box):
-        driver.check((cuda.CUresult(status),), f"describing a tensor of shape {list(view.shape)} to the copy engine")
+        driver.check((cuda.CUresult(status),), f"describing a tensor of shape {list(view.shape)} to TMA")
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,5 +1,6 @@
-"""A Triton release that we have not tested may fail on our kernels or our launcher. Its own launcher then serves.
+"""The fallback for an untested Triton release that fails on our kernels or our launcher.
 
+The portable kernels then run through Triton's own launcher, which needs a C compiler.
 Only the calls that need a failed kernel fall back, and they try it again at ever longer intervals: the cause may pass,
 but a compilation is too slow to repeat in each call.
 """
@@ -18,7 +19,7 @@ REMEDY = "Install a Triton release that anygemm supports, or update anygemm"
 @dataclass
 class _Failure:
     reason: str
-    calls: int = 0  # That have needed these kernels since.
+    calls: int = 0  # Calls that have needed these kernels since they failed.
 
 
 _failures: dict[Hashable, _Failure] = {}
@@ -35,7 +36,7 @@ def attempt(plan: Plan, build: Callable[[], Program]) -> Program | None:
     failure = _failures.get(_kernels(plan)) if _failures else None
     if failure:
         failure.calls += 1
-        if failure.calls & (failure.calls - 1):  # Not a power of two.
+        if failure.calls & (failure.calls - 1):  # Try again only at each power of two.
             return None
     try:
         program = build()

@@ -18,14 +18,14 @@ def check_writable(operation: str, out: object) -> None:
 
 
 def needing_gradient(tensors: Sequence[Any]) -> list[torch.Tensor]:
-    """Quantising a parameter freezes it: the pair must not keep the float weight alive through a graph."""
+    """The inputs to tie the outputs to. A lone parameter is left out, or its quantised pair would keep it alive."""
     if not torch.is_grad_enabled() or (len(tensors) == 1 and isinstance(_root(tensors[0]), torch.nn.Parameter)):
         return []
     return [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
 
 
 def block_backward(operation: str, outputs: Sequence[torch.Tensor | None], tensors: Sequence[Any]) -> None:
-    """Tie the `outputs` of an eager call, in place, to those of its `tensors` that need a gradient."""
+    """Give an eager call's `outputs`, in place, a `grad_fn` that raises, if any of its `tensors` needs a gradient."""
     if not (inputs := needing_gradient(tensors)):
         return
     floats = [out for out in outputs if out is not None and out.is_floating_point() and not out.is_inference()]
@@ -77,7 +77,7 @@ class _Blocked(torch.autograd.Function):
 
 
 class _TracedBlocked(torch.autograd.Function):
-    """The compiler traces the backward pass along with the forward one, so the error waits inside an opaque op."""
+    """The compiler traces the backward pass along with the forward one, so an opaque op raises at run time."""
 
     @staticmethod
     def forward(ctx: Any, operation: str, result: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:

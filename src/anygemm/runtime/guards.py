@@ -9,10 +9,10 @@ Guard = Callable[..., bool]
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor], free_size: int | None = None) -> Guard | None:
-    """A test for the shapes, strides, dtypes, devices, sign bits and need of gradients of these, or else None.
+    """A test that other tensors have the metadata of these, or None if torch cannot build one.
 
-    An axis of `free_size` may have any length. Tensors that differ in other ways, such as their class, fail too.
-    It must not be given a nested tensor, on which torch aborts the process.
+    It compares class, shape, strides, dtype, device, sign bit and `requires_grad`, except that an axis whose size is
+    `free_size` may have any length. It must not be given a nested tensor, on which torch aborts the process.
     """
     if len(set(map(id, tensors))) < len(tensors):
         return None  # It would refuse a tensor that is given twice.

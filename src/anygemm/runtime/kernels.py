@@ -14,7 +14,7 @@ from anygemm.core.views import View
 @dataclass(slots=True)
 class Pointer:
     view: View
-    hinted: bool = True  # Compile for its alignment. Off where that would only multiply the kernels.
+    hinted: bool = True  # Specialise for 16-byte alignment. Off where that would only add kernel variants.
 
 
 @dataclass(slots=True)
@@ -26,10 +26,10 @@ class Long:
 
 @dataclass(slots=True)
 class Hinted:
-    """A size or stride that is compiled for being 1 or a multiple of 16, which lets loads be vectors."""
+    """A size or stride for which the kernel is specialised if it is 1 or a multiple of 16, to vectorise its loads."""
 
     value: int
-    wide: bool = True
+    wide: bool = True  # 64 bits, or else 32.
 
 
 @dataclass(slots=True)
@@ -38,9 +38,9 @@ class TensorMap:
 
     symbol: str
     view: View
-    box: tuple[int, int]  # Rows and columns of one copy; the row's bytes are the swizzle width.
-    matrices: int = 1  # Of one copy.
-    is_used: bool = True  # Else a launch need not give it the tensor's address.
+    box: tuple[int, int]  # Rows and columns of one TMA copy. The bytes of a row are the swizzle width.
+    matrices: int = 1  # The box's extent along the batch axis.
+    is_used: bool = True  # If False, the kernel never reads it, and launches do not update its address.
 
 
 class Matrices(NamedTuple):
@@ -63,7 +63,7 @@ class Matrices(NamedTuple):
 
     @classmethod
     def by_rows(cls, view: View) -> "Matrices":
-        """Compiled only for whether a row's elements are neighbours, which saves the arithmetic for each address."""
+        """Specialised only for a column stride of 1, which saves a multiplication for each address."""
         is_dense = view.strides[-1] == 1 or view.shape[-1] == 1
         return cls.scattered(view)._replace(column_stride=Hinted(1) if is_dense else Long(view.strides[-1]))
 
@@ -108,12 +108,12 @@ class KernelCall(NamedTuple):
 
 
 def narrowest(stride: int) -> int | Long:
-    """In 32 bits where it fits, so that one instruction makes a 64-bit offset of it."""
+    """A stride in 32 bits where it fits, so that one `mul.wide` makes a 64-bit offset of it."""
     return stride if stride < 1 << 31 else Long(stride)
 
 
 def cache_policy(read_once: bool) -> Long:
-    """For TMA loads: evict first, or normally. The normal policy that `createpolicy` makes halves L2 bandwidth."""
+    """The L2 hint for TMA loads: evict-first or evict-normal. `createpolicy`'s evict-normal halves L2 bandwidth."""
     return Long((0x12F0 if read_once else 0x1000) << 48)
 
 
@@ -148,6 +148,6 @@ def _addressable(view: View) -> View:
 
 
 def _as_batch(view: View) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shape and the strides."""
+    """The shape and the strides, with leading axes added up to three."""
     missing = 3 - view.ndim
     return (1,) * missing + view.shape, (0,) * missing + view.strides

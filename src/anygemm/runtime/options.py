@@ -1,6 +1,6 @@
-"""A call's options as arguments of a custom op: a text that means the same in any process, and the numbers in it.
+"""A call's options as arguments of a custom op: a string that means the same in any process, and a list of numbers.
 
-Numbers travel apart from the text so that they can be symbolic.
+Numbers travel apart from the string so that they can be symbolic.
 """
 
 import ast

@@ -1,4 +1,8 @@
-"""A plan: the buffers and steps of one call, decided from metadata alone."""
+"""A plan: the buffers and steps of one call, decided from metadata alone.
+
+A planner sees `View`s and never tensors, so it is a pure function that also runs for a GPU that is not there.
+`explain`, `anygemm warmup`, the compile checks and the tests of tiling all rest on that.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -73,7 +77,7 @@ class Plan:
 
     @property
     def backend(self) -> str:
-        """For reports: the best that any step has. Small kernels around a tuned GEMM are portable ones."""
+        """For reports: the best back end among the steps, as the small kernels around a tuned GEMM are portable."""
         return next((each.name for each in self._eligible if each.name in self._chosen), self._eligible[0].name)
 
     @property
@@ -92,7 +96,7 @@ class Plan:
         return min(self.settings.num_sms or self.device.sms, self.device.sms)
 
     def grid(self, tiles: int) -> int:
-        """Blocks for a kernel that loops over its tiles: one a tile, unless the SM budget is lowered."""
+        """CTAs for a kernel that loops over its tiles: one a tile, unless the SM budget is lowered."""
         return min(tiles, self.sms if self.sms < self.device.sms else 1 << 20)
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> View:
@@ -133,6 +137,7 @@ class Plan:
             self.copy("copy the result into out", out, result)
 
     def miss_tuned_path(self, reason: str, remedy: str | None) -> None:
+        """Note a slow path, which is warned of once or is an error in strict mode. With no remedy, it is neither."""
         warning = f"{reason}. {remedy}."
         if remedy and self.has_kernels and warning not in self.slow_paths:
             self.slow_paths.append(warning)

@@ -1,6 +1,7 @@
-"""Programs by the metadata of their tensors, which takes longer to read in Python than a small GEMM takes to run.
+"""The cache of programs, keyed by the metadata of their tensors. Addresses count only by their alignment.
 
-So a call that recurs gets a shortcut: it is found by its element counts, and one call into torch confirms the rest.
+Reading all that metadata in Python takes longer than a small GEMM runs. So a call that recurs gets a shortcut: it is
+found by a short key of element counts, and one tensor guard compares the rest in C++.
 """
 
 from collections import OrderedDict
@@ -14,7 +15,7 @@ from anygemm.runtime.guards import Guard, tensor_guard
 from anygemm.runtime.program import Program
 
 MAX_PROGRAMS = 8192  # Over all operations; the oldest goes first.
-_MAX_SHORTCUTS = 4  # Of calls with the same element counts. Each that fails costs the others a little.
+_MAX_SHORTCUTS = 4  # For one short key. Their guards are tried in turn.
 _LOW_ADDRESSES = 1 << 40  # Once FSDP frees a storage, the address of a view of it is only its offset.
 
 # The operation, settings and options; then for each tensor None, or its shape, strides, dtype, device, alignment,
@@ -24,12 +25,12 @@ Key = tuple[Any, ...]
 
 @dataclass(slots=True)
 class Entry:
-    """A program, and what each call must look after besides running it."""
+    """A program, and what each call must check before and after running it."""
 
     program: Program
     hazards: tuple[Hazard, ...] = ()
     needs_gradient: bool = False
-    is_fallback: bool = False  # It is not kept, so that the tuned path is tried again.
+    is_fallback: bool = False  # Such an entry is not cached, so that the tuned path is tried again.
 
 
 class ProgramCache:
@@ -37,7 +38,7 @@ class ProgramCache:
 
     def __init__(self) -> None:
         self._programs: OrderedDict[Key, Entry] = OrderedDict()
-        self._outlines: dict[Key, Hashable] = {}  # Of the programs that have a shortcut.
+        self._short_keys: dict[Key, Hashable] = {}  # Of the programs that have a shortcut.
         self._shortcuts: dict[Hashable, tuple[tuple[Guard, Entry], ...]] = {}
 
     def __len__(self) -> int:
@@ -45,7 +46,7 @@ class ProgramCache:
 
     def clear(self) -> None:
         self._programs.clear()
-        self._outlines.clear()
+        self._short_keys.clear()
         self._shortcuts.clear()
 
     def find(self, call: Key, tensors: Sequence[Any], pointers: list[int]) -> Entry | Key:
@@ -55,7 +56,7 @@ class ProgramCache:
             if tensor is None:
                 pointers.append(0)
                 counts.append(None)
-            elif tensor.is_nested:  # No guard may see it.
+            elif tensor.is_nested:  # A guard would abort the process on it.
                 raise TypeError("a nested tensor has no strides")
             else:
                 pointer = tensor.data_ptr()
@@ -64,8 +65,8 @@ class ProgramCache:
                 pointers.append(pointer)
                 given.append(tensor)
                 counts.append(tensor.numel() * ALIGNMENT + pointer % ALIGNMENT if pointer else -1)
-        outline = tuple(counts)
-        shortcuts = self._shortcuts.get(outline, ())
+        short_key = tuple(counts)
+        shortcuts = self._shortcuts.get(short_key, ())
         for guard, guarded in shortcuts:
             if guard(*given):
                 return guarded
@@ -73,15 +74,15 @@ class ProgramCache:
         if (program := self._programs.get(key)) is None:
             return key
         if len(shortcuts) < _MAX_SHORTCUTS and (new_guard := tensor_guard(given)):
-            self._outlines[key] = outline
-            self._shortcuts[outline] = (*shortcuts, (new_guard, program))
+            self._short_keys[key] = short_key
+            self._shortcuts[short_key] = (*shortcuts, (new_guard, program))
         return program
 
     def add(self, key: Key, program: Entry) -> None:
         self._programs[key] = program
         if len(self._programs) > MAX_PROGRAMS:
             evicted, _ = self._programs.popitem(last=False)
-            self._shortcuts.pop(self._outlines.pop(evicted, None), None)
+            self._shortcuts.pop(self._short_keys.pop(evicted, None), None)
 
 
 def _key(call: Key, tensors: Sequence[Any], pointers: Sequence[int]) -> Key:

@@ -1,7 +1,10 @@
-"""How `torch.compile` sees an operation: as a call of one of three custom ops, which runs it by name."""
+"""How `torch.compile` sees an operation: as a call of one of three custom ops, which runs it by name.
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+So a cached graph means the same in another process. An eager call never enters a custom op, which is slow.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -11,30 +14,30 @@ from anygemm.core.dtypes import FP4, FP8, UE8M0
 from anygemm.core.errors import bad_argument
 from anygemm.core.settings import Settings
 from anygemm.core.views import View
+from anygemm.runtime.definition import Definition
 from anygemm.runtime.gradients import block_traced_backward
 from anygemm.runtime.options import decode, encode
 from anygemm.runtime.plan import Plan
 from anygemm.runtime.program import allocate_results
 
-if TYPE_CHECKING:
-    from anygemm.runtime.operation import Operation
+Run = Callable[[Sequence[Any], tuple[Any, ...]], Sequence[torch.Tensor]]  # Makes a call on real tensors.
 
-# A call has a letter for each of its tensors, in upper case if that is written. 8-bit floats travel as bytes, as
-# Inductor fails on an op that writes and has an argument of a type that the GPU cannot compute with.
+# A call's `roles` string has a letter for each tensor, in upper case if the tensor is written. 8-bit floats travel as
+# bytes, as Inductor fails on an op that writes and has an argument of a type that the GPU cannot compute with.
 _ABSENT, _PLAIN = "-", "t"
 _BYTE_LETTERS = {FP8: "f", UE8M0: "e", FP4: "p"}
 _BYTE_DTYPES = {letter: dtype for dtype, letter in _BYTE_LETTERS.items()}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
-operations: dict[str, "Operation"] = {}
+_operations: dict[str, tuple[Definition, Run]] = {}
 
 
-def register(operation: "Operation") -> None:
-    if operations.setdefault(operation.name, operation) is not operation:
+def register(operation: Definition, run: Run) -> None:
+    if _operations.setdefault(operation.name, (operation, run))[0] is not operation:
         raise ValueError(f"two operations are named {operation.name}, and a compiled graph knows them by name")
 
 
-def call(operation: "Operation", tensors: Sequence[Any], options: tuple[Any, ...]) -> Sequence[torch.Tensor]:
+def call(operation: Definition, run: Run, tensors: Sequence[Any], options: tuple[Any, ...]) -> Sequence[torch.Tensor]:
     """Dynamo traces this function."""
     roles = ""
     read: list[torch.Tensor] = []
@@ -55,7 +58,7 @@ def call(operation: "Operation", tensors: Sequence[Any], options: tuple[Any, ...
         if not isinstance(number, _NUMBERS):
             expected = "expected the options to hold only Python's own numbers"
             torch._dynamo.graph_break(f"{operation.name}: {expected}, got {type(number).__name__}")
-            untraced: Sequence[torch.Tensor] = torch.compiler.disable(operation.run)(tensors, options)
+            untraced: Sequence[torch.Tensor] = torch.compiler.disable(run)(tensors, options)
             return untraced
     results: list[torch.Tensor] = []
     if not written:
@@ -86,7 +89,8 @@ def _run(
     read: Sequence[torch.Tensor],
     written: Sequence[torch.Tensor] = (),
 ) -> list[torch.Tensor]:
-    results = operations[name].run(_tensors(roles, read, written), decode(options, numbers))
+    _, run = _operations[name]
+    results = run(_tensors(roles, read, written), decode(options, numbers))
     if written:
         torch.autograd.graph.increment_version(written)
     return list(results)
@@ -100,8 +104,8 @@ def _infer(
     read: Sequence[torch.Tensor],
     written: Sequence[torch.Tensor] = (),
 ) -> list[torch.Tensor]:
-    """The results of a call on fake tensors. The call is checked when it runs, or here if it has no results."""
-    operation, tensors = operations[name], _tensors(roles, read, written)
+    """The results of a call on fake tensors. If they cannot be allocated, the planner's checks say what is wrong."""
+    (operation, _), tensors = _operations[name], _tensors(roles, read, written)
     assert operation.results is not None
     views = [None if t is None else View(slot, tuple(t.shape), t.stride(), t.dtype) for slot, t in enumerate(tensors)]
     plan = _blank_plan(name, len(tensors))
@@ -118,6 +122,7 @@ def _blank_plan(name: str, inputs: int) -> Plan:
 
 
 def _example(view: View) -> View:
+    """With its symbolic sizes replaced by their current values."""
     return view._replace(shape=tuple(map(int, view.shape)), strides=tuple(map(int, view.strides)))
 
 

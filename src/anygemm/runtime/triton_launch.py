@@ -13,7 +13,7 @@ import triton
 
 from anygemm.runtime.kernels import Hinted, KernelCall, Long, Pointer, map_leaves
 
-_moving_cache = threading.Lock()  # Its folder is a setting of the process, and each move must restore the user's.
+_moving_cache = threading.Lock()  # Triton's cache folder is process-wide, so only one thread at a time may swap it.
 
 
 class TritonLaunch:

@@ -1,7 +1,8 @@
-"""Who answers `import deep_gemm`.
+"""Decides which package answers `import deep_gemm`, so that installing anygemm changes no engine that works.
 
-The shim loads this file on its own, so it imports the standard library only: to step aside must not depend on
-anygemm or torch being importable.
+Another distribution, or an engine's bundled copy, is preferred if it imports, unless ANYGEMM_REPLACE=1 is set.
+The shim loads this file by its path. It imports the standard library only, and so not the engines' records either:
+stepping aside must not depend on anygemm or torch being importable.
 """
 
 import importlib
@@ -15,8 +16,9 @@ from pathlib import Path
 from types import ModuleType
 
 NAME = "deep_gemm"
-ENGINES = ("vllm", "aphrodite")  # Each imports `deep_gemm` first, and its bundled copy only on an ImportError.
-SHIM_FOLDER = Path(__file__).parent / "shim"
+# Each of these imports `deep_gemm` first, and its own `third_party.deep_gemm` only on an ImportError.
+BUNDLING_ENGINES = ("vllm", "aphrodite")
+SHIM_FOLDER = Path(__file__).parents[1] / "compat" / "shim"
 
 _COMPAT = "anygemm.compat"
 
@@ -39,12 +41,12 @@ def describe_owner() -> str:
 
 
 def hand_over() -> ModuleType:
-    """Put the rightful `deep_gemm` into `sys.modules` in place of the shim, or raise ImportError for an engine."""
+    """Put the chosen `deep_gemm` into `sys.modules` in place of the shim, or make an engine use its copy."""
     if not _replace_requested():
         # The shim is last in its own site folder only: system packages and editable installs may follow it.
         if (other := _other_distribution()) is not None and _imports_in_our_place(other):
             return sys.modules[NAME]
-        for engine in ENGINES:
+        for engine in BUNDLING_ENGINES:
             if sys.modules.get(engine) is not None and _bundled_copy_imports(engine):
                 message = f"anygemm leaves {NAME} to the copy that {engine} bundles; ANYGEMM_REPLACE=1 overrides this"
                 raise ModuleNotFoundError(message, name=NAME)
@@ -86,18 +88,19 @@ class _OwnPackageFinder:
 
 
 class _EngineWatcher:
-    """Takes our aliases back when an engine is imported after them, so that its own import decides anew."""
+    """Drops our `deep_gemm` from `sys.modules` when an engine is imported later, so that the shim runs again."""
 
     watches_engines = True  # Each run of the shim has its own copy of this class, so `isinstance` cannot tell.
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> None:
-        if name in ENGINES:
+        if name in BUNDLING_ENGINES:
             for alias, module in _aliases().items():
                 if sys.modules.get(alias) is module:
                     del sys.modules[alias]
 
 
 def _aliases() -> dict[str, ModuleType]:
+    """`anygemm.compat` and its submodules, under DeepGEMM's names."""
     ours = {name: module for name, module in sys.modules.copy().items() if f"{name}.".startswith(f"{_COMPAT}.")}
     return {NAME + name.removeprefix(_COMPAT): module for name, module in ours.items()}
 
@@ -107,7 +110,7 @@ def _replace_requested() -> bool:
 
 
 def _candidates(path: Sequence[str]) -> Iterator[ModuleSpec]:
-    """What each finder offers, in order. A folder with no `__init__.py` is only the remains of a package."""
+    """Each import finder's `deep_gemm`, in order. A folder with no `__init__.py` is left over from an uninstall."""
     for finder in sys.meta_path:
         if hasattr(finder, "find_spec"):
             spec = finder.find_spec(NAME, path if finder is PathFinder else None)
@@ -130,7 +133,11 @@ def _is_shim_folder(folder: Path) -> bool:
 
 
 def _engines_with_a_bundled_copy() -> list[str]:
-    return [engine for engine in ENGINES if any((path / "third_party" / NAME).is_dir() for path in _folders(engine))]
+    return [
+        engine
+        for engine in BUNDLING_ENGINES
+        if any((path / "third_party" / NAME).is_dir() for path in _folders(engine))
+    ]
 
 
 def _folders(package: str) -> list[Path]:

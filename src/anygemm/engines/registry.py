@@ -1,0 +1,5 @@
+"""The engines that anygemm knows."""
+
+from anygemm.engines import sglang, transformers, vllm
+
+ENGINES = (vllm.VLLM, vllm.APHRODITE, sglang.SGLANG, transformers.TRANSFORMERS)

@@ -1,0 +1,31 @@
+"""transformers 5.27. It loads DeepGEMM as a kernel from the Hub, and never imports `deep_gemm`."""
+
+from pathlib import Path
+
+from anygemm.engines.record import Engine, Environment, HubKernel, Switch
+from anygemm.engines.transformers import nvcc
+from anygemm.models.layouts import ExpertRows, Layouts, worst_case_rows
+
+HUB_KERNEL = Path(__file__).parent / "hub_kernel"
+
+
+def _expert_rows(tokens: int, top_k: int, experts: int) -> ExpertRows:
+    return ExpertRows("row_experts", (worst_case_rows(tokens * top_k, experts),))
+
+
+TRANSFORMERS = Engine(
+    name="transformers",
+    package="transformers",
+    accepts=lambda gpu: gpu.capability // 10 in (9, 10),
+    environment=Environment(
+        default_switches=(
+            Switch("USE_HUB_KERNELS", True, "transformers does not load anygemm"),
+            Switch("TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR", False, "transformers runs no linear layer on anygemm"),
+        ),
+        nvcc=nvcc.CHECK,
+        hub_kernel=HubKernel("kernels-community/deep-gemm", HUB_KERNEL),
+    ),
+    layouts=Layouts(
+        scales="rows", expert_scales=("rows", "rows"), expert_kinds=("row_experts",), expert_rows=_expert_rows
+    ),
+)
