@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 import anygemm
-from anygemm.experts.parallel import joining
+from anygemm.experts.parallel import rendezvous
 from layers import assert_layer, random_layer
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
-SYMMETRIC, ALL_TO_ALL = TRANSPORTS = joining.TRANSPORTS
+SYMMETRIC, ALL_TO_ALL = TRANSPORTS = rendezvous.TRANSPORTS
 SIZES = {"top_k": 3, "hidden": 160, "capacity": 6}
 TOKENS = (5, 0, 6, 2)  # Of each rank.
 
@@ -52,11 +52,11 @@ def mapped_files():
     with (
         tempfile.NamedTemporaryFile() as file,
         mock.patch.multiple(
-            joining,
-            _out_of_reach=lambda *_: None,
+            rendezvous,
+            _needs_all_to_all=lambda *_: None,
             _no_peer_access=lambda *_: None,
             _allocate=lambda size, _: torch.from_file(file.name, True, size, **as_bytes),
-            _share=share,
+            _map_peers=share,
         ),
     ):
         yield

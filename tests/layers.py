@@ -1,11 +1,15 @@
 """Random MoE layers whose gates are near 1, and the FP64 result that each element is held to."""
 
+import contextlib
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch.nn.functional import pad
 
 from anygemm import SiTU, SwiGLU
+from anygemm.gemm.backends import BACKENDS
+from anygemm.runtime import operation
 from oracle import FP8, assert_within, exact_values, random_pair
 
 # Each of these parameters changes the result markedly for gates and ups near 1.
@@ -48,6 +52,16 @@ def showing_the_activation(layer):
     _, hidden, intermediate = data.shape
     one_hot = torch.eye(intermediate, device=data.device)[torch.arange(hidden) % intermediate]
     return layer._replace(w2=(one_hot.expand(data.shape).contiguous().to(FP8), scales))
+
+
+@contextlib.contextmanager
+def never_gathering():
+    """Every GEMM back end asks for permuted rows, as Hopper does for wide, busy experts."""
+    with contextlib.ExitStack() as stack:
+        for backend in BACKENDS.values():
+            stack.enter_context(mock.patch.object(backend, "gathers", return_value=False))
+        stack.enter_context(mock.patch.object(operation, "_programs", type(operation._programs)()))
+        yield
 
 
 def exact_activation(gate, up, activation):

@@ -5,10 +5,10 @@ import torch
 import anygemm
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
-from anygemm.experts.parallel.launch import Memory
+from anygemm.experts.arguments import LayerOptions, LayerTensors
+from anygemm.experts.parallel.config import GroupConfig
+from anygemm.experts.parallel.launch import SymmetricBuffers
 from anygemm.experts.parallel.symmetric import SymmetricMemory
-from anygemm.experts.parallel.wire import Wire
-from anygemm.experts.steps import Arguments
 from anygemm.runtime.operation import record_plans
 from oracle import FP8
 
@@ -48,15 +48,15 @@ def plan_linear(m, n, k, block=(128, 128), target="sm90", dtype=torch.bfloat16, 
     return plan(anygemm.linear, *operands, out=empty(m, n, dtype=dtype), accumulate=add, target=target, changes=changes)
 
 
-def plan_shared(call, tokens, ranks=8, target="sm90", **changes):
-    """For `call(transport, tensors)` on rank 1 of a group over symmetric memory, with DeepSeek-V3's sizes."""
-    wire = Wire(ranks, 32 * ranks, 8, 7168, 8192)
-    memory = empty(Memory.cut(0, wire).size, dtype=torch.uint8)
-    transport = SymmetricMemory(wire, 1 % ranks, memory, [0] * ranks, barrier=None)
+def plan_expert_parallel(tokens, ranks=8, target="sm90", **changes):
+    """For `moe` on rank 1 of a group over symmetric memory, with DeepSeek-V3's sizes."""
+    config = GroupConfig(ranks, global_experts=32 * ranks, top_k=8, hidden=7168, capacity=8192)
+    memory = empty(SymmetricBuffers.of(0, config).size, dtype=torch.uint8)
+    transport = SymmetricMemory(config, 1 % ranks, memory, [0] * ranks, barrier=None)
     weights = [part.repeat(32, 1, 1) for shape in ((4096, 7168), (7168, 2048)) for part in pair(*shape, (128, 128))]
     routing = empty(tokens, 8, dtype=torch.int64), empty(tokens, 8)
-    tensors = Arguments(empty(tokens, 7168, dtype=torch.bfloat16), None, *weights, *routing)
-    return plan(call, transport, tensors, target=target, changes=changes)
+    tensors = LayerTensors(empty(tokens, 7168, dtype=torch.bfloat16), None, *weights, *routing)
+    return plan(transport.moe, tensors, LayerOptions(anygemm.SwiGLU()), target=target, changes=changes)
 
 
 def prefill_tensors(rows, heads, head_size=128):

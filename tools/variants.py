@@ -18,11 +18,11 @@ from planning import (
     paged_tensors,
     pair,
     plan,
+    plan_expert_parallel,
     plan_grouped,
     plan_linear,
     plan_paged_logits,
     plan_prefill_logits,
-    plan_shared,
 )
 
 PORTABLE_TARGETS = ("sm80", "sm89", "sm90", "sm100", "sm120", "gfx942")
@@ -146,7 +146,7 @@ def expert_plans(target):
     yield plan(anygemm.moe, rows[:8, :256], weights, down, ids[:8], empty(8, 8), layout, **options)
     yield plan(anygemm.permute, rows, ids, 256, **options)
     if target in ("sm80", "gfx942"):
-        shared = plan_shared(lambda ranks, tensors: ranks.moe(tensors, anygemm.SwiGLU(), None), 8, target=target)
+        shared = plan_expert_parallel(8, target=target)
         shared.steps = [step for step in shared.steps if isinstance(step, KernelCall) and ".experts." in step.kernel]
         yield shared
     yield plan(anygemm.permute, pair(4096, 4096, (1, 128)), ids, 256, **options)

@@ -308,7 +308,7 @@ def describe_buffers(group):
         compat.SymmBuffer(group, 2 * LOCAL, 4 * rows, *sizes[2:], base=wide)
 
     again = compat.SymmBuffer(group, *sizes, base=buffer)
-    assert again._ranks is buffer._ranks
+    assert again._expert_group is buffer._expert_group
     wide.destroy()
     buffer.destroy()
     for survivor in (again, compat.get_symm_buffer_for_sm90_mega_moe(group, *sizes)):

@@ -24,7 +24,7 @@ def for_oracle(layer, w13, w2):
 
 @pytest.mark.parametrize(
     ("hidden", "intermediate", "form"),
-    [(256, 128, "uint8"), (160, 96, "e8m0"), (144, 168, "words"), (144, 40, "e8m0"), (128, 64, "float32")],
+    [(256, 128, "uint8"), (160, 96, "e8m0"), (144, 168, "words"), (144, 56, "e8m0"), (128, 64, "float32")],
 )
 def test_layers(device, hidden, intermediate, form):
     layer = random_layer(device, 7, experts=3, hidden=hidden, intermediate=intermediate)

@@ -97,7 +97,7 @@ def test_all_slots_on_one_expert_with_a_large_top_k(device):
 
 
 def test_routing_in_two_launches(device, monkeypatch):
-    monkeypatch.setattr("anygemm.experts.routing.ONE_LAUNCH_SLOTS", 128)
+    monkeypatch.setattr("anygemm.experts.backends.portable.routing.ONE_LAUNCH_SLOTS", 128)
     run(random_layer(device, tokens=3, top_k=43))
 
 

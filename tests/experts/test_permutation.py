@@ -49,7 +49,7 @@ def test_slots_are_sorted_stably(device, tokens, top_k, experts, alignment):
 
 @pytest.mark.parametrize("num_sms", [0, 3])
 def test_runs_of_several_steps(device, num_sms, monkeypatch):
-    monkeypatch.setattr("anygemm.experts.routing.MAX_RUNS", 5)
+    monkeypatch.setattr("anygemm.experts.backends.portable.routing.MAX_RUNS", 5)
     x, ids = random_pair((7, 16), (1, 128), device), random_ids((7, 317), -1, 6, device)
     with anygemm.override(num_sms=num_sms):
         assert_permuted(anygemm.permute(x, ids, 6), x, ids, 6)

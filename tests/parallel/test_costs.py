@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import anygemm
-from anygemm.experts.parallel.launch import Memory
-from anygemm.experts.parallel.wire import Wire
+from anygemm.experts.parallel.config import GroupConfig
+from anygemm.experts.parallel.launch import SymmetricBuffers
 from anygemm.runtime import compile_mode, compiler, operation, program
 from anygemm.runtime.kernels import KernelCall
 from expert_groups import (
@@ -45,8 +45,8 @@ def bytes_moved(process_group, transport, capacity):
             assert tuple(map(len, received[1:])) == arriving
             return sum(tensor.nbytes for tensor in received)
         memory = group._transport.memory
-        layout = Memory.cut(0, Wire(group.ranks, 2 * group.ranks, **SIZES | {"capacity": capacity}))
-        rows = [view.bind([memory]).view(torch.uint8) for view in (layout.inbox.data, layout.returns)]
+        layout = SymmetricBuffers.of(0, GroupConfig(group.ranks, 2 * group.ranks, **SIZES | {"capacity": capacity}))
+        rows = [view.bind([memory]).view(torch.uint8) for view in (layout.recv.data, layout.partial_sums)]
         assert tuple(int((part != 255).any(1).sum()) for part in rows) == arriving
         return int((memory != 255).sum())
 
@@ -84,7 +84,7 @@ def check_compiling_comes_first(process_group, transport):
     with (
         joined(process_group, transport) as group,
         anygemm.override(backend=None if HAS_GPU else "portable"),
-        mock.patch("anygemm.experts.routing.ONE_LAUNCH_SLOTS", 8),
+        mock.patch("anygemm.experts.backends.portable.routing.ONE_LAUNCH_SLOTS", 8),
         mock.patch.object(program, "_prepare", noting(program._prepare, variant)),
     ):
         owner, name = (dist, "all_to_all_single") if transport == ALL_TO_ALL else (group._transport, "barrier")

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric_memory
 
 import anygemm
-from anygemm.experts.parallel import joining
+from anygemm.experts.parallel import rendezvous
 from expert_groups import (
     ALL_TO_ALL,
     DEVICE,
@@ -87,9 +87,9 @@ def check_setting_up(process_group):
             build(**sizes | changes)
     with contextlib.closing(build(**sizes)) as group:
         assert (group.transport, group.local_experts.start) == (SYMMETRIC if HAS_GPU else ALL_TO_ALL, 2 * is_last)
-    assert joining._timeout(process_group, DEVICE) < dist.constants.default_pg_timeout
+    assert rendezvous._timeout(process_group, DEVICE) < dist.constants.default_pg_timeout
     if HAS_GPU:
-        with mock.patch.dict(os.environ, {joining.SHARING: "0"}):
+        with mock.patch.dict(os.environ, {rendezvous.SHARING: "0"}):
             assert build(**sizes).transport == ALL_TO_ALL
             with anygemm.override(strict=True), pytest.raises(anygemm.SlowPathError, match="the same GPU index"):
                 build(**sizes)
@@ -98,7 +98,7 @@ def check_setting_up(process_group):
 def check_obstacles(process_group):
     """Whichever rank meets one, all take all-to-all or are told why symmetric memory cannot serve."""
     build = functools.partial(anygemm.ExpertGroup, process_group, num_experts=4, **SIZES)
-    allocation = mock.patch.object(joining, "_allocate", lambda size, device: torch.empty(size, device=device))
+    allocation = mock.patch.object(rendezvous, "_allocate", lambda size, device: torch.empty(size, device=device))
     mapping = RuntimeError("no socket\nand a trace") if process_group.rank() == 1 else mock.DEFAULT
     obstacles = {
         "is set to NVSHMEM": [mock.patch.object(symmetric_memory, "get_backend", return_value="NVSHMEM")],
@@ -109,9 +109,9 @@ def check_obstacles(process_group):
     }
     for message, patches in obstacles.items():
         with contextlib.ExitStack() as stack:
-            for patch in (mock.patch.object(joining, "_out_of_reach", return_value=None), *patches):
+            for patch in (mock.patch.object(rendezvous, "_needs_all_to_all", return_value=None), *patches):
                 stack.enter_context(patch)
-            stack.enter_context(mock.patch.object(joining, "_no_peer_access", return_value=None))
+            stack.enter_context(mock.patch.object(rendezvous, "_no_peer_access", return_value=None))
             with pytest.raises(anygemm.ArgumentError, match=message):
                 build(transport=SYMMETRIC)
             with anygemm.override(strict=True), pytest.raises(anygemm.SlowPathError, match=message):

@@ -30,6 +30,7 @@ from expert_groups import (
     slots_received,
     through_experts,
 )
+from layers import never_gathering
 from oracle import assert_within
 from ranks import Ranks
 
@@ -153,7 +154,7 @@ def check_sorted_rows(process_group, transport):
     with (
         joined(process_group, transport, capacity=7) as group,
         anygemm.override(backend=None if HAS_GPU else "portable"),
-        mock.patch("anygemm.experts.steps.gathering_pays", return_value=False),
+        never_gathering(),
     ):
         layer = own_layer(group, TOKENS[2 * group.rank])
         size = anygemm.moe_workspace_size(7, SIZES["top_k"], 2, SIZES["hidden"], 128)

@@ -1,1 +1,1 @@
-"""A mixture-of-experts layer and its steps: routing, the activation, and the weighted sum."""
+"""A mixture-of-experts layer and its steps: sorting by expert, the activation, and the weighted sum."""

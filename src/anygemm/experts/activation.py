@@ -11,8 +11,7 @@ from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, Quantized, split_pair
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import View
-from anygemm.experts.backends import reference
-from anygemm.experts.backends.portable import activation as activation_launch
+from anygemm.experts.backends import BACKENDS
 from anygemm.formats.functions import allocate_quantized, check_float_input
 from anygemm.formats.records import BLOCKS
 from anygemm.formats.scheme import Scheme
@@ -45,15 +44,15 @@ def activate(
         gate_up: [M, 2I] in BF16, FP16 or FP32, gates first. [G, M, 2I] with `counts`, and [..., 2I] with no layout.
         row_experts: [M], each row's expert or -1.
         ends: [G], the end of each expert's rows.
-        counts: [G], the live rows of each matrix.
-        alignment: The rows of a block, with `row_experts` or `ends`.
+        counts: [G], the number of live rows in each matrix.
+        alignment: With `row_experts` or `ends`, each expert's first row is a multiple of it.
         activation: A `SwiGLU` or a `SiTU`.
         block: Columns that share a scale, a power of two up to 128.
         power_of_two: Round the scales up to powers of two.
         out: A pair of FP8 data [..., I] and FP32 scales.
 
     Returns:
-        `out`, or contiguous data with column-major scales.
+        `out`, or contiguous FP8 data with FP32 column-major scales (with `counts`, column-major in each matrix).
     """
     if out is None:
         tensors = gate_up, row_experts, ends, counts, None, None
@@ -67,29 +66,6 @@ def activate(
 def check_activation(operation: str, activation: object) -> None:
     if not isinstance(activation, Activation):
         raise bad_argument(operation, "activation", "be a SwiGLU or a SiTU", repr(activation))
-
-
-def plan_activate(
-    plan: Plan,
-    gate_up: View,
-    data: View,
-    scales: View | None,
-    groups: Groups | None,
-    activation: Activation,
-    scheme: Scheme,
-) -> None:
-    """The views are matrices or batches, and not empty. Columns of `data` past the result's get zeros.
-
-    With no `scales`, the result is only rounded to the float type of `data`.
-    """
-    gate_up, data = (plan.flatten("gate_up", view, 2) for view in (gate_up, data))
-    scales = scales and plan.flatten("gate_up", scales, 2)
-    if plan.backend == "reference":
-        views = gate_up, data, scales, groups and groups.layout
-        summary = "activate and quantise in PyTorch" if scales else "activate in PyTorch"
-        plan.compute(summary, reference.activate, *views, groups, activation, scheme)
-    else:
-        activation_launch.activate(plan, gate_up, data, scales, groups, activation, scheme)
 
 
 def _describe_groups(name: str, gate_up: View, layouts: dict[LayoutKind, View | None], alignment: int) -> Groups | None:
@@ -111,7 +87,7 @@ def _describe_groups(name: str, gate_up: View, layouts: dict[LayoutKind, View | 
     return Groups(kind, layout, 1 if rank == 3 else check_alignment(name, alignment), 0.0)
 
 
-def _checked_part(operation: str, name: str, part: View | None, shape: tuple[int, ...], dtype: torch.dtype) -> View:
+def _checked_out(operation: str, name: str, part: View | None, shape: tuple[int, ...], dtype: torch.dtype) -> View:
     if part is None:
         raise bad_argument(operation, name, "be a tensor", None)
     check_dtype(operation, name, part.dtype, (dtype,))
@@ -146,7 +122,7 @@ def _plan_activate(
     power_of_two: bool,
     has_out: bool,
 ) -> tuple[View, ...]:
-    name = plan.operation
+    name, backend = plan.operation, plan.choose(BACKENDS)
     check_float_input(name, "gate_up", gate_up)
     if gate_up.shape[-1] % 2:
         raise bad_argument(name, "gate_up", "have as many ups as gates in each row", f"shape {list(gate_up.shape)}")
@@ -159,8 +135,8 @@ def _plan_activate(
     leading, columns = gate_up.shape[:-1], gate_up.shape[-1] // 2
     blocks = ceil_div(columns, scheme.block[1])
     if has_out:
-        data = _checked_part(name, "the data of out", out_data, (*leading, columns), FP8)
-        scales = _checked_part(name, "the scales of out", out_scales, (*leading, blocks), torch.float32)
+        data = _checked_out(name, "the data of out", out_data, (*leading, columns), FP8)
+        scales = _checked_out(name, "the scales of out", out_scales, (*leading, blocks), torch.float32)
     else:
         data, scales = _allocate_result(plan, gate_up, counts, scheme.block[1])
     if data.numel and all(layout is None or layout.numel for layout in (row_experts, ends, counts)):
@@ -168,15 +144,20 @@ def _plan_activate(
         if groups is None and all(view.flattened(1) for view in views):
             views = [plan.flatten("gate_up", view) for view in views]
         check_lengths(name, "gate_up", views[0].shape)
-        plan_activate(plan, views[0], views[1], views[2], groups, activation, scheme)
+        gate_up, flat_data, flat_scales = (plan.flatten("gate_up", view, 2) for view in views)
+        backend.plan_activate(plan, gate_up, flat_data, flat_scales, groups, activation, scheme)
     return () if has_out else (data, scales)
 
 
-def _results(plan: Plan, gate_up: View, _rows: View, _ends: View, counts: View | None, *rest: Any) -> tuple[View, View]:
+def _traced_results(
+    plan: Plan, gate_up: View, _rows: View, _ends: View, counts: View | None, *rest: Any
+) -> tuple[View, View]:
     *_, block, _power_of_two, _has_out = rest
     return _allocate_result(plan, gate_up, counts, block)
 
 
 _OUT = ("the data of out", "the scales of out")
 _OPTIONAL = ("row_experts", "ends", "counts", *_OUT)
-_activate = Operation("activate", ("gate_up", *_OPTIONAL), _plan_activate, _OPTIONAL, writes=_OUT, results=_results)
+_activate = Operation(
+    "activate", ("gate_up", *_OPTIONAL), _plan_activate, _OPTIONAL, writes=_OUT, results=_traced_results
+)

@@ -1,15 +1,24 @@
-"""`moe`, and the wider entry that DeepGEMM's mega MoE takes to the same layer."""
+"""`moe`, and the entry with more options that DeepGEMM's Mega MoE takes to the same layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import MethodType
 
 import torch
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from anygemm.core.activations import Activation
 from anygemm.core.formats import Pair, split_pair
 from anygemm.experts.activation import SILU
-from anygemm.experts.parallel.group import ExpertGroup, run_shared
-from anygemm.experts.steps import Orders, local_layer
+from anygemm.experts.arguments import LayerOptions, LayerTensors
+from anygemm.experts.local import local_layer
+from anygemm.experts.parallel.group import ExpertGroup, run_expert_parallel
 from anygemm.gemm.problem import CHECKPOINT_ORDER, RowOrder
+from anygemm.runtime.gradients import check_writable
+
+# Calling a class gathers its keywords in a dict, which doubles the cost. Dynamo needs the class itself.
+_eager_tensors: Callable[..., LayerTensors] = MethodType(LayerTensors.__new__, LayerTensors)
+_eager_options: Callable[..., LayerOptions] = MethodType(LayerOptions.__new__, LayerOptions)
+_DEFAULT_OPTIONS = LayerOptions(activation=SILU)
 
 
 def moe(
@@ -25,26 +34,52 @@ def moe(
     workspace: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Send each token through its experts in block-scaled FP8, and sum their weighted results in slot order.
+    """Send each token through its experts in block-scaled FP8, and sum their weighted results.
+
+    A slot is one of a token's top-k choices. One whose id leads to no local expert is skipped, whatever its weight,
+    so a token with no such expert gives zeros. A repeated id counts twice. Each slot's result is rounded to BF16,
+    and a token's are weighted and added in FP32, in slot order.
+
+    Any H and I work, but one that is not a multiple of 16 costs a copy of the weights in each call, with a warning.
+    In deterministic mode a token's bits depend neither on its batch nor on the size of the workspace.
 
     Args:
         x: [..., H]. A pair `(data, scales)`, or a float tensor, which is quantised per row in blocks of 128.
-        w13: A pair of shape [local experts, 2I, H] in FP8 or FP4, gate rows first. Scale blocks run over all 2I rows.
+        w13: A pair of shape [local experts, 2I, H] in FP8 or FP4, gate rows first, for up to 4096 experts. Scale
+            blocks run over all 2I rows, so halves that were quantised apart can be concatenated only if I is a
+            multiple of the block.
         w2: A pair of shape [local experts, H, I].
-        topk_ids: [..., top-k], int32 or int64. A slot whose id leads to no local expert is skipped.
-        topk_weights: [..., top-k], in a float type.
-        expert_map: Each id's local expert or -1, int32 or int64. Without it, ids are local.
+        topk_ids: [..., top-k], int32 or int64.
+        topk_weights: [..., top-k], in BF16, FP16, FP32 or FP64.
+        expert_map: [all experts], int32 or int64: each id's local expert, or -1. Without it, ids are local.
         group: The ranks that share the experts. All call together, with global ids and no `expert_map`.
         activation: A `SwiGLU` or a `SiTU`. Its result is quantised per row in blocks of 128.
-        workspace: Contiguous uint8 scratch memory; see `moe_workspace_size`. By default each call allocates its own.
+        workspace: Contiguous, 16-byte aligned uint8 scratch memory, which no other stream may use meanwhile. With
+            less than `moe_workspace_size`, the tokens run in more chunks. By default each call allocates its own.
         out: [..., H] in BF16, FP16 or FP32, with any strides.
 
     Returns:
         `out`, or a new contiguous tensor of x's dtype, BF16 for a pair. A backward pass through it raises.
     """
-    weights = (*split_pair("moe", "w13", w13), *split_pair("moe", "w2", w2))
-    tensors = (*_parts("x", x), *weights, topk_ids, topk_weights, expert_map, None, None, workspace)
-    return _run(group, tensors, out, activation, None)
+    w13_data, w13_scales = split_pair("moe", "w13", w13)
+    w2_data, w2_scales = split_pair("moe", "w2", w2)
+    x_data, x_scales = (x, None) if isinstance(x, torch.Tensor) else split_pair("moe", "x", x)
+    tensors = (LayerTensors if is_dynamo_compiling() else _eager_tensors)(
+        x=x_data,
+        x_scales=x_scales,
+        w13=w13_data,
+        w13_scales=w13_scales,
+        w2=w2_data,
+        w2_scales=w2_scales,
+        topk_ids=topk_ids,
+        topk_weights=topk_weights,
+        expert_map=expert_map,
+        workspace=workspace,
+        out=out,
+    )
+    if activation is SILU:
+        return _run(tensors, _DEFAULT_OPTIONS, group)
+    return _run(tensors, (LayerOptions if is_dynamo_compiling() else _eager_options)(activation=activation), group)
 
 
 def run_layer(
@@ -65,25 +100,41 @@ def run_layer(
 
     Args:
         orders: How w13 and w2 store their rows.
-        addend: Like the result, and may be `out`. It is added before the last rounding.
-        statistics: int32 [local experts], to which each one's slots are added.
+        addend: Shaped like the result, and may be `out`. It is added before the last rounding.
+        statistics: int32 [local experts]. The number of slots that each expert receives is added to it.
     """
-    operands = (*_parts("x", x), *_parts("w13", w13), *_parts("w2", w2))
-    tensors = (*operands, topk_ids, topk_weights, None, addend, statistics, None)
-    return _run(group, tensors, out, activation, (tuple(orders[0]), tuple(orders[1])))
+    x_data, x_scales = _data_and_scales("x", x)
+    w13_data, w13_scales = _data_and_scales("w13", w13)
+    w2_data, w2_scales = _data_and_scales("w2", w2)
+    tensors = (LayerTensors if is_dynamo_compiling() else _eager_tensors)(
+        x=x_data,
+        x_scales=x_scales,
+        w13=w13_data,
+        w13_scales=w13_scales,
+        w2=w2_data,
+        w2_scales=w2_scales,
+        topk_ids=topk_ids,
+        topk_weights=topk_weights,
+        addend=addend,
+        statistics=statistics,
+        out=out,
+    )
+    options = (LayerOptions if is_dynamo_compiling() else _eager_options)(
+        activation=activation, w13_order=tuple(orders[0]), w2_order=tuple(orders[1]), allows_bf16=True
+    )
+    return _run(tensors, options, group)
 
 
-def _parts(name: str, operand: torch.Tensor | Pair) -> Sequence[torch.Tensor | None]:
+def _data_and_scales(name: str, operand: torch.Tensor | Pair) -> Sequence[torch.Tensor | None]:
     return (operand, None) if isinstance(operand, torch.Tensor) else split_pair("moe", name, operand)
 
 
-def _run(
-    group: ExpertGroup | None,
-    tensors: Sequence[torch.Tensor | None],
-    out: torch.Tensor | None,
-    activation: Activation,
-    orders: Orders,
-) -> torch.Tensor:
-    if group is None:
-        return local_layer.into(out, tensors, activation, orders, None)
-    return run_shared(group, tensors, out, activation, orders)
+def _run(tensors: LayerTensors, options: LayerOptions, group: ExpertGroup | None) -> torch.Tensor:
+    out: torch.Tensor | None = tensors.out
+    if out is not None and getattr(out, "requires_grad", False):
+        check_writable("moe", out)
+    if group is not None:
+        results = run_expert_parallel(group, tensors, options)
+    else:
+        results = local_layer(tensors, *options) if is_compiling() else local_layer.run(tensors, options)
+    return results[0] if out is None else out

@@ -1,4 +1,4 @@
-"""The scratch memory of `moe`: its size, the chunks of tokens that fit it, and the buffers cut from it."""
+"""The scratch memory of `moe`: its size, the chunks of tokens that fit it, and the buffers in it."""
 
 import bisect
 import copy
@@ -11,19 +11,20 @@ from anygemm.core.dtypes import FP8
 from anygemm.core.errors import bad_argument
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import ALIGNMENT, View, row_major
-from anygemm.experts.records import Routes
-from anygemm.experts.routing import check_expert_count, most_rows, run_counts_shape
+from anygemm.experts.backends.portable.routing import histograms_shape
+from anygemm.experts.records import Permutation
+from anygemm.experts.routing import check_expert_count, max_permuted_rows
 from anygemm.formats.operands import Operand
 from anygemm.gemm.problem import GATED_BLOCK, Factor, Unscaled
 from anygemm.runtime.plan import Plan
 
 MAX_BYTES = 1 << 31
-ROW_ALIGNMENT = 16  # Of each expert's first row.
+ROW_ALIGNMENT = 16  # Each expert's first row is a multiple of it.
 
 _BUFFER_ALIGNMENT = 256
 
 
-class Sizes(NamedTuple):
+class LayerSizes(NamedTuple):
     top_k: int
     experts: int
     hidden: int
@@ -31,8 +32,8 @@ class Sizes(NamedTuple):
     is_bf16: bool = False  # Nothing is quantised.
 
 
-class Cutter:
-    """Cuts aligned buffers, one after another, from the aligned tensor in a call's slot."""
+class BumpAllocator:
+    """Hands out aligned buffers, one after another, from a call's `slot`-th tensor, which is aligned."""
 
     def __init__(self, slot: int) -> None:
         self._slot = slot
@@ -46,27 +47,29 @@ class Cutter:
         return view
 
 
-class Buffers(NamedTuple):
-    """What one chunk of tokens passes through."""
+class ChunkBuffers(NamedTuple):
+    """The intermediate results of one chunk of tokens. It has room for both ways to feed the first GEMM."""
 
-    x: Factor
-    routes: Routes
+    quantized_x: Factor  # A row for each token, if the first GEMM gathers.
+    permutation: Permutation
     activated: Factor
     gate_up: View
-    sorted_x: Factor  # A row for each live slot.
-    y: View  # In the memory of the two above, which have been read by the time that this is written.
+    permuted_x: Factor  # A row for each live slot, if it does not.
+    y: View  # It overlaps the two above, which are dead by the time that the second GEMM writes it.
     size: int  # In bytes.
 
 
 def moe_workspace_size(tokens: int, top_k: int, local_experts: int, hidden: int, intermediate: int) -> int:
     """The bytes of `workspace` with which `moe` runs at full speed on up to `tokens` tokens.
 
-    They serve any dtype, back end and routing. They are at most 2 GiB, unless a single token needs more.
+    They serve any dtype, back end and routing: a slot takes about `I + max(4I + H, 2H)` bytes. They are at most 2 GiB,
+    unless a single token needs more, and a prompt that does not fit runs in even chunks of tokens. Only widened
+    scales, and the copies of operands that kernels cannot load as they are, lie outside the workspace.
     """
     name = "moe_workspace_size"
     given = {"top_k": top_k, "local_experts": local_experts, "hidden": hidden, "intermediate": intermediate}
     top_k, experts, hidden, intermediate = (check_count(name, argument, value) for argument, value in given.items())
-    sizes = Sizes(top_k, experts, hidden, intermediate)
+    sizes = LayerSizes(top_k, experts, hidden, intermediate)
     check_expert_count(name, sizes.experts)
     return _bounded_size(check_count(name, "tokens", tokens), sizes)
 
@@ -80,8 +83,8 @@ def check_workspace(operation: str, workspace: View) -> None:
         raise bad_argument(operation, "workspace", f"start on a multiple of {ALIGNMENT} bytes", "an unaligned address")
 
 
-def plan_chunks(plan: Plan, tokens: int, sizes: Sizes, workspace: View | None) -> tuple[View, int]:
-    """The memory to carve, and the tokens of a chunk: chunks are as few as fit it, and even."""
+def plan_workspace(plan: Plan, tokens: int, sizes: LayerSizes, workspace: View | None) -> tuple[View, int]:
+    """The workspace, allocated unless it is given, and the tokens in a chunk. Chunks are even, and as few as fit."""
     budget = _bounded_size(tokens, sizes)
     if workspace is not None:
         budget = min(budget, workspace.numel)
@@ -93,42 +96,43 @@ def plan_chunks(plan: Plan, tokens: int, sizes: Sizes, workspace: View | None) -
     return workspace or plan.allocate((_size(chunk, sizes),), torch.uint8), chunk
 
 
-def carve(slot: int, tokens: int, sizes: Sizes) -> Buffers:
-    """Cut the buffers from the aligned tensor in a call's `slot`. Fewer tokens never need more bytes."""
+def partition_workspace(slot: int, tokens: int, sizes: LayerSizes, first_token: int = 0) -> ChunkBuffers:
+    """Lay out a chunk's buffers in the call's `slot`-th tensor. Fewer tokens never need more bytes."""
     top_k, experts, hidden, intermediate, is_bf16 = sizes
-    rows, cutter = most_rows(tokens * top_k, experts, ROW_ALIGNMENT), Cutter(slot)
-    take = cutter.take
+    rows, allocator = max_permuted_rows(tokens * top_k, experts, ROW_ALIGNMENT), BumpAllocator(slot)
+    take = allocator.take
 
-    def take_factor(height: int, width: int, is_scattered: bool = False) -> Factor:
+    def take_factor(height: int, width: int, row_major_scales: bool = False) -> Factor:
         if is_bf16:
             return Unscaled(take((height, width), torch.bfloat16, ALIGNMENT))
-        blocks = ceil_div(width, GATED_BLOCK)  # Rows that arrive scattered have their scales together.
+        blocks = ceil_div(width, GATED_BLOCK)
         scales = (
             take((height, blocks), torch.float32)
-            if is_scattered
+            if row_major_scales
             else take((blocks, height), torch.float32, 4).transposed()
         )
         return Operand.of(take((height, width), FP8, ALIGNMENT), scales, (1, GATED_BLOCK))
 
-    counts_shape = run_counts_shape(tokens * top_k, experts)
-    routes = Routes(
+    scratch_shape = histograms_shape(tokens * top_k, experts)  # Always reserved, so that one size serves any back end.
+    permutation = Permutation(
         ROW_ALIGNMENT,
         ends=take((experts,), torch.int32),
         slot_rows=take((tokens, top_k), torch.int32),
-        run_counts=take(counts_shape, torch.int32) if counts_shape else None,
-        sources=take((rows,), torch.int32),
+        scratch=take(scratch_shape, torch.int32) if scratch_shape else None,
+        row_tokens=take((rows,), torch.int32),
+        first_token=first_token,
     )
-    x, activated = take_factor(tokens, hidden), take_factor(rows, intermediate)
-    later = copy.copy(cutter)
+    quantized_x, activated = take_factor(tokens, hidden), take_factor(rows, intermediate)
+    overlay = copy.copy(allocator)
     gate_up = take((rows, 2 * intermediate), torch.bfloat16, ALIGNMENT)
-    sorted_x = take_factor(rows, hidden, is_scattered=True)
-    y = later.take((rows, hidden), torch.bfloat16, ALIGNMENT)
-    return Buffers(x, routes, activated, gate_up, sorted_x, y, max(cutter.used, later.used))
+    permuted_x = take_factor(rows, hidden, row_major_scales=True)  # Its rows are written in scattered order.
+    y = overlay.take((rows, hidden), torch.bfloat16, ALIGNMENT)
+    return ChunkBuffers(quantized_x, permutation, activated, gate_up, permuted_x, y, max(allocator.used, overlay.used))
 
 
-def _size(tokens: int, sizes: Sizes) -> int:
-    return carve(0, tokens, sizes).size
+def _size(tokens: int, sizes: LayerSizes) -> int:
+    return partition_workspace(0, tokens, sizes).size
 
 
-def _bounded_size(tokens: int, sizes: Sizes) -> int:
+def _bounded_size(tokens: int, sizes: LayerSizes) -> int:
     return max(min(_size(tokens, sizes), MAX_BYTES), _size(1, sizes)) if tokens and all(sizes[:4]) else 0

@@ -14,7 +14,7 @@ from anygemm.core.dtypes import FP8, PACKED_UE8M0
 from anygemm.core.errors import bad_argument
 from anygemm.core.integers import align
 from anygemm.experts.parallel.group import ExpertGroup
-from anygemm.experts.parallel.joining import choose_device
+from anygemm.experts.parallel.rendezvous import choose_device
 from anygemm.runtime.backends import describe_device
 
 TOKEN_ALIGNMENT = 384
@@ -28,14 +28,16 @@ class _Bf16Group(ExpertGroup):
 
 
 class _Part(NamedTuple):
+    """One of a buffer's matrices, which has a row for each token."""
+
     columns: int
     dtype: torch.dtype
 
     def size(self, rows: int) -> int:
         return rows * self.columns * self.dtype.itemsize
 
-    def cut(self, buffer: torch.Tensor, start: int, rows: int) -> torch.Tensor:
-        """With a storage object of its own, as `torch.compile` cannot write views of one in several dtypes."""
+    def view(self, buffer: torch.Tensor, start: int, rows: int) -> torch.Tensor:
+        """The view gets a storage object of its own, as `torch.compile` cannot write views of one in several dtypes."""
         storage = buffer.untyped_storage()[start : start + self.size(rows)]
         return buffer.new_empty(0, dtype=self.dtype).set_(storage, 0, (rows, self.columns), (self.columns, 1))
 
@@ -44,14 +46,15 @@ class SymmBuffer:
     """All ranks of `group` build it together, on the current GPU or else the CPU. It serves every layer of its sizes.
 
     Args:
-        num_max_tokens_per_rank: It is rounded up.
+        num_max_tokens_per_rank: It is rounded up to a multiple of 384.
+        hidden: A multiple of 128, as is `intermediate_hidden`.
         mma_type: "fp8xfp4" or "fp8xfp8", which are alike here, or "bf16xbf16".
         base: A buffer of the same group whose memory to use. Then only one of them holds tokens at a time.
     """
 
     x: Any
-    x_sf: Any  # None with BF16 tokens.
-    topk_idx: Any
+    x_sf: Any  # An FP32 scale for each 128 values, or on Blackwell an int32 of four exponents. None with BF16 tokens.
+    topk_idx: Any  # int64 global ids, where -1 is no expert.
     topk_weights: Any
     shared_l1_acts: Any  # `x`, if there are shared experts.
     shared_l1_acts_sf: Any  # Clients write x's scales here in another order. Nothing reads them.
@@ -74,7 +77,7 @@ class SymmBuffer:
         name, device = type(self).__name__, choose_device(None)
         sizes = num_topk, hidden, intermediate_hidden, mma_type, activation, num_shared_experts
         rows, parts = _parts(name, num_max_tokens_per_rank, *sizes, self._scale_dtype(device))
-        *starts, size = _starts(rows, parts)
+        *starts, size = _offsets(rows, parts)
         if base is not None:
             _check_base(name, base, group, device, size)
         self.group: Any = group
@@ -82,12 +85,12 @@ class SymmBuffer:
         self.num_topk, self.hidden = int(num_topk), int(hidden)
         self.intermediate_hidden, self.num_shared_experts = int(intermediate_hidden), int(num_shared_experts)
         self.mma_type, self.activation = mma_type, activation
-        self._ranks: Any = self._join(base)
+        self._expert_group: Any = self._make_expert_group(base)
         with torch.inference_mode(False):  # Clients write it in either mode.
             self.buffer: Any = torch.zeros(size, dtype=torch.int8, device=device) if base is None else base.buffer
             self.x_sf = self.shared_l1_acts_sf = None
             for (attribute, part), start in zip(parts.items(), starts, strict=True):
-                setattr(self, attribute, part.cut(self.buffer, start, rows))
+                setattr(self, attribute, part.view(self.buffer, start, rows))
             if self.shared_l1_acts_sf is not None:
                 self.shared_l1_acts_sf = self.shared_l1_acts_sf.view(-1, rows).T
             if base is None:
@@ -98,28 +101,31 @@ class SymmBuffer:
                 for value, dtype in ((0, torch.int32), (1, torch.float32))
             ]
         self.shared_l1_acts = self.x if num_shared_experts else None
-        addresses = [self.buffer.data_ptr() * (rank == self._ranks.rank) for rank in range(self._ranks.ranks)]
+        # Other ranks never read this buffer, so their addresses are 0.
+        addresses = [
+            self.buffer.data_ptr() * (rank == self._expert_group.rank) for rank in range(self._expert_group.ranks)
+        ]
         self.handle: Any = SimpleNamespace(buffer_ptrs=addresses)
 
     def destroy(self) -> None:
-        """Give up the memory, unless another buffer shares it. No graph that used it may be replayed afterwards."""
-        self.group = self.handle = self.buffer = self._ranks = None
+        """Free the memory, unless another buffer shares it. No graph that used it may be replayed afterwards."""
+        self.group = self.handle = self.buffer = self._expert_group = None
         self.x = self.x_sf = self.topk_idx = self.topk_weights = self.shared_l1_acts = self.shared_l1_acts_sf = None
 
     @staticmethod
     def _scale_dtype(device: torch.device) -> torch.dtype:
-        """Clients choose the format by the GPU."""
+        """Clients write packed exponents on Blackwell, and FP32 scales elsewhere."""
         facts = describe_device(device)
         return PACKED_UE8M0 if facts.kind == "nvidia" and facts.capability // 10 == 10 else torch.float32
 
-    def _join(self, base: "SymmBuffer | None") -> ExpertGroup:
-        if base is not None and base._traffic() == self._traffic():
-            shared: ExpertGroup = base._ranks
+    def _make_expert_group(self, base: "SymmBuffer | None") -> ExpertGroup:
+        if base is not None and base._group_settings() == self._group_settings():
+            shared: ExpertGroup = base._expert_group
             return shared
-        is_bf16, sizes = self._traffic()
+        is_bf16, sizes = self._group_settings()
         return (_Bf16Group if is_bf16 else ExpertGroup)(self.group, **sizes)
 
-    def _traffic(self) -> tuple[bool, dict[str, Any]]:
+    def _group_settings(self) -> tuple[bool, dict[str, Any]]:
         sizes = {"num_experts": self.num_experts, "top_k": self.num_topk, "hidden": self.hidden}
         return self.mma_type == BF16_MMA_TYPE, {**sizes, "capacity": self.num_max_tokens_per_rank}
 
@@ -201,7 +207,7 @@ def get_symm_buffer_size_for_mega_moe(
 ) -> tuple[int, None]:
     """The bytes of a `SymmBuffer`'s `buffer`, by which clients find the one that can be the others' `base`."""
     sizes = num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden, mma_type, activation, num_shared_experts
-    return _starts(*_parts("get_symm_buffer_size_for_mega_moe", *sizes, torch.float32))[-1], None
+    return _offsets(*_parts("get_symm_buffer_size_for_mega_moe", *sizes, torch.float32))[-1], None
 
 
 def _parts(
@@ -215,7 +221,7 @@ def _parts(
     shared_experts: int,
     scale_dtype: torch.dtype,
 ) -> tuple[int, dict[str, _Part]]:
-    """The rows of a buffer, and its matrices by attribute."""
+    """The number of rows in a buffer, and its matrices by attribute name."""
     check_choice(operation, "mma_type", mma_type, MMA_TYPES)
     check_choice(operation, "activation", activation, ACTIVATIONS)
     tokens = check_count(operation, "num_max_tokens_per_rank", tokens, least=1)
@@ -236,8 +242,8 @@ def _parts(
     return align(tokens, TOKEN_ALIGNMENT), parts
 
 
-def _starts(rows: int, parts: dict[str, _Part]) -> list[int]:
-    """In bytes, and last the end."""
+def _offsets(rows: int, parts: dict[str, _Part]) -> list[int]:
+    """Each part's offset in bytes, and then the total size."""
     return [0, *itertools.accumulate(align(part.size(rows), _PART_ALIGNMENT) for part in parts.values())]
 
 

@@ -8,7 +8,7 @@ import torch
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.mega.buffers import SymmBuffer
 from anygemm.compat.mega.options import BF16_MMA_TYPE, FP8_MMA_TYPES, check_choice, named_activation
-from anygemm.compat.mega.transforms import BLOCK, RUN
+from anygemm.compat.mega.transforms import BLOCK, GATE_UP_INTERLEAVE
 from anygemm.compat.recipes import Recipe
 from anygemm.core.activations import Activation
 from anygemm.core.dtypes import FP4_DTYPES, FP8, PACKED_UE8M0, UE8M0
@@ -16,7 +16,7 @@ from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, split_pair
 from anygemm.experts.layer import run_layer
 from anygemm.formats.functions import dequantize, quantize
-from anygemm.formats.records import MX_BLOCK
+from anygemm.formats.records import MX_BLOCK, values_per_item
 from anygemm.gemm.problem import CHECKPOINT_ORDER, RowOrder
 
 _Weights = torch.Tensor | Pair
@@ -24,19 +24,21 @@ _Weights = torch.Tensor | Pair
 
 class _Layout(NamedTuple):
     data_dtypes: tuple[torch.dtype, ...]
-    scale_rows: int  # Of data, that share a row of scales. Its columns each cover 128 values.
+    scale_rows: int  # Rows of data that share a row of scales. Each column of scales covers 128 values.
     l1_order: RowOrder
     l2_order: RowOrder = CHECKPOINT_ORDER
 
 
 # Each function's layouts, by the dtype of the scales.
 _Layouts = Mapping[torch.dtype | None, _Layout]
-_FP8: _Layouts = {torch.float32: _Layout((FP8,), BLOCK, RowOrder(RUN))}
+_FP8: _Layouts = {torch.float32: _Layout((FP8,), BLOCK, RowOrder(GATE_UP_INTERLEAVE))}
 _FP8_FP4: _Layouts = {
-    torch.float32: _Layout((FP8,), BLOCK, RowOrder(RUN, BLOCK)),
-    PACKED_UE8M0: _Layout((FP8, *FP4_DTYPES), 1, RowOrder(RUN, RUN, True), RowOrder(shuffles_scales=True)),
+    torch.float32: _Layout((FP8,), BLOCK, RowOrder(GATE_UP_INTERLEAVE, BLOCK)),
+    PACKED_UE8M0: _Layout(
+        (FP8, *FP4_DTYPES), 1, RowOrder(GATE_UP_INTERLEAVE, GATE_UP_INTERLEAVE, True), RowOrder(shuffles_scales=True)
+    ),
 }
-_BF16: _Layouts = {None: _Layout((torch.bfloat16,), 0, RowOrder(RUN))}
+_BF16: _Layouts = {None: _Layout((torch.bfloat16,), 0, RowOrder(GATE_UP_INTERLEAVE))}
 
 
 def fp8_mega_moe(
@@ -55,8 +57,10 @@ def fp8_mega_moe(
     name = "fp8_mega_moe"
     _check_call(name, y, sym_buffer, FP8_MMA_TYPES)
     check_choice(name, "recipe", _as_tuple(recipe), ((BLOCK, BLOCK, BLOCK), (1, BLOCK, BLOCK)))
-    gating = named_activation(name, activation, activation_clamp, None, None)
-    _run(name, y, sym_buffer, _FP8, (l1_weights, l2_weights), (None, None), cumulative_local_expert_recv_stats, gating)
+    function = named_activation(name, activation, activation_clamp, None, None)
+    _run(
+        name, y, sym_buffer, _FP8, (l1_weights, l2_weights), (None, None), cumulative_local_expert_recv_stats, function
+    )
 
 
 def fp8_fp4_mega_moe(
@@ -79,7 +83,9 @@ def fp8_fp4_mega_moe(
 ) -> None:
     """Send the buffer's first `len(y)` tokens through their experts on all ranks, and write the sums into `y`.
 
-    Every rank of the buffer's group calls it, with tokens or none.
+    Every rank of the buffer's group calls it, with tokens or none. The rules of `ExpertGroup` apply. The activation is
+    quantised in blocks of 128 with FP32 scales. DeepGEMM multiplies it by the routing weight first, and anygemm weights
+    the expert's result, which differs only by rounding. `fast_math` and both token counts have no effect.
 
     Args:
         y: [tokens, H] in BF16.
@@ -87,8 +93,11 @@ def fp8_fp4_mega_moe(
         l2_weights: Likewise [experts, H, I].
         shared_l1_weights: Likewise [2S, H], with S = I * `num_shared_experts`, for this rank's own tokens.
         shared_l2_weights: [H, S].
-        cumulative_local_expert_recv_stats: int32 [experts], to which each one's tokens are added.
-        recipe: If given, it must name the blocks of the buffer's `x_sf`.
+        cumulative_local_expert_recv_stats: int32 [experts], to which each one's token count is added.
+        recipe: If given, it must name the blocks of the buffer's `x_sf`: (1, 1, 128), or (1, 1, 32) on Blackwell.
+        activation: "swiglu" or "situ", as `SwiGLU` and `SiTU`; or "swiglustep", which clamps after the sigmoid.
+        activation_alpha: By default 1. "situ" with neither alpha nor beta takes 4 and 25, as SGLang expects.
+        activation_beta: By default 0.
     """
     name = "fp8_fp4_mega_moe"
     _check_call(name, y, sym_buffer, FP8_MMA_TYPES)
@@ -96,9 +105,9 @@ def fp8_fp4_mega_moe(
         is_mx = sym_buffer.x_sf.dtype == PACKED_UE8M0
         argument = "recipe, as the buffer's x_sf is " + ("packed," if is_mx else "FP32,")
         check_choice(name, argument, _as_tuple(recipe), ((1, 1, MX_BLOCK if is_mx else BLOCK),))
-    gating = named_activation(name, activation, activation_clamp, activation_alpha, activation_beta)
+    function = named_activation(name, activation, activation_clamp, activation_alpha, activation_beta)
     weights = (l1_weights, l2_weights), (shared_l1_weights, shared_l2_weights)
-    _run(name, y, sym_buffer, _FP8_FP4, *weights, cumulative_local_expert_recv_stats, gating)
+    _run(name, y, sym_buffer, _FP8_FP4, *weights, cumulative_local_expert_recv_stats, function)
 
 
 def bf16_mega_moe(
@@ -125,9 +134,9 @@ def bf16_mega_moe(
     if post_expert_norm_gamma is not None:
         expected = "be None, as anygemm does not normalise the experts' results"
         raise bad_argument(name, "post_expert_norm_gamma", expected, type(post_expert_norm_gamma).__name__)
-    gating = named_activation(name, activation, activation_clamp, activation_alpha, activation_beta)
+    function = named_activation(name, activation, activation_clamp, activation_alpha, activation_beta)
     weights = (l1_weights, l2_weights), (shared_l1_weights, shared_l2_weights)
-    _run(name, y, sym_buffer, _BF16, *weights, cumulative_local_expert_recv_stats, gating)
+    _run(name, y, sym_buffer, _BF16, *weights, cumulative_local_expert_recv_stats, function)
 
 
 def _as_tuple(recipe: object) -> object:
@@ -155,8 +164,8 @@ def _run(
     statistics: torch.Tensor | None,
     activation: Activation,
 ) -> None:
-    ranks, tokens, hidden = buffer._ranks, y.shape[0], buffer.hidden
-    experts = (len(ranks.local_experts),)
+    group, tokens, hidden = buffer._expert_group, y.shape[0], buffer.hidden
+    experts = (len(group.local_experts),)
     w13, w2, orders = _read_experts(operation, "", routed, layouts, experts, hidden, buffer.intermediate_hidden)
     if statistics is not None:
         _check_shaped(operation, "cumulative_local_expert_recv_stats", statistics, (torch.int32,), experts)
@@ -165,12 +174,14 @@ def _run(
         if not buffer.num_shared_experts:
             raise bad_argument(operation, "sym_buffer", "have shared experts, as their weights are given", "none")
         width = buffer.intermediate_hidden * buffer.num_shared_experts
-        up, down, shared_orders = _read_experts(operation, "shared_", shared, layouts, (), hidden, width)
+        shared_w13, shared_w2, shared_orders = _read_experts(operation, "shared_", shared, layouts, (), hidden, width)
         ids, ones = buffer._shared_routing
-        addend = run_layer(x, up, down, ids[:tokens], ones[:tokens], activation=activation, orders=shared_orders)
+        addend = run_layer(
+            x, shared_w13, shared_w2, ids[:tokens], ones[:tokens], activation=activation, orders=shared_orders
+        )
     routing = buffer.topk_idx[:tokens], buffer.topk_weights[:tokens]
     run_layer(
-        x, w13, w2, *routing, ranks, activation=activation, orders=orders, addend=addend, statistics=statistics, out=y
+        x, w13, w2, *routing, group, activation=activation, orders=orders, addend=addend, statistics=statistics, out=y
     )
 
 
@@ -181,7 +192,7 @@ def _tokens(buffer: SymmBuffer, count: int) -> _Weights:
     scales = buffer.x_sf[:count]
     if scales.dtype != PACKED_UE8M0:
         return x, scales
-    # Tokens travel with a scale for each 128 values. A power of two moves only the codes' exponents.
+    # Tokens travel with a scale for each 128 values. A power-of-two scale changes only the values' exponents.
     return quantize(dequantize((x, scales.view(UE8M0)), torch.bfloat16), power_of_two=True)
 
 
@@ -194,25 +205,27 @@ def _read_experts(
     hidden: int,
     width: int,
 ) -> tuple[_Weights, _Weights, tuple[RowOrder, RowOrder]]:
-    w13, l1 = _read(operation, f"{prefix}l1_weights", weights[0], layouts, (*experts, 2 * width, hidden))
-    w2, l2 = _read(operation, f"{prefix}l2_weights", weights[1], layouts, (*experts, hidden, width))
+    w13, l1 = _read_weight(operation, f"{prefix}l1_weights", weights[0], layouts, (*experts, 2 * width, hidden))
+    w2, l2 = _read_weight(operation, f"{prefix}l2_weights", weights[1], layouts, (*experts, hidden, width))
     return w13, w2, (l1.l1_order, l2.l2_order)
 
 
-def _read(
+def _read_weight(
     operation: str, name: str, weight: Any, layouts: _Layouts, shape: tuple[int, ...]
 ) -> tuple[_Weights, _Layout]:
-    """Check a weight of `shape` values, and view it as a batch."""
+    """Check that a weight holds values of `shape`, and view it as a batch of experts."""
     if None in layouts:
         _check_shaped(operation, name, weight, layouts[None].data_dtypes, shape)
         return _as_batch(weight), layouts[None]
     (data, scales), (*experts, n, k) = split_pair(operation, name, weight), shape
     scales_name, dtypes = f"the scales of {name}", [dtype for dtype in layouts if dtype is not None]
     check_tensor(operation, scales_name, scales, dtypes)
-    layout, is_fp4 = layouts[scales.dtype], getattr(data, "dtype", None) in FP4_DTYPES
-    _check_shaped(operation, f"the data of {name}", data, layout.data_dtypes, (*experts, n, k // 2 if is_fp4 else k))
+    layout, columns = layouts[scales.dtype], k // values_per_item(getattr(data, "dtype", FP8))
+    _check_shaped(operation, f"the data of {name}", data, layout.data_dtypes, (*experts, n, columns))
     _check_shaped(operation, scales_name, scales, (scales.dtype,), (*experts, n // layout.scale_rows, k // BLOCK))
-    if scales.dtype == PACKED_UE8M0 and k == BLOCK:  # A single word would not state its block, and its bytes do.
+    if (
+        scales.dtype == PACKED_UE8M0 and k == BLOCK
+    ):  # One word a row leaves the block ambiguous, and its four bytes do not.
         scales = _as_batch(scales).squeeze(-1).unsqueeze(-1).view(UE8M0)
     return (_as_batch(data), _as_batch(scales)), layout
 

@@ -18,7 +18,7 @@ from anygemm.runtime.kernels import KernelCall, Matrices
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
-_SLOTS = 512
+_SLOTS = 512  # In a tile of the routing.
 
 
 def mega_moe_pre_dispatch_sm90(
@@ -33,10 +33,13 @@ def mega_moe_pre_dispatch_sm90(
     group_size: int = 128,
     routed_scaling_factor: float = 1.0,
 ) -> None:
-    """Write the first `num_tokens` rows into a buffer with FP32 scales, and give all its other rows no expert."""
-    check_choice(_stage_blocks.name, "group_size", group_size, (128,))
+    """Write the first `num_tokens` rows into a buffer with FP32 scales, and give all its other rows no expert.
+
+    The tokens are quantised, and the weights are multiplied by `routed_scaling_factor`.
+    """
+    check_choice(_stage_fp32_scales.name, "group_size", group_size, (128,))
     tensors = x, topk_idx, topk_weights, buf_x, buf_x_sf, buf_topk_idx, buf_topk_weights
-    _stage_blocks(tensors, num_tokens, routed_scaling_factor)
+    _stage_fp32_scales(tensors, num_tokens, routed_scaling_factor)
 
 
 def mega_moe_pre_dispatch(
@@ -54,12 +57,12 @@ def mega_moe_pre_dispatch(
     expert_scales: None = None,
 ) -> None:
     """The same for a buffer on Blackwell, whose scales are words of four exponents."""
-    name = _stage_words.name
+    name = _stage_packed_scales.name
     check_choice(name, "mma_type", mma_type, FP8_MMA_TYPES)
     check_choice(name, "group_size", group_size, (MX_BLOCK,))
     if buf_x_scales is not None or expert_scales is not None:
         raise bad_argument(name, "buf_x_scales and expert_scales", "be None, as they are NVFP4's", "a value")
-    _stage_words((x, topk_idx, topk_weights, buf_x, buf_x_sf, buf_topk_idx, buf_topk_weights), num_tokens, 1.0)
+    _stage_packed_scales((x, topk_idx, topk_weights, buf_x, buf_x_sf, buf_topk_idx, buf_topk_weights), num_tokens, 1.0)
 
 
 def _plan_staging(
@@ -75,13 +78,13 @@ def _plan_staging(
     tokens: int,
     factor: float,
 ) -> tuple[()]:
-    name, depth = plan.operation, scheme.block[1] * scheme.format.scales_per_item
+    name, scale_width = plan.operation, scheme.block[1] * scheme.format.scales_per_item
     for argument, view in (("buf_x", data), ("buf_topk_idx", staged_ids)):
         if view.ndim != 2:
             raise bad_argument(name, argument, "have 2 dimensions", f"shape {list(view.shape)}")
     (capacity, hidden), top_k = data.shape, staged_ids.shape[1]
     check_output(name, "buf_x", data, data.shape, (FP8,))
-    check_output(name, "buf_x_sf", scales, (capacity, ceil_div(hidden, depth)), (scheme.scale_dtype,))
+    check_output(name, "buf_x_sf", scales, (capacity, ceil_div(hidden, scale_width)), (scheme.scale_dtype,))
     check_output(name, "buf_topk_idx", staged_ids, (capacity, top_k), (torch.int64,))
     check_output(name, "buf_topk_weights", staged_weights, (capacity, top_k), (torch.float32,))
     check_lengths(name, "buf_topk_idx", (capacity * top_k,))
@@ -144,5 +147,7 @@ def _operation(name: str, scheme: Scheme) -> Operation:
     return Operation(name, ("x", "topk_idx", "topk_weights", *staged), planner, writes=staged)
 
 
-_stage_blocks = _operation("mega_moe_pre_dispatch_sm90", Scheme((1, 128), floor=1e-10))
-_stage_words = _operation("mega_moe_pre_dispatch", Scheme((1, MX_BLOCK), PACKED_UE8M0, power_of_two=True, floor=1e-4))
+_stage_fp32_scales = _operation("mega_moe_pre_dispatch_sm90", Scheme((1, 128), floor=1e-10))
+_stage_packed_scales = _operation(
+    "mega_moe_pre_dispatch", Scheme((1, MX_BLOCK), PACKED_UE8M0, power_of_two=True, floor=1e-4)
+)

@@ -1,4 +1,8 @@
-"""Checkpoints' weights into the layouts that the Mega MoE functions read. They run once, in plain PyTorch."""
+"""Convert checkpoints' weights to the layouts that the Mega MoE functions read. This runs once, in plain PyTorch.
+
+Engines also build these layouts themselves, so kernels read them in place. The functions for DeepGEMM's private SM90
+encodings return their arguments, so weights that DeepGEMM's own versions have rewritten cannot be used here.
+"""
 
 from typing import TypeVar
 
@@ -13,11 +17,11 @@ from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, split_pair
 from anygemm.formats.layouts import to_tma_columns
 from anygemm.formats.narrow_floats import reinterpret, to_bits
-from anygemm.formats.records import MX_BLOCK
+from anygemm.formats.records import MX_BLOCK, values_per_item
 from anygemm.formats.words import join_words
 
-BLOCK = 128  # Of FP32 scales, of a word of MX scales, and of the shuffle. Both widths are multiples of it.
-RUN = 8  # Gates, or ups, that lie together.
+BLOCK = 128  # The block of FP32 scales, the values under one word of MX scales, and the rows of the scales' shuffle.
+GATE_UP_INTERLEAVE = 8  # The rows of `l1_weights` are this many gates, then as many ups, and so on.
 
 Tensors = tuple[torch.Tensor, torch.Tensor]
 Weights = TypeVar("Weights", torch.Tensor, Tensors)
@@ -40,13 +44,13 @@ def transform_weights_for_mega_moe(
     if isinstance(l1_weights, torch.Tensor):
         _check_data(name, "l1_weights", l1_weights, (torch.bfloat16,), is_l1=True)
         _check_data(name, "l2_weights", l2_weights, (torch.bfloat16,), is_l1=False)
-        return _interleave(l1_weights, RUN), l2_weights
+        return _interleave(l1_weights, GATE_UP_INTERLEAVE), l2_weights
     l1, l2 = (split_pair(name, *named) for named in (("l1_weights", l1_weights), ("l2_weights", l2_weights)))
     l1_scales, l2_scales = (
         _laid_out_scales(name, "l1_weights", l1, True),
         _laid_out_scales(name, "l2_weights", l2, False),
     )
-    return (_interleave(l1[0], RUN), l1_scales), (l2[0], l2_scales)
+    return (_interleave(l1[0], GATE_UP_INTERLEAVE), l1_scales), (l2[0], l2_scales)
 
 
 def transform_weights_for_mega_moe_sm90(l1_weights: Pair, l2_weights: Pair) -> tuple[Tensors, Tensors]:
@@ -55,11 +59,11 @@ def transform_weights_for_mega_moe_sm90(l1_weights: Pair, l2_weights: Pair) -> t
     l1, l2 = split_pair(name, "l1_weights", l1_weights), split_pair(name, "l2_weights", l2_weights)
     _check_block_pair(name, "l1_weights", l1, is_l1=True)
     _check_block_pair(name, "l2_weights", l2, is_l1=False)
-    return (_interleave(l1[0], RUN), l1[1]), (l2[0], l2[1])
+    return (_interleave(l1[0], GATE_UP_INTERLEAVE), l1[1]), (l2[0], l2[1])
 
 
 def transform_fp8_block_sf_for_sm90_mega_moe(w: torch.Tensor, sf: torch.Tensor, is_l1: bool) -> torch.Tensor:
-    """The FP32 block scales of `w` in padded columns, with the gates' and the ups' rows in turn if `is_l1`."""
+    """The FP32 block scales of `w` in padded columns, with the gates' and the ups' rows interleaved if `is_l1`."""
     name = "transform_fp8_block_sf_for_sm90_mega_moe"
     _check_block_pair(name, "w", (w, sf), check_flag(name, "is_l1", is_l1))
     return _laid_out_blocks(sf, is_l1)
@@ -94,10 +98,10 @@ def requantize_fp8_weights_for_sm90_mega_moe(weights: Pair, is_sf_transposed_for
 
 
 def _check_data(operation: str, name: str, data: object, dtypes: tuple[torch.dtype, ...], is_l1: bool) -> list[int]:
-    """The shape in values."""
+    """Return the shape in values, of which FP4 has two a byte."""
     check_tensor(operation, name, data, dtypes, min_ndim=2)
     assert isinstance(data, torch.Tensor)
-    shape = [*data.shape[:-1], data.shape[-1] * (2 if data.dtype in FP4_DTYPES else 1)]
+    shape = [*data.shape[:-1], data.shape[-1] * values_per_item(data.dtype)]
     rows = BLOCK * (1 + is_l1)
     if shape[-2] % rows or shape[-1] % BLOCK:
         expected = f"have a multiple of {rows} rows and of {BLOCK} columns"
@@ -123,7 +127,8 @@ def _laid_out_scales(operation: str, name: str, pair: Pair, is_l1: bool) -> torc
     if list(scales.shape) != shape:
         raise bad_argument(operation, scales_name, f"have shape {shape}, in blocks of 1x32", list(scales.shape))
     words = _as_words(operation, scales_name, scales)
-    words = _interleave(words, RUN) if is_l1 else words
+    words = _interleave(words, GATE_UP_INTERLEAVE) if is_l1 else words
+    # In each 128 rows, row 32j + i moves to 4i + j.
     shuffled = torch.unflatten(words, -2, (-1, 4, 32)).transpose(-3, -2).flatten(-4, -2)
     return to_tma_columns(shuffled)
 
@@ -142,6 +147,6 @@ def _as_words(operation: str, name: str, scales: torch.Tensor) -> torch.Tensor:
 
 
 def _interleave(matrices: torch.Tensor, run: int) -> torch.Tensor:
-    """A contiguous copy with runs of the first and of the second half of the rows in turn."""
+    """A contiguous copy that interleaves the two halves of the rows, `run` rows at a time."""
     runs = torch.unflatten(to_bits(matrices), -2, (2, -1, run)).transpose(-4, -3)
     return reinterpret(runs.clone(memory_format=torch.contiguous_format).flatten(-4, -2), matrices.dtype)

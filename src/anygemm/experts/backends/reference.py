@@ -4,21 +4,88 @@ import torch
 from torch.nn.functional import pad
 
 from anygemm.core.activations import Activation, SiTU, StepSwiGLU
-from anygemm.core.views import MAX_LENGTH
+from anygemm.core.views import MAX_LENGTH, View
+from anygemm.experts.records import ROW_SCHEME, Permutation, RecvTokens, Routing
 from anygemm.formats.backends.reference import quantize
+from anygemm.formats.functions import plan_quantize
+from anygemm.formats.operands import Operand
 from anygemm.formats.scheme import Scheme
 from anygemm.gemm.backends.reference import segments
 from anygemm.gemm.problem import Groups
+from anygemm.runtime.plan import Plan, Refusal
 
 _CHUNK_ROWS = 512  # Bounds the temporaries.
 
 
-def route(
+class Reference:
+    """It reads the routing on the host, so a CUDA graph cannot capture it."""
+
+    def symmetric_memory_refusal(self) -> Refusal:
+        return Refusal('a group with symmetric memory needs kernels (transport="all_to_all" serves any back end)')
+
+    def plan_sort(self, plan: Plan, routing: Routing, permutation: Permutation) -> None:
+        ends, slot_rows, alignment = permutation.ends, permutation.slot_rows, permutation.alignment
+        views = routing.topk_ids, routing.expert_map, ends, slot_rows, permutation.row_tokens
+        plan.compute("sort the slots in PyTorch", _sort, *views, alignment, permutation.first_token)
+        if routing.statistics:
+            plan.compute("count each expert's slots", _add_counts, routing.statistics, ends, alignment)
+        if permutation.rows_per_expert:
+            summary = "give each expert rows of its own"
+            plan.compute(summary, _to_masked_layout, ends, slot_rows, permutation.rows_per_expert)
+
+    def plan_permute(
+        self,
+        plan: Plan,
+        x: View | Operand,
+        permutation: Permutation,
+        out: View | Operand,
+        row_experts: View | None = None,
+        recv: RecvTokens | None = None,
+    ) -> None:
+        if row_experts is not None:
+            groups = Groups("ends", permutation.ends, permutation.alignment, 0.0)
+            plan.compute("label the rows in PyTorch", _label_rows, permutation.ends, row_experts, groups)
+        summary = "copy each token to its rows in PyTorch"
+        if isinstance(out, View):
+            plan.compute(summary, _permute, x, None, permutation.slot_rows, out, None, 1)
+        elif out.data.numel:
+            pair = x if isinstance(x, Operand) else plan_quantize(plan, x, ROW_SCHEME)
+            views = pair.data, pair.scales, permutation.slot_rows, out.data, out.scales
+            plan.compute(summary, _permute, *views, pair.block[0])
+
+    def plan_activate(
+        self,
+        plan: Plan,
+        gate_up: View,
+        data: View,
+        scales: View | None,
+        groups: Groups | None,
+        activation: Activation,
+        scheme: Scheme,
+    ) -> None:
+        summary = "activate and quantise in PyTorch" if scales else "activate in PyTorch"
+        plan.compute(summary, _activate, gate_up, data, scales, groups and groups.layout, groups, activation, scheme)
+
+    def plan_weighted_sum(
+        self,
+        plan: Plan,
+        y: View,
+        slot_rows: View,
+        weights: View | None,
+        out: View,
+        scale: float = 1.0,
+        addend: View | None = None,
+    ) -> None:
+        summary = "weight and add each token's rows in PyTorch"
+        plan.compute(summary, _weighted_sum, y, slot_rows, weights, out, scale, addend)
+
+
+def _sort(
     ids: torch.Tensor,
     expert_map: torch.Tensor | None,
     ends: torch.Tensor,
     slot_rows: torch.Tensor,
-    sources: torch.Tensor | None,
+    row_tokens: torch.Tensor | None,
     alignment: int,
     first_token: int,
 ) -> None:
@@ -34,31 +101,46 @@ def route(
     rows = torch.arange(len(slots), device=ids.device) + skipped[experts]
     ends.copy_(counts.cumsum(0) + skipped)
     slot_rows.fill_(-1).view(-1)[slots] = rows.int()
-    if sources is not None:
-        sources[rows] = (first_token + slots // ids.shape[1]).int()
+    if row_tokens is not None:
+        row_tokens[rows] = (first_token + slots // ids.shape[1]).int()
 
 
-def spread(
+def _add_counts(statistics: torch.Tensor, ends: torch.Tensor, alignment: int) -> None:
+    statistics += ends - pad(ends[:-1] + -ends[:-1] % alignment, (1, 0))
+
+
+def _to_masked_layout(ends: torch.Tensor, slot_rows: torch.Tensor, rows_per_expert: int) -> None:
+    """The rows were sorted with an alignment of 1. Slots that overflow an expert's matrix become dead."""
+    starts, experts = pad(ends, (1, 0)), torch.searchsorted(ends, slot_rows, right=True)
+    within = slot_rows - starts[experts]
+    slot_rows.copy_(torch.where((slot_rows >= 0) & (within < rows_per_expert), experts * rows_per_expert + within, -1))
+    ends.copy_(starts.diff().clamp(max=rows_per_expert))
+
+
+def _permute(
     x: torch.Tensor,
-    x_scales: torch.Tensor,
+    x_scales: torch.Tensor | None,
     slot_rows: torch.Tensor,
     data: torch.Tensor,
-    scales: torch.Tensor,
-    token_block: int,
+    scales: torch.Tensor | None,
+    tokens_per_scale: int,
 ) -> None:
     for rows in slot_rows.T:
         tokens = (rows >= 0).nonzero()[:, 0]
-        data.view(torch.uint8)[rows[tokens]] = x.view(torch.uint8)[tokens]
-        scales[rows[tokens]] = x_scales[tokens // token_block]
+        if x_scales is None or scales is None:
+            data[rows[tokens]] = x[tokens]
+        else:
+            data.view(torch.uint8)[rows[tokens]] = x.view(torch.uint8)[tokens]
+            scales[rows[tokens]] = x_scales[tokens // tokens_per_scale]
 
 
-def label_rows(ends: torch.Tensor, row_experts: torch.Tensor, groups: Groups) -> None:
+def _label_rows(ends: torch.Tensor, row_experts: torch.Tensor, groups: Groups) -> None:
     row_experts.fill_(-1)
     for expert, first, end, _ in segments(groups, ends.tolist(), len(row_experts), len(ends)):
         row_experts[first:end] = expert
 
 
-def activate(
+def _activate(
     gate_up: torch.Tensor,
     data: torch.Tensor,
     scales: torch.Tensor | None,
@@ -85,13 +167,21 @@ def activate(
                 quantize(values, data[rows], scales[rows], scheme)
 
 
-def sum_slots(y: torch.Tensor, slot_rows: torch.Tensor, weights: torch.Tensor, out: torch.Tensor, scale: float) -> None:
+def _weighted_sum(
+    y: torch.Tensor,
+    slot_rows: torch.Tensor,
+    weights: torch.Tensor | None,
+    out: torch.Tensor,
+    scale: float,
+    addend: torch.Tensor | None,
+) -> None:
+    weights = torch.ones_like(slot_rows) if weights is None else weights
     for tokens in (slice(first, first + _CHUNK_ROWS) for first in range(0, len(out), _CHUNK_ROWS)):
         total = torch.zeros_like(out[tokens], dtype=torch.float32)
         for rows, factors in zip(slot_rows[tokens].T, weights[tokens].T, strict=True):
             live = ((rows >= 0) & (rows < len(y))).nonzero()[:, 0]
             total[live] += y[rows[live]].float() * factors[live, None].float()
-        out[tokens] = total * scale
+        out[tokens] = total * scale if addend is None else total * scale + addend[tokens]
 
 
 def _gated(gate: torch.Tensor, up: torch.Tensor, activation: Activation) -> torch.Tensor:

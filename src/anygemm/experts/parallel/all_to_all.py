@@ -1,4 +1,8 @@
-"""The transport for anywhere: `all_to_all_single` on rows of bytes, whose exact counts the host reads first."""
+"""The transport for any ranks: `all_to_all_single` on packed rows, whose exact counts the host reads first.
+
+The local layer runs on the rows as they are received. A long prompt goes in chunks, and one travels while another is
+multiplied. The kernels keep to the `num_sms` setting, so lowering it leaves SMs to NCCL.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,128 +10,114 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from anygemm.core.activations import Activation
 from anygemm.core.errors import AnygemmError, bad_argument
 from anygemm.core.integers import align, ceil_div, next_power_of_two
 from anygemm.core.views import View
-from anygemm.experts.parallel.transport import SENT_NAMES, SORTED_NAMES, Sorted, plan_sort, plan_total
-from anygemm.experts.parallel.wire import (
-    BLOCK,
-    ROW_BYTES,
-    SUM_DTYPE,
-    Rows,
-    Tokens,
-    Wire,
-    describe_sent,
-    describe_shared_layer,
+from anygemm.experts.arguments import (
+    OPTIONAL_TENSORS,
+    TENSOR_NAMES,
+    WRITTEN_TENSORS,
+    LayerOptions,
+    LayerTensors,
+    with_records,
 )
-from anygemm.experts.permutation import ROW_SCHEME
-from anygemm.experts.records import Choices
-from anygemm.experts.steps import NAMES, OPTIONAL, WRITES, Arguments, Orders, local_layer
-from anygemm.formats.backends.reference import repeat_scales
-from anygemm.formats.functions import quantize_into
-from anygemm.formats.operands import Operand
+from anygemm.experts.backends import BACKENDS
+from anygemm.experts.local import local_layer
+from anygemm.experts.parallel.checks import (
+    DISPATCH_INPUT_NAMES,
+    DispatchInput,
+    describe_dispatch,
+    describe_parallel_layer,
+)
+from anygemm.experts.parallel.config import PARTIAL_SUM_DTYPE, GroupConfig
+from anygemm.experts.parallel.packing import packed_row_bytes, plan_pack, unpack
+from anygemm.experts.parallel.transport import DISPATCH_OUTPUT_NAMES, DispatchOutput, plan_permute_received, plan_reduce
+from anygemm.experts.records import Routing
 from anygemm.runtime.operation import Operation, is_dry_run
 from anygemm.runtime.plan import Plan
 
 MAX_CHUNKS = 4
 CHUNK_TOKENS = 1024  # The fewest of a rank's tokens that are worth a chunk, as each chunk reads all weights.
-ROW_GRAIN = 16
+ROW_MULTIPLE = 16  # Row counts are padded to a multiple of at least this.
+
+_EXAMPLE_ROWS = 2  # Stands in for the count of received rows, to compile the kernels before it is known.
 
 
-class _Trip(NamedTuple):
-    """One chunk's rows, by the other rank."""
+class _Splits(NamedTuple):
+    """The split sizes of one chunk's dispatch, in rows for each rank. Its combine swaps the two."""
 
-    sent: list[int]
-    received: list[int]
-
-
-class _Schedule(NamedTuple):
-    trips: list[_Trip]  # As many on every rank.
-    tokens: torch.Tensor  # Of each row that is sent: by chunk, then rank, then token.
-    return_rows: torch.Tensor  # [T, ranks]: that row, or -1.
-
-    def split(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
-        return torch.split(rows, [sum(trip.sent) for trip in self.trips])
+    send: list[int]
+    recv: list[int]
 
 
-class _WayBack(NamedTuple):
-    schedule: _Schedule
+class _DispatchLayout(NamedTuple):
+    chunks: list[_Splits]  # Every rank has the same number.
+    send_tokens: torch.Tensor  # The token of each row that is sent, ordered by chunk, then rank, then token.
+    partial_sum_rows: torch.Tensor  # [T, ranks]: the inverse map, or -1 where a token does not go to a rank.
+
+    def by_chunk(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
+        return torch.split(rows[: len(self.send_tokens)], [sum(splits.send) for splits in self.chunks])
+
+
+class _CombineHandle(NamedTuple):
+    layout: _DispatchLayout
     slot_rows: torch.Tensor
-    weights: torch.Tensor
+    recv_weights: torch.Tensor
 
 
 class AllToAll:
-    def __init__(self, wire: Wire, rank: int, process_group: dist.ProcessGroup, device: torch.device) -> None:
-        self._wire = wire
+    def __init__(self, config: GroupConfig, rank: int, process_group: dist.ProcessGroup, device: torch.device) -> None:
+        self._config = config
         self._process_group = process_group
         self._device = device
-        local = torch.arange(wire.experts, dtype=torch.int32, device=device) - rank * wire.local_experts
-        self._expert_map = local.masked_fill((local < 0) | (local >= wire.local_experts), -1)
+        local = torch.arange(config.global_experts, dtype=torch.int32, device=device) - rank * config.local_experts
+        self._expert_map = local.masked_fill((local < 0) | (local >= config.local_experts), -1)
 
-    def moe(self, tensors: Arguments, activation: Activation, orders: Orders) -> Sequence[torch.Tensor]:
+    def moe(self, tensors: LayerTensors, options: LayerOptions) -> Sequence[torch.Tensor]:
         self._check_call("moe", tensors.x)
-        (rows,) = _pack_layer(tensors, self._wire, activation, orders)
+        (packed,) = _pack_for_moe(tensors, *options, self._config)
         out = tensors.out
         if out is None:
             dtype = tensors.x.dtype if tensors.x_scales is None else torch.bfloat16
             out = torch.empty(tensors.x.shape, dtype=dtype, device=self._device)
-        chunks = min(max(len(rows) // CHUNK_TOKENS, 1), MAX_CHUNKS)
-        # Kernels are chosen by what is known before the counts are, so that they compile before any wait.
-        options = activation, orders, max(ceil_div(len(rows), chunks), 1) * self._wire.ranks
-
-        def layer(arrived: torch.Tensor, sums: torch.Tensor) -> Arguments:
-            data, scales, ids, weights = self._unpack(arrived)
-            routing = {"ids": ids, "weights": weights, "expert_map": self._expert_map}
-            return tensors._replace(x=data, x_scales=scales, **routing, addend=None, out=sums)
-
-        local_layer.compile(layer(self._rows(2), self._sums(2)), *options)
-        self._compile_total(len(rows), tensors.addend, out)
+        chunks = min(max(len(packed) // CHUNK_TOKENS, 1), MAX_CHUNKS)
+        options = options._replace(expected_tokens=max(ceil_div(len(packed), chunks), 1) * self._config.ranks)
+        example = self._local_tensors(tensors, self._empty_packed(_EXAMPLE_ROWS), self._empty_sums(_EXAMPLE_ROWS))
+        local_layer.compile(example, *options)
+        self._compile_reduce(len(packed), tensors.addend, out)
         if not is_dry_run():
-            schedule = self._agree(rows, chunks)
-            returns, returning = self._sums(self._padded(len(schedule.tokens))), []
-            parts, places = schedule.split(schedule.tokens), schedule.split(returns[: len(schedule.tokens)])
-            following = self._send(rows, parts[0], schedule.trips[0])
-            for index, trip in enumerate(schedule.trips):
-                arrived, arriving = following
-                if index + 1 < len(parts):
-                    following = self._send(rows, parts[index + 1], schedule.trips[index + 1])
-                arriving.wait()
-                sums = self._sums(len(arrived))
-                local_layer(layer(arrived, sums), *options)
-                returning.append(self._exchange(places[index], sums, trip.sent, trip.received))
-            for work in returning:
-                work.wait()
-            _total((returns, schedule.return_rows, None, tensors.addend, out))
+            layout = self._exchange_counts(packed, chunks)
+            partial_sums = self._run_chunks(tensors, options, packed, layout)
+            _reduce((partial_sums, layout.partial_sum_rows, None, tensors.addend, out))
         return (out,) if tensors.out is None else ()
 
-    def dispatch(self, tensors: Sequence[Any], alignment: int | None) -> tuple[Sorted, _WayBack]:
-        self._check_call("dispatch", tensors[0])
-        (rows,) = _pack(tensors, self._wire, alignment is None)
-        options = self._wire, alignment, max(len(rows), 1) * self._wire.ranks
-        result = Sorted.allocate(self._wire, 2, alignment, self._device)
-        arrived = self._rows(2)
-        _sort.compile((arrived, self._expert_map, *result), *options)
+    def dispatch(self, tensors: DispatchInput, alignment: int | None) -> tuple[DispatchOutput, _CombineHandle]:
+        self._check_call("dispatch", tensors.x)
+        (packed,) = _pack_for_dispatch(tensors, self._config, alignment is None)
+        options = self._config, alignment, max(len(packed), 1) * self._config.ranks
+        out = DispatchOutput.allocate(self._config, _EXAMPLE_ROWS, alignment, self._device)
+        received = self._empty_packed(_EXAMPLE_ROWS)
+        _permute.compile((received, self._expert_map, *out), *options)
         if is_dry_run():
-            schedule = _Schedule([], self._expert_map[:0], self._return_rows(len(rows)))
+            layout = _DispatchLayout([], self._expert_map[:0], self._empty_sum_rows(len(packed)))
         else:
-            schedule = self._agree(rows, 1)
-            arrived, arriving = self._send(rows, schedule.tokens, schedule.trips[0])
-            arriving.wait()
-            result = Sorted.allocate(self._wire, len(arrived), alignment, self._device)
-            _sort((arrived, self._expert_map, *result), *options)
-        return result, _WayBack(schedule, result.slot_rows, self._unpack(arrived)[3].contiguous())
+            layout = self._exchange_counts(packed, 1)
+            received, work = self._start_dispatch(packed, layout.send_tokens, layout.chunks[0])
+            work.wait()
+            out = DispatchOutput.allocate(self._config, len(received), alignment, self._device)
+            _permute((received, self._expert_map, *out), *options)
+        return out, _CombineHandle(layout, out.slot_rows, self._unpack(received).topk_weights.contiguous())
 
-    def combine(self, y: torch.Tensor, way_back: _WayBack, out: torch.Tensor) -> None:
+    def combine(self, y: torch.Tensor, handle: _CombineHandle, out: torch.Tensor) -> None:
         self._check_call("combine", y)
-        schedule, slot_rows, weights = way_back
-        sums = self._sums(len(slot_rows))
-        self._compile_total(len(schedule.return_rows), None, out)
-        _total((y, slot_rows, weights, None, sums))
+        layout, slot_rows, weights = handle
+        local_sums = self._empty_sums(len(slot_rows))
+        self._compile_reduce(len(layout.partial_sum_rows), None, out)
+        _reduce((y, slot_rows, weights, None, local_sums))
         if not is_dry_run():
-            returns = self._sums(self._padded(len(schedule.tokens)))
-            self._exchange(returns, sums, *schedule.trips[0]).wait()
-            _total((returns, schedule.return_rows, None, None, out))
+            partial_sums, splits = self._empty_sums(self._padded(len(layout.send_tokens))), layout.chunks[0]
+            self._start_all_to_all(partial_sums, local_sums, splits.send, splits.recv).wait()
+            _reduce((partial_sums, layout.partial_sum_rows, None, None, out))
 
     def _check_call(self, operation: str, first: object) -> None:
         if isinstance(first, torch.Tensor) and first.device != self._device:
@@ -138,132 +128,128 @@ class AllToAll:
                 'Call it outside the graph, or within a node use transport="symmetric_memory".'
             )
 
-    def _agree(self, rows: torch.Tensor, chunks: int) -> _Schedule:
-        """Cut this rank's tokens into `chunks`, and swap counts with the other ranks."""
-        (ranks, local_experts), tokens = (self._wire.ranks, self._wire.local_experts), len(rows)
+    def _run_chunks(
+        self, tensors: LayerTensors, options: LayerOptions, packed: torch.Tensor, layout: _DispatchLayout
+    ) -> torch.Tensor:
+        """Return the partial sums of this rank's tokens. Each chunk's dispatch starts before the previous one runs."""
+        partial_sums, combines = self._empty_sums(self._padded(len(layout.send_tokens))), []
+        chunk_tokens, chunk_sums = layout.by_chunk(layout.send_tokens), layout.by_chunk(partial_sums)
+        in_flight = self._start_dispatch(packed, chunk_tokens[0], layout.chunks[0])
+        for index, splits in enumerate(layout.chunks):
+            received, work = in_flight
+            if index + 1 < len(layout.chunks):
+                in_flight = self._start_dispatch(packed, chunk_tokens[index + 1], layout.chunks[index + 1])
+            work.wait()
+            local_sums = self._empty_sums(len(received))
+            local_layer(self._local_tensors(tensors, received, local_sums), *options)
+            combines.append(self._start_all_to_all(chunk_sums[index], local_sums, splits.send, splits.recv))
+        for work in combines:
+            work.wait()
+        return partial_sums
+
+    def _local_tensors(self, tensors: LayerTensors, received: torch.Tensor, out: torch.Tensor) -> LayerTensors:
+        """The caller's layer on the received tokens. The addend waits for the last sum, on the source rank."""
+        data, scales, ids, weights = self._unpack(received)
+        return tensors._replace(
+            x=data,
+            x_scales=scales,
+            topk_ids=ids,
+            topk_weights=weights,
+            expert_map=self._expert_map,
+            addend=None,
+            out=out,
+        )
+
+    def _exchange_counts(self, packed: torch.Tensor, chunks: int) -> _DispatchLayout:
+        """Split this rank's tokens into `chunks`, and tell each rank how many rows it gets in each."""
+        ranks, tokens = self._config.ranks, len(packed)
         length = max(ceil_div(tokens, chunks), 1)
-        owners = self._unpack(rows)[2].long().div(local_experts, rounding_mode="floor") + 1  # Dead slots get 0.
-        is_needed = torch.zeros(MAX_CHUNKS * length, ranks + 1, dtype=torch.bool, device=self._device)
-        is_needed[:tokens].scatter_(1, owners, True)
-        is_needed = is_needed[:, 1:].view(MAX_CHUNKS, length, ranks).transpose(1, 2).contiguous()
-        told = torch.full((ranks, MAX_CHUNKS + 1), chunks, device=self._device)
-        told[:, :MAX_CHUNKS] = is_needed.sum(2).T
-        heard = torch.empty_like(told)
-        dist.all_to_all_single(heard, told, group=self._process_group)
-        (*sent, _), (*received, chunk_counts) = torch.stack([told.T, heard.T]).tolist()
-        trips = [_Trip(*counts) for counts in zip(sent, received, strict=True)][: max(chunk_counts)]
-        chunk, rank, token = is_needed.nonzero().T
-        token, return_rows = chunk * length + token, self._return_rows(tokens).fill_(-1)
-        return_rows[token, rank] = torch.arange(len(token), dtype=torch.int32, device=self._device)
-        return _Schedule(trips, token, return_rows)
+        slot_ranks = self._unpack(packed).topk_ids.long().div(self._config.local_experts, rounding_mode="floor")
+        is_sent = torch.zeros(MAX_CHUNKS * length, ranks + 1, dtype=torch.bool, device=self._device)
+        is_sent[:tokens].scatter_(1, slot_ranks + 1, True)  # Dead slots land in column 0, which is dropped.
+        is_sent = is_sent[:, 1:].view(MAX_CHUNKS, length, ranks).transpose(1, 2).contiguous()
+        # Each rank gets the row count of each chunk, and then the number of chunks.
+        send_counts = torch.full((ranks, MAX_CHUNKS + 1), chunks, device=self._device)
+        send_counts[:, :MAX_CHUNKS] = is_sent.sum(2).T
+        recv_counts = torch.empty_like(send_counts)
+        dist.all_to_all_single(recv_counts, send_counts, group=self._process_group)
+        (*send, _), (*recv, chunk_counts) = torch.stack([send_counts.T, recv_counts.T]).tolist()
+        splits = [_Splits(*counts) for counts in zip(send, recv, strict=True)][: max(chunk_counts)]
+        chunk, rank, token = is_sent.nonzero().T
+        token, sum_rows = chunk * length + token, self._empty_sum_rows(tokens).fill_(-1)
+        sum_rows[token, rank] = torch.arange(len(token), dtype=torch.int32, device=self._device)
+        return _DispatchLayout(splits, token, sum_rows)
 
-    def _send(self, rows: torch.Tensor, tokens: torch.Tensor, trip: _Trip) -> tuple[torch.Tensor, Any]:
-        count = sum(trip.received)
-        arrived = self._rows(self._padded(count))
-        if count < len(arrived):
-            arrived[count:].fill_(255)  # Ids of -1.
-        words = rows.view(torch.int64).index_select(0, tokens)  # Bytes are copied one at a time.
-        return arrived, self._exchange(arrived, words, trip.received, trip.sent)
+    def _start_dispatch(self, packed: torch.Tensor, tokens: torch.Tensor, splits: _Splits) -> tuple[torch.Tensor, Any]:
+        """Return the receive buffer, and the work to wait for."""
+        count = sum(splits.recv)
+        received = self._empty_packed(self._padded(count))
+        if count < len(received):
+            received[count:].fill_(255)  # The padding's ids become -1.
+        rows = packed.view(torch.int64).index_select(0, tokens)  # As uint8, torch would copy a byte at a time.
+        return received, self._start_all_to_all(received, rows, splits.recv, splits.send)
 
-    def _exchange(self, out: torch.Tensor, rows: torch.Tensor, received: list[int], sent: list[int]) -> Any:
-        """As bytes, since gloo refuses some dtypes. Padding does not travel."""
-        out, rows = out[: sum(received)].view(torch.uint8), rows[: sum(sent)].view(torch.uint8)
-        return dist.all_to_all_single(out, rows, received, sent, self._process_group, async_op=True)
+    def _start_all_to_all(self, out: torch.Tensor, rows: torch.Tensor, out_splits: list[int], splits: list[int]) -> Any:
+        """Rows travel as bytes, since gloo refuses some dtypes. Padding does not travel."""
+        out, rows = out[: sum(out_splits)].view(torch.uint8), rows[: sum(splits)].view(torch.uint8)
+        return dist.all_to_all_single(out, rows, out_splits, splits, self._process_group, async_op=True)
 
     def _padded(self, count: int) -> int:
-        """Counts change with each routing, and a new shape costs a new plan. So a doubling has at most eight."""
-        grain = max(ROW_GRAIN, next_power_of_two(count) // 16)
-        return min(align(count, grain), self._wire.ranks * self._wire.capacity)
+        """Counts change with each routing, and a new shape costs a new plan. So round to eight sizes per doubling."""
+        multiple = max(ROW_MULTIPLE, next_power_of_two(count) // 16)
+        return min(align(count, multiple), self._config.max_recv_tokens)
 
-    def _compile_total(self, tokens: int, addend: torch.Tensor | None, out: torch.Tensor) -> None:
-        _total.compile((self._sums(2), self._return_rows(tokens), None, addend, out))
+    def _compile_reduce(self, tokens: int, addend: torch.Tensor | None, out: torch.Tensor) -> None:
+        _reduce.compile((self._empty_sums(_EXAMPLE_ROWS), self._empty_sum_rows(tokens), None, addend, out))
 
-    def _unpack(self, rows: torch.Tensor) -> list[Any]:
-        return [view and view.bind([rows]) for view in _columns(View.of(0, rows), self._wire)]
+    def _unpack(self, packed: torch.Tensor) -> DispatchInput:
+        return DispatchInput._make([view and view.bind([packed]) for view in unpack(View.of(0, packed), self._config)])
 
-    def _rows(self, count: int) -> torch.Tensor:
-        return torch.empty(count, row_bytes(self._wire), dtype=torch.uint8, device=self._device)
+    def _empty_packed(self, count: int) -> torch.Tensor:
+        return torch.empty(count, packed_row_bytes(self._config), dtype=torch.uint8, device=self._device)
 
-    def _sums(self, count: int) -> torch.Tensor:
-        return torch.empty(count, self._wire.hidden, dtype=SUM_DTYPE, device=self._device)
+    def _empty_sums(self, count: int) -> torch.Tensor:
+        return torch.empty(count, self._config.hidden, dtype=PARTIAL_SUM_DTYPE, device=self._device)
 
-    def _return_rows(self, tokens: int) -> torch.Tensor:
-        return torch.empty(tokens, self._wire.ranks, dtype=torch.int32, device=self._device)
-
-
-def row_bytes(wire: Wire) -> int:
-    """Of a token as it travels: its data, scales, ids and weights."""
-    return align(align(wire.hidden * wire.dtype.itemsize, 4) + 4 * (wire.scale_columns + 2 * wire.top_k), ROW_BYTES)
+    def _empty_sum_rows(self, tokens: int) -> torch.Tensor:
+        return torch.empty(tokens, self._config.ranks, dtype=torch.int32, device=self._device)
 
 
-def _columns(rows: View, wire: Wire) -> Rows:
-    offset = 0
-
-    def take(count: int, dtype: torch.dtype) -> View:
-        nonlocal offset
-        strides = row_bytes(wire) // dtype.itemsize, 1
-        view = View(rows.slot, (rows.shape[0], count), strides, dtype, aligned=offset == 0, offset=offset)
-        offset += align(count * dtype.itemsize, 4)
-        return view
-
-    data, scales = take(wire.hidden, wire.dtype), take(wire.scale_columns, torch.float32)
-    return Rows(data, None if wire.is_bf16 else scales, take(wire.top_k, torch.int32), take(wire.top_k, torch.float32))
+def _plan_pack_for_moe(plan: Plan, views: LayerTensors, options: LayerOptions, config: GroupConfig) -> tuple[View]:
+    tokens, _ = describe_parallel_layer(plan, config, views, options)
+    return (plan_pack(plan, config, tokens),)
 
 
-def _plan_rows(plan: Plan, wire: Wire, tokens: Tokens) -> tuple[View]:
-    x, rows = tokens.x, plan.allocate((tokens.ids.shape[0], row_bytes(wire)), torch.uint8)
-    data, scales, ids, weights = _columns(rows, wire)
-    if not rows.numel:
-        return (rows,)
-    if isinstance(x, Operand):
-        plan.copy("copy the tokens", data, x.data)
-        block = x.block[0], max(x.block[1] // BLOCK, 1)
-        plan.compute("copy their scales", _copy_scales, scales, x.scales, block)
-    elif scales:
-        quantize_into(plan, x, Operand.of(data, scales, (1, BLOCK)), ROW_SCHEME)
+def _plan_pack_for_dispatch(plan: Plan, *arguments: Any) -> tuple[View]:
+    *views, config, masked = arguments
+    return (plan_pack(plan, config, describe_dispatch(plan, config, DispatchInput(*views), masked)),)
+
+
+def _plan_permute(plan: Plan, received: View, expert_map: View, *arguments: Any) -> tuple[()]:
+    *views, config, alignment, expected_tokens = arguments
+    backend, payload, out = plan.choose(BACKENDS), unpack(received, config), DispatchOutput(*views)
+    if received.numel:
+        routing = Routing(payload.topk_ids, expert_map, config.local_experts, expected_tokens)
+        plan_permute_received(plan, backend, payload, routing, out, alignment)
     else:
-        plan.copy("copy the tokens", data, x)
-    plan.compute("copy the ids", _copy_ids, ids, tokens.ids, wire.experts)
-    plan.copy("copy the routing weights", weights, tokens.weights)
-    return (rows,)
-
-
-def _copy_scales(out: torch.Tensor, scales: torch.Tensor, block: tuple[int, int]) -> None:
-    is_spread = scales.shape != out.shape
-    out.copy_(repeat_scales(scales, out.shape, (min(block[0], len(out)), block[1])) if is_spread else scales)
-
-
-def _copy_ids(out: torch.Tensor, ids: torch.Tensor, experts: int) -> None:
-    out.copy_(ids.masked_fill((ids < 0) | (ids >= experts), -1))
-
-
-def _plan_pack(plan: Plan, *arguments: Any) -> tuple[View]:
-    x, x_scales, ids, weights, wire, merges = arguments
-    return _plan_rows(plan, wire, describe_sent(plan, wire, x, x_scales, ids, weights, merges))
-
-
-def _plan_pack_layer(plan: Plan, *arguments: Any) -> tuple[View]:
-    *tensors, wire, activation, orders = arguments
-    return _plan_rows(plan, wire, describe_shared_layer(plan, wire, Arguments(*tensors), activation, orders)[0])
-
-
-def _plan_sort(plan: Plan, arrived: View, expert_map: View, *arguments: Any) -> tuple[()]:
-    *views, wire, alignment, expected_tokens = arguments
-    rows, result = _columns(arrived, wire), Sorted(*views)
-    if arrived.numel:
-        plan_sort(plan, rows, Choices(rows.ids, expert_map, wire.local_experts, expected_tokens), result, alignment)
-    else:
-        plan.compute("write the layout of no rows", torch.Tensor.zero_, result.layout)
+        plan.compute("write the layout of no rows", torch.Tensor.zero_, out.layout)
     return ()
 
 
-_pack = Operation("dispatch", SENT_NAMES, _plan_pack, OPTIONAL)
-_pack_layer = Operation("moe", NAMES, _plan_pack_layer, OPTIONAL, writes=WRITES, is_part=True)
-_sort = Operation("dispatch", ("the rows", "expert_map", *SORTED_NAMES), _plan_sort)
-_total = Operation(
+def _plan_reduce(plan: Plan, y: View, rows: View, weights: View | None, addend: View | None, out: View) -> tuple[()]:
+    plan_reduce(plan, plan.choose(BACKENDS), y, rows, weights, addend, out)
+    return ()
+
+
+_pack_for_moe = Operation(
+    "moe", TENSOR_NAMES, with_records(_plan_pack_for_moe), OPTIONAL_TENSORS, writes=WRITTEN_TENSORS, is_part=True
+)
+_pack_for_dispatch = Operation("dispatch", DISPATCH_INPUT_NAMES, _plan_pack_for_dispatch, ("the scales of x",))
+_permute = Operation("dispatch", ("the rows", "expert_map", *DISPATCH_OUTPUT_NAMES), _plan_permute)
+_reduce = Operation(
     "combine",
     ("y", "slot_rows", "weights", "addend", "out"),
-    plan_total,
+    _plan_reduce,
     ("weights", "addend"),
     writes=("out",),
     is_part=True,

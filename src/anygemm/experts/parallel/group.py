@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -15,42 +15,65 @@ from anygemm.core.dtypes import FLOAT_DTYPES
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, Quantized, split_pair
 from anygemm.core.views import View
-from anygemm.experts.parallel import joining
+from anygemm.experts.arguments import (
+    OPTIONAL_TENSORS,
+    TENSOR_NAMES,
+    WRITTEN_TENSORS,
+    LayerOptions,
+    LayerTensors,
+    with_records,
+)
+from anygemm.experts.local import allocate_result, plan_local_layer
+from anygemm.experts.parallel import rendezvous
+from anygemm.experts.parallel.checks import DispatchInput
 from anygemm.experts.parallel.transport import Transport
-from anygemm.experts.steps import NAMES, OPTIONAL, WRITES, Arguments, allocate_result, plan_local
 from anygemm.gemm.grouped import check_alignment
 from anygemm.runtime import gradients
 from anygemm.runtime.operation import Operation, is_dry_run
 
-_numbers = itertools.count()
+_ids = itertools.count()
 _groups: "weakref.WeakValueDictionary[int, ExpertGroup]" = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dispatched:
-    """The rows for this rank's experts, and their layout for `grouped_linear` and `activate`."""
+    """The rows for this rank's experts, and their layout for `grouped_linear` and `activate`.
+
+    It owns its memory, so other calls on the group may come before its `combine`.
+    """
 
     x: Quantized  # [M, H], or [local experts, M, H] if masked. Dead rows are uninitialised.
     ends: torch.Tensor | None  # [local experts], unless masked.
     counts: torch.Tensor | None  # [local experts], if masked.
-    _group: int = dataclasses.field(repr=False)
-    _shape: tuple[int, ...] = dataclasses.field(repr=False)  # Of the rank's own tokens.
-    _way_back: Any = dataclasses.field(repr=False)
+    _group_id: int = dataclasses.field(repr=False)
+    _shape: tuple[int, ...] = dataclasses.field(repr=False)  # The shape of the x that this rank dispatched.
+    _handle: Any = dataclasses.field(repr=False)
 
 
 class ExpertGroup:
-    """Spreads a layer's experts over a process group: rank r holds the r-th run of them.
+    """Spreads a layer's experts over a process group: rank r holds the r-th contiguous range of them.
 
     All ranks build it together with the same settings, and then make the same calls in the same order, on one stream.
-    A group serves every layer of these sizes. Waiting for a rank ends at the process group's timeout.
+    They may hold different numbers of tokens, or none. A group serves every layer of these sizes.
+
+    A token travels once to each rank that holds one of its experts, in FP8 with blocks of 128 columns (a pair must
+    have blocks at least that wide). That rank returns its weighted sum in BF16, and the source rank adds those in
+    FP32, in rank order. Under `torch.compile`, `moe` is one node, and `dispatch` and `combine` break the graph.
+
+    A bad argument raises on its own rank before anything is sent, and the others wait for that rank's next call.
+    After any other error the ranks must be restarted. Waiting ends at the process group's timeout, which should allow
+    a minute or so for a rank that is compiling.
 
     Args:
         process_group: By default that of all ranks.
-        num_experts: Of all ranks together, a multiple of their number.
-        top_k: The slots of a token.
-        hidden: The length of a token.
-        capacity: The most tokens that one rank passes to a call. Any routing of them fits.
-        transport: "symmetric_memory" within a node, "all_to_all" anywhere, or "auto" for the first that can serve.
+        num_experts: The experts of all ranks together, a multiple of the number of ranks.
+        top_k: The experts that each token chooses.
+        hidden: The hidden size.
+        capacity: The most tokens that one rank passes to a call. Any routing of them fits, so none is dropped.
+            Symmetric memory holds about `3 * ranks * capacity * hidden` bytes, and sizes each call's workspace and
+            launches for `ranks * capacity` tokens, so choose no more than you need.
+        transport: "symmetric_memory" for NVIDIA GPUs of one node, "all_to_all" for any ranks, or "auto" for the first
+            that can serve. All-to-all waits on the host in each call, so a CUDA graph cannot capture it.
         device: By default the current GPU, or the CPU where there is none.
     """
 
@@ -68,23 +91,23 @@ class ExpertGroup:
         device: torch.device | str | int | None = None,
     ) -> None:
         if not (dist.is_available() and dist.is_initialized()):
-            raise bad_argument(joining.NAME, "torch.distributed", "be initialised", "no default process group")
+            raise bad_argument(rendezvous.NAME, "torch.distributed", "be initialised", "no default process group")
         process_group = dist.group.WORLD if process_group is None else process_group
         if not isinstance(process_group, dist.ProcessGroup):
-            raise bad_argument(joining.NAME, "process_group", "be a group that holds this rank", repr(process_group))
-        self.device = joining.choose_device(device)
+            raise bad_argument(rendezvous.NAME, "process_group", "be a group that holds this rank", repr(process_group))
+        self.device = rendezvous.choose_device(device)
         given = {"num_experts": num_experts, "top_k": top_k, "hidden": hidden, "capacity": capacity}
         formats = {"transport": transport, "the use of BF16": self._is_bf16}
-        wire = joining.agree(process_group, self.device, given | formats)
-        self.rank, self.ranks, self.capacity = process_group.rank(), wire.ranks, wire.capacity
-        self.local_experts = range(self.rank * wire.local_experts, (self.rank + 1) * wire.local_experts)
+        config = rendezvous.agree_on_config(process_group, self.device, given | formats)
+        self.rank, self.ranks, self.capacity = process_group.rank(), config.ranks, config.capacity
+        self.local_experts = range(self.rank * config.local_experts, (self.rank + 1) * config.local_experts)
         self._transport: Transport | None
         with torch.inference_mode(False):
-            self.transport, self._transport = joining.connect(process_group, self.device, wire, transport)
+            self.transport, self._transport = rendezvous.connect(process_group, self.device, config, transport)
             # Each call claims to write this, so that `torch.compile` neither drops nor reorders one.
-            self._turn = torch.zeros(1, dtype=torch.int32, device=self.device)
-        self._number = next(_numbers)
-        _groups[self._number] = self
+            self._effect_token = torch.zeros(1, dtype=torch.int32, device=self.device)
+        self._id = next(_ids)
+        _groups[self._id] = self
 
     def dispatch(
         self,
@@ -97,11 +120,15 @@ class ExpertGroup:
     ) -> Dispatched:
         """Send each token to the ranks of its experts, and sort what arrives here by expert, then rank, then slot.
 
+        Symmetric memory allocates rows for any routing of `ranks * capacity` tokens: `top_k` for each, or one for each
+        local expert if masked. Most are dead, so give `grouped_linear` its `expected_rows`.
+
         Args:
             x: [..., H]. An FP8 pair, or a float tensor, which is quantised per row in blocks of 128.
             topk_ids: [..., top-k], global, int32 or int64. A slot whose id is no expert's is skipped.
             topk_weights: [..., top-k], in a float type. `combine` applies them.
-            masked: Give each expert a matrix of its own. A token that repeats an id then gets one row.
+            masked: Give each expert a matrix of its own. All ranks must agree on this. A token that repeats an id
+                then gets one row, and the weights of those slots are added.
             alignment: Unless masked, each expert's first row is a multiple of it.
         """
         name = "dispatch"
@@ -111,15 +138,16 @@ class ExpertGroup:
             )
             return untraced
         data, scales = (x, None) if isinstance(x, torch.Tensor) else split_pair(name, "x", x)
-        grain = None if check_flag(name, "masked", masked) else check_alignment(name, alignment)
+        tensors = DispatchInput(x=data, x_scales=scales, topk_ids=topk_ids, topk_weights=topk_weights)
+        row_alignment = None if check_flag(name, "masked", masked) else check_alignment(name, alignment)
         with torch.no_grad():
-            rows, way_back = self._open(name).dispatch((data, scales, topk_ids, topk_weights), grain)
+            rows, handle = self._open(name).dispatch(tensors, row_alignment)
         gradients.block_backward(name, (rows.data, rows.scales), (data, scales, topk_weights))
         ends, counts = (None, rows.layout) if masked else (rows.layout, None)
-        return Dispatched(Quantized(rows.data, rows.scales), ends, counts, self._number, tuple(data.shape), way_back)
+        return Dispatched(Quantized(rows.data, rows.scales), ends, counts, self._id, tuple(data.shape), handle)
 
     def combine(self, y: torch.Tensor, dispatched: Dispatched, *, out: torch.Tensor | None = None) -> torch.Tensor:
-        """Weight and add each token's rows where they are, and add the ranks' sums where the token came from.
+        """Weight and add each token's rows on the experts' ranks, and add those partial sums on its source rank.
 
         Args:
             y: The experts' results in BF16, FP16 or FP32, shaped like the data of `dispatched.x`.
@@ -133,7 +161,7 @@ class ExpertGroup:
         if is_dynamo_compiling():
             untraced: torch.Tensor = _outside_the_graph(self.combine)(y, dispatched, out=out)
             return untraced
-        if not isinstance(dispatched, Dispatched) or dispatched._group != self._number:
+        if not isinstance(dispatched, Dispatched) or dispatched._group_id != self._id:
             actual = "that of another" if isinstance(dispatched, Dispatched) else type(dispatched).__name__
             raise bad_argument(name, "dispatched", "be the result of this group's dispatch", actual)
         check_dtype(name, "y", check_dense(name, "y", y).dtype, FLOAT_DTYPES)
@@ -143,13 +171,13 @@ class ExpertGroup:
         check_output(name, "out", View.of(0, out), dispatched._shape)
         gradients.check_writable(name, out)
         with torch.no_grad():
-            self._open(name).combine(y, dispatched._way_back, out)
-        if not is_dry_run():  # The rows' scales stand for the routing weights, which `dispatch` tied them to.
+            self._open(name).combine(y, dispatched._handle, out)
+        if not is_dry_run():  # `dispatch` made the rows' scales depend on the routing weights, so they stand in.
             gradients.block_backward(name, (out,), (y, dispatched.x.scales, out))
         return out
 
     def close(self) -> None:
-        """Give up the buffers. No graph that captured a call may be replayed afterwards."""
+        """Free the buffers. No graph that captured a call may be replayed afterwards."""
         self._transport = None
 
     def _open(self, operation: str) -> Transport:
@@ -158,32 +186,34 @@ class ExpertGroup:
         return self._transport
 
 
-class _SharedLayer(Operation):
-    """`moe` with a group, as one opaque call. A compiled graph knows the group by its number."""
+class _ParallelLayer(Operation):
+    """`moe` with a group, as one opaque call. A compiled graph finds the group by its id."""
 
-    def run(self, tensors: Sequence[Any], options: tuple[Hashable, ...]) -> Sequence[torch.Tensor]:
-        number, activation, orders = options
+    def run(self, tensors: Sequence[Any], options: tuple[Any, ...]) -> Sequence[torch.Tensor]:
+        """`run_expert_parallel` has put the group's effect token before the tensors, and its id after the options."""
+        transport = _groups[options[-1]]._open("moe")
         with torch.no_grad():
-            results = _groups[number]._open("moe").moe(Arguments(*tensors[1:]), activation, orders)  # type: ignore[arg-type, index]
+            results = transport.moe(LayerTensors._make(tensors[1:]), LayerOptions._make(options[:-1]))
         return results if is_dry_run() else self._block_backward(results, tensors)
 
 
-def run_shared(group: ExpertGroup, tensors: Sequence[Any], out: torch.Tensor | None, *options: Any) -> torch.Tensor:
-    """`tensors` are those of `Arguments` before `out`, and `options` the activation and the `Orders`."""
+def run_expert_parallel(group: ExpertGroup, tensors: LayerTensors, options: LayerOptions) -> Sequence[torch.Tensor]:
+    """Return the layer's result, or nothing if `tensors.out` is given."""
     if not isinstance(group, ExpertGroup):
         raise bad_argument("moe", "group", "be None or an ExpertGroup", type(group).__name__)
-    return _shared_layer.into(out, (group._turn, *tensors), group._number, *options)
+    return _parallel_layer((group._effect_token, *tensors), *options, group._id)
 
 
 def _outside_the_graph(function: Any) -> Any:
     return torch.compiler.disable(function, reason="the rows that arrive depend on the other ranks")
 
 
-_shared_layer = _SharedLayer(
+_parallel_layer = _ParallelLayer(
     "moe with a group",
-    ("the group's turn", *NAMES),
-    lambda plan, _turn, *rest: plan_local(plan, *rest[:-3], *rest[-2:], None),  # Names the fault in a traced call.
-    OPTIONAL,
-    writes=("the group's turn", *WRITES),
-    results=lambda plan, _turn, *rest: allocate_result(plan, *rest),
+    ("the effect token", *TENSOR_NAMES),
+    # Only tracing plans this operation, to name a bad argument. The local layer's checks do that.
+    with_records(lambda plan, _token, views, options, _id: plan_local_layer(plan, views, options), own_tensors=1),
+    OPTIONAL_TENSORS,
+    writes=("the effect token", *WRITTEN_TENSORS),
+    results=with_records(lambda plan, _token, views, *_: [allocate_result(plan, views)], own_tensors=1),
 )

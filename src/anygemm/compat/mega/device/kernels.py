@@ -1,4 +1,4 @@
-"""The routing's way into a Mega MoE buffer, in plain Triton."""
+"""The kernel that copies the routing into a Mega MoE buffer."""
 
 import triton
 import triton.language as tl
@@ -21,7 +21,7 @@ def stage_routing(
     SLOTS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """The slots of the rows past `tokens` become dead."""
+    """Copy the ids and the scaled weights. Rows past `tokens` get id -1 and weight 0."""
     wait_for_previous_grid(ARCH)
     for first in range(tl.program_id(0) * SLOTS, slots, tl.num_programs(0) * SLOTS):
         slot = first + tl.arange(0, SLOTS)

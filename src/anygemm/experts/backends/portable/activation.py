@@ -1,4 +1,4 @@
-"""Tiles and arguments for the activation's kernel. It is bound by memory, so Hopper uses it too."""
+"""Tiles and arguments for the activation's kernel."""
 
 from anygemm.core.activations import Activation, kernel_form
 from anygemm.core.integers import align, ceil_div, lowest_bit
@@ -10,15 +10,15 @@ from anygemm.gemm.problem import Groups
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices
 from anygemm.runtime.plan import Plan
 
-TILE = 4096  # Results.
-WIDTHS = (256, 1024)  # The narrowest and the widest tile. A wide one wastes least on an expert of few rows.
+TILE = 4096  # Elements of the result in a tile.
+WIDTHS = (256, 1024)  # The narrowest and the widest tile. A wide one has few rows, so small experts waste less of it.
 WARPS = 4
-SEGMENTS = 256  # That a block looks at together.
+SEGMENTS = 256  # Experts, or blocks of rows, whose tiles a CTA counts at a time.
 REGISTERS = 72
-BLOCKS_PER_SM = 14  # Twice as many as those registers let run at once.
+CTAS_PER_SM = 14  # Twice as many as are resident with that many registers.
 
 
-def activate(
+def plan_activate(
     plan: Plan,
     gate_up: View,
     data: View,
@@ -27,17 +27,16 @@ def activate(
     activation: Activation,
     scheme: Scheme,
 ) -> None:
-    """The views are batches of matrices."""
     (batches, rows, _), columns = data.shape, gate_up.shape[2] // 2
     narrowest, widest = WIDTHS
     tile_columns = min(lowest_bit(align(columns, narrowest)), widest)
-    tile_rows, across = TILE // tile_columns, ceil_div(columns, tile_columns)
-    tiles = batches * ceil_div(rows, tile_rows) * across
+    tile_rows, column_tiles = TILE // tile_columns, ceil_div(columns, tile_columns)
+    tiles = batches * ceil_div(rows, tile_rows) * column_tiles
     if groups is None:
-        layout = Layout(None, None, None, batches, None, rows, None, across)
+        layout = Layout(None, None, None, batches, None, rows, None, column_tiles)
     else:
-        layout = Layout.of(groups, MAX_LENGTH, rows, None, across)
-        tiles = min(tiles, BLOCKS_PER_SM * plan.device.sms)
+        layout = Layout.of(groups, MAX_LENGTH, rows, None, column_tiles)
+        tiles = min(tiles, CTAS_PER_SM * plan.device.sms)
     form, alpha, beta, clamp = kernel_form(activation)
     arguments = {
         "gate_up": Matrices.vectorised(gate_up),

@@ -1,85 +1,89 @@
-"""Tiles and arguments for the kernels of `experts.kernels`. They are bound by memory, so Hopper uses them too."""
+"""Tiles and arguments for the kernels that permute the tokens and sum the experts' results."""
 
 from anygemm.core.integers import ceil_div, log2, next_power_of_two
 from anygemm.core.views import View
-from anygemm.experts.records import Arrivals, Labels, Routes
+from anygemm.experts.backends.portable.records import LabelParams
+from anygemm.experts.records import ROW_SCHEME, Permutation, RecvTokens
 from anygemm.formats.operands import Operand
-from anygemm.formats.scheme import Scheme
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
-SLOTS = 8  # Of one token, whose rows are in flight together.
+SLOTS = 8  # A token's slots whose loads or stores are in flight together.
 
-SPREAD_COLUMNS = 1024
-SPREAD_WARPS = 2
-SPREAD_LABELS = 256
+PERMUTE_COLUMNS = 1024
+PERMUTE_WARPS = 2
+LABEL_ROWS = 256  # Rows in a tile of `row_experts`.
 
 SUM_COLUMNS = 1024
 SUM_WARPS = 2
 SUM_REGISTERS = 96
-SUM_BLOCKS_PER_SM = 60  # With more tiles than this, each block takes several.
+SUM_CTAS_PER_SM = 60  # With more tiles than this, each CTA takes several.
 
-RESIDENT_BLOCKS = 8  # On an SM, of either kernel. They keep memory busy if the host cannot count the tiles.
+RESIDENT_CTAS = 8  # On one SM, for either kernel. They saturate memory when the host cannot count the tiles.
 
 
-def spread(
+def plan_permute(
     plan: Plan,
     x: View | Operand,
-    routes: Routes,
+    permutation: Permutation,
     out: View | Operand,
-    row_experts: View | None,
-    scheme: Scheme,
-    arrivals: Arrivals | None,
+    row_experts: View | None = None,
+    recv: RecvTokens | None = None,
 ) -> None:
-    """`scheme` is for an `x` that is not quantised yet, where `out` is."""
     data, scales = out[:2] if isinstance(out, Operand) else (out, None)
     values, x_scales = x[:2] if isinstance(x, Operand) else (x, None)
-    token_block, block = x.block if isinstance(x, Operand) else scheme.block
-    (tokens, columns), (experts,), rows = values.shape, routes.ends.shape, row_experts.numel if row_experts else 0
-    label_tiles = ceil_div(rows, SPREAD_LABELS)
-    tiles = label_tiles + tokens * ceil_div(columns, SPREAD_COLUMNS)
-    ends, first_step = Pointer(routes.ends, hinted=False), next_power_of_two(experts + 1) // 2
+    token_block, block = x.block if isinstance(x, Operand) else ROW_SCHEME.block
+    tokens, columns = values.shape
+    label_tiles = ceil_div(row_experts.numel, LABEL_ROWS) if row_experts else 0
+    tiles = label_tiles + tokens * ceil_div(columns, PERMUTE_COLUMNS)
     arguments = {
         "x": Matrices.vectorised(values),
         "x_scales": x_scales and Matrices.scattered(x_scales),
         "data": Matrices.vectorised(data),
         "scales": scales and Matrices.scattered(scales),
-        "labels": row_experts and Labels(Pointer(row_experts), rows, ends, experts, routes.alignment, first_step),
-        "arrivals": arrivals,
-        "slot_rows": Pointer(routes.slot_rows, hinted=False),
-        "top_k": routes.slot_rows.shape[1],
+        "labels": row_experts and LabelParams.of(row_experts, permutation),
+        "recv": recv,
+        "slot_rows": Pointer(permutation.slot_rows, hinted=False),
+        "top_k": permutation.slot_rows.shape[1],
         "token_shift": log2(token_block),
-        "floor": scheme.floor,
+        "floor": ROW_SCHEME.floor,
         "label_tiles": label_tiles,
         "tiles": tiles,
         "columns": Hinted(columns, wide=False),
         "scale_columns": scales.shape[1] if scales else 0,
     }
     constants = {
-        "BLOCK": min(block, SPREAD_COLUMNS),
+        "BLOCK": min(block, PERMUTE_COLUMNS),
         "SLOTS": SLOTS,
-        "LABELS": SPREAD_LABELS,
-        "COLUMNS": SPREAD_COLUMNS,
+        "LABEL_ROWS": LABEL_ROWS,
+        "COLUMNS": PERMUTE_COLUMNS,
         "ARCH": plan.device.capability,
     }
     call = KernelCall(
         "anygemm.experts.backends.portable.device.permutation:spread_tokens",
         arguments,
         constants,
-        grid=plan.grid(min(tiles, 2 * RESIDENT_BLOCKS * plan.device.sms) if arrivals else tiles),
-        warps=SPREAD_WARPS,
-        summary=f"copy each token to its rows, {SPREAD_COLUMNS} columns at a time",
+        grid=plan.grid(min(tiles, 2 * RESIDENT_CTAS * plan.device.sms) if recv else tiles),
+        warps=PERMUTE_WARPS,
+        summary=f"copy each token to its rows, {PERMUTE_COLUMNS} columns at a time",
     )
     plan.launch(call)
 
 
-def sum_slots(
-    plan: Plan, y: View, slot_rows: View, weights: View | None, out: View, scale: float, addend: View | None
+def plan_weighted_sum(
+    plan: Plan,
+    y: View,
+    slot_rows: View,
+    weights: View | None,
+    out: View,
+    scale: float = 1.0,
+    addend: View | None = None,
 ) -> None:
     tokens, columns = out.shape
     tiles = tokens * ceil_div(columns, SUM_COLUMNS)
-    slots = SLOTS if weights else min(next_power_of_two(slot_rows.shape[1]), SLOTS)  # Unweighted slots are ranks.
-    span = ceil_div(tiles, SUM_BLOCKS_PER_SM * plan.device.sms)
+    # A sum with no weights is over the ranks of a group, which may be few.
+    slots = SLOTS if weights else min(next_power_of_two(slot_rows.shape[1]), SLOTS)
+    tiles_per_cta = ceil_div(tiles, SUM_CTAS_PER_SM * plan.device.sms)
     arguments = {
         "y": Matrices.vectorised(y),
         "slot_rows": Matrices.by_rows(slot_rows),
@@ -89,7 +93,7 @@ def sum_slots(
         "scale": scale,
         "rows": y.shape[0],
         "top_k": slot_rows.shape[1],
-        "span": span,
+        "tiles_per_cta": tiles_per_cta,
         "tiles": tiles,
         "columns": Hinted(columns, wide=False),
     }
@@ -97,7 +101,7 @@ def sum_slots(
         "anygemm.experts.backends.portable.device.permutation:sum_slots",
         arguments,
         {"SLOTS": slots, "COLUMNS": SUM_COLUMNS, "ARCH": plan.device.capability},
-        grid=plan.grid(ceil_div(tiles, span)),
+        grid=plan.grid(ceil_div(tiles, tiles_per_cta)),
         warps=SUM_WARPS,
         registers=vector_registers(plan, y, columns, SUM_REGISTERS),
         summary=f"{'weight and add' if weights else 'add'} each token's rows, {SUM_COLUMNS} columns at a time",
@@ -106,6 +110,9 @@ def sum_slots(
 
 
 def vector_registers(plan: Plan, source: View, columns: int, count: int) -> int | None:
-    """Left to itself, ptxas saves registers by waiting for each load before the next. `count` suits 16-bit vectors."""
+    """The register limit for a kernel that loads `source`: `count` if those are vector loads of 16-bit values.
+
+    With no limit, ptxas saves registers by waiting for each load before it issues the next.
+    """
     is_vectorised = source.has_aligned_rows and columns % 16 == 0
     return count if is_vectorised and source.dtype.itemsize == 2 and plan.device.kind == "nvidia" else None

@@ -1,14 +1,15 @@
 """Plain Triton kernels that write into the symmetric memory of other ranks.
 
-The batch index of a matrix in that memory is the distance to a rank's copy of it, which `peers` lists.
+A matrix in that memory is addressed as a batch, whose index is a rank's entry in `peers.offsets`.
 """
 
 import triton
 import triton.language as tl
 
 from anygemm.experts.backends.portable.device.permutation import weighted_sum
-from anygemm.experts.device.arrivals import arrival_row, arrived_tokens
-from anygemm.experts.records import Arrivals, Peers
+from anygemm.experts.device.recv import recv_row, recv_token_count
+from anygemm.experts.parallel.launch import Peers
+from anygemm.experts.records import RecvTokens
 from anygemm.formats.backends.portable.device.kernels import quantize_tile
 from anygemm.primitives.dependent_launch import wait_for_previous_grid
 from anygemm.primitives.matrices import address
@@ -21,13 +22,13 @@ def send_tokens(
     x_scales: Matrices,
     ids: Matrices,
     weights: Matrices,
-    inbox_data: Matrices,
-    inbox_scales: Matrices,
-    inbox_ids: Matrices,
-    inbox_weights: Matrices,
-    inbox_counts: Matrices,
+    recv_data: Matrices,
+    recv_scales: Matrices,
+    recv_ids: Matrices,
+    recv_weights: Matrices,
+    recv_counts: Matrices,
     peers: Peers,
-    return_rows: tl.tensor,
+    sum_rows: tl.tensor,
     tokens: tl.tensor,
     top_k: tl.tensor,
     local_experts: tl.tensor,
@@ -40,39 +41,42 @@ def send_tokens(
     COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """A token goes only to the ranks of its experts, and its slots to all. `return_rows` notes where it went."""
+    """The dispatch. A token's data goes only to the ranks of its experts. Its ids go to all, as -1 if not theirs.
+
+    `sum_rows` gets the row in which each rank's partial sum will come back, or -1.
+    """
     wait_for_previous_grid(ARCH)
-    across, slot = tl.cdiv(columns, COLUMNS), tl.arange(0, SLOTS)
-    for tile in range(tl.program_id(0), tokens * across, tl.num_programs(0)):
-        token, part = tile // across, tile % across
-        column = part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        block = part * (COLUMNS // BLOCK) + tl.arange(0, COLUMNS // BLOCK)[None, :]
-        is_copied = slot < tl.where(part == 0, top_k, 0)
-        chosen = tl.load(address(ids, 0, token, slot), slot < top_k, other=-1)
-        factors = tl.load(address(weights, 0, token, slot), is_copied, other=0.0)
+    column_tiles, slot = tl.cdiv(columns, COLUMNS), tl.arange(0, SLOTS)
+    for tile in range(tl.program_id(0), tokens * column_tiles, tl.num_programs(0)):
+        token, column_tile = tile // column_tiles, tile % column_tiles
+        column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        block = column_tile * (COLUMNS // BLOCK) + tl.arange(0, COLUMNS // BLOCK)[None, :]
+        copies_slot = slot < tl.where(column_tile == 0, top_k, 0)
+        token_ids = tl.load(address(ids, 0, token, slot), slot < top_k, other=-1)
+        token_weights = tl.load(address(weights, 0, token, slot), copies_slot, other=0.0)
         values = tl.load(address(x, 0, token, column), column < columns, other=0)
         if x_scales is not None:
             scale = tl.load(address(x_scales, 0, token >> token_shift, block >> block_shift), block * BLOCK < columns)
-        elif inbox_scales is not None:
+        elif recv_scales is not None:
             values, scale = quantize_tile(values.to(tl.float32), floor, 1, BLOCK, False, ARCH)
         row = peers.rank * peers.capacity + token
-        for turn in range(peers.rank, peers.rank + peers.ranks):  # Or all would start with the link to rank 0.
-            rank = turn - tl.where(turn < peers.ranks, 0, peers.ranks)
-            peer = tl.load(peers.distances + rank)
-            is_theirs = (chosen >= rank * local_experts) & (chosen < (rank + 1) * local_experts)
-            local = tl.where(is_theirs, chosen - rank * local_experts, -1).to(tl.int32)
-            is_needed = tl.max(local) >= 0
+        for step in range(peers.rank, peers.rank + peers.ranks):  # Staggered, so that the ranks use different links.
+            rank = step - tl.where(step < peers.ranks, 0, peers.ranks)
+            peer = tl.load(peers.offsets + rank)
+            is_on_rank = (token_ids >= rank * local_experts) & (token_ids < (rank + 1) * local_experts)
+            local_ids = tl.where(is_on_rank, token_ids - rank * local_experts, -1).to(tl.int32)
+            is_needed = tl.max(local_ids) >= 0
             width = tl.where(is_needed, columns, 0)
-            tl.store(address(inbox_data, peer, row, column), values, column < width)
-            if inbox_scales is not None:
-                tl.store(address(inbox_scales, peer, row, block), scale, block * BLOCK < width)
-            tl.store(address(inbox_ids, peer, row, slot), local, is_copied)
-            tl.store(address(inbox_weights, peer, row, slot), factors.to(tl.float32), is_copied & is_theirs)
-            return_row = tl.where(is_needed, rank * peers.capacity + token, -1)
-            tl.store(return_rows + token * peers.ranks + rank, return_row, part == 0)
+            tl.store(address(recv_data, peer, row, column), values, column < width)
+            if recv_scales is not None:
+                tl.store(address(recv_scales, peer, row, block), scale, block * BLOCK < width)
+            tl.store(address(recv_ids, peer, row, slot), local_ids, copies_slot)
+            tl.store(address(recv_weights, peer, row, slot), token_weights.to(tl.float32), copies_slot & is_on_rank)
+            sum_row = tl.where(is_needed, rank * peers.capacity + token, -1)
+            tl.store(sum_rows + token * peers.ranks + rank, sum_row, column_tile == 0)
     if tl.program_id(0) == 0:
         for other in range(peers.ranks):
-            tl.store(address(inbox_counts, tl.load(peers.distances + other), 0, peers.rank), tokens)
+            tl.store(address(recv_counts, tl.load(peers.offsets + other), 0, peers.rank), tokens)
 
 
 @triton.jit
@@ -80,8 +84,8 @@ def return_sums(
     y: Matrices,
     slot_rows: Matrices,
     weights: Matrices,
-    returns: Matrices,
-    arrivals: Arrivals,
+    partial_sums: Matrices,
+    recv: RecvTokens,
     peers: Peers,
     rows: tl.tensor,
     top_k: tl.tensor,
@@ -90,17 +94,19 @@ def return_sums(
     COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Sum each arrived token's rows into its owner's memory. Blocks share the live tiles evenly."""
+    """The combine: write each received token's weighted sum to its source rank. CTAs share the live tiles evenly."""
     wait_for_previous_grid(ARCH)
-    across = tl.cdiv(columns, COLUMNS)
-    tiles = arrived_tokens(arrivals) * across
-    span = tl.cdiv(tiles, tl.num_programs(0))
-    start = tl.program_id(0) * span
-    for tile in range(start, tl.minimum(start + span, tiles)):
-        token, column = tile // across, tile % across * COLUMNS + tl.arange(0, COLUMNS)
-        row = arrival_row(arrivals, token)
-        owner = row // peers.capacity
-        peer = tl.load(peers.distances + owner)
-        total, live = weighted_sum(y, slot_rows, weights, token, row, column, rows, top_k, columns, SLOTS, COLUMNS)
-        place = address(returns, peer, row + (peers.rank - owner) * peers.capacity, column)
-        tl.store(place, total, column < tl.where(live > 0, columns, 0))
+    column_tiles = tl.cdiv(columns, COLUMNS)
+    tiles = recv_token_count(recv) * column_tiles
+    tiles_per_cta = tl.cdiv(tiles, tl.num_programs(0))
+    start = tl.program_id(0) * tiles_per_cta
+    for tile in range(start, tl.minimum(start + tiles_per_cta, tiles)):
+        token, column = tile // column_tiles, tile % column_tiles * COLUMNS + tl.arange(0, COLUMNS)
+        row = recv_row(recv, token)
+        source_rank = row // peers.capacity
+        peer = tl.load(peers.offsets + source_rank)
+        total, live_slots = weighted_sum(
+            y, slot_rows, weights, token, row, column, rows, top_k, columns, SLOTS, COLUMNS
+        )
+        destination = address(partial_sums, peer, row + (peers.rank - source_rank) * peers.capacity, column)
+        tl.store(destination, total, column < tl.where(live_slots > 0, columns, 0))

@@ -33,13 +33,16 @@ def activate_rows(
     COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Blocks take the live tiles in turn, so dead rows cost no block. With no KIND, every matrix is wholly live."""
+    """A persistent kernel over the live tiles, so dead rows cost nothing. With no KIND of layout, all rows are live.
+
+    A segment is one expert's rows, or one aligned block of them. A prefix sum of tile counts finds a tile's own.
+    """
     wait_for_previous_grid(ARCH)
     index = tl.program_id(0)
     for start in range(0, 1 if KIND is None else layout.segments, SEGMENTS):
         if KIND is None:
-            each = tl.cdiv(layout.rows, ROWS) * layout.across
-            tiles = layout.segments * each
+            tiles_per_matrix = tl.cdiv(layout.rows, ROWS) * layout.across
+            tiles = layout.segments * tiles_per_matrix
         else:
             _, firsts, ends, reaches = read_segment(layout, start + tl.arange(0, SEGMENTS), KIND)
             ends = live_ends(layout, firsts, reaches) if KIND == "row_experts" else tl.minimum(ends, reaches)
@@ -47,30 +50,30 @@ def activate_rows(
             tiles = tl.max(tile_ends)
         while index < tiles:
             if KIND is None:
-                batch, within, first, end = index // each, index % each, 0, layout.rows
+                batch, within, first, end = index // tiles_per_matrix, index % tiles_per_matrix, 0, layout.rows
             else:
                 is_before = tile_ends <= index
-                owner = tl.sum(is_before.to(tl.int32))
+                segment = tl.sum(is_before.to(tl.int32))
                 if KIND == "row_experts":
-                    batch, first = 0, (start + owner) * layout.alignment
-                    end = tl.sum(tl.where(tl.arange(0, SEGMENTS) == owner, ends, 0))
+                    batch, first = 0, (start + segment) * layout.alignment
+                    end = tl.sum(tl.where(tl.arange(0, SEGMENTS) == segment, ends, 0))
                 else:
-                    batch, first, end, _reach = read_segment(layout, start + owner, KIND)
+                    batch, first, end, _reach = read_segment(layout, start + segment, KIND)
                 within = index - tl.max(tl.where(is_before, tile_ends, 0))
             row = first + within // layout.across * ROWS + tl.arange(0, ROWS)[:, None]
             is_live = row < end
-            part = within % layout.across
-            column = part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-            gates, inside = address(gate_up, batch, row, column), is_live & (column < columns)
-            gate = tl.load(gates, inside, other=0.0)
-            up = tl.load(gates + tl.cast(columns, tl.int64) * gate_up.column_stride, inside, other=0.0)
+            column_tile = within % layout.across
+            column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+            gates, mask = address(gate_up, batch, row, column), is_live & (column < columns)
+            gate = tl.load(gates, mask, other=0.0)
+            up = tl.load(gates + tl.cast(columns, tl.int64) * gate_up.column_stride, mask, other=0.0)
             values = gated(gate.to(tl.float32), up.to(tl.float32), alpha, beta, clamp, FORM)
             if scales is not None:
                 values, scale = quantize_tile(values, floor, 1, BLOCK, POWER_OF_TWO, ARCH)
-            # A gate of zero gives zero in every form, which fills the padding.
+            # A gate of zero gives zero in every form, which fills the padded columns.
             tl.store(address(data, batch, row, column), values, is_live & (column < padded_columns))
             if scales is not None:
-                block = part * (COLUMNS // BLOCK) + tl.arange(0, COLUMNS // BLOCK)[None, :]
+                block = column_tile * (COLUMNS // BLOCK) + tl.arange(0, COLUMNS // BLOCK)[None, :]
                 tl.store(address(scales, batch, row, block), scale, is_live & (block * BLOCK < columns))
             index += tl.num_programs(0)
         index -= tiles

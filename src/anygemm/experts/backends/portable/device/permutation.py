@@ -1,10 +1,11 @@
-"""Plain Triton kernels that pass once over the rows around the experts' GEMMs."""
+"""The kernels that permute the tokens before the experts' GEMMs, and sum the results after them."""
 
 import triton
 import triton.language as tl
 
-from anygemm.experts.device.arrivals import arrival_row, arrived_tokens
-from anygemm.experts.records import Arrivals, Labels
+from anygemm.experts.backends.portable.records import LabelParams
+from anygemm.experts.device.recv import recv_row, recv_token_count
+from anygemm.experts.records import RecvTokens
 from anygemm.formats.backends.portable.device.kernels import quantize_tile
 from anygemm.primitives.dependent_launch import wait_for_previous_grid
 from anygemm.primitives.matrices import address
@@ -17,8 +18,8 @@ def spread_tokens(
     x_scales: Matrices,
     data: Matrices,
     scales: Matrices,
-    labels: Labels,
-    arrivals: Arrivals,
+    labels: LabelParams,
+    recv: RecvTokens,
     slot_rows: tl.tensor,
     top_k: tl.tensor,
     token_shift: tl.tensor,
@@ -29,27 +30,30 @@ def spread_tokens(
     scale_columns: tl.tensor,
     BLOCK: tl.constexpr,
     SLOTS: tl.constexpr,
-    LABELS: tl.constexpr,
+    LABEL_ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Copy each token to its rows, quantised if only those have scales. The first tiles label the rows instead."""
+    """Copy each token to the rows of its slots, and quantise it if there are `scales` but no `x_scales`.
+
+    A tile is COLUMNS of one token. The first `label_tiles` write each row's expert instead, which saves a launch.
+    """
     wait_for_previous_grid(ARCH)
-    across = tl.cdiv(columns, COLUMNS)
-    if arrivals is not None:
-        tiles = label_tiles + arrived_tokens(arrivals) * across
+    column_tiles = tl.cdiv(columns, COLUMNS)
+    if recv is not None:
+        tiles = label_tiles + recv_token_count(recv) * column_tiles
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         if tile < label_tiles:
             if labels is not None:
-                _label_rows(labels, tile * LABELS + tl.arange(0, LABELS))
+                _label_rows(labels, tile * LABEL_ROWS + tl.arange(0, LABEL_ROWS))
         else:
-            token, part = (tile - label_tiles) // across, (tile - label_tiles) % across
-            column = part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-            block = part * (COLUMNS // BLOCK) + tl.arange(0, COLUMNS // BLOCK)[None, :]
-            own_rows, slot = slot_rows + token * top_k, tl.arange(0, SLOTS)[:, None]
-            rows = tl.load(own_rows + slot, slot < top_k, other=-1)
-            if arrivals is not None:
-                token = arrival_row(arrivals, token)
+            token, column_tile = (tile - label_tiles) // column_tiles, (tile - label_tiles) % column_tiles
+            column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+            block = column_tile * (COLUMNS // BLOCK) + tl.arange(0, COLUMNS // BLOCK)[None, :]
+            token_rows, slot = slot_rows + token * top_k, tl.arange(0, SLOTS)[:, None]
+            rows = tl.load(token_rows + slot, slot < top_k, other=-1)
+            if recv is not None:
+                token = recv_row(recv, token)
             values = tl.load(address(x, 0, token, column), column < columns, other=0)
             if scales is None:
                 codes = values
@@ -58,11 +62,11 @@ def spread_tokens(
             else:
                 codes = values
                 scale = tl.load(address(x_scales, 0, token >> token_shift, block), block < scale_columns)
-            for following in range(SLOTS, top_k + SLOTS, SLOTS):
+            for next_slot in range(SLOTS, top_k + SLOTS, SLOTS):
                 tl.store(address(data, 0, rows, column), codes, (rows >= 0) & (column < columns))
                 if scales is not None:
                     tl.store(address(scales, 0, rows, block), scale, (rows >= 0) & (block < scale_columns))
-                rows = tl.load(own_rows + following + slot, following + slot < top_k, other=-1)
+                rows = tl.load(token_rows + next_slot + slot, next_slot + slot < top_k, other=-1)
 
 
 @triton.jit
@@ -75,19 +79,19 @@ def sum_slots(
     scale: tl.tensor,
     rows: tl.tensor,
     top_k: tl.tensor,
-    span: tl.tensor,
+    tiles_per_cta: tl.tensor,
     tiles: tl.tensor,
     columns: tl.tensor,
     SLOTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """A tile is a run of one token's columns. A block takes `span` tiles in a row, and finds their slots in cache."""
+    """A tile is COLUMNS of one token. A CTA takes consecutive tiles, so that the token's slots stay in cache."""
     wait_for_previous_grid(ARCH)
-    across = tl.cdiv(columns, COLUMNS)
-    for start in range(tl.program_id(0) * span, tiles, tl.num_programs(0) * span):
-        for tile in range(start, tl.minimum(start + span, tiles)):
-            token, column = tile // across, tile % across * COLUMNS + tl.arange(0, COLUMNS)
+    column_tiles = tl.cdiv(columns, COLUMNS)
+    for start in range(tl.program_id(0) * tiles_per_cta, tiles, tl.num_programs(0) * tiles_per_cta):
+        for tile in range(start, tl.minimum(start + tiles_per_cta, tiles)):
+            token, column = tile // column_tiles, tile % column_tiles * COLUMNS + tl.arange(0, COLUMNS)
             total, _ = weighted_sum(y, slot_rows, weights, token, token, column, rows, top_k, columns, SLOTS, COLUMNS)
             total *= scale
             if addend is not None:
@@ -109,32 +113,32 @@ def weighted_sum(
     SLOTS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A token's sum in slot order, and its live slots. With no `weights`, each slot counts once."""
-    total, live = tl.zeros((COLUMNS,), tl.float32), tl.zeros((), tl.int32)
+    """A token's sum in slot order, and the number of its live slots. With no `weights`, each is 1."""
+    total, live_slots = tl.zeros((COLUMNS,), tl.float32), tl.zeros((), tl.int32)
     for first in range(0, top_k, SLOTS):
-        own_rows = address(slot_rows, 0, token, first)
+        token_rows = address(slot_rows, 0, token, first)
         if weights is not None:
-            own_weights = address(weights, 0, weights_row, first)
-        found, terms, factors = (), (), ()
+            token_weights = address(weights, 0, weights_row, first)
+        found_rows, terms, factors = (), (), ()
         for slot in tl.static_range(SLOTS):
-            found += (tl.load(own_rows + slot * slot_rows.column_stride, slot < top_k - first, other=-1),)
-        for slot in tl.static_range(SLOTS):  # All of these loads start before the first is added.
-            row = tl.cast(found[slot], tl.uint32)  # A negative row becomes too large.
+            found_rows += (tl.load(token_rows + slot * slot_rows.column_stride, slot < top_k - first, other=-1),)
+        for slot in tl.static_range(SLOTS):  # Issue all loads before the first addition.
+            row = tl.cast(found_rows[slot], tl.uint32)  # Unsigned, so one comparison rejects negative rows too.
             is_live = row < tl.cast(rows, tl.uint32)
-            live += is_live.to(tl.int32)
+            live_slots += is_live.to(tl.int32)
             terms += (tl.load(address(y, 0, row, column), column < tl.where(is_live, columns, 0), other=0.0),)
             if weights is not None:
-                factors += (tl.load(own_weights + slot * weights.column_stride, is_live, other=0.0),)
+                factors += (tl.load(token_weights + slot * weights.column_stride, is_live, other=0.0),)
         for slot in tl.static_range(SLOTS):
             if weights is None:
                 total += terms[slot].to(tl.float32)
             else:
                 total += terms[slot].to(tl.float32) * factors[slot].to(tl.float32)
-    return total, live
+    return total, live_slots
 
 
 @triton.jit
-def _label_rows(labels: Labels, row: tl.tensor) -> None:
+def _label_rows(labels: LabelParams, row: tl.tensor) -> None:
     """A binary search counts the experts that end at or before each row. The next one owns it, or it is padding."""
     expert, previous_end = tl.zeros_like(row), tl.zeros_like(row)
     step = tl.cast(labels.first_step, tl.int32)

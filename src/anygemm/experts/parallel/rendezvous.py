@@ -11,13 +11,14 @@ import torch
 import torch.distributed as dist
 
 from anygemm.core import settings
+from anygemm.core.backends import BACKENDS
 from anygemm.core.checks import check_count, check_lengths, is_number
 from anygemm.core.errors import ArgumentError, SlowPathError, bad_argument
 from anygemm.experts.parallel.all_to_all import AllToAll
-from anygemm.experts.parallel.launch import Memory
+from anygemm.experts.parallel.config import GroupConfig
+from anygemm.experts.parallel.launch import SymmetricBuffers
 from anygemm.experts.parallel.symmetric import SymmetricMemory
 from anygemm.experts.parallel.transport import Transport
-from anygemm.experts.parallel.wire import Wire
 from anygemm.experts.routing import check_expert_count
 from anygemm.runtime.operation import warn_once
 
@@ -40,8 +41,8 @@ def choose_device(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cpu") if chosen.type == "cpu" else chosen
 
 
-def agree(process_group: dist.ProcessGroup, device: torch.device, given: dict[str, Any]) -> Wire:
-    """Compare first and check after, so that every rank gets the same error."""
+def agree_on_config(process_group: dist.ProcessGroup, device: torch.device, given: dict[str, Any]) -> GroupConfig:
+    """Compare the ranks' arguments before checking them, so that every rank gets the same error."""
     texts = {name: str(value) if is_number(value) else repr(value) for name, value in given.items()}
     texts["the device's type"] = device.type
     everyone = _gather(process_group, device, texts)
@@ -55,21 +56,23 @@ def agree(process_group: dist.ProcessGroup, device: torch.device, given: dict[st
     experts, top_k, hidden, capacity = (
         check_count(NAME, name, given[name], least=1) for name in ("num_experts", "top_k", "hidden", "capacity")
     )
-    wire = Wire(len(everyone), experts, top_k, hidden, capacity, given["the use of BF16"])
-    if experts % wire.ranks:
-        raise bad_argument(NAME, "num_experts", f"be a multiple of the {wire.ranks} ranks", experts)
-    check_expert_count(NAME, wire.local_experts)
-    check_lengths(NAME, "the slots of all ranks", (wire.ranks * capacity * top_k, hidden))
-    return wire
+    config = GroupConfig(len(everyone), experts, top_k, hidden, capacity, given["the use of BF16"])
+    if experts % config.ranks:
+        raise bad_argument(NAME, "num_experts", f"be a multiple of the {config.ranks} ranks", experts)
+    check_expert_count(NAME, config.local_experts)
+    check_lengths(NAME, "the slots of all ranks", (config.ranks * capacity * top_k, hidden))
+    return config
 
 
-def connect(process_group: dist.ProcessGroup, device: torch.device, wire: Wire, wanted: str) -> tuple[str, Transport]:
+def connect(
+    process_group: dist.ProcessGroup, device: torch.device, config: GroupConfig, wanted: str
+) -> tuple[str, Transport]:
     if wanted != "all_to_all":
         facts = socket.gethostname(), device.index, settings.current().backend
         hosts, indices, backends = zip(*_gather(process_group, device, facts), strict=True)
-        obstacle = _out_of_reach(device, hosts, backends)
+        obstacle = _needs_all_to_all(device, hosts, backends)
         if obstacle is None:
-            transport = _symmetric_memory(process_group, device, wire, indices)
+            transport = _symmetric_memory(process_group, device, config, indices)
             if not isinstance(transport, str):
                 return "symmetric_memory", transport
             obstacle = transport
@@ -77,23 +80,23 @@ def connect(process_group: dist.ProcessGroup, device: torch.device, wire: Wire, 
                 _report_fallback(obstacle)
         if wanted != "auto":
             raise ArgumentError(f"{NAME}: symmetric memory cannot serve this group, as {obstacle}")
-    return "all_to_all", AllToAll(wire, process_group.rank(), process_group, device)
+    return "all_to_all", AllToAll(config, process_group.rank(), process_group, device)
 
 
 def _symmetric_memory(
-    process_group: dist.ProcessGroup, device: torch.device, wire: Wire, indices: tuple[int, ...]
+    process_group: dist.ProcessGroup, device: torch.device, config: GroupConfig, indices: tuple[int, ...]
 ) -> SymmetricMemory | str:
-    """Or, on every rank, why one of them cannot have it."""
+    """The transport, or on every rank the reason why one of them cannot have it."""
 
     def on_all_ranks(outcome: _Outcome | str) -> _Outcome | str:
         faults = _gather(process_group, device, outcome if isinstance(outcome, str) else None)
         return next(filter(None, faults), outcome)
 
-    memory = on_all_ranks(_no_peer_access(device, indices) or _allocate(Memory.cut(0, wire).size, device))
+    memory = on_all_ranks(_no_peer_access(device, indices) or _allocate(SymmetricBuffers.of(0, config).size, device))
     if isinstance(memory, str):
         return memory
-    shared = on_all_ranks(_share(memory, process_group))
-    return shared if isinstance(shared, str) else SymmetricMemory(wire, process_group.rank(), memory, *shared)
+    mapped = on_all_ranks(_map_peers(memory, process_group))
+    return mapped if isinstance(mapped, str) else SymmetricMemory(config, process_group.rank(), memory, *mapped)
 
 
 def _gather(process_group: dist.ProcessGroup, device: torch.device, value: Any) -> list[Any]:
@@ -107,15 +110,16 @@ def _selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def _out_of_reach(device: torch.device, hosts: tuple[str, ...], backends: tuple[str | None, ...]) -> str | None:
-    """Where all-to-all is the expected transport."""
+def _needs_all_to_all(device: torch.device, hosts: tuple[str, ...], backends: tuple[str | None, ...]) -> str | None:
+    """Why all-to-all is the normal transport for these ranks, if it is. That is no fallback, and gets no warning."""
     if device.type != "cuda":
         return f"the ranks are on the {device.type.upper()}"
     if torch.version.hip:
         return "its kernels need NVIDIA GPUs"
     if len(set(hosts)) > 1:
         return "the ranks are on several machines"
-    return "the reference back end is forced" if "reference" in backends else None
+    without_kernels = [name for name in backends if name and not BACKENDS[name].has_kernels]
+    return f"the {without_kernels[0]} back end is forced" if without_kernels else None
 
 
 def _no_peer_access(device: torch.device, indices: tuple[int, ...]) -> str | None:
@@ -128,7 +132,7 @@ def _no_peer_access(device: torch.device, indices: tuple[int, ...]) -> str | Non
 
 
 def _allocate(size: int, device: torch.device) -> torch.Tensor | str:
-    """Or say why not. A rank that raised here would leave the others waiting."""
+    """The memory, or why there is none. A rank that raised here would leave the others waiting."""
     from torch._C._distributed_c10d import _SymmetricMemory
     from torch.distributed._symmetric_memory import get_backend
 
@@ -138,12 +142,15 @@ def _allocate(size: int, device: torch.device) -> torch.Tensor | str:
         memory = _SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device)
     except RuntimeError as error:
         return f"{size} bytes of it could not be allocated ({_first_line(error)})"
-    torch.cuda.synchronize(device)  # Torch has cleared it before another rank can write to it.
+    torch.cuda.synchronize(device)  # Let torch finish clearing it before another rank can write to it.
     return memory
 
 
-def _share(memory: torch.Tensor, process_group: dist.ProcessGroup) -> tuple[list[int], Any] | str:
-    """Each rank's address, and the barrier. Containers that share a host's name may be unable to swap handles."""
+def _map_peers(memory: torch.Tensor, process_group: dist.ProcessGroup) -> tuple[list[int], Any] | str:
+    """Each rank's address and the barrier, or why not: containers that share a host's name may fail to swap handles.
+
+    In torch 2.11 this times out unless all ranks have set up symmetric memory equally often before.
+    """
     import torch.distributed._symmetric_memory as symmetric_memory
 
     try:
@@ -160,7 +167,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _timeout(process_group: dist.ProcessGroup, device: torch.device) -> timedelta:
-    """Torch has no public way to read it."""
+    """The process group's timeout, which torch has no public way to read."""
     try:
         backend: Any = process_group._get_backend(device)
         timeout: timedelta = backend.options._timeout

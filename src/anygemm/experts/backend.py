@@ -1,0 +1,65 @@
+"""What a back end provides for the steps around the experts' GEMMs."""
+
+from typing import Protocol
+
+from anygemm.core.activations import Activation
+from anygemm.core.views import View
+from anygemm.experts.records import Permutation, RecvTokens, Routing
+from anygemm.formats.operands import Operand
+from anygemm.formats.scheme import Scheme
+from anygemm.gemm.problem import Groups
+from anygemm.runtime.plan import Plan, Refusal
+
+
+class ExpertsBackend(Protocol):
+    """All arguments have been checked."""
+
+    def symmetric_memory_refusal(self) -> Refusal | None:
+        """Why its steps cannot read a receive buffer in place, by the counts of a `RecvTokens`, if they cannot."""
+
+    def plan_sort(self, plan: Plan, routing: Routing, permutation: Permutation) -> None:
+        """Sort the slots by expert, stably, and fill in `permutation`. There is at least one slot and one expert."""
+
+    def plan_permute(
+        self,
+        plan: Plan,
+        x: View | Operand,
+        permutation: Permutation,
+        out: View | Operand,
+        row_experts: View | None = None,
+        recv: RecvTokens | None = None,
+    ) -> None:
+        """Copy each token to the rows of its slots, quantised by `ROW_SCHEME` if only `out` has scales.
+
+        `row_experts` gets each row's expert, or -1.
+        """
+
+    def plan_activate(
+        self,
+        plan: Plan,
+        gate_up: View,
+        data: View,
+        scales: View | None,
+        groups: Groups | None,
+        activation: Activation,
+        scheme: Scheme,
+    ) -> None:
+        """Activate the live rows of non-empty batches of matrices. Columns of `data` past the result's get zeros.
+
+        With no `scales`, the result is only rounded to the float type of `data`.
+        """
+
+    def plan_weighted_sum(
+        self,
+        plan: Plan,
+        y: View,
+        slot_rows: View,
+        weights: View | None,
+        out: View,
+        scale: float = 1.0,
+        addend: View | None = None,
+    ) -> None:
+        """`out[t] = scale * sum(weights[t, k] * y[slot_rows[t, k]]) + addend[t]`, in FP32 and in the order of k.
+
+        The views are matrices, and only `y` may be empty. With no `weights`, each is 1.
+        """

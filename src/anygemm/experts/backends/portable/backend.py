@@ -1,0 +1,13 @@
+"""The portable back end's steps. It refuses nothing."""
+
+from anygemm.experts.backends.portable import activation, permutation, routing
+
+
+class Portable:
+    plan_sort = staticmethod(routing.plan_sort)
+    plan_permute = staticmethod(permutation.plan_permute)
+    plan_activate = staticmethod(activation.plan_activate)
+    plan_weighted_sum = staticmethod(permutation.plan_weighted_sum)
+
+    def symmetric_memory_refusal(self) -> None:
+        return None

@@ -1,0 +1,84 @@
+"""The steps that one chunk of tokens goes through: the sort, the first GEMM, the activation and the second GEMM."""
+
+from anygemm.core.views import ALIGNMENT, View
+from anygemm.experts.arguments import LayerOptions
+from anygemm.experts.backend import ExpertsBackend
+from anygemm.experts.records import ROW_SCHEME, Routing
+from anygemm.experts.weights import PreparedExperts
+from anygemm.experts.workspace import ChunkBuffers
+from anygemm.formats.functions import quantize_into
+from anygemm.formats.operands import Operand
+from anygemm.gemm.grouped import plan_grouped
+from anygemm.gemm.problem import Factor, Gating, Groups, RowOrder, Unscaled
+from anygemm.runtime.plan import Plan
+
+
+def plan_chunk(
+    plan: Plan,
+    backend: ExpertsBackend,
+    experts: PreparedExperts,
+    options: LayerOptions,
+    x: View | Factor,
+    routing: Routing,
+    buffers: ChunkBuffers,
+) -> None:
+    """Leave each live slot's result in its row of `buffers.y`.
+
+    A `View` is the chunk's own tokens, which are yet to be quantised. A `Factor` holds the tokens of all chunks.
+    """
+    (gemm, w13, w2), permutation, activated = experts, buffers.permutation, buffers.activated
+    backend.plan_sort(plan, routing, permutation)
+    groups = Groups("ends", permutation.ends, permutation.alignment, routing.expected_rows, routing.has_remote_tokens)
+    x, row_tokens = _plan_gemm_input(plan, backend, x, routing, buffers, gemm.gathers(w13, groups))
+
+    names, order = ("x", "w13"), RowOrder(*options.w13_order)
+    scales = activated.scales if isinstance(activated, Operand) else None
+    if isinstance(x, Operand) and scales and gemm.fuses_gating(plan, x.block[-1], w13, groups):
+        epilogue = Gating(options.activation, scales)
+        plan_grouped(plan, names, x, w13, activated.data, groups, row_tokens, epilogue, order=order, backend=gemm)
+    else:
+        plan_grouped(plan, names, x, w13, buffers.gate_up, groups, row_tokens, order=order, backend=gemm)
+        activated = _widened(activated, w2.shape[2])
+        gate_up, data = (plan.flatten("gate_up", view, 2) for view in (buffers.gate_up, activated.data))
+        scales = scales and plan.flatten("gate_up", scales, 2)
+        backend.plan_activate(plan, gate_up, data, scales, groups, options.activation, ROW_SCHEME)
+
+    names, order = ("the activation", "w2"), RowOrder(*options.w2_order)
+    plan_grouped(plan, names, activated, w2, buffers.y, groups, order=order, backend=gemm)
+
+
+def _plan_gemm_input(
+    plan: Plan, backend: ExpertsBackend, x: View | Factor, routing: Routing, buffers: ChunkBuffers, gathers: bool
+) -> tuple[Factor, View | None]:
+    """The first GEMM's A operand: permuted rows and None, or unsorted tokens and the index by which it gathers them.
+
+    Quantised tokens that miss the permuted buffer's scale blocks or alignment are gathered, even if that is slower.
+    """
+    permutation, permuted = buffers.permutation, buffers.permuted_x
+    chunk = permutation.first_token, routing.topk_ids.shape[0]
+    if isinstance(permuted, Unscaled):
+        if not gathers:
+            assert isinstance(x, Unscaled)
+            backend.plan_permute(plan, x.data.rows(*chunk), permutation, permuted.data, recv=routing.recv)
+            return permuted, None
+    elif not gathers and permuted.shape[1] % ALIGNMENT == 0:
+        if isinstance(x, View):
+            backend.plan_permute(plan, x, permutation, permuted)
+            return permuted, None
+        if isinstance(x, Operand) and x.block == permuted.block:
+            tokens = Operand.of(x.data.rows(*chunk), x.scales.rows(*chunk), x.block)
+            backend.plan_permute(plan, tokens, permutation, permuted, recv=routing.recv)
+            return permuted, None
+    if isinstance(x, View):
+        assert isinstance(buffers.quantized_x, Operand)
+        quantize_into(plan, x, buffers.quantized_x, ROW_SCHEME)
+        x = buffers.quantized_x
+    return x, permutation.row_tokens
+
+
+def _widened(activated: Factor, padded_k: int) -> Factor:
+    """Extend the rows to w2's padded K if their pitch has room. The activation then writes the zeros, saving a copy."""
+    data = activated.data
+    if not data.shape[1] < padded_k <= data.strides[0]:
+        return activated
+    return activated._replace(data=data._replace(shape=(data.shape[0], padded_k)))

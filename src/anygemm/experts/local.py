@@ -1,0 +1,100 @@
+"""The MoE layer on one device: its checks, and its loop over chunks of tokens."""
+
+import torch
+
+from anygemm.core.checks import check_output
+from anygemm.core.views import View
+from anygemm.experts.activation import check_activation
+from anygemm.experts.arguments import (
+    OPTIONAL_TENSORS,
+    TENSOR_NAMES,
+    WRITTEN_TENSORS,
+    LayerOptions,
+    LayerTensors,
+    with_records,
+)
+from anygemm.experts.backends import BACKENDS
+from anygemm.experts.chunk import plan_chunk
+from anygemm.experts.records import ROW_SCHEME
+from anygemm.experts.routing import check_topk_weights, describe_routing
+from anygemm.experts.weights import Experts, describe_experts, prepare_experts, prepare_tokens
+from anygemm.experts.workspace import check_workspace, partition_workspace, plan_workspace
+from anygemm.formats.functions import describe_tokens
+from anygemm.formats.operands import value_shape
+from anygemm.gemm.problem import Unscaled
+from anygemm.runtime.operation import Operation
+from anygemm.runtime.plan import Plan
+
+
+def describe_layer(operation: str, views: LayerTensors, options: LayerOptions) -> Experts:
+    """Check all arguments but the tokens' format and the routing."""
+    experts = describe_experts(operation, views, options.allows_bf16)
+    check_activation(operation, options.activation)
+    if views.workspace is not None:
+        check_workspace(operation, views.workspace)
+    for argument, view in (("addend", views.addend), ("out", views.out)):
+        if view is not None:
+            check_output(operation, argument, view, value_shape(views.x))
+    if views.statistics is not None:
+        check_output(operation, "statistics", views.statistics, views.w13.shape[:1], (torch.int32,))
+    return experts
+
+
+def allocate_result(plan: Plan, views: LayerTensors) -> View:
+    return plan.allocate(value_shape(views.x), views.x.dtype if views.x_scales is None else torch.bfloat16)
+
+
+def plan_local_layer(plan: Plan, views: LayerTensors, options: LayerOptions) -> tuple[View, ...]:
+    name, backend = plan.operation, plan.choose(BACKENDS)
+    pair = describe_tokens(name, views.x, views.x_scales)
+    experts = describe_layer(name, views, options)
+    routing = describe_routing(plan, views.x, views.topk_ids, views.expert_map, views.w13.shape[0])
+    check_topk_weights(name, views.topk_weights, "topk_ids", views.topk_ids)
+    result = views.out or allocate_result(plan, views)
+    results = (result,) if views.out is None else ()
+    if not (views.topk_ids.numel and views.w13.numel):
+        if result.numel and views.addend:
+            plan.copy("copy the addend", result, views.addend)
+        elif result.numel:
+            plan.compute("write the sum of no experts", torch.Tensor.zero_, result)
+        return results
+
+    tokens, top_k = routing.topk_ids.shape
+    sizes = experts.sizes(top_k)
+    workspace, chunk_size = plan_workspace(plan, tokens, sizes, views.workspace)
+    ready_x = Unscaled(views.x) if experts.is_bf16 else pair  # None if each chunk has to quantise its tokens.
+    prepared = prepare_experts(plan, experts, (ready_x or ROW_SCHEME).format)
+    x = prepare_tokens(plan, ready_x, prepared) if ready_x else plan.flatten("x", views.x)
+    weights = plan.flatten("topk_weights", views.topk_weights)
+    addend = views.addend and plan.flatten("addend", views.addend)
+    with plan.as_matrix(result) as out:
+        for first in range(0, tokens, chunk_size):
+            count = min(chunk_size, tokens - first)
+            # A pair's scale blocks may span chunks, so it stays whole and the chunk's indices start at `first`.
+            chunk_x, first_token = (x.rows(first, count), 0) if isinstance(x, View) else (x, first)
+            buffers = partition_workspace(workspace.slot, count, sizes, first_token)
+            chunk_routing = routing._replace(
+                topk_ids=routing.topk_ids.rows(first, count),
+                expected_tokens=options.expected_tokens,
+                statistics=views.statistics,
+            )
+            plan_chunk(plan, backend, prepared, options, chunk_x, chunk_routing, buffers)
+            backend.plan_weighted_sum(
+                plan,
+                buffers.y,
+                buffers.permutation.slot_rows,
+                weights.rows(first, count),
+                out.rows(first, count),
+                addend=addend and addend.rows(first, count),
+            )
+    return results
+
+
+local_layer = Operation(
+    "moe",
+    TENSOR_NAMES,
+    with_records(plan_local_layer),
+    OPTIONAL_TENSORS,
+    writes=WRITTEN_TENSORS,
+    results=with_records(lambda plan, views, _options: [allocate_result(plan, views)]),
+)
