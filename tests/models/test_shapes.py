@@ -5,7 +5,7 @@ import torch
 
 import anygemm
 import configs
-from anygemm.formats.records import WHOLE_AXIS
+from anygemm.formats.records import MXFP4, WHOLE_AXIS
 from anygemm.models.config import MAX_BYTES
 from anygemm.models.families import describe_model
 from anygemm.models.layers import Linear, unsupported_format
@@ -183,7 +183,7 @@ def test_blocks_follow_the_checkpoint(tmp_path, quantization, block):
 def test_only_the_experts_are_mxfp4(tmp_path, config):
     layers = by_name(describe(tmp_path, config, 8))
     assert layers["q_b"].weight.storage.format.element == torch.float8_e4m3fn
-    assert layers["experts"].w13.storage == layers["experts"].w2.storage == ("MXFP4", (1, 32), True, True)
+    assert layers["experts"].w13.storage == layers["experts"].w2.storage == ("MXFP4", MXFP4)
 
 
 @pytest.mark.parametrize(

@@ -88,4 +88,4 @@ def test_an_old_assembler_gets_strides_in_its_own_units(version, is_divided):
     ptx = ENTRY.replace("8.7", version)
     replace = "@chosen tensormap.replace.tile.global_stride.shared::cta.b1024.b64 [%r1], 0,"
     divided = ptx.replace(f"{replace} %rd1;", f"{{ .reg .b64 units; shr.u64 units, %rd1, 4; {replace} units; }}")
-    assert releases._mend_strides(ptx) == (divided if is_divided else ptx)
+    assert releases._fix_tensor_map_strides(ptx) == (divided if is_divided else ptx)

@@ -71,16 +71,16 @@ def follow_deterministic_mode(variables: Iterable[str], module_flags: Iterable[t
 
 
 def fingerprint() -> tuple[Any, ...]:
-    """A cheap value that changes whenever `current()` does. Every call takes one, and most variables are unset."""
+    """Changes whenever `current()` does. Each call hashes one, so it lists only variables that are set."""
     is_demanded = _is_torch_deterministic()
     for module, flag in _module_flags:
         if module in _modules and getattr(_modules.get(module), flag, False):
             is_demanded = True
-    found: tuple[Any, ...] = (_configured, _overridden.get(), is_demanded)
+    variables: tuple[Any, ...] = ()
     for name in _variables:
         if name in _environment:
-            found += name, _environment.get(name)
-    return found
+            variables += ((name, _environment.get(name)),)
+    return _configured, _overridden.get(), is_demanded, variables
 
 
 def current() -> Settings:
@@ -92,8 +92,8 @@ def resolve(taken: tuple[Any, ...]) -> Settings:
     global _latest
     known, found = _latest
     if taken != known:
-        process, scope, is_demanded, *names_and_values = taken
-        variables = dict(zip(names_and_values[::2], names_and_values[1::2], strict=True))
+        process, scope, is_demanded, items = taken
+        variables = dict(items)
         own = [variables.pop(name, None) for name in _OWN_VARIABLES]
         chosen = {**_from_environment(*own), **dict(process), **dict(scope)}
         if is_demanded or any(map(_is_on, variables.values())):

@@ -96,7 +96,7 @@ class Operation:
             self.run(tensors, options)
 
     def run(self, tensors: Sequence[Any], given: tuple[Hashable, ...]) -> Sequence[torch.Tensor]:
-        """The call itself, on real tensors. This is the hot path: a call that hits the cache enters no other method."""
+        """The call itself, on real tensors. This is the hot path, so only its rare branches are separate methods."""
         options = given if self._adapt is None else self._adapt(tensors, *given)
         if (recording := _recording.get()) is not None:
             return self._record(recording, tensors, options)
