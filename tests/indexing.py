@@ -79,7 +79,7 @@ def random_paged(lengths, device, heads=64, head_size=128, page_size=64, index=t
     return Paged(q, cache, weights.flatten(0, 1), torch.tensor(lengths, dtype=index, device=device), table.to(device))
 
 
-def staggered(lengths, queries):
+def causal_lengths(lengths, queries):
     """Each request's last query sees all its keys, and each earlier one a key less."""
     return [[max(length - lag, 0) for lag in reversed(range(queries))] for length in lengths]
 
@@ -130,7 +130,9 @@ def prefill_ranges(call, max_length=None):
 
 def paged_lengths(call, max_length=None):
     """Of each row of the result."""
-    lengths = call.lengths.tolist() if call.lengths.ndim == 2 else staggered(call.lengths.tolist(), call.q.shape[1])
+    lengths = (
+        call.lengths.tolist() if call.lengths.ndim == 2 else causal_lengths(call.lengths.tolist(), call.q.shape[1])
+    )
     capacity = call.page_table.shape[1] * call.cache.shape[1] if len(call.cache) else 0
     return [clamped(0, length, capacity, max_length)[1] for own in lengths for length in own]
 

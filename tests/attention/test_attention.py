@@ -8,12 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anygemm
-from anygemm.attention.backends import reference
-from anygemm.attention.backends.portable.tiling import Tiling
+from anygemm.attention.backend import AttentionBackend
+from anygemm.attention.backends import BACKENDS, reference
+from anygemm.attention.backends.portable.config import AttentionConfig
 from anygemm.bench.attention import _CALLS, SparseAttention
 from anygemm.bench.libraries import Library
 from anygemm.core.device import TARGETS
 from anygemm.core.settings import scoped
+from anygemm.runtime.plan import Refusal
 from oracle import assert_within, restride, same_bits
 from planning import empty, plan
 
@@ -99,7 +101,11 @@ def test_other_widths(device, width, value_size):
 @pytest.mark.parametrize("width", [80, 150])
 @pytest.mark.parametrize(
     "tiling",
-    [Tiling(16, 16, splits=11), Tiling(16, 64, 8, splits=2), Tiling(64, 64, 8, early=True, spread=True)],
+    [
+        AttentionConfig(16, 16, splits=11),
+        AttentionConfig(16, 64, 8, splits=2),
+        AttentionConfig(64, 64, 8, loads_early=True, splits_scores=True),
+    ],
     ids=str,
 )
 def test_every_form_of_tiling(tiling, width):
@@ -113,14 +119,14 @@ def test_every_form_of_tiling(tiling, width):
 def test_rows_that_are_empty_short_or_start_late(device, splits):
     q, latent, indices = operands(4, 16, 320, device)
     indices[0], indices[1, 3:], indices[2, :-2], indices[3, 10:300] = -1, -1, -1, -1
-    with scoped(tiling=Tiling(16, 64, splits=splits)):
+    with scoped(tiling=AttentionConfig(16, 64, splits=splits)):
         check(q, latent, indices)
 
 
 def test_keys_that_follow_a_whole_scan_of_skipped_ones(device):
     q, latent, indices = operands(1, 1, 2070, device)
     indices[0, :2060] = -1
-    with scoped(tiling=Tiling(16, 64)):
+    with scoped(tiling=AttentionConfig(16, 64)):
         check(q, latent, indices)
 
 
@@ -184,6 +190,25 @@ def test_keys_are_split_only_for_few_tokens(target):
     assert kernels(2) == ["attend_to_slots", "combine_splits"]
     assert kernels(2048) == kernels(2, deterministic=True) == ["attend_to_slots"]
     assert {step.grid for step in plan_attention(2, 128, target=target, num_sms=3).steps} == {3}
+
+
+def test_hopper_is_told_that_the_portable_kernel_runs():
+    planned = plan_attention(2048, 16, target="sm90")
+    assert (planned.backend, [step.name for step in planned.steps]) == ("portable", ["attend_to_slots"])
+
+
+def test_a_tuned_back_end_serves_what_it_does_not_refuse(monkeypatch):
+    class Tuned(AttentionBackend):
+        def refusal(self, problem):
+            return Refusal("it has too many heads", "Use 16") if problem.q.shape[1] > 16 else None
+
+        def plan_attention(self, plan, problem):
+            plan.compute("tuned", torch.Tensor.zero_, problem.out)
+
+    monkeypatch.setitem(BACKENDS, "hopper", Tuned())
+    taken, refused = (plan_attention(2048, heads, target="sm90") for heads in (16, 32))
+    assert (taken.backend, [step.summary for step in taken.steps], taken.slow_paths) == ("hopper", ["tuned"], [])
+    assert (refused.backend, refused.slow_paths) == ("portable", ["it has too many heads. Use 16."])
 
 
 def test_a_slow_layout_is_reported():

@@ -14,12 +14,12 @@ from indexing import (
     UNTOUCHED,
     Paged,
     assert_paged,
+    causal_lengths,
     guarded_logits,
     many_sms,
     nan_cache,
     random_keys,
     random_paged,
-    staggered,
     stepped,
     write_slots,
 )
@@ -71,14 +71,14 @@ def test_any_queries_heads_and_page_size(
     device, queries, heads, head_size, page_size, dtype, weight_dtype, index, fill
 ):
     in_no_order = [(query * 29 + 64) % 65 for query in range(queries)]
-    lengths = [*staggered([max(page_size, 64) + 3, 0], queries), in_no_order]
+    lengths = [*causal_lengths([max(page_size, 64) + 3, 0], queries), in_no_order]
     call = random_paged(lengths, device, heads, head_size, page_size, index)
     check(call._replace(weights=call.weights.to(weight_dtype)), fill=fill, dtype=dtype)
 
 
 @pytest.mark.parametrize("queries", [1, 2, 3])
 def test_one_length_for_a_request_is_that_of_its_last_query(device, queries):
-    call = random_paged(staggered([65, 0, 1], queries), device)
+    call = random_paged(causal_lengths([65, 0, 1], queries), device)
     check(call._replace(lengths=call.lengths[:, -1]), max_length=64)
 
 
@@ -111,7 +111,7 @@ def test_any_budget_of_sms_gives_the_same_bits(device, sms):
 @pytest.mark.parametrize("sms", [1, 2])
 def test_fewer_blocks_than_a_request_has_tiles_of_queries(device, sms):
     with many_sms(device, 132), anygemm.override(num_sms=sms):
-        check(random_paged(staggered([40, 0], 17), device, heads=32), fill=True)
+        check(random_paged(causal_lengths([40, 0], 17), device, heads=32), fill=True)
 
 
 @settings(max_examples=EXAMPLES)

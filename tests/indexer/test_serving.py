@@ -16,9 +16,9 @@ from indexing import (
     assert_paged_topk,
     assert_prefill,
     assert_prefill_topk,
+    causal_lengths,
     random_paged,
     random_prefill,
-    staggered,
 )
 from oracle import same_bits
 
@@ -53,7 +53,7 @@ def prefill(device, rows=300, count=5000, seed=0):
 
 def decode(device, requests=40, longest=6000, queries=2, seed=0, **options):
     lengths = torch.randint(longest, (requests,), generator=torch.Generator().manual_seed(seed)).tolist()
-    return random_paged(staggered([*lengths[1:], longest], queries), device, seed=seed, **options)
+    return random_paged(causal_lengths([*lengths[1:], longest], queries), device, seed=seed, **options)
 
 
 def everything(prefill_call, paged_call):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import anygemm
 from anygemm.core.settings import scoped
 from anygemm.indexer.selection import functions
-from anygemm.indexer.selection.backends.portable.records import Tiling
+from anygemm.indexer.selection.backends.portable.config import TopKConfig
 from anygemm.runtime import operation
 from anygemm.runtime.program_cache import ProgramCache
 from indexing import (
@@ -19,12 +19,12 @@ from indexing import (
     INT32_MIN,
     assert_paged_topk,
     assert_prefill_topk,
+    causal_lengths,
     clamped,
     many_sms,
     random_paged,
     random_prefill,
     sorted_topk,
-    staggered,
     stepped,
 )
 from oracle import FP8, Guarded, restride
@@ -37,8 +37,8 @@ LARGEST = torch.finfo(torch.float32).max
 
 @pytest.fixture
 def device(device):
-    """With a small tiling, under which rows of a few thousand logits take every path."""
-    with scoped(tiling=Tiling(capacity=512, warps=1, blocks_per_sm=1)):
+    """With small CTAs, for which rows of a few thousand logits take every path."""
+    with scoped(tiling=TopKConfig(capacity=512, warps=1, ctas_per_sm=1)):
         yield device
 
 
@@ -261,10 +261,10 @@ def test_requests_go_in_chunks_through_one_buffer(device, table_columns, expecte
 @pytest.mark.usefixtures("little_memory")
 @pytest.mark.parametrize("has_one_length", [False, True])
 def test_a_request_with_too_many_queries_goes_in_chunks_of_them(device, has_one_length):
-    call = random_paged(staggered([10, 3, 0], 5), device, page_size=16)
+    call = random_paged(causal_lengths([10, 3, 0], 5), device, page_size=16)
     if has_one_length:
         call = call._replace(lengths=call.lengths[:, -1])
-    call.lengths[2] = INT32_MIN  # Staggering must not wrap it around.
+    call.lengths[2] = INT32_MIN  # Subtracting the later queries must not wrap it around.
     assert chunks(anygemm.paged_indexer_topk, *call, 7) == 6
     assert_paged_topk(anygemm.paged_indexer_topk(*call, 7, as_slots=True), call, 7, as_slots=True)
 

@@ -15,8 +15,15 @@ from anygemm.core.dtypes import FLOAT_DTYPES, INDEX_DTYPES
 from anygemm.core.errors import ArgumentError, bad_argument
 from anygemm.core.formats import Pair, split_pair
 from anygemm.core.views import View
-from anygemm.indexer.checks import Q_SCALES, Queries, check_length, describe_paged, describe_prefill, split_queries
-from anygemm.indexer.logits import allocate_logits, plan_logits, suit_backend
+from anygemm.indexer.checks import (
+    Q_SCALES,
+    QueryArgument,
+    check_length,
+    describe_paged,
+    describe_prefill,
+    split_queries,
+)
+from anygemm.indexer.planning import allocate_logits, plan_logits
 from anygemm.indexer.problem import Logits, Problem
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
@@ -31,7 +38,7 @@ _PREFILL_TENSORS = (
     "cu_seq_len_k_end",
 )
 _PAGED_TENSORS = ("q", Q_SCALES, "kv_cache", "weights", "context_lens", "block_table")
-_THEIR_NAMES = {
+_DEEPGEMM_NAMES = {
     "of keys": "of kv",
     "starts": "cu_seq_len_k_start",
     "ends": "cu_seq_len_k_end",
@@ -42,7 +49,7 @@ _THEIR_NAMES = {
 
 
 def fp8_mqa_logits(
-    q: Queries,
+    q: QueryArgument,
     kv: Pair,
     weights: torch.Tensor,
     cu_seq_len_k_start: torch.Tensor,
@@ -53,7 +60,7 @@ def fp8_mqa_logits(
     """`anygemm.indexer_logits` in FP32.
 
     Args:
-        clean_logits: Write -inf outside each row's range.
+        clean_logits: Write -inf outside each row's range. Otherwise those columns are unspecified.
         max_seqlen_k: Unless 0, the result has this many columns, and each row's range starts in column 0.
     """
     rows = weights, cu_seq_len_k_start, cu_seq_len_k_end
@@ -61,7 +68,7 @@ def fp8_mqa_logits(
 
 
 def fp8_fp4_mqa_logits(
-    q: Queries,
+    q: QueryArgument,
     kv: Pair,
     weights: torch.Tensor,
     cu_seq_len_k_start: torch.Tensor,
@@ -75,6 +82,8 @@ def fp8_fp4_mqa_logits(
     """`fp8_mqa_logits` with a choice of dtype. The forks order the options differently, so `rest` binds by type.
 
     Args:
+        rest: A bool is `clean_logits`, an integer `max_seqlen_k`, a dtype `logits_dtype` and a tensor `schedule_meta`.
+            None is skipped. A tensor of no dimensions, such as `lengths.max()`, is refused.
         clean_logits: By default, true where `max_seqlen_k` is 0 or unset.
         logits_dtype: By default BF16 for BF16 weights, else FP32.
         schedule_meta: Has no effect.
@@ -92,7 +101,7 @@ def fp8_fp4_mqa_logits(
 
 
 def fp8_paged_mqa_logits(
-    q: Queries,
+    q: QueryArgument,
     kv_cache: torch.Tensor,
     weights: torch.Tensor,
     context_lens: torch.Tensor,
@@ -105,16 +114,18 @@ def fp8_paged_mqa_logits(
     """`anygemm.paged_indexer_logits` in FP32, with `max_context_len` columns.
 
     Args:
-        schedule_meta: Has no effect: the kernel shares out its work from `context_lens`.
+        context_lens: [requests, queries]. Or [requests], where each earlier query scores one key less.
+        schedule_meta: Has no effect: the kernel schedules its work from `context_lens`.
+        max_context_len: The result's columns. Those past a length cost no time unless they are cleaned.
         clean_logits: Write -inf past each length.
-        indices: Has no effect: it only helps DeepGEMM to share out its work.
+        indices: Has no effect: it only helps DeepGEMM to schedule its work.
     """
     tensors = kv_cache, weights, context_lens, block_table
     return _paged(_fp8_paged, q, tensors, schedule_meta, max_context_len, clean_logits, torch.float32)
 
 
 def fp8_fp4_paged_mqa_logits(
-    q: Queries,
+    q: QueryArgument,
     kv_cache: torch.Tensor,
     weights: torch.Tensor,
     context_lens: torch.Tensor,
@@ -157,7 +168,7 @@ def _blank_schedule(sms: int, device: torch.device) -> torch.Tensor:
 
 def _prefill(
     operation: Operation,
-    q: Queries,
+    q: QueryArgument,
     kv: Pair,
     rows: Sequence[torch.Tensor],
     max_seqlen_k: int | None,
@@ -172,14 +183,14 @@ def _prefill(
 
 def _paged(
     operation: Operation,
-    q: Queries,
+    q: QueryArgument,
     tensors: Sequence[torch.Tensor],
     schedule_meta: object,
     max_context_len: int,
     clean_logits: bool | None,
     logits_dtype: torch.dtype | None,
 ) -> torch.Tensor:
-    # Were it left out, the next argument would be taken for `max_context_len`.
+    # This catches a caller who leaves it out, whose later arguments would all shift by one.
     if not (schedule_meta is None or isinstance(schedule_meta, torch.Tensor)):
         raise bad_argument(operation.name, "schedule_meta", "be a tensor or None", type(schedule_meta).__name__)
     (logits,) = operation((*split_queries(operation.name, q), *tensors), max_context_len, clean_logits, logits_dtype)
@@ -187,7 +198,7 @@ def _paged(
 
 
 def _bind(operation: str, rest: Sequence[object], options: dict[str, Any], tensor_option: str) -> list[Any]:
-    """The values of `options`, with each of `rest` in the one that takes its type."""
+    """Assign each positional argument in `rest` to the option of its type, and return the options' values."""
     for value in rest:
         if value is None:
             continue
@@ -196,7 +207,8 @@ def _bind(operation: str, rest: Sequence[object], options: dict[str, Any], tenso
         elif isinstance(value, torch.dtype):
             name = "logits_dtype"
         elif isinstance(value, torch.Tensor):
-            name = tensor_option if value.ndim else "max_seqlen_k"  # Such as lengths.max(): refused, not dropped.
+            # A scalar such as lengths.max() is meant as a length. It must be refused, not taken for an unused option.
+            name = tensor_option if value.ndim else "max_seqlen_k"
         else:
             name = "max_seqlen_k" if is_number(value) else ""
         if name not in options:
@@ -209,12 +221,12 @@ def _bind(operation: str, rest: Sequence[object], options: dict[str, Any], tenso
 
 
 @contextlib.contextmanager
-def _in_their_words() -> Iterator[None]:
-    """The native checks call the arguments by our names."""
+def _with_deepgemm_names() -> Iterator[None]:
+    """Rewrite the errors of the native checks to use DeepGEMM's names for the arguments."""
     try:
         yield
     except ArgumentError as error:
-        message = re.sub(rf"\b({'|'.join(_THEIR_NAMES)})\b", lambda found: _THEIR_NAMES[found[0]], str(error))
+        message = re.sub(rf"\b({'|'.join(_DEEPGEMM_NAMES)})\b", lambda found: _DEEPGEMM_NAMES[found[0]], str(error))
         raise ArgumentError(message) from None
 
 
@@ -233,7 +245,7 @@ def _plan_prefill(
 ) -> tuple[View]:
     name = plan.operation
     width = 0 if max_seqlen_k is None else check_length(name, "max_seqlen_k", max_seqlen_k)
-    with _in_their_words():
+    with _with_deepgemm_names():
         problem = describe_prefill(plan, q, q_scales, data, scales, weights, starts, ends, width or None)
     fill = width == 0 if clean_logits is None else clean_logits
     return _plan_result(plan, problem, width or data.shape[0], width > 0, fill, logits_dtype)
@@ -252,7 +264,7 @@ def _plan_paged(
     logits_dtype: torch.dtype | None,
 ) -> tuple[View]:
     columns = check_length(plan.operation, "max_context_len", max_context_len)
-    with _in_their_words():
+    with _with_deepgemm_names():
         problem = describe_paged(plan, q, q_scales, cache, weights, lengths, page_table, columns)
     return _plan_result(plan, problem, columns, False, False if clean_logits is None else clean_logits, logits_dtype)
 
@@ -262,9 +274,9 @@ def _plan_result(
 ) -> tuple[View]:
     dtype = _logits_dtype(problem.weights, dtype)
     check_dtype(plan.operation, "the result (logits_dtype)", dtype, FLOAT_DTYPES)
-    rows, fill = problem.q.shape[0], check_flag(plan.operation, "clean_logits", fill)
+    rows, fill = problem.rows, check_flag(plan.operation, "clean_logits", fill)
     padded = allocate_logits(plan, rows, columns, dtype)
-    plan_logits(plan, suit_backend(plan, problem), Logits(padded._replace(shape=(rows, columns)), compressed, fill))
+    plan_logits(plan, problem, Logits(padded._replace(shape=(rows, columns)), compressed, fill))
     return (padded,)
 
 

@@ -1,1 +1,4 @@
-"""The sparse-attention indexer: its key cache, logits and top-k, and attention over the keys that it chooses."""
+"""The indexer of sparse attention, which scores the keys for each query and picks the top k.
+
+This folder computes the logits. `cache` stores and gathers the keys, and `selection` finds the top k.
+"""

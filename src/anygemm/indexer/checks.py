@@ -6,16 +6,17 @@ from typing import Any
 import torch
 
 from anygemm.core.checks import check_dtype, check_lengths, is_number
-from anygemm.core.dtypes import FLOAT_DTYPES, FP8, INDEX_DTYPES
+from anygemm.core.dtypes import FLOAT_DTYPES, INDEX_DTYPES
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import split_pair
 from anygemm.core.views import MAX_LENGTH, View
+from anygemm.formats.records import ELEMENTS
+from anygemm.indexer.formats import KEY_FORMAT_FOR_QUERIES, infer_query_format, packed_mx_scales
 from anygemm.indexer.keys import Keys, describe_cache, describe_matrix
-from anygemm.indexer.mx import describe_words, is_fp4
-from anygemm.indexer.problem import Bounds, Problem
+from anygemm.indexer.problem import Bounds, Problem, Queries
 from anygemm.runtime.plan import Plan
 
-Queries = torch.Tensor | Sequence[torch.Tensor | None]
+QueryArgument = torch.Tensor | Sequence[torch.Tensor | None]  # The data alone, or a pair with its scales.
 
 Q_SCALES = "the scales of q"
 PREFILL_TENSORS = ("q", Q_SCALES, "the data of keys", "the scales of keys", "weights", "starts", "ends")
@@ -39,15 +40,15 @@ def describe_prefill(
     max_length: int | None,
 ) -> Problem:
     name = plan.operation
-    q, q_scales = _describe_queries(plan, q, q_scales, "[queries, heads, head size]", 3)
-    keys = describe_matrix(plan, data, scales, q_scales is not None, is_fp4(q))
-    _check_agreement(name, q, keys, weights)
+    queries = _describe_queries(plan, q, q_scales, "[queries, heads, head size]", 3)
+    keys = describe_matrix(plan, data, scales, KEY_FORMAT_FOR_QUERIES[queries.format])
+    _check_head_size_and_weights(name, q, keys, weights)
     rows = q.shape[0]
     longest = keys.capacity if max_length is None else min(check_length(name, "max_length", max_length), keys.capacity)
     bounds = Bounds(
         row_bounds(name, "starts", starts, rows), row_bounds(name, "ends", ends, rows), keys.capacity, longest
     )
-    return Problem(q, weights, keys, bounds, 1, q_scales)
+    return Problem(queries, weights, keys, bounds, 1)
 
 
 def describe_paged(
@@ -61,9 +62,9 @@ def describe_paged(
     max_length: int | None,
 ) -> Problem:
     name = plan.operation
-    q, q_scales = _describe_queries(plan, q, q_scales, "[requests, queries, heads, head size]", 4)
-    keys = describe_cache(name, cache, page_table, is_fp4(q))
-    _check_agreement(name, q, keys, weights)
+    q, q_scales, q_format = _describe_queries(plan, q, q_scales, "[requests, queries, heads, head size]", 4)
+    keys = describe_cache(name, cache, KEY_FORMAT_FOR_QUERIES[q_format], page_table)
+    _check_head_size_and_weights(name, q, keys, weights)
     requests, queries = q.shape[:2]
     if page_table.shape[0] != requests:
         raise bad_argument(name, "page_table", f"have {requests} rows like q", f"shape {list(page_table.shape)}")
@@ -73,12 +74,14 @@ def describe_paged(
     limit = keys.capacity if max_length is None else min(check_length(name, "max_length", max_length), keys.capacity)
     check_lengths(name, "the rows of q, and the keys of a row of page_table,", (requests * queries, limit))
     ends = lengths._replace(shape=(requests, queries), strides=(*lengths.strides, 0)[:2])
-    bounds = Bounds(None, ends, limit, limit, staggered=lengths.ndim == 1)
+    bounds = Bounds(None, ends, limit, limit, causal=lengths.ndim == 1)
     q, weights = plan.flatten("q", q, keep=2), plan.flatten("weights", weights)
-    return Problem(q, weights, keys, bounds, max(queries, 1), q_scales and plan.flatten(Q_SCALES, q_scales))
+    q_scales = q_scales and plan.flatten(Q_SCALES, q_scales)
+    return Problem(Queries(q, q_scales, q_format), weights, keys, bounds, max(queries, 1))
 
 
 def row_bounds(operation: str, name: str, view: View, rows: int) -> View:
+    """Check a start or an end for each row, and view them as `Bounds` does: as requests of one query."""
     check_dtype(operation, name, view.dtype, INDEX_DTYPES)
     if view.shape != (rows,):
         raise bad_argument(operation, name, f"have shape {[rows]}, one for each row", list(view.shape))
@@ -91,23 +94,23 @@ def check_length(operation: str, name: str, value: int, most: int = MAX_LENGTH) 
     return int(value)
 
 
-def _describe_queries(plan: Plan, q: View, scales: View | None, axes: str, ndim: int) -> tuple[View, View | None]:
+def _describe_queries(plan: Plan, q: View, scales: View | None, axes: str, ndim: int) -> Queries:
     name = plan.operation
-    if not is_fp4(q):
-        check_dtype(name, "q", q.dtype, (FP8,))
-    elif scales is None:
-        raise bad_argument(name, "q", "be FP8, or a pair of FP4 data and MX scales", f"{q.dtype} with no scales")
+    q_format = infer_query_format(name, q, scales)
     if q.ndim != ndim:
         raise bad_argument(name, "q", f"have shape {axes}", list(q.shape))
     check_lengths(name, "q", q.shape)
-    if scales is not None and scales.dtype == torch.float32:
+    if scales is None:
+        return Queries(q, None, q_format)
+    if scales.dtype == torch.float32:
         raise bad_argument(name, Q_SCALES, "be MX scales, as a head's FP32 scale belongs in weights", scales.dtype)
-    return q.as_bytes() if is_fp4(q) else q, scales and describe_words(plan, "q", q, scales)
+    data = q._replace(dtype=ELEMENTS[q_format.element].planned_as)
+    return Queries(data, packed_mx_scales(plan, "q", q, scales, q_format), q_format)
 
 
-def _check_agreement(operation: str, q: View, keys: Keys, weights: View) -> None:
+def _check_head_size_and_weights(operation: str, q: View, keys: Keys, weights: View) -> None:
     if q.shape[-1] != keys.data.shape[2]:
-        in_bytes = f", in {keys.data.shape[2]} bytes" if keys.is_fp4 else ""
+        in_bytes = f", in {keys.data.shape[2]} bytes" if keys.format.values_per_item > 1 else ""
         expected = f"have the keys' head size of {keys.head_size}{in_bytes}"
         raise bad_argument(operation, "q", expected, f"shape {list(q.shape)}")
     check_dtype(operation, "weights", weights.dtype, FLOAT_DTYPES)

@@ -5,24 +5,28 @@ from typing import Any
 import torch
 
 from anygemm.core.checks import check_dtype, check_flag, check_lengths, check_output
-from anygemm.core.dtypes import FLOAT_DTYPES, FP4, FP4_DTYPES, FP8, INDEX_DTYPES, PACKED_UE8M0
+from anygemm.core.dtypes import FLOAT_DTYPES, FP4, FP8, INDEX_DTYPES, PACKED_UE8M0
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, Quantized, split_pair
 from anygemm.core.views import View
 from anygemm.formats.functions import plan_quantize
-from anygemm.formats.records import FP4_MAX, MX_BLOCK
+from anygemm.formats.records import ELEMENTS, FP4_MAX, MX_BLOCK, Format
 from anygemm.formats.scheme import Scheme
-from anygemm.indexer.cache.backends import reference
-from anygemm.indexer.cache.backends.portable import launch
+from anygemm.indexer.cache.backends import BACKENDS
 from anygemm.indexer.checks import check_length
+from anygemm.indexer.formats import KEY_FORMATS, MX_FORMATS, PACKED_MXFP4, PER_KEY_FP8, check_head_size
 from anygemm.indexer.keys import SCALE_BYTES, describe_cache
-from anygemm.indexer.mx import check_head_size, is_fp4
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
-# The engines' own kernels use these floors, so a cache holds the same scales whichever wrote it.
-_FLOOR = 1e-4
-_MXFP4 = Scheme((1, MX_BLOCK), PACKED_UE8M0, True, column_major=False, floor=FP4_MAX * 2.0**-126, dtype=FP4)
+_FORMATS = {FP8: PER_KEY_FP8, FP4: PACKED_MXFP4}  # By the `dtype` argument.
+# The engines' own kernels use these floors on a key's magnitude, so a cache holds the same scales whichever wrote it.
+_FP8_FLOOR = 1e-4
+_FP4_FLOOR = FP4_MAX * 2.0**-126
+# The store itself quantises only with one scale for each key. Other formats are quantised by a step before it.
+_QUANTIZED_FIRST = {
+    PACKED_MXFP4: Scheme((1, MX_BLOCK), PACKED_UE8M0, True, column_major=False, floor=_FP4_FLOOR, dtype=FP4)
+}
 _OUT = ("the data of out", "the scales of out")
 
 
@@ -36,14 +40,19 @@ def store_keys(
 ) -> None:
     """Quantise each key to FP8 with one scale, `max(largest magnitude, 1e-4) / 448`, and write it into its slot.
 
+    Keys move fastest when the cache's address, its page stride and the head size are multiples of 16 bytes. They move
+    byte by byte, with a warning, when the address is not, or when the others are not even multiples of 4.
+
     Args:
         keys: [tokens, head size] in BF16, FP16 or FP32.
-        cache: [pages, page size, 1, bytes of a key + 4] in uint8, with any page stride. A page holds the bytes of all
-            its keys, and then their scales.
+        cache: [pages, page size, 1, bytes of a key + 4] in uint8, with or without the axis of 1. A page is
+            contiguous, and holds the bytes of all its keys and then their scales. Pages may be any distance apart.
         slots: [tokens], int32 or int64: `page * page size + position in the page`. A token whose slot is not in the
-            cache, such as -1, is skipped. A slot that is named twice gets an unspecified mixture of its tokens.
-        dtype: `torch.float4_e2m1fn_x2` stores MXFP4 instead, with a UE8M0 scale for every 32 values.
-        power_of_two: Round FP32 scales up to powers of two, as UE8M0 scales always are.
+            cache, such as -1, is skipped. A slot that is named twice gets an unspecified mixture of its tokens,
+            which may differ from run to run.
+        dtype: `torch.float4_e2m1fn_x2` stores MXFP4 instead, for head sizes up to 128. Every 32 values get the
+            UE8M0 scale `max(largest magnitude / 6, 2^-126)`, rounded up to a power of two.
+        power_of_two: Round FP32 scales up to powers of two, as a model with `scale_fmt="ue8m0"` asks.
     """
     _store.into(cache, (keys, slots), dtype, power_of_two)
 
@@ -65,10 +74,11 @@ def gather_keys(
             the others are clamped to the cache.
         cu_lengths: [requests + 1], int32 or int64, rising: request r gets the rows from `cu_lengths[r]` to
             `cu_lengths[r + 1]`. Rows of no request, and those that its row of the table cannot reach, are not written.
-        total: The rows of the result, as `cu_lengths` is read on the device only. Keys past them are left out.
+        total: The rows of the result, as `cu_lengths` is read on the device only. Keys past them are left out,
+            and spare rows cost no time.
         dtype: That of the keys, as for `store_keys`. By default that of `out`, else FP8.
         out: In place of `total`, a pair: data [total, bytes of a key] and scales [total] or [total, 1], with any
-            strides.
+            strides. FP8 data with int32 scales gathers MXFP8, which `store_keys` does not write.
 
     Returns:
         `out`, or contiguous data and scales [total]. The scales are FP32, or for FP4 int32 words of MX scales.
@@ -82,12 +92,11 @@ def gather_keys(
 
 def _plan_store(plan: Plan, keys: View, slots: View, cache: View, dtype: torch.dtype, power_of_two: bool) -> tuple[()]:
     name = plan.operation
-    check_dtype(name, "the stored keys (dtype)", dtype, (FP8, FP4))
-    paged = describe_cache(name, cache, fp4=dtype == FP4)
+    check_dtype(name, "the stored keys (dtype)", dtype, tuple(_FORMATS))
+    paged = describe_cache(name, cache, _FORMATS[dtype])
     check_output(name, "cache", cache, cache.shape, (torch.uint8,))
     head_size = paged.head_size
-    if paged.is_fp4:
-        check_head_size(name, "cache", head_size)
+    check_head_size(name, "cache", head_size, paged.format)
     check_dtype(name, "keys", keys.dtype, FLOAT_DTYPES)
     if keys.shape[1:] != (head_size,):
         expected = f"have shape [tokens, {head_size}] for a cache of shape {list(cache.shape)} in {dtype}"
@@ -96,13 +105,14 @@ def _plan_store(plan: Plan, keys: View, slots: View, cache: View, dtype: torch.d
     check_dtype(name, "slots", slots.dtype, INDEX_DTYPES)
     if slots.shape != keys.shape[:1]:
         raise bad_argument(name, "slots", f"have shape {[keys.shape[0]]}, one for each key", list(slots.shape))
-    scheme = Scheme((1, head_size), power_of_two=check_flag(name, "power_of_two", power_of_two), floor=_FLOOR)
+    scheme = Scheme((1, head_size), power_of_two=check_flag(name, "power_of_two", power_of_two), floor=_FP8_FLOOR)
+    backend = plan.choose(BACKENDS)
     if keys.numel and cache.numel:
-        words = None
-        if paged.is_fp4:
-            codes, words, _ = plan_quantize(plan, keys, _MXFP4)
-            keys = codes.as_bytes()
-        (reference if plan.backend == "reference" else launch).plan_store(plan, keys, words, slots, paged, scheme)
+        scales = None
+        if mx_scheme := _QUANTIZED_FIRST.get(paged.format):
+            quantized = plan_quantize(plan, keys, mx_scheme)
+            keys, scales = quantized.data.as_bytes(), quantized.scales
+        backend.plan_store(plan, keys, scales, slots, paged, scheme)
     return ()
 
 
@@ -118,7 +128,7 @@ def _plan_gather(
     has_out: bool,
 ) -> tuple[View, ...]:
     name = plan.operation
-    paged = describe_cache(name, cache, page_table)
+    paged = describe_cache(name, cache, _gathered_format(name, dtype, data, scales), page_table)
     requests, key_bytes = page_table.shape[0], paged.data.shape[2]
     check_dtype(name, "cu_lengths", cu_lengths.dtype, INDEX_DTYPES)
     if cu_lengths.shape != (requests + 1,):
@@ -126,42 +136,47 @@ def _plan_gather(
         raise bad_argument(name, "cu_lengths", expected, list(cu_lengths.shape))
     check_lengths(name, "cu_lengths", cu_lengths.shape)
     rows = None if total is None else check_length(name, "total", total)
-    if dtype is not None:
-        check_dtype(name, "the keys (dtype)", dtype, (FP8, FP4))
     if has_out:
-        data, scales = _checked_out(name, data, scales, rows, key_bytes, dtype)
+        data, scales = _checked_out(name, data, scales, rows, key_bytes, paged.format)
     elif rows is not None:
-        data, scales = _allocate_keys(plan, cache, rows, dtype)
+        data, scales = _allocate_keys(plan, cache, rows, paged.format)
     else:
         raise bad_argument(name, "total or out", "be given, as cu_lengths is read on the device only", "neither")
+    backend = plan.choose(BACKENDS)
     if data.numel and requests and paged.capacity:
-        backend = reference if plan.backend == "reference" else launch
         backend.plan_gather(plan, paged, page_table, cu_lengths, data.as_bytes(), scales._replace(dtype=torch.float32))
     return () if has_out else (data, scales)
 
 
-def _allocate_keys(plan: Plan, cache: View, rows: int, dtype: torch.dtype | None) -> tuple[View, View]:
-    data = plan.allocate((rows, cache.shape[-1] - SCALE_BYTES), dtype or FP8)
-    return data, plan.allocate((rows,), PACKED_UE8M0 if dtype == FP4 else torch.float32)
+def _gathered_format(operation: str, dtype: torch.dtype | None, data: View | None, scales: View | None) -> Format:
+    """The element is the one that `dtype` states, else that of `out`. Packed scales in `out` make it an MX format."""
+    if dtype is None:
+        dtype = MX_FORMATS[data.dtype].element if data and data.dtype in MX_FORMATS else FP8
+    check_dtype(operation, "the keys (dtype)", dtype, tuple(_FORMATS))
+    return MX_FORMATS[dtype] if scales and scales.dtype == PACKED_UE8M0 else _FORMATS[dtype]
+
+
+def _allocate_keys(plan: Plan, cache: View, rows: int, key_format: Format) -> tuple[View, View]:
+    data = plan.allocate((rows, cache.shape[-1] - SCALE_BYTES), key_format.element)
+    return data, plan.allocate((rows,), key_format.scale or torch.float32)
 
 
 def _gather_results(plan: Plan, cache: View, *rest: Any) -> tuple[View, View]:
     *_, total, dtype, _has_out = rest
-    return _allocate_keys(plan, cache, total, dtype)
+    return _allocate_keys(plan, cache, total, _FORMATS.get(dtype, PER_KEY_FP8))
 
 
 def _checked_out(
-    operation: str, data: View | None, scales: View | None, rows: int | None, key_bytes: int, dtype: torch.dtype | None
+    operation: str, data: View | None, scales: View | None, rows: int | None, key_bytes: int, key_format: Format
 ) -> tuple[View, View]:
-    """The data, and the scales as a vector."""
+    """Check the pair `out`, and view its scales as a vector."""
     if data is None or scales is None:
         raise bad_argument(operation, _OUT[data is not None], "be a tensor", None)
     if rows is None:
         rows = data.shape[0] if data.ndim else 0
-    fp4 = is_fp4(data) if dtype is None else dtype == FP4
-    check_output(operation, _OUT[0], data, (rows, key_bytes), FP4_DTYPES if fp4 else (FP8,))
+    check_output(operation, _OUT[0], data, (rows, key_bytes), ELEMENTS[key_format.element].stored_as)
     check_lengths(operation, _OUT[0], data.shape)
-    scale_dtypes = (PACKED_UE8M0,) if fp4 else (torch.float32, PACKED_UE8M0)
+    scale_dtypes = [each.scale for each in KEY_FORMATS if each.scale and each.element == key_format.element]
     check_output(operation, _OUT[1], scales, (rows, 1) if scales.ndim == 2 else (rows,), scale_dtypes)
     return data, scales._replace(shape=(rows,), strides=scales.strides[:1])
 

@@ -14,23 +14,22 @@ from anygemm.indexer.checks import (
     PAGED_TENSORS,
     PREFILL_TENSORS,
     Q_SCALES,
-    Queries,
+    QueryArgument,
     check_length,
     describe_paged,
     describe_prefill,
     row_bounds,
     split_queries,
 )
-from anygemm.indexer.logits import padded_columns, plan_logits, suit_backend
+from anygemm.indexer.planning import choose_backend, launch_logits, padded_columns
 from anygemm.indexer.problem import Bounds, Logits, Problem
-from anygemm.indexer.selection.backends import reference
-from anygemm.indexer.selection.backends.portable import launch
+from anygemm.indexer.selection.backends import BACKENDS
 from anygemm.indexer.selection.chunks import split_rows
-from anygemm.indexer.selection.problem import MAX_TOP_K, Selection, Selector
+from anygemm.indexer.selection.problem import MAX_TOP_K, Selection
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
-LOGITS_BYTES = 1 << 29  # Held at a time, unless one row needs more.
+LOGITS_BYTES = 1 << 29  # The most logits that are held at a time, unless one row needs more.
 
 
 def select_topk(
@@ -42,6 +41,8 @@ def select_topk(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Find each row's k largest logits, exactly. Of equal ones the earliest win, and NaN counts as -inf.
+
+    A logit of -inf can be chosen like any other, so give the ranges even for logits that are filled outside them.
 
     Args:
         logits: [rows, columns] in BF16, FP16 or FP32.
@@ -57,7 +58,7 @@ def select_topk(
 
 
 def indexer_topk(
-    q: Queries,
+    q: QueryArgument,
     keys: Pair,
     weights: torch.Tensor,
     starts: torch.Tensor,
@@ -68,7 +69,10 @@ def indexer_topk(
     as_slots: bool = False,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`select_topk` of `indexer_logits`, of which it holds at most 512 MiB at a time.
+    """`select_topk` of `indexer_logits`, of which it holds at most 512 MiB at a time, unless one row needs more.
+
+    The arguments are those of the two functions. To budget memory, read `scratch_bytes` from `anygemm.explain`: it
+    counts all that a call allocates but its result.
 
     Args:
         max_length: Cut each range to this many keys, which lets more rows share that memory.
@@ -79,7 +83,7 @@ def indexer_topk(
 
 
 def paged_indexer_topk(
-    q: Queries,
+    q: QueryArgument,
     cache: torch.Tensor,
     weights: torch.Tensor,
     lengths: torch.Tensor,
@@ -95,6 +99,7 @@ def paged_indexer_topk(
     Args:
         max_length: Cut each length to this, which lets more rows share that memory.
         as_slots: Give `page * page size + position in the page`, rather than positions in the request.
+            `sparse_attention` takes these as they are, if the latent cache has the same pages.
     """
     tensors = *split_queries("paged_indexer_topk", q), cache, weights, lengths, page_table
     return _paged.into(out, tensors, k, max_length, as_slots)
@@ -107,15 +112,11 @@ def _result(plan: Plan, out: View | None, rows: int, k: int) -> View:
     return result
 
 
-def _is_settled(plan: Plan, result: View, bounds: Bounds) -> bool:
-    if result.numel and not bounds.longest:
+def _plan_if_empty(plan: Plan, result: View, bounds: Bounds) -> bool:
+    """Finish a call that has no results or no keys, and say whether this is one."""
+    if result.numel and not bounds.max_length:
         plan.compute("write the indices of no keys", torch.Tensor.fill_, result, -1)
-    return not (result.numel and bounds.longest)
-
-
-def _plan_selections(plan: Plan, first: Selection) -> Selector:
-    """What adds a selection to the plan. None of them is larger than the first, so they can share scratch memory."""
-    return reference.selector(plan) if plan.backend == "reference" else launch.selector(plan, first)
+    return not (result.numel and bounds.max_length)
 
 
 def _plan_select(
@@ -129,30 +130,34 @@ def _plan_select(
     rows, columns = logits.shape
     starts, ends = starts and row_bounds(name, "starts", starts, rows), ends and row_bounds(name, "ends", ends, rows)
     bounds, result = Bounds(starts, ends, columns, columns), _result(plan, out, rows, k)
-    if not _is_settled(plan, result, bounds):
+    backend = plan.choose(BACKENDS)
+    if not _plan_if_empty(plan, result, bounds):
         selection = Selection(Logits(logits, compressed=False), bounds, 1, result)
-        _plan_selections(plan, selection)(selection)
+        backend.selector(plan, selection)(selection)
     return (result,) if out is None else ()
 
 
 def _plan_from_queries(plan: Plan, problem: Problem, out: View | None, k: int, as_slots: bool) -> tuple[View, ...]:
-    """Rows go in even chunks, each through the same buffer of logits."""
+    """Score and select in even chunks of rows, which reuse one buffer of logits."""
     name = plan.operation
-    result, as_slots = _result(plan, out, problem.q.shape[0], k), check_flag(name, "as_slots", as_slots)
+    result, as_slots = _result(plan, out, problem.rows, k), check_flag(name, "as_slots", as_slots)
     pages, page_size, _ = problem.keys.data.shape
     if as_slots:
         check_length(name, "the number of slots", pages * page_size)
-    if not _is_settled(plan, result, problem.bounds):
-        columns = padded_columns(problem.bounds.longest, torch.float32)
-        most_rows = max(LOGITS_BYTES // (columns * torch.float32.itemsize), 1)
-        chunks = split_rows(plan, suit_backend(plan, problem), most_rows)
-        buffer, select, first = plan.allocate((chunks[0].q.shape[0], columns), torch.float32), None, 0
+    if not _plan_if_empty(plan, result, problem.bounds):
+        columns = padded_columns(problem.bounds.max_length, torch.float32)
+        max_rows = max(LOGITS_BYTES // (columns * torch.float32.itemsize), 1)
+        logits_backend, problem = choose_backend(plan, problem)
+        chunks = split_rows(plan, problem, max_rows)
+        buffer, select, first = plan.allocate((chunks[0].rows, columns), torch.float32), None, 0
         for chunk in chunks:
-            rows, table = chunk.q.shape[0], chunk.keys.page_table if as_slots else None
+            rows, table = chunk.rows, chunk.keys.page_table if as_slots else None
             logits, indices = Logits(buffer.rows(0, rows), compressed=True), result.rows(first, rows)
-            selection = Selection(logits, chunk.bounds, chunk.queries, indices, as_slots, table, (pages, page_size))
-            select = select or _plan_selections(plan, selection)
-            plan_logits(plan, chunk, logits)
+            selection = Selection(
+                logits, chunk.bounds, chunk.queries_per_request, indices, as_slots, table, (pages, page_size)
+            )
+            select = select or plan.choose(BACKENDS).selector(plan, selection)
+            launch_logits(plan, logits_backend, chunk, logits)
             select(selection)
             first += rows
     return (result,) if out is None else ()

@@ -1,1 +1,1 @@
-"""The portable back end, in plain Triton."""
+"""Sparse attention in plain Triton, for any GPU, any shape and any strides."""

@@ -1,48 +1,55 @@
-"""Arguments of the portable kernel. On the host their fields are kernel arguments, and in a kernel their values."""
+"""What the host and the portable kernel agree on: its compile-time values and its arguments."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
-class Tile:
-    """The compile-time shape of a block's work. A product's rows are keys, and its columns the heads of queries."""
+class LogitsTile:
+    """The compile-time shape of a CTA's work. Keys lie along the MMA's M, and the heads of the queries along its N."""
 
-    keys: int
-    queries: int
-    heads: int  # A power of two. More are taken in steps.
-    depth: int  # Likewise, of the head size.
+    block_keys: int
+    block_queries: int
+    block_heads: int  # A power of two. The kernel loops over any further heads.
+    block_k: int  # A power of two. The kernel loops over a larger head size.
     warps: int = 4
     stages: int = 3
-    blocks_per_sm: int = 2
-    products: int = 1  # Of a tile. They share the queries out, and one decoding of the keys serves them all.
+    ctas_per_sm: int = 2
+    dots: int = 1  # The queries are split over this many `tl.dot`s, which share one decoding of the keys.
 
     @property
     def registers(self) -> int:
-        return min(2048 // (self.warps * self.blocks_per_sm) // 8 * 8, 255)
+        """The most that a thread may use, for `ctas_per_sm` CTAs to be resident."""
+        return min(2048 // (self.warps * self.ctas_per_sm) // 8 * 8, 255)
 
 
 @dataclass(frozen=True)
 class Mode:
     """The kernel's other compile-time values."""
 
+    # The format of queries and keys:
     head_size: int
-    key_bytes: int
+    values_per_byte: int
+    mx_block: int  # Values that share a UE8M0 scale, or 0 where each key has one FP32 scale.
+    # Where the keys lie:
     page_size: int
-    key_alignment: int  # Bytes.
-    whole_scales: bool  # They can be loaded as words.
-    in_pairs: bool  # Codes are loaded and decoded two at a time, which suits 16-bit MMA.
-    in_steps: bool  # A query does not fit the tile.
+    key_alignment: int  # In bytes.
+    aligned_scales: bool  # A key's scales can be loaded as one word.
+    # How the kernel works:
+    decodes_pairs: bool  # FP8 is loaded and converted to FP16 two values at a time, for GPUs with no FP8 MMA.
+    loops_over_query: bool  # A query has more heads, or larger ones, than the tile.
+    upcasts: bool  # MX operands are decoded to FP32, as Triton's interpreter cannot multiply BF16.
     compressed: bool
-    is_mx: bool  # Queries and keys have a scale for every 32 values, and are decoded to BF16 with it.
-    is_fp4: bool
-    widens: bool  # Triton's interpreter cannot multiply BF16.
+
+    @property
+    def key_bytes(self) -> int:
+        return self.head_size // self.values_per_byte
 
 
 class KeySource(NamedTuple):
     data: Any
-    page_stride: Any  # In units of `Mode.key_alignment`, which tells Triton how wide its loads may be.
-    stride: Any  # Likewise.
-    scales: Any  # Bytes, as are their strides.
+    page_stride: Any  # These two are in units of `Mode.key_alignment`, which tells Triton how wide its loads may be.
+    key_stride: Any
+    scales: Any  # A pointer to bytes, so the strides are in bytes too.
     scale_page_stride: Any
     scale_stride: Any

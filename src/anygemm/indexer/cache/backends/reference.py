@@ -12,8 +12,8 @@ from anygemm.indexer.keys import Keys
 from anygemm.runtime.plan import Plan
 
 
-def plan_store(plan: Plan, keys: View, words: View | None, slots: View, cache: Keys, scheme: Scheme) -> None:
-    views = keys, words, slots, cache.data, cache.scales
+def plan_store(plan: Plan, keys: View, scales: View | None, slots: View, cache: Keys, scheme: Scheme) -> None:
+    views = keys, scales, slots, cache.data, cache.scales
     plan.compute("quantise and store the keys in PyTorch", _store, *views, scheme)
 
 
@@ -24,24 +24,22 @@ def plan_gather(plan: Plan, cache: Keys, page_table: View, cu_lengths: View, dat
 
 def _store(
     keys: torch.Tensor,
-    words: torch.Tensor | None,
+    scales: torch.Tensor | None,
     slots: torch.Tensor,
     cache_data: torch.Tensor,
     cache_scales: torch.Tensor,
     scheme: Scheme,
 ) -> None:
-    """With `words`, their MX scales, the keys are bytes that are quantised already."""
     pages, page_size, _ = cache_data.shape
-    if words is None:
+    data = keys
+    if scales is None:
         data, scales = cache_data.new_empty(keys.shape), keys.new_empty(len(keys), 1, dtype=torch.float32)
         quantize(keys[None], data[None], scales[None], scheme)
-    else:
-        data, scales = keys, words
     slots = slots.long()
     is_live = (slots >= 0) & (slots < pages * page_size)
-    place = slots[is_live] // page_size, slots[is_live] % page_size
-    cache_data.view(torch.uint8)[place] = data.view(torch.uint8)[is_live]
-    cache_scales[place] = scales.view(torch.uint8)[is_live]
+    index = slots[is_live] // page_size, slots[is_live] % page_size
+    cache_data.view(torch.uint8)[index] = data.view(torch.uint8)[is_live]
+    cache_scales[index] = scales.view(torch.uint8)[is_live]
 
 
 def _gather(
@@ -57,6 +55,6 @@ def _gather(
     bounds = cu_lengths.clamp(0, len(data)).tolist()
     for request, (start, end) in enumerate(itertools.pairwise(bounds)):
         if (length := min(end - start, capacity)) > 0:
-            place = locate_keys(torch.arange(length, device=data.device), page_table[request], pages, page_size)
-            data[start : start + length] = cache_data.view(torch.uint8)[place]
-            scales[start : start + length] = cache_scales[place].flatten().view(torch.float32)
+            index = locate_keys(torch.arange(length, device=data.device), page_table[request], pages, page_size)
+            data[start : start + length] = cache_data.view(torch.uint8)[index]
+            scales[start : start + length] = cache_scales[index].flatten().view(torch.float32)

@@ -7,7 +7,7 @@ from anygemm.indexer.selection.problem import Selection, Selector
 from anygemm.runtime.plan import Plan
 
 
-def selector(plan: Plan) -> Selector:
+def selector(plan: Plan, largest: Selection) -> Selector:
     def select(selection: Selection) -> None:
         views = selection.logits.view, selection.bounds.starts, selection.bounds.ends, selection.page_table
         plan.compute("sort each row in PyTorch", _select, *views, selection.out, selection)
@@ -31,6 +31,6 @@ def _select(
         chosen = values.argsort(descending=True, stable=True)[: out.shape[1]].sort().values
         if page_table is not None:
             pages, page_size = selection.cache_shape
-            page, position = locate_keys(chosen, page_table[row // selection.queries], pages, page_size)
+            page, position = locate_keys(chosen, page_table[row // selection.queries_per_request], pages, page_size)
             chosen = page * page_size + position
         out[row, : len(chosen)] = chosen + (start if selection.as_slots else 0)

@@ -1,20 +1,23 @@
-"""Plain Triton kernels of sparse attention. Scores are in base 2, and every log-sum-exp in memory is natural."""
+"""Sparse attention with an online softmax, as in FlashAttention, over gathered slots that are both key and value.
+
+Scores are in base 2, and every log-sum-exp in memory is natural. A CTA's loads, MMAs and softmax run one after
+another, which bounds its speed with many heads. A fixed maximum in place of the running one would gain 5% on long
+rows, but loses as much in decode, and needs a second pass when it overflows.
+"""
 
 import math
 
 import triton
 import triton.language as tl
 
+from anygemm.attention.backends.portable.device.loads import is_slot, live_end, load_indices, load_rows, prefetch_slots
 from anygemm.primitives.dependent_launch import wait_for_previous_grid
-from anygemm.primitives.matrices import address
 from anygemm.runtime.kernels import Matrices
 
-_NO_SCORE = tl.constexpr(-math.inf)
+_MINUS_INF = tl.constexpr(-math.inf)
 _LN_2 = tl.constexpr(math.log(2))
-_SCANNED = tl.constexpr(2048)  # Indices that a block looks at together.
-_LINE, _LINES = tl.constexpr(64), tl.constexpr(16)  # Values in a cache line, and lines that cover any tile's row.
-_WIDEST_PIECE = tl.constexpr(128)  # Of one load. A wider one gives each thread more slots to find the address of.
-_SUMMED = tl.constexpr(32)  # Keys of one warpgroup with SPREAD. Each thread sums its own.
+_MAX_LOAD_COLUMNS = tl.constexpr(128)  # A wider load would give each thread more slots whose addresses it must compute.
+_WARPGROUP_KEYS = tl.constexpr(32)  # With SPLITS_SCORES, each warpgroup has the scores of this many keys.
 
 
 @triton.jit
@@ -28,222 +31,171 @@ def attend_to_slots(
     heads: tl.tensor,
     slots: tl.tensor,
     k: tl.tensor,
-    run: tl.tensor,
+    keys_per_split: tl.tensor,
     splits: tl.tensor,
     value_tiles: tl.tensor,
     tiles: tl.tensor,
     width: tl.tensor,
     value_size: tl.tensor,
     SLOT_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
-    KEYS: tl.constexpr,
-    FRONT: tl.constexpr,
-    BACK: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    VALUE_COLUMNS: tl.constexpr,
+    TAIL_COLUMNS: tl.constexpr,
     STREAMED: tl.constexpr,
-    EARLY: tl.constexpr,
-    TRIM: tl.constexpr,
-    SPREAD: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    WIDEN: tl.constexpr,
+    LOADS_EARLY: tl.constexpr,
+    SKIPS_PADDING: tl.constexpr,
+    SPLITS_SCORES: tl.constexpr,
+    PREFETCHES: tl.constexpr,
+    UPCASTS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """A tile is some heads of one token over one run of its keys. `out` is [tokens, splits, heads, value size]."""
-    PIECE: tl.constexpr = min(FRONT, _WIDEST_PIECE)
-    PIECES: tl.constexpr = FRONT // PIECE
+    """A tile is some heads of one token, over one split of its keys. `out` is [tokens, splits, heads, value size].
+
+    `config.py` explains the compile-time values. Rows are held as tuples of column chunks, one for each load.
+    """
+    CHUNK: tl.constexpr = min(VALUE_COLUMNS, _MAX_LOAD_COLUMNS)
+    VALUE_CHUNKS: tl.constexpr = VALUE_COLUMNS // CHUNK
     wait_for_previous_grid(ARCH)
-    if SLOT_STRIDE is not None:  # A gathered vector's address then takes one instruction, not six.
+    if SLOT_STRIDE is not None:  # With a constant stride, a gathered vector's address takes one instruction, not six.
         latent = Matrices(latent.pointer, 0, SLOT_STRIDE, 1)
-    head_tiles = tl.cdiv(heads, HEADS)
+    head_tiles = tl.cdiv(heads, BLOCK_HEADS)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         # Neighbouring tiles read the same slots, and so find them in L2.
-        head = tile % head_tiles * HEADS + tl.arange(0, HEADS)
+        head = tile % head_tiles * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
         value_tile = tile // head_tiles % value_tiles if STREAMED else 0
-        part = tile // head_tiles // value_tiles
-        token, first = part // splits, part % splits * run
-        end = first + tl.minimum(run, k - first)
-        # Indices run a tile ahead by hand, or Triton would spend half of the stages on them.
-        following = _load_slots(indices, token, first, end, KEYS)
-        columns, totals, queries = (), (), ()
-        for piece in tl.static_range(PIECES):
-            columns += (value_tile * FRONT + piece * PIECE + tl.arange(0, PIECE),)
-            totals += (tl.zeros((HEADS, PIECE), tl.float32),)
+        token_split = tile // head_tiles // value_tiles
+        token, first = token_split // splits, token_split % splits * keys_per_split
+        end = first + tl.minimum(keys_per_split, k - first)
+        # Indices are read one tile ahead by hand, or Triton would spend half of the pipeline stages on them.
+        next_slot = load_indices(indices, token, first, end, BLOCK_KEYS)
+        columns, accumulators, queries = (), (), ()
+        for chunk in tl.static_range(VALUE_CHUNKS):
+            columns += (value_tile * VALUE_COLUMNS + chunk * CHUNK + tl.arange(0, CHUNK),)
+            accumulators += (tl.zeros((BLOCK_HEADS, CHUNK), tl.float32),)
         if not STREAMED:
-            if BACK:
-                columns += (FRONT + tl.arange(0, BACK),)
-            for piece in tl.static_range(len(columns)):
-                queries += (_load_rows(q, token, head, head < heads, columns[piece], width, WIDEN),)
-        if TRIM:
-            end = _live_end(indices, token, first, end, slots)
+            if TAIL_COLUMNS:
+                columns += (VALUE_COLUMNS + tl.arange(0, TAIL_COLUMNS),)
+            for chunk in tl.static_range(len(columns)):
+                queries += (load_rows(q, token, head, head < heads, columns[chunk], width, UPCASTS),)
+        if SKIPS_PADDING:
+            end = live_end(indices, token, first, end, slots)
 
-        peak = tl.full((HEADS,), _NO_SCORE, tl.float32)
-        weight_sums = tl.zeros((HEADS, KEYS // _SUMMED, 8) if SPREAD else (HEADS, KEYS), tl.float32)
-        for start in tl.range(first, end, KEYS, num_stages=2 if EARLY else None):
-            if PREFETCH:
-                ahead = _load_slots(indices, token, start + KEYS, end, KEYS)
-                _prefetch_rows(latent, ahead, _is_slot(ahead, slots), FRONT + BACK if width is None else width)
-            slot, following = following, _load_slots(indices, token, start + KEYS, end, KEYS)
-            is_live = _is_slot(slot, slots)
+        row_max = tl.full((BLOCK_HEADS,), _MINUS_INF, tl.float32)
+        # Each thread keeps its own part of the row sums. Reducing them in the loop would cost a barrier.
+        partial_sums = tl.zeros(
+            (BLOCK_HEADS, BLOCK_KEYS // _WARPGROUP_KEYS, 8) if SPLITS_SCORES else (BLOCK_HEADS, BLOCK_KEYS), tl.float32
+        )
+        for start in tl.range(first, end, BLOCK_KEYS, num_stages=2 if LOADS_EARLY else None):
+            if PREFETCHES:
+                ahead = load_indices(indices, token, start + BLOCK_KEYS, end, BLOCK_KEYS)
+                prefetch_slots(
+                    latent, ahead, is_slot(ahead, slots), VALUE_COLUMNS + TAIL_COLUMNS if width is None else width
+                )
+            slot, next_slot = next_slot, load_indices(indices, token, start + BLOCK_KEYS, end, BLOCK_KEYS)
+            is_live = is_slot(slot, slots)
             values, keys = (), ()
-            for piece in tl.static_range(len(columns)):
-                values += (_load_rows(latent, 0, slot, is_live, columns[piece], width, WIDEN),)
-                keys += (values[piece].T,)  # Inside the branch below, this would cost the back a third stage.
-            scores = tl.zeros((HEADS, KEYS), tl.float32)
+            for chunk in tl.static_range(len(columns)):
+                values += (load_rows(latent, 0, slot, is_live, columns[chunk], width, UPCASTS),)
+                keys += (values[chunk].T,)  # Inside the branch below, Triton would give the tail a third stage.
+            scores = tl.zeros((BLOCK_HEADS, BLOCK_KEYS), tl.float32)
             if STREAMED:
-                for column in range(0, width, BACK):
-                    streamed = column + tl.arange(0, BACK)
-                    part_of_q = _load_rows(q, token, head, head < heads, streamed, width, WIDEN)
-                    scores = tl.dot(part_of_q, _load_rows(latent, 0, slot, is_live, streamed, width, WIDEN).T, scores)
-            # Triton starts the next tile's loads after this one's products, unless those are behind a branch.
-            if not EARLY or start < k:
-                if EARLY:  # Read again, the mask skips shared memory and two barriers.
-                    is_live = _is_slot(_load_slots(indices, token, start, end, KEYS), slots)
-                for piece in tl.static_range(len(queries) - 1, -1, -1):
-                    scores = _unchained(tl.dot(queries[piece], keys[piece], scores), k, SPREAD)
-                scores = tl.where(is_live[None, :], scores * scale, _NO_SCORE)
-                earlier, peak = peak, tl.maximum(peak, tl.max(scores, 1))
-                decay, weights = tl.exp2(earlier - _shift(peak))[:, None], tl.exp2(scores - _shift(peak)[:, None])
-                # Summing over all keys here would make the warps meet again.
-                if SPREAD:
-                    weight_sums = weight_sums * decay[:, :, None] + tl.sum(
-                        weights.reshape(HEADS, KEYS // _SUMMED, _SUMMED // 8, 8), 2
+                for left in range(0, width, TAIL_COLUMNS):
+                    column = left + tl.arange(0, TAIL_COLUMNS)
+                    q_chunk = load_rows(q, token, head, head < heads, column, width, UPCASTS)
+                    scores = tl.dot(q_chunk, load_rows(latent, 0, slot, is_live, column, width, UPCASTS).T, scores)
+            # This branch is always taken. Triton issues the next tile's loads after this one's MMAs, unless those are
+            # behind a branch.
+            if not LOADS_EARLY or start < k:
+                if LOADS_EARLY:  # Loading the mask again saves a trip through shared memory, and two barriers.
+                    is_live = is_slot(load_indices(indices, token, start, end, BLOCK_KEYS), slots)
+                for chunk in tl.static_range(len(queries) - 1, -1, -1):
+                    scores = _break_dot_chain(tl.dot(queries[chunk], keys[chunk], scores), k, SPLITS_SCORES)
+                scores = tl.where(is_live[None, :], scores * scale, _MINUS_INF)
+                old_max, row_max = row_max, tl.maximum(row_max, tl.max(scores, 1))
+                rescale = tl.exp2(old_max - _safe_max(row_max))[:, None]
+                probs = tl.exp2(scores - _safe_max(row_max)[:, None])
+                if SPLITS_SCORES:
+                    partial_sums = partial_sums * rescale[:, :, None] + tl.sum(
+                        probs.reshape(BLOCK_HEADS, BLOCK_KEYS // _WARPGROUP_KEYS, _WARPGROUP_KEYS // 8, 8), 2
                     )
                 else:
-                    weight_sums = weight_sums * decay + weights
+                    partial_sums = partial_sums * rescale + probs
                 updated = ()
-                for piece in tl.static_range(PIECES):
-                    updated += (tl.dot(weights.to(values[piece].dtype), values[piece], totals[piece] * decay),)
-                totals = updated
+                for chunk in tl.static_range(VALUE_CHUNKS):
+                    updated += (tl.dot(probs.to(values[chunk].dtype), values[chunk], accumulators[chunk] * rescale),)
+                accumulators = updated
 
-        weight = _divisor(tl.sum(tl.sum(weight_sums, 2) if SPREAD else weight_sums, 1))
-        row = part.to(tl.int64) * heads + head
-        tl.store(lse + row, (peak + tl.log2(weight)) * _LN_2, head < tl.where(value_tile == 0, heads, 0))
-        for piece in tl.static_range(PIECES):
-            exists = (head < heads)[:, None] & (columns[piece] < value_size)[None, :]
-            place = out + row[:, None] * value_size + columns[piece][None, :]
-            tl.store(place, totals[piece] * (1 / weight)[:, None], exists)
+        row_sum = _safe_sum(tl.sum(tl.sum(partial_sums, 2) if SPLITS_SCORES else partial_sums, 1))
+        row = token_split.to(tl.int64) * heads + head
+        tl.store(lse + row, (row_max + tl.log2(row_sum)) * _LN_2, head < tl.where(value_tile == 0, heads, 0))
+        for chunk in tl.static_range(VALUE_CHUNKS):
+            mask = (head < heads)[:, None] & (columns[chunk] < value_size)[None, :]
+            pointers = out + row[:, None] * value_size + columns[chunk][None, :]
+            tl.store(pointers, accumulators[chunk] * (1 / row_sum)[:, None], mask)
 
 
 @triton.jit
 def combine_splits(
-    parts: tl.tensor,
-    part_lse: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
-    across: tl.tensor,
+    column_tiles: tl.tensor,
     tiles: tl.tensor,
     value_size: tl.tensor,
-    SPLITS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Average each head's partial results by their shares of the weight. A thread sums its own columns."""
+    """Average each head's partial outputs, weighted by the softmax of their log-sum-exps.
+
+    The loops over the splits are unrolled, so each thread sums its own columns with no reduction across threads.
+    """
     wait_for_previous_grid(ARCH)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        token, head = tile // across // heads, tile // across % heads
-        row, first_part = token.to(tl.int64) * heads + head, token.to(tl.int64) * splits * heads + head
-        column = tile % across * COLUMNS + tl.arange(0, COLUMNS)
-        logs, values, peak = (), (), tl.full((), _NO_SCORE, tl.float32)
-        for split in tl.static_range(SPLITS):
-            part = first_part + split * heads
-            logs += (tl.load(part_lse + part, splits > split, other=_NO_SCORE),)
-            values += (
-                tl.load(parts + part * value_size + column, column < tl.where(splits > split, value_size, 0), 0),
-            )
-        for split in tl.static_range(SPLITS):
-            peak = tl.maximum(peak, logs[split])
-        weight, total = tl.zeros((), tl.float32), tl.zeros((COLUMNS,), tl.float32)
-        for split in tl.static_range(SPLITS):
-            share = tl.exp(logs[split] - _shift(peak))
-            weight, total = weight + share, total + values[split].to(tl.float32) * share
-        weight = _divisor(weight)
-        tl.store(out + row * value_size + column, total * (1 / weight), column < value_size)
-        tl.store(lse + row, peak + tl.log(weight), tile % across == 0)
+        token, head = tile // column_tiles // heads, tile // column_tiles % heads
+        row, first_partial = token.to(tl.int64) * heads + head, token.to(tl.int64) * splits * heads + head
+        column = tile % column_tiles * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+        lses, values, max_lse = (), (), tl.full((), _MINUS_INF, tl.float32)
+        for split in tl.static_range(MAX_SPLITS):
+            partial = first_partial + split * heads
+            lses += (tl.load(partial_lse + partial, splits > split, other=_MINUS_INF),)
+            pointers = partial_out + partial * value_size + column
+            values += (tl.load(pointers, column < tl.where(splits > split, value_size, 0), 0),)
+        for split in tl.static_range(MAX_SPLITS):
+            max_lse = tl.maximum(max_lse, lses[split])
+        row_sum, accumulator = tl.zeros((), tl.float32), tl.zeros((BLOCK_COLUMNS,), tl.float32)
+        for split in tl.static_range(MAX_SPLITS):
+            weight = tl.exp(lses[split] - _safe_max(max_lse))
+            row_sum, accumulator = row_sum + weight, accumulator + values[split].to(tl.float32) * weight
+        row_sum = _safe_sum(row_sum)
+        tl.store(out + row * value_size + column, accumulator * (1 / row_sum), column < value_size)
+        tl.store(lse + row, max_lse + tl.log(row_sum), tile % column_tiles == 0)
 
 
 @triton.jit
-def _load_slots(
-    indices: Matrices, token: tl.tensor, start: tl.tensor, end: tl.tensor, COUNT: tl.constexpr
-) -> tl.tensor:
-    """As int32, with -1 past `end` and for an index that does not fit."""
-    step = tl.arange(0, COUNT)
-    place = address(indices, 0, token, start) + step.to(tl.int64) * indices.column_stride
-    index = tl.load(place, step < end - start, other=-1)
-    if index.dtype == tl.int64:
-        index = tl.where(index >> 31 == 0, index, -1).to(tl.int32)
-    return index
+def _break_dot_chain(scores: tl.tensor, k: tl.tensor, SPLITS_SCORES: tl.constexpr) -> tl.tensor:
+    """Return `scores` unchanged, through a branch that is never taken.
 
-
-@triton.jit
-def _is_slot(index: tl.tensor, slots: tl.tensor) -> tl.tensor:
-    """One comparison, as a negative index is a huge one without its sign."""
-    return index.to(tl.uint32) < tl.cast(slots, tl.uint32)
-
-
-@triton.jit
-def _live_end(indices: Matrices, token: tl.tensor, first: tl.tensor, end: tl.tensor, slots: tl.tensor) -> tl.tensor:
-    """One past the run's last key, so that the padding of a short row costs no products."""
-    ends = tl.zeros((_SCANNED,), tl.int32)
-    for start in range(first, end, _SCANNED):
-        is_live = _is_slot(_load_slots(indices, token, start, end, _SCANNED), slots)
-        ends = tl.where(is_live, start + tl.arange(1, _SCANNED + 1), ends)
-    return tl.max(ends)
-
-
-@triton.jit
-def _load_rows(
-    source: Matrices,
-    batch: tl.tensor,
-    row: tl.tensor,
-    is_live: tl.tensor,
-    column: tl.tensor,
-    width: tl.tensor,
-    WIDEN: tl.constexpr,
-) -> tl.tensor:
-    exists = is_live[:, None]
-    if width is not None:
-        exists &= (column < width)[None, :]
-    rows = tl.load(address(source, batch, row[:, None], column[None, :]), exists, other=0)
-    if WIDEN:
-        rows = rows.to(tl.float32)
-    return rows
-
-
-@triton.jit
-def _unchained(scores: tl.tensor, k: tl.tensor, SPREAD: tl.constexpr) -> tl.tensor:
-    """The same values, from behind a branch that is never taken.
-
-    Triton stacks all the warps of a product that feeds another along its rows, so two warpgroups would each compute
-    the same 64. It does not look through a branch, and then gives each half of the columns.
+    When one dot feeds another, Triton lays all its warps along M, so two warpgroups would each compute the same 64
+    rows. It does not see the chain through a branch, and then gives each warpgroup half of N.
     """
-    if SPREAD:
+    if SPLITS_SCORES:
         if k < 0:
             scores += 1.0
     return scores
 
 
 @triton.jit
-def _prefetch_rows(latent: Matrices, slot: tl.tensor, is_live: tl.tensor, width: tl.tensor) -> None:
-    """Start rows on their way to L2, as Triton loads the next tile only after this one's products."""
-    column = tl.arange(0, _LINES)[None, :] * _LINE
-    wanted = is_live[:, None] & (column < width)
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0",
-        "=r,l,r",
-        [address(latent, 0, slot[:, None], column).to(tl.int64), wanted.to(tl.int32)],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
+def _safe_max(row_max: tl.tensor) -> tl.tensor:
+    """What to subtract from the scores. For a row with no key yet, subtracting its -inf would give NaN."""
+    return tl.where(row_max == _MINUS_INF, 0.0, row_max)
 
 
 @triton.jit
-def _shift(peak: tl.tensor) -> tl.tensor:
-    """What to subtract from scores. With no key yet, the peak itself would give NaN."""
-    return tl.where(peak == _NO_SCORE, 0.0, peak)
-
-
-@triton.jit
-def _divisor(weight: tl.tensor) -> tl.tensor:
-    return tl.where(weight == 0, 1.0, weight)
+def _safe_sum(row_sum: tl.tensor) -> tl.tensor:
+    """What to divide by. A row with no keys then gets zeros, and a log-sum-exp of -inf."""
+    return tl.where(row_sum == 0, 1.0, row_sum)

@@ -1,15 +1,24 @@
-"""The Hopper kernel for logits: the warps' roles, and how a block finds its share of the keys."""
+"""The Hopper kernel for logits. Its warps have these roles:
+
+    0-7     Two consumer warpgroups multiply, sum the heads and store the logits.
+    8       A producer loads keys and their scales.
+    9       A producer loads each work tile's queries, weights and ranges.
+    10-11   These write -inf outside the ranges.
+
+Both producers run the tile scheduler. The consumers read each work tile from the header of its query stage.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anygemm.indexer.backends.hopper import records
-from anygemm.indexer.backends.hopper.device import loaders
-from anygemm.indexer.backends.hopper.device.consumer import consume, fill
+from anygemm.indexer.backends.hopper.device import producer
+from anygemm.indexer.backends.hopper.device.consumer import consume
+from anygemm.indexer.backends.hopper.device.epilogue import fill_outside_ranges
+from anygemm.indexer.backends.hopper.device.scheduler import for_each_work_tile, sum_group_costs
 from anygemm.indexer.backends.hopper.records import KeySource, QuerySource
-from anygemm.indexer.device.ranges import segment_span, share_of_span, span_cost
-from anygemm.indexer.records import Filling, PageTable, Ranges, Run, Teams
-from anygemm.primitives import lanes, sm90
+from anygemm.indexer.records import Fill, PageTable, Ranges, Schedule
+from anygemm.primitives import sm90
 from anygemm.runtime.kernels import Matrices
 
 
@@ -19,101 +28,46 @@ def hopper_logits(
     keys: KeySource,
     table: PageTable,
     ranges: Ranges,
-    teams: Teams,
+    schedule: Schedule,
     out: Matrices,
-    filling: Filling,
+    fill: Fill,
     COMPRESSED: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
-    base, warp = sm90.smem_base(), sm90.warp()
-    role = warp - records.WARPS
-    _init_barriers(base, warp, TILE)
-    if role == 0:
-        sm90.prefetch_tensor_map(keys.map)
-        sm90.prefetch_tensor_map(queries.map)
+    smem, warp = sm90.smem_base(), sm90.warp()
+    producer_warp = warp - records.CONSUMER_WARPS
+    _init_barriers(smem, warp, TILE)
+    if producer_warp == 0:
+        sm90.prefetch_tensor_map(keys.tensor_map)
+        sm90.prefetch_tensor_map(queries.tensor_map)
     sm90.wait_for_previous_grid()
-    _measure_segments(ranges, base, warp, TILE)
+    sum_group_costs(ranges, smem, warp, TILE)
     sm90.sync_block()
-    if role < 0:
+    if producer_warp < 0:
         sm90.set_registers(records.CONSUMER_REGISTERS, True)
-        consume(out, base, warp, COMPRESSED, TILE)
+        consume(out, smem, warp, COMPRESSED, TILE)
     else:
-        sm90.set_registers(records.LOADER_REGISTERS, False)
-        if role == 0:
-            _walk(keys, table, ranges, teams, base, loaders.load_keys, TILE)
+        sm90.set_registers(records.PRODUCER_REGISTERS, False)
+        if producer_warp == 0:
+            for_each_work_tile(keys, table, ranges, schedule, smem, producer.load_keys, TILE)
             sm90.cp_async_wait_all()
-        elif role == 1:
-            slot, phase = _walk(queries, None, ranges, teams, base, loaders.load_queries, TILE)
-            loaders.end_runs(base, slot, phase, TILE)
-        elif filling is not None:
-            fill(out, ranges, filling, role - (records.LOADER_WARPS - records.FILLING_WARPS), COMPRESSED)
+        elif producer_warp == 1:
+            stage, phase = for_each_work_tile(queries, None, ranges, schedule, smem, producer.load_queries, TILE)
+            producer.stop_consumers(smem, stage, phase, TILE)
+        elif fill is not None:
+            fill_warp = producer_warp - (records.PRODUCER_WARPS - records.FILL_WARPS)
+            fill_outside_ranges(out, ranges, fill, fill_warp, COMPRESSED)
 
 
 @gluon.jit
-def _init_barriers(base: gl.tensor, warp: gl.tensor, TILE: gl.constexpr) -> None:
-    """The first four warps take a quarter each."""
-    STAGES: gl.constexpr = TILE.stages
+def _init_barriers(smem: gl.tensor, warp: gl.tensor, TILE: gl.constexpr) -> None:
+    """The first four warps initialise a quarter of the barriers each."""
+    KEY_STAGES: gl.constexpr = TILE.key_stages
     if warp < 4:
-        for stage in gl.static_range(0, STAGES, 4):
-            sm90.init_barrier(base + records.STAGE_FULL + 8 * (stage + warp), 1 + 32)
-            sm90.init_barrier(base + records.STAGE_EMPTY + 8 * (stage + warp), records.WARPS)
-        sm90.init_barrier(base + records.SLOT_FULL + 8 * warp, 2)
-        sm90.init_barrier(base + records.SLOT_EMPTY + 8 * warp, records.WARPS)
+        for stage in gl.static_range(0, KEY_STAGES, 4):
+            # One arrival announces the TMA bytes, and each lane arrives when its copies of scales have landed.
+            sm90.init_barrier(smem + records.KEY_FULL + 8 * (stage + warp), 1 + 32)
+            sm90.init_barrier(smem + records.KEY_EMPTY + 8 * (stage + warp), records.CONSUMER_WARPS)
+        sm90.init_barrier(smem + records.QUERY_FULL + 8 * warp, 2)  # For the TMA bytes, and for the header.
+        sm90.init_barrier(smem + records.QUERY_EMPTY + 8 * warp, records.CONSUMER_WARPS)
         sm90.fence_barrier_init()
-
-
-@gluon.jit
-def _segments_per_warp(ranges: Ranges) -> gl.tensor:
-    THREADS: gl.constexpr = 32 * (records.WARPS + records.LOADER_WARPS)
-    return (ranges.segments + THREADS - 1) // THREADS * 32
-
-
-@gluon.jit
-def _measure_segments(ranges: Ranges, base: gl.tensor, warp: gl.tensor, TILE: gl.constexpr) -> None:
-    """Every warp of every block sums the costs of a run of segments, so no launch has to come before this one."""
-    each, cost = _segments_per_warp(ranges), gl.to_tensor(0)
-    for start in range(warp * each, gl.minimum((warp + 1) * each, ranges.segments), 32):
-        cost += span_cost(*segment_span(ranges, start + sm90.lane()), TILE.keys)
-    sm90.store_integer(base + records.WARP_COSTS + 4 * warp, lanes.reduce_sum(cost))
-
-
-@gluon.jit
-def _walk(
-    source: gl.tuple,
-    table: PageTable,
-    ranges: Ranges,
-    teams: Teams,
-    base: gl.tensor,
-    LOAD: gl.constexpr,
-    TILE: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
-    """Call LOAD for each of this block's runs. It takes and returns its place in its ring: an index and a phase."""
-    lane = sm90.lane()
-    costs = gl.where(
-        lane < records.WARPS + records.LOADER_WARPS, sm90.load_integer(base + records.WARP_COSTS + 4 * lane), 0
-    )
-    total = lanes.reduce_sum(costs)
-    share = (total + teams.count - 1) // teams.count
-    begin = gl.program_id(0) // teams.members * share
-    end = gl.minimum(begin + share, total)
-    is_before = lanes.inclusive_scan(costs) <= begin
-    passed = lanes.reduce_sum(gl.where(is_before, costs, 0))
-    start = lanes.first_lane(lanes.ballot(~is_before)) * _segments_per_warp(ranges)
-    index, phase = gl.to_tensor(0), gl.to_tensor(1)
-    while (begin < end) & (start < ranges.segments):
-        firsts, reaches = segment_span(ranges, start + lane)
-        cost_ends = passed + lanes.inclusive_scan(span_cost(firsts, reaches, TILE.keys))
-        passed = lanes.shuffle(cost_ends, 31)
-        while begin < gl.minimum(end, passed):
-            owner = lanes.first_lane(lanes.ballot(cost_ends > begin))
-            span, cost_end = (
-                (lanes.shuffle(firsts, owner), lanes.shuffle(reaches, owner)),
-                lanes.shuffle(cost_ends, owner),
-            )
-            first, last = share_of_span(*span, cost_end, begin, end, TILE.keys)
-            for part in range(gl.program_id(0) % teams.members, gl.where(first < last, teams.parts, 0), teams.members):
-                run = Run(start + owner, part * TILE.rows, first, last)
-                index, phase = LOAD(source, table, ranges, run, base, index, phase, TILE)
-            begin = cost_end
-        start += 32
-    return index, phase

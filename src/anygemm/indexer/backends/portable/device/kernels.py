@@ -1,17 +1,18 @@
-"""The indexer's logits in plain Triton. Each block finds its share of the keys for itself, and waits for no other."""
+"""The persistent kernel for logits. Each CTA runs the tile scheduler for itself, and waits for no other."""
 
 import triton
 import triton.language as tl
 
-from anygemm.indexer.backends.portable.device.loops import score_run
+from anygemm.indexer.backends.portable.device.mainloop import score_work_tile
 from anygemm.indexer.backends.portable.records import KeySource
-from anygemm.indexer.device.ranges import piece_to_fill, segment_span, share_of_span, span_cost
-from anygemm.indexer.records import Filling, PageTable, Ranges, Run, Teams
+from anygemm.indexer.device.ranges import chunk_to_fill
+from anygemm.indexer.device.scheduler import group_span, keys_in_partition, span_cost
+from anygemm.indexer.records import Fill, PageTable, Ranges, Schedule, WorkTile
 from anygemm.primitives.dependent_launch import wait_for_previous_grid
 from anygemm.primitives.matrices import address
 from anygemm.runtime.kernels import Matrices
 
-_SEGMENTS = tl.constexpr(256)  # That a block looks at together.
+_SCANNED_GROUPS = tl.constexpr(256)  # The scheduler computes the costs of this many groups at a time.
 _FILL_COLUMNS = tl.constexpr(1024)
 
 
@@ -24,49 +25,51 @@ def portable_logits(
     keys: KeySource,
     table: PageTable,
     ranges: Ranges,
-    teams: Teams,
+    schedule: Schedule,
     out: Matrices,
-    filling: Filling,
+    fill: Fill,
     TILE: tl.constexpr,
     MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     wait_for_previous_grid(ARCH)
-    if filling is not None:
-        for index in range(tl.program_id(0), ranges.rows * filling.pieces, tl.num_programs(0)):
-            row, left, live_start, live_end, right = piece_to_fill(ranges, filling, index, MODE.compressed)
+    if fill is not None:
+        for chunk in range(tl.program_id(0), ranges.rows * fill.chunks_per_row, tl.num_programs(0)):
+            row, left, live_start, live_end, right = chunk_to_fill(ranges, fill, chunk, MODE.compressed)
             _fill_columns(out, row, left, live_start)
             _fill_columns(out, row, live_end, right)
 
-    costs = tl.zeros((_SEGMENTS,), tl.int32)
-    for start in range(0, ranges.segments, _SEGMENTS):
-        costs += _costs(ranges, start, TILE)
+    costs = tl.zeros((_SCANNED_GROUPS,), tl.int32)
+    for first_group in range(0, ranges.groups, _SCANNED_GROUPS):
+        costs += _group_costs(ranges, first_group, TILE)
     total = tl.sum(costs)
-    share = tl.cdiv(total, teams.count)
-    begin = tl.program_id(0) // teams.members * share
-    end = tl.minimum(begin + share, total)
-    start, passed = total * 0, total * 0
-    while (begin < end) & (start < ranges.segments):
-        if ranges.segments > _SEGMENTS:
-            costs = _costs(ranges, start, TILE)
-        cost_ends = passed + tl.cumsum(costs, 0)
-        passed = tl.max(cost_ends)
-        while begin < tl.minimum(end, passed):
-            segment = start + tl.sum((cost_ends <= begin).to(tl.int32))
-            span_first, reach = segment_span(ranges, segment)
-            cost_end = tl.min(tl.where(cost_ends > begin, cost_ends, passed))
-            first, last = share_of_span(span_first, reach, cost_end, begin, end, TILE.keys)
-            for part in range(tl.program_id(0) % teams.members, tl.where(first < last, teams.parts, 0), teams.members):
-                run = Run(segment, part * TILE.queries, first, last)
-                score_run(q, q_scales, weights, heads, keys, table, ranges, run, out, TILE, MODE, ARCH)
+    partition_cost = tl.cdiv(total, schedule.partitions)
+    begin = tl.program_id(0) // schedule.ctas_per_partition * partition_cost
+    end = tl.minimum(begin + partition_cost, total)
+    first_group, scanned_cost = total * 0, total * 0
+    while (begin < end) & (first_group < ranges.groups):
+        if ranges.groups > _SCANNED_GROUPS:  # Otherwise the loop above has left each group's own cost.
+            costs = _group_costs(ranges, first_group, TILE)
+        cost_ends = scanned_cost + tl.cumsum(costs, 0)
+        scanned_cost = tl.max(cost_ends)
+        while begin < tl.minimum(end, scanned_cost):
+            group = first_group + tl.sum((cost_ends <= begin).to(tl.int32))
+            span_start, span_end = group_span(ranges, group)
+            cost_end = tl.min(tl.where(cost_ends > begin, cost_ends, scanned_cost))
+            first_key, end_key = keys_in_partition(span_start, span_end, cost_end, begin, end, TILE.block_keys)
+            rank = tl.program_id(0) % schedule.ctas_per_partition
+            query_tiles = tl.where(first_key < end_key, schedule.query_tiles, 0)
+            for query_tile in range(rank, query_tiles, schedule.ctas_per_partition):
+                work = WorkTile(group, query_tile * TILE.block_queries, first_key, end_key)
+                score_work_tile(q, q_scales, weights, heads, keys, table, ranges, work, out, TILE, MODE, ARCH)
             begin = cost_end
-        start += _SEGMENTS
+        first_group += _SCANNED_GROUPS
 
 
 @triton.jit
-def _costs(ranges: Ranges, start: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    first, reach = segment_span(ranges, start + tl.arange(0, _SEGMENTS))
-    return span_cost(first, reach, TILE.keys)
+def _group_costs(ranges: Ranges, first_group: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    span_start, span_end = group_span(ranges, first_group + tl.arange(0, _SCANNED_GROUPS))
+    return span_cost(span_start, span_end, TILE.block_keys)
 
 
 @triton.jit

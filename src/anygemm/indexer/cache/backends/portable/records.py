@@ -1,4 +1,4 @@
-"""What the cache's kernels are given. On the host its fields are kernel arguments, and in a kernel their values."""
+"""How the kernels are given the cache. On the host its fields are kernel arguments, and in a kernel their values."""
 
 from typing import Any, NamedTuple
 
