@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import anygemm
+from anygemm.experts.backends.portable import permutation
 from anygemm.experts.parallel import rendezvous
 from layers import assert_layer, random_layer
 
@@ -19,7 +20,8 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 SYMMETRIC, ALL_TO_ALL = TRANSPORTS = rendezvous.TRANSPORTS
 SIZES = {"top_k": 3, "hidden": 160, "capacity": 6}
-TOKENS = (5, 0, 6, 2)  # Of each rank.
+TOKENS = (5, 0, 6, 2)  # Each rank's tokens.
+INTERMEDIATE = 128 if HAS_GPU else 32  # The interpreter's time goes by the GEMMs' tiles.
 
 
 @contextlib.contextmanager
@@ -30,6 +32,7 @@ def joined(process_group, transport, kind=anygemm.ExpertGroup, **changes):
         if transport == SYMMETRIC and not HAS_GPU:
             stack.enter_context(anygemm.override(backend="portable"))
             stack.enter_context(mapped_files())
+            stack.enter_context(mock.patch.object(permutation, "SLOTS", 4))  # Masked slots cost the interpreter time.
         group = stack.enter_context(contextlib.closing(kind(process_group, **sizes, transport=transport)))
         assert group.transport == transport
         if transport == SYMMETRIC:
@@ -77,11 +80,15 @@ def meet(process_group):
 def own_layer(group, tokens, seed=0, hidden=SIZES["hidden"]):
     """All experts, and this rank's tokens. Some slots are dead, and some repeat an id."""
     experts = group.ranks * len(group.local_experts)
-    whole = random_layer(DEVICE, 0, experts=experts, hidden=hidden)
-    own = random_layer(DEVICE, tokens, SIZES["top_k"], experts, hidden, seed=10 + 4 * seed + group.rank)
+    whole = random_layer(DEVICE, 0, experts=experts, hidden=hidden, intermediate=INTERMEDIATE)
+    own = random_layer(DEVICE, tokens, SIZES["top_k"], experts, hidden, INTERMEDIATE, seed=10 + 4 * seed + group.rank)
     for slot, dead in zip(range(1, own.topk_ids.numel(), 5), (-1, experts, 1 << 32), strict=False):
         own.topk_ids.view(-1)[slot], own.topk_weights.view(-1)[slot] = dead, torch.nan
     return own._replace(w13=whole.w13, w2=whole.w2)
+
+
+def workspace_size(tokens):
+    return anygemm.moe_workspace_size(tokens, SIZES["top_k"], 2, SIZES["hidden"], INTERMEDIATE)
 
 
 def share_of(layer, experts):

@@ -8,6 +8,7 @@ of a file under tests/, which each rank loads. Arguments and results are pickled
 and there a change of size starts them anew.
 """
 
+import atexit
 import contextlib
 import functools
 import multiprocessing
@@ -27,6 +28,14 @@ import torch.distributed as dist
 from interpreter import hasten_interpreter
 
 TIMEOUT = 90  # Seconds for one function, in which a rank may have to compile its kernels.
+# Imported once, in the process that all ranks are forked from.
+PRELOADED = [
+    "anygemm",
+    "pytest",
+    "torch.distributed._symmetric_memory",
+    "triton.language",
+    "triton.runtime.interpreter",
+]
 
 
 class Ranks(contextlib.AbstractContextManager):
@@ -68,7 +77,7 @@ class Ranks(contextlib.AbstractContextManager):
 
     def _start(self, count):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["anygemm", "pytest"])
+        context.set_forkserver_preload(PRELOADED)
         self._folder, self._pipes = tempfile.TemporaryDirectory(), []
         for rank in range(count):
             ours, theirs = context.Pipe()
@@ -87,6 +96,23 @@ class Ranks(contextlib.AbstractContextManager):
             return None
         assert error is None, f"on rank {rank}:\n{error}"
         return result
+
+
+@contextlib.contextmanager
+def four_ranks():
+    """On the CPU they last for the session, with all that they have imported. On a GPU they must free its memory."""
+    try:
+        yield _session_ranks()
+    finally:
+        if torch.cuda.is_available():
+            _session_ranks().close()
+
+
+@functools.cache
+def _session_ranks():
+    ranks = Ranks(4)
+    atexit.register(ranks.close)
+    return ranks
 
 
 def _serve(pipe, rank, count, backend, folder, environment):

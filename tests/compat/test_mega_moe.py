@@ -15,7 +15,7 @@ from fp4 import fp4_values, random_fp4
 from oracle import FP8, assert_within, exact_values, random_pair, random_values, same_bits
 from orders import in_columns, interleaved, shuffled, words
 from planning import empty, plan
-from ranks import Ranks
+from ranks import four_ranks
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 TOP_K, LOCAL, HIDDEN, INTERMEDIATE, SHARED = 3, 2, 256, 256, 2
@@ -59,7 +59,7 @@ ACTIVATIONS = {
 
 @pytest.fixture(scope="module")
 def ranks():
-    with Ranks(4) as started:
+    with four_ranks() as started:
         yield started
 
 

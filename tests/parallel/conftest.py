@@ -1,9 +1,9 @@
 import pytest
 
-from ranks import Ranks
+from ranks import four_ranks
 
 
 @pytest.fixture(scope="module")
 def ranks():
-    with Ranks(4) as started:
+    with four_ranks() as started:
         yield started

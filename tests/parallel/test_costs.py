@@ -29,7 +29,7 @@ from expert_groups import (
 
 
 def bytes_moved(process_group, transport, capacity):
-    """Those that arrive at this rank for 8 tokens of each."""
+    """The bytes that this rank receives when each rank has 8 tokens."""
     with joined(process_group, transport, capacity=capacity) as group:
         layer = own_layer(group, 8)
         layer.topk_ids[:, :2] = layer.topk_ids[:, 2:]
@@ -52,7 +52,7 @@ def bytes_moved(process_group, transport, capacity):
 
 
 def check_traffic(process_group, transport):
-    assert bytes_moved(process_group, transport, 8) == bytes_moved(process_group, transport, 8192 if HAS_GPU else 200)
+    assert bytes_moved(process_group, transport, 8) == bytes_moved(process_group, transport, 8192 if HAS_GPU else 40)
 
 
 def check_new_routing_needs_no_plan(process_group):

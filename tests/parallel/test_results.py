@@ -29,6 +29,7 @@ from expert_groups import (
     share_of,
     slots_received,
     through_experts,
+    workspace_size,
 )
 from layers import never_gathering
 from oracle import assert_within
@@ -51,13 +52,12 @@ def check_layer(process_group, transport, settings):
         assert_right(out, layer)
 
         # The worst routing, in chunks: every slot of every rank on one expert.
-        crowded = own_layer(group, group.capacity, seed=1)
-        crowded.topk_ids.fill_(2 * group.ranks - 1)
-        crowded.topk_weights.nan_to_num_(1.0)
-        size = anygemm.moe_workspace_size(2 * group.ranks + 1, SIZES["top_k"], 2, SIZES["hidden"], 128)
+        skewed = own_layer(group, group.capacity, seed=1)
+        skewed.topk_ids.fill_(2 * group.ranks - 1)
+        skewed.topk_weights.nan_to_num_(1.0)
         with mock.patch.object(all_to_all, "CHUNK_TOKENS", 2 + group.rank):
-            workspace = torch.empty(size, dtype=torch.uint8, device=DEVICE)
-            assert_right(run(group, crowded, workspace=workspace), crowded)
+            workspace = torch.empty(workspace_size(2 * group.ranks + 1), dtype=torch.uint8, device=DEVICE)
+            assert_right(run(group, skewed, workspace=workspace), skewed)
             assert torch.equal(run(group, layer, workspace=workspace), out)
         assert run(group, own_layer(group, 0)).shape == (0, SIZES["hidden"])
 
@@ -79,7 +79,7 @@ def check_formats(process_group, transport):
 
 def check_autograd_hears_of_writes(process_group, transport):
     with joined(process_group, transport) as group:
-        layer = own_layer(group, 2)
+        layer = own_layer(group, 1)
         rows = group.dispatch(layer.x, layer.topk_ids, layer.topk_weights)
         y, out = torch.zeros(rows.x.data.shape, device=DEVICE), torch.zeros_like(layer.x)
         for write in (functools.partial(run, group, layer), functools.partial(group.combine, y, rows)):
@@ -93,7 +93,7 @@ def check_autograd_hears_of_writes(process_group, transport):
 
 def check_backward_is_refused(process_group, transport):
     with joined(process_group, transport) as group:
-        layer = own_layer(group, 2)
+        layer = own_layer(group, 1)
         layer.topk_weights.requires_grad_()
         rows = group.dispatch(layer.x, layer.topk_ids, layer.topk_weights)
         combined = group.combine(torch.zeros(rows.x.data.shape, device=DEVICE), rows)
@@ -104,7 +104,7 @@ def check_backward_is_refused(process_group, transport):
 
 def check_dispatch_while_another_thread_compiles(process_group, transport):
     with joined(process_group, transport) as group, mock.patch.object(torch.compiler, "_is_compiling_flag", True):
-        layer = own_layer(group, 2)
+        layer = own_layer(group, 1)
         rows = group.dispatch(layer.x, layer.topk_ids, layer.topk_weights)
         assert not group.combine(torch.zeros(rows.x.data.shape, device=DEVICE), rows).any()
 
@@ -149,16 +149,15 @@ def check_steps(process_group, transport):
         assert_right(in_steps(group, third, masked=True), third)
 
 
-def check_sorted_rows(process_group, transport):
-    """As Hopper does for wide, busy experts: in chunks, from FP8 tokens that lie where they arrived."""
+def check_permuted_rows(process_group, transport):
+    """As Hopper does for wide, busy experts: in chunks, from the FP8 tokens in the receive buffer."""
     with (
         joined(process_group, transport, capacity=7) as group,
         anygemm.override(backend=None if HAS_GPU else "portable"),
         never_gathering(),
     ):
         layer = own_layer(group, TOKENS[2 * group.rank])
-        size = anygemm.moe_workspace_size(7, SIZES["top_k"], 2, SIZES["hidden"], 128)
-        workspace = torch.full((size,), 255, dtype=torch.uint8, device=DEVICE)
+        workspace = torch.full((workspace_size(7),), 255, dtype=torch.uint8, device=DEVICE)
         with operation.record_plans() as plans:
             run(group, layer, workspace=workspace)
         assert any("copy each token to its rows" in step.summary for plan in plans for step in plan.steps)
@@ -247,7 +246,7 @@ def test_the_layer(ranks, size, transport, settings):
         check_dispatch_while_another_thread_compiles,
         check_bf16,
         check_odd_shapes,
-        check_sorted_rows,
+        check_permuted_rows,
     ],
 )
 def test_two_ranks(ranks, check, transport):
