@@ -64,7 +64,8 @@ def moe(
     w13_data, w13_scales = split_pair("moe", "w13", w13)
     w2_data, w2_scales = split_pair("moe", "w2", w2)
     x_data, x_scales = (x, None) if isinstance(x, torch.Tensor) else split_pair("moe", "x", x)
-    tensors = (LayerTensors if is_dynamo_compiling() else _eager_tensors)(
+    is_traced = is_dynamo_compiling()
+    tensors = (LayerTensors if is_traced else _eager_tensors)(
         x=x_data,
         x_scales=x_scales,
         w13=w13_data,
@@ -77,9 +78,9 @@ def moe(
         workspace=workspace,
         out=out,
     )
-    if activation is SILU:
-        return _run(tensors, _DEFAULT_OPTIONS, group)
-    return _run(tensors, (LayerOptions if is_dynamo_compiling() else _eager_options)(activation=activation), group)
+    if is_traced:
+        return _run(tensors, LayerOptions(activation=activation), group)
+    return _run(tensors, _DEFAULT_OPTIONS if activation is SILU else _eager_options(activation=activation), group)
 
 
 def run_layer(
@@ -106,7 +107,8 @@ def run_layer(
     x_data, x_scales = _data_and_scales("x", x)
     w13_data, w13_scales = _data_and_scales("w13", w13)
     w2_data, w2_scales = _data_and_scales("w2", w2)
-    tensors = (LayerTensors if is_dynamo_compiling() else _eager_tensors)(
+    is_traced = is_dynamo_compiling()
+    tensors = (LayerTensors if is_traced else _eager_tensors)(
         x=x_data,
         x_scales=x_scales,
         w13=w13_data,
@@ -119,7 +121,7 @@ def run_layer(
         statistics=statistics,
         out=out,
     )
-    options = (LayerOptions if is_dynamo_compiling() else _eager_options)(
+    options = (LayerOptions if is_traced else _eager_options)(
         activation=activation, w13_order=tuple(orders[0]), w2_order=tuple(orders[1]), allows_bf16=True
     )
     return _run(tensors, options, group)
