@@ -1,4 +1,4 @@
-"""A grouped layout as a kernel argument. `gemm.segments` reads it on the device."""
+"""Grouped layouts as kernel arguments. On the host a field is an argument, and in a kernel its value."""
 
 from typing import Any, NamedTuple
 
@@ -8,16 +8,16 @@ from anygemm.runtime.kernels import Long, Pointer
 
 
 class Layout(NamedTuple):
-    """On the host its fields are kernel arguments, and in a kernel their values."""
+    """`Groups`, which divide the rows among experts. `gemm.device.segments` reads it."""
 
-    entries: Any  # None where all rows are live.
-    stride: Any
+    entries: Any  # The layout's int32 vector, or None where all rows are live.
+    stride: Any  # Between its entries.
     alignment: Any
-    segments: Any
+    segments: Any  # Runs of rows with one expert: M blocks with "row_experts", else one for each expert.
     experts: Any
-    rows: Any
+    rows: Any  # These two are the output's.
     columns: Any
-    across: Any  # Tiles side by side.
+    across: Any  # Tiles along N.
 
     @classmethod
     def of(cls, groups: Groups, experts: int, rows: int, columns: int | None, across: int) -> "Layout":
@@ -32,18 +32,18 @@ class Layout(NamedTuple):
 
 
 class DepthLayout(NamedTuple):
-    """Like `Layout`, for groups along K. `gemm.depths` reads it."""
+    """Like `Layout`, for groups along K. `gemm.device.depths` reads it."""
 
     entries: Any
     stride: Any
     groups: Any
     alignment: Any
     scale_alignment: Any
-    depth: Any  # Of all groups. With flat operands, the whole alignments in it, as a group's rows are that long.
-    scaled_depth: Any
+    depth: Any  # The K of all groups. With flat operands it is rounded down to `alignment`, as their rows are padded.
+    scaled_depth: Any  # The length of K for which both operands have scales.
     rows: Any
     columns: Any
-    scale_padding: Any  # A group has scales for a multiple of this length.
+    scale_padding: Any  # A group has scales for its K rounded up to this.
 
     @classmethod
     def of(cls, problem: KGroupedProblem) -> "DepthLayout":

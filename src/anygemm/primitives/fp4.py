@@ -1,13 +1,13 @@
 """E2M1 conversions for plain Triton kernels. A code is the low four bits of an integer.
 
-A code's bits, set at the low end of a wider float's exponent, read as its value times a power of two.
+Placed at the low end of a wider float's exponent, a code's bits read as its value times a power of two.
 """
 
 import triton
 import triton.language as tl
 
-# Weights from `expand_quads` are low by 2^5 and tokens from `expand_fp8_quads` high by as much. That is the most by
-# which the smallest weight stays exact in BF16, and it leaves room for scales up to 2^6.
+# `expand_quads` gives weights times 2^-5, and `expand_fp8_quads` tokens times 2^5. With a smaller factor the smallest
+# weight would not be exact in BF16. This one leaves room to fold in scales up to 2^6.
 _LARGEST_FOLDED = tl.constexpr(133)
 _INFINITE = tl.constexpr(255)
 _TOKEN_FACTOR = tl.constexpr(2.0**125)
@@ -15,7 +15,7 @@ _TOKEN_FACTOR = tl.constexpr(2.0**125)
 
 @triton.jit
 def decode_fp4(codes: tl.tensor) -> tl.tensor:
-    """To FP16."""
+    """The values of the codes, in FP16."""
     wide = codes.to(tl.uint16)
     return (((wide & 8) << 12) | ((wide & 7) << 9)).to(tl.uint16).to(tl.float16, bitcast=True) * 16384.0
 
@@ -33,13 +33,13 @@ def encode_fp4(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fold_factor(exponents: tl.tensor) -> tl.tensor:
-    """For `expand_quads`: the BF16 bits that stand for UE8M0 scales. Infinity for those that are too large."""
+    """The bits of the BF16 factors by which `expand_quads` applies UE8M0 scales, or infinity where too large."""
     return tl.minimum(exponents + (_INFINITE - 1 - _LARGEST_FOLDED), _INFINITE) << 7
 
 
 @triton.jit
 def expand_quads(quads: tl.tensor, factors: tl.tensor, ARCH: tl.constexpr) -> tl.tuple:
-    """Each of the four codes in 16-bit integers, times its scale, exactly. In BF16, or FP32 under the interpreter."""
+    """Decode the four codes of each 16-bit integer and scale them exactly, to BF16 (FP32 in the interpreter)."""
     if ARCH >= 80:
         # One multiplication puts a copy of a code at the sign and another at the low end of the exponent.
         values = tl.inline_asm_elementwise(
@@ -69,7 +69,7 @@ def expand_quads(quads: tl.tensor, factors: tl.tensor, ARCH: tl.constexpr) -> tl
 
 @triton.jit
 def expand_fp8_quads(quads: tl.tensor, ARCH: tl.constexpr) -> tl.tuple:
-    """The partners of `expand_quads`, from the four E4M3 codes in 32-bit integers."""
+    """Decode the four E4M3 codes of each 32-bit integer: the tokens by which `expand_quads` is multiplied."""
     if ARCH >= 80:
         # Sign-extend a byte of each word to 16 bits, shift it into place and clear the other copies of the sign.
         # NaN's code then reads as 480, and alone overflows when multiplied by `edge`. Infinity times zero is NaN.

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-# `to_mma_operand` leaves a software-decoded value low by 2^8, so a product of two is low by this.
+# In software, `to_mma_operand` gives values times 2^-8, so a product of two must be multiplied by this.
 SOFTWARE_PRODUCT_FACTOR = tl.constexpr(65536.0)
 
 # Four codes to FP16. Only NaN's magnitude carries into bit 7, which becomes the exponent's top bit. Each byte is then
@@ -24,13 +24,13 @@ _DECODE_EVEN_AND_ODD = tl.constexpr(_DECODE.format("0xe2c0", "0xf3d1"))
 
 @triton.jit
 def mma_pointer(codes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    """What to load for `to_mma_operand`. A cast after the load would send the tile through registers."""
+    """The pointer through which to load for `to_mma_operand`. A cast after the load would send the tile through registers."""
     return codes.to(tl.pointer_type(tl.float8e4nv)) if ARCH >= 89 else codes
 
 
 @triton.jit
 def to_mma_operand(codes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    """FP8 where the tensor cores take it. Elsewhere FP16, exact but low by 2^8."""
+    """FP8 where the tensor cores take it. Elsewhere FP16 that is exactly the value times 2^-8."""
     if ARCH >= 89:
         values = codes
     elif ARCH >= 80:

@@ -34,7 +34,7 @@ def _times_sigmoid(factor: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
-    """`cap * tanh(x / cap)`. Near zero the exponential form cancels, so a series stands in."""
+    """`cap * tanh(x / cap)`. Near zero the exponential form cancels, so a series is used there."""
     ratio = x * (1.0 / cap)
     square = ratio * ratio
     return tl.where(square < 0.01, x * (1.0 - square * (1 / 3)), _times_sigmoid(2.0 * cap, 2.0 * ratio) - cap)

@@ -1,4 +1,4 @@
-"""Exchanges between the lanes of a warp, on scalars that differ by lane as `sm90.lane()` does."""
+"""Warp shuffles, votes and reductions, on scalars that differ from lane to lane, as `sm90.lane()` does."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

@@ -1,4 +1,4 @@
-"""Hopper's barriers, copy engine and clusters for Gluon kernels, one PTX instruction or idiom a function.
+"""Hopper's mbarriers, TMA and clusters for Gluon kernels. Each function is one PTX instruction or idiom.
 
 Gluon's own forms differ between releases, lack clusters in 3.6, and make a warpgroup's warps wait for each other.
 Here a shared-memory address is a plain 32-bit integer. A scalar that derives from `lane()` differs between
@@ -16,7 +16,7 @@ _ONE_LANE = gl.constexpr(".reg .pred chosen; elect.sync _|chosen, 0xffffffff; @c
 
 @gluon.constexpr_function
 def scoped(text: str) -> str:
-    """A scope of its own, on one line: newer releases of LLVM put debug directives between lines."""
+    """Wrap PTX in its own scope and on one line, as newer releases of LLVM put debug directives between lines."""
     return "{ " + " ".join(text.split()) + " }"
 
 
@@ -33,7 +33,7 @@ def read(REGISTER: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def smem_base() -> gl.tensor:
-    """The start of the block's shared memory, a multiple of 1024. Impure, or each use would read it again."""
+    """The start of the CTA's shared memory, a multiple of 1024. Marked impure, or each use would read it again."""
     TEXT: gl.constexpr = f"mov.u32 $0, {_SHARED_SYMBOL};"
     return gl.inline_asm_elementwise(TEXT, "=r", [], gl.int32, is_pure=False, pack=1)
 
@@ -45,14 +45,14 @@ def lane() -> gl.tensor:
 
 @gluon.jit
 def warp() -> gl.tensor:
-    """The shuffle proves to ptxas that the value is uniform, which keeps what follows in uniform registers."""
+    """The warp's index. The shuffle proves it uniform to ptxas, which keeps what follows in uniform registers."""
     TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
     return gl.inline_asm_elementwise(TEXT, "=r,r", [read("%tid.x") >> 5], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
 def pinned(value: gl.tensor) -> gl.tensor:
-    """The same integer, computed here and not where it is used."""
+    """The same integer. The compiler must compute it here, and cannot sink that to where it is used."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
 
 
@@ -63,7 +63,7 @@ def cluster_rank() -> gl.tensor:
 
 @gluon.jit
 def map_to_cluster_rank(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
-    """The same shared-memory address in another block of the cluster."""
+    """The same shared-memory address in another CTA of the cluster."""
     TEXT: gl.constexpr = "mapa.shared::cluster.u32 $0, $1, $2;"
     return gl.inline_asm_elementwise(TEXT, "=r,r,r", [address, rank], gl.int32, is_pure=True, pack=1)
 
@@ -80,7 +80,7 @@ def sync_block() -> None:
 
 @gluon.jit
 def set_registers(COUNT: gl.constexpr, MORE: gl.constexpr) -> None:
-    """The warpgroup gives registers back to the block, or waits to take MORE."""
+    """Set the warpgroup's registers for each thread to COUNT: release the others, or wait until there are MORE."""
     DIRECTION: gl.constexpr = "inc" if MORE else "dec"
     TEXT: gl.constexpr = f"setmaxnreg.{DIRECTION}.sync.aligned.u32 {COUNT};"
     execute(TEXT, "", ())
@@ -98,7 +98,7 @@ def cluster_wait() -> None:
 
 @gluon.jit
 def wait_for_previous_grid() -> None:
-    """Call before touching global memory. It does nothing in a launch that is not dependent."""
+    """Call before touching global memory. It does nothing without programmatic dependent launch."""
     execute("griddepcontrol.wait; griddepcontrol.launch_dependents;", "", ())
 
 
@@ -116,21 +116,21 @@ def fence_barrier_init() -> None:
 
 @gluon.jit
 def ping_pong_wait(warpgroup: gl.tensor) -> None:
-    """A warpgroup waits until it is given the turn."""
+    """This warpgroup waits on its named barrier until the other one signals it."""
     execute("bar.sync $1, 256;", ",r", (1 + warpgroup,))
 
 
 @gluon.jit
 def ping_pong_signal(warpgroup: gl.tensor) -> None:
-    """Another warpgroup gives this one the turn, and goes on."""
+    """Let the given warpgroup pass its `ping_pong_wait`. The caller does not wait."""
     execute("bar.arrive $1, 256;", ",r", (1 + warpgroup,))
 
 
 @gluon.jit
 def wait(barrier: gl.tensor, phase: gl.tensor, skip: gl.tensor = 0, REMOTE: gl.constexpr = False) -> None:
-    """Wait for the end of the barrier's phase of this parity, unless `skip` is set.
+    """Wait until the mbarrier's phase with this parity completes, unless `skip` is set.
 
-    REMOTE says that another block's threads wrote the data that the barrier guards.
+    REMOTE says that another CTA's threads wrote the data that the barrier guards.
     """
     SCOPE: gl.constexpr = "cluster" if REMOTE else "cta"
     TEXT: gl.constexpr = f""".reg .pred done; setp.ne.b32 done, $3, 0; @done bra finished;
@@ -140,14 +140,14 @@ def wait(barrier: gl.tensor, phase: gl.tensor, skip: gl.tensor = 0, REMOTE: gl.c
 
 @gluon.jit
 def advance(index: gl.tensor, phase: gl.tensor, count: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The next place in a ring of `count` barriers, and the phase to wait for there."""
+    """The next stage of a pipeline with `count` stages, and the phase to wait for there."""
     wraps = index + 1 == count
     return gl.where(wraps, 0, index + 1), phase ^ wraps.to(gl.int32)
 
 
 @gluon.jit
 def arrive(barrier: gl.tensor, enabled: gl.tensor) -> None:
-    """Each enabled thread arrives once. The barrier may be in any block of the cluster."""
+    """Each enabled thread arrives once. The barrier may be in any CTA of the cluster."""
     TEXT: gl.constexpr = ".reg .pred on; setp.ne.b32 on, $2, 0; @on mbarrier.arrive.shared::cluster.b64 _, [$1];"
     execute(TEXT, ",r,r", (barrier, enabled.to(gl.int32)))
 
@@ -172,7 +172,7 @@ def cp_async_vector(
 ) -> None:
     """Each thread starts a copy to shared memory of the 16 bytes at `base + row * stride`, or of zeros.
 
-    The two halves become one instruction, where `mad.wide` would become three.
+    ptxas joins the two 32-bit multiply-adds into one instruction, where `mad.wide` would become three.
     """
     TEXT: gl.constexpr = """.reg .b64 source; .reg .b32 low, high; .reg .pred zero; setp.ne.b32 zero, $5, 0;
         mov.b64 {low, high}, $2; mad.lo.cc.u32 low, $3, $4, low; madc.hi.u32 high, $3, $4, high;
@@ -182,7 +182,7 @@ def cp_async_vector(
 
 @gluon.jit
 def cp_async_arrive(barrier: gl.tensor, enabled: gl.tensor) -> None:
-    """Each enabled thread arrives once its calls of `cp_async_word` and `cp_async_vector` have landed."""
+    """Each enabled thread arrives once the `cp.async` copies that it has issued complete."""
     TEXT: gl.constexpr = """.reg .pred on; setp.ne.b32 on, $2, 0;
         @on cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];"""
     execute(TEXT, ",r,r", (barrier, enabled.to(gl.int32)))
@@ -190,7 +190,7 @@ def cp_async_arrive(barrier: gl.tensor, enabled: gl.tensor) -> None:
 
 @gluon.jit
 def fence_proxy_after_reads() -> None:
-    """A barrier's arrival can pass the reads that its warp has queued, and so could a `bulk_copy` without this."""
+    """A proxy fence before a `bulk_copy` over data that was read. A reader's arrival alone can pass its reads."""
     execute("fence.proxy.async.shared::cta;", "", ())
 
 
@@ -204,7 +204,7 @@ def bulk_copy(destination: gl.tensor, source: gl.tensor, size: gl.tensor, barrie
 
 @gluon.jit
 def arrive_for_lanes(barrier: gl.tensor, LANES: gl.constexpr) -> None:
-    """The lane that called `bulk_copy` arrives for so many."""
+    """The lane that issued `bulk_copy` arrives with a count of LANES, in place of that many `cp_async_arrive`."""
     TEXT: gl.constexpr = f"{_ONE_LANE} mbarrier.arrive.shared::cta.b64 _, [$1], {LANES};"
     execute(TEXT, ",r", (barrier,))
 
@@ -248,7 +248,7 @@ def load_vector(address: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def store_vector(base: gl.tensor, offset: gl.tensor, words: gl.tuple) -> None:
-    """Kept apart, a uniform base and a lane's offset are added by the store itself."""
+    """Store 16 bytes. With a uniform base and a lane's offset given separately, the store itself adds them."""
     TEXT: gl.constexpr = ".reg .b32 at; add.s32 at, $1, $2; st.shared.v4.b32 [at], {$3, $4, $5, $6};"
     execute(TEXT, ",r,r,r,r,r,r", (base, offset) + words)
 
@@ -269,7 +269,7 @@ def prefetch(pointer: gl.tensor) -> None:
 
 @gluon.jit
 def prefetch_to_l2(pointer: gl.tensor) -> None:
-    """Each lane asks for a line of 128 bytes, one after the other. It is safe before `wait_for_previous_grid`."""
+    """Each lane prefetches a 128-byte line; the lanes are served in turn. It is safe before `wait_for_previous_grid`."""
     execute("prefetch.global.L2 [$1];", ",l", (pointer,))
 
 
@@ -309,7 +309,7 @@ def replace_tensor_map_field(draft: gl.tensor, FIELD: gl.constexpr, AXIS: gl.con
 
 @gluon.jit
 def release_tensor_map(tensor_map: gl.tensor, draft: gl.tensor) -> None:
-    """The warp copies a draft to global memory. The warp that loads by it calls `acquire_tensor_map` first."""
+    """Publish an edited tensor map to global memory. The warp that loads with it calls `acquire_tensor_map` first."""
     TEXT: gl.constexpr = """bar.warp.sync 0xffffffff;
         tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [$1], [$2], 128;"""
     execute(TEXT, ",l,r", (tensor_map, draft))
@@ -330,24 +330,24 @@ def tma_load(
     corner: gl.tuple,
     barrier: gl.tensor,
     policy: gl.tensor,
-    TO_PAIR: gl.constexpr = False,
+    MULTICAST: gl.constexpr = False,
 ) -> None:
-    """The warp starts one TMA load, into this block or TO_PAIR: both blocks of a cluster of two.
+    """The warp starts one TMA load, into this CTA, or with MULTICAST to both CTAs of a cluster of two.
 
     `corner` is the column and the row, and for a batch also the matrix.
     """
-    MULTICAST: gl.constexpr = ".multicast::cluster" if TO_PAIR else ""
-    BLOCKS: gl.constexpr = ", both" if TO_PAIR else ""
+    SUFFIX: gl.constexpr = ".multicast::cluster" if MULTICAST else ""
+    MASK: gl.constexpr = ", both" if MULTICAST else ""
     TEXT: gl.constexpr = f""".reg .b16 both; mov.b16 both, 3; {_ONE_LANE}
-        cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes{MULTICAST}.L2::cache_hint
-        [$1], [$2, {_coordinates(5, len(corner))}], [$3]{BLOCKS}, $4;"""
+        cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes{SUFFIX}.L2::cache_hint
+        [$1], [$2, {_coordinates(5, len(corner))}], [$3]{MASK}, $4;"""
     CONSTRAINTS: gl.constexpr = ",r,l,r,l,r,r,r" if len(corner) == 3 else ",r,l,r,l,r,r"
     execute(TEXT, CONSTRAINTS, (destination, tensor_map, barrier, policy) + corner)
 
 
 @gluon.jit
 def tma_prefetch(MAP: gl.constexpr, corner: gl.tuple) -> None:
-    """The warp asks L2 for one box."""
+    """The warp prefetches one TMA box to L2."""
     PREFETCH: gl.constexpr = f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global"
     TEXT: gl.constexpr = f"{_ONE_LANE} {PREFETCH} [$1, {_coordinates(2, len(corner))}];"
     execute(TEXT, ",l,r,r,r" if len(corner) == 3 else ",l,r,r", (tensor_map_address(MAP),) + corner)
@@ -355,13 +355,13 @@ def tma_prefetch(MAP: gl.constexpr, corner: gl.tuple) -> None:
 
 @gluon.jit
 def fence_proxy_before_wgmma() -> None:
-    """Order the writes to shared memory that this thread has seen before its next MMA."""
+    """A proxy fence: the writes to shared memory that this thread has seen come before its next MMA."""
     execute("fence.proxy.async.shared::cta;", "", ())
 
 
 @gluon.jit
 def fence_proxy_before_tma_store() -> None:
-    """Order this warp's writes to shared memory before its next `tma_store`."""
+    """A proxy fence: this warp's writes to shared memory come before its next `tma_store`."""
     execute("fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;", "", ())
 
 

@@ -1,4 +1,4 @@
-"""The order in which blocks take tiles, for Triton and Gluon kernels alike."""
+"""The order in which CTAs take tiles (rasterisation), for Triton and Gluon kernels alike."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,10 @@ import triton.language as tl
 
 @triton.jit
 def banded(index: tl.tensor, down: tl.tensor, across: tl.tensor, band: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Walk down the columns of bands of rows, so that the tiles in flight share their operands in L2."""
+    """The row and the column of a tile in a grid of `down` by `across`.
+
+    The order is column-major within bands of `band` rows, so that the tiles in flight share their operands in L2.
+    """
     top = index // (band * across) * band
     height = min(down - top, band)
     within = index - top * across

@@ -1,4 +1,4 @@
-"""FP8 and BF16 warpgroup MMA of any width, and moving its results.
+"""FP8 and BF16 `wgmma` of any N, and the loads and stores that go with its accumulator's layout.
 
 A Gluon tensor's sides are powers of two, so an accumulator is a tuple of chunks: tensors of 16 columns, of which
 each warp holds 16 rows and each thread 8 values. It may also be a tuple of scalars, a thread's registers one by one:
@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 CHUNK = gl.constexpr(16)
-CHUNK_BYTES = gl.constexpr(16 * 16 * 4)  # One warp's share, in FP32.
+CHUNK_BYTES = gl.constexpr(16 * 16 * 4)  # One warp's part of a chunk, in FP32.
 
 
 @gluon.constexpr_function
@@ -30,9 +30,10 @@ def _tied_constraints(count: int, integers: int) -> str:
 
 @gluon.constexpr_function
 def _multiply_text(width: int, size: int, pack: int, overwrites: bool, transposes: tuple[bool, ...]) -> str:
-    """Operands, `pack` numbers each: the results, their tied inputs, the right descriptor, then the left.
+    """The PTX of a committed group of MMAs over `size` bytes of K.
 
-    `size` is the depth in bytes. `transposes` is empty in FP8, and in BF16 has an item for each operand.
+    Its operands are the results, their tied inputs, then B's descriptor and A's, each of which takes `pack` numbers.
+    `transposes` is empty in FP8, and in BF16 says whether each of A and B is MN-major.
     """
     results = ", ".join([f"${index}" for index in range(width // 2)])
     kind = "k16.f32.bf16.bf16" if transposes else "k32.f32.e4m3.e4m3"
@@ -40,7 +41,7 @@ def _multiply_text(width: int, size: int, pack: int, overwrites: bool, transpose
     text = "{ .reg .b64 left, right; .reg .b32 low; wgmma.fence.sync.aligned;\n"
     for step in range(size // 32):
         for name, operand, side in (("right", width, 1), ("left", width + pack, 0)):
-            # Transposed, a step is 16 rows of 128 bytes, and 8192 bytes lead from one square of 64 to the next.
+            # MN-major, a step along K is 16 rows of 128 bytes, and the 64x64 boxes are 8192 bytes apart.
             offset = (512 << 16) + 128 * step if transposes and transposes[side] else 2 * step
             # The high word: 1024 bytes from one group of 8 rows to the next, and the 128-byte swizzle.
             text += f"add.s32 low, ${operand}, {offset}; mov.b64 {name}, {{low, 0x40000040}};\n"
@@ -56,22 +57,22 @@ def zeros(ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def descriptor(address: gl.tensor) -> gl.tensor:
-    """Names a tile of 128-byte swizzled rows. Adding n to it moves the address by 16 n bytes."""
+    """The low word of the descriptor of a 128-byte swizzled tile. Adding n moves the address by 16 n bytes."""
     return (address & 0x3FFFF) >> 4
 
 
 @gluon.jit
 def start(left: gl.tensor, right: gl.tensor, scratch: gl.tuple, DEPTH: gl.constexpr) -> gl.tuple:
-    """Each warpgroup starts a product of this depth. Only `finish` may touch the result.
+    """Each warpgroup issues an FP8 MMA over DEPTH of K, from the descriptors of A and B. Only `finish` may read it.
 
-    The result overwrites `scratch`: given fresh registers, ptxas overlaps two products and spills.
+    The result overwrites `scratch`: given fresh registers, ptxas overlaps two MMAs and spills.
     """
     return _multiply(left, right, scratch, DEPTH, True, ())
 
 
 @gluon.constexpr_function
 def _negated_text(width: int, outputs: int) -> str:
-    """After the outputs, 8 numbers each: the right descriptor, and the four words of the left operand."""
+    """After the outputs, the operands are B's descriptor and A's four registers, each of which takes 8 numbers."""
     results = ", ".join([f"${index}" for index in range(width // 2)])
     left = ", ".join([f"${outputs + 8 * word}" for word in range(1, 5)])
     text = "".join([f"mov.f32 ${index}, 0f00000000; " for index in range(width // 2, outputs)])
@@ -82,9 +83,9 @@ def _negated_text(width: int, outputs: int) -> str:
 
 @gluon.jit
 def start_negated(left: gl.tuple, right: gl.tensor, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
-    """Like `start`, for minus a product 32 deep whose left operand is in registers. WIDTH is a multiple of 8.
+    """Like `start`, for `-A @ B.T` over 32 of K, with A in registers. WIDTH is a multiple of 8.
 
-    Lane l's word w holds four values of row `l // 4 + w % 2 * 8`, from depth `l % 4 * 4 + w // 2 * 16`.
+    Lane l's word w holds four values of row `l // 4 + w % 2 * 8`, from k = `l % 4 * 4 + w // 2 * 16`.
     """
     CHUNKS: gl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
     TEXT: gl.constexpr = _negated_text(WIDTH, 8 * CHUNKS)
@@ -102,7 +103,7 @@ def add_bf16(
     LEFT_TRANSPOSED: gl.constexpr,
     RIGHT_TRANSPOSED: gl.constexpr,
 ) -> gl.tuple:
-    """Like `start`, for a product 64 deep that is added to `totals`. Those may still be in flight."""
+    """Like `start`, for a BF16 MMA over 64 of K that adds to `totals`. An earlier MMA may still be writing those."""
     return _multiply(left, right, totals, 128, OVERWRITES, (LEFT_TRANSPOSED, RIGHT_TRANSPOSED))
 
 
@@ -125,7 +126,7 @@ def _multiply(
 
 @gluon.jit
 def finish(pending: gl.tuple, LATER: gl.constexpr) -> gl.tuple:
-    """Wait for a product. The LATER ones that were started after it run on."""
+    """Wait for an MMA, while the LATER ones that were issued after it stay in flight."""
     PACK: gl.constexpr = 8 if len(pending[0].shape) else 1
     CONSTRAINTS: gl.constexpr = _tied_constraints(PACK * len(pending), 0)
     TEXT: gl.constexpr = f"wgmma.wait_group.sync.aligned {LATER};"
@@ -140,7 +141,7 @@ def _promote_text(columns: int) -> str:
 
 @gluon.jit
 def promote(total: gl.tensor, partial: gl.tensor, scale: gl.tensor, COLUMNS: gl.constexpr = CHUNK) -> gl.tensor:
-    """`total + partial * scale` in the first COLUMNS. Were it pure, LLVM would sink it past the next MMA."""
+    """`total + partial * scale` in the first COLUMNS. Marked impure, or LLVM would sink it past the next MMA."""
     operands = (partial, scale, total)
     return gl.inline_asm_elementwise(
         _promote_text(COLUMNS), _constraints("=f", 8, 24, 0), operands, gl.float32, is_pure=False, pack=8
@@ -156,14 +157,14 @@ def load_for_rows(addresses: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def load_for_columns(addresses: gl.tensor) -> gl.tensor:
-    """The same for each column of a chunk."""
+    """A float for each column of a chunk, from an array in shared memory."""
     TEXT: gl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$4]; ld.shared.v2.f32 {$2, $3}, [$4+32];"
     return gl.inline_asm_elementwise(TEXT, _constraints("=f", 4, 0, 4), [addresses], gl.float32, is_pure=False, pack=4)
 
 
 @gluon.jit
 def largest_in_rows(chunks: gl.tuple, floor: gl.tensor) -> gl.tensor:
-    """Each row's largest magnitude, `floor` at least, or NaN if it holds one."""
+    """Each row's largest magnitude, but at least `floor`. It is NaN for a row that holds one."""
     largest = floor
     for chunk in gl.static_range(len(chunks)):
         largest = _larger(largest, gl.abs(chunks[chunk]))
@@ -184,7 +185,7 @@ def store_halves(chunk: gl.tensor, address: gl.tensor) -> None:
 
 @gluon.jit
 def store_floats(chunk: gl.tensor, addresses: gl.tensor) -> None:
-    """Write an FP32 chunk to shared memory. Even columns must be followed by their neighbours."""
+    """Write an FP32 chunk to shared memory. Each odd column's address must follow that of the column before."""
     TEXT: gl.constexpr = "st.shared.v2.f32 [$4], {$2, $3};"
     gl.inline_asm_elementwise(TEXT, "=r,=r,f,f,r,r", [chunk, addresses], gl.int32, is_pure=False, pack=2)
 
@@ -208,7 +209,7 @@ def store_codes(chunk: gl.tensor, address: gl.tensor) -> None:
 
 @gluon.jit
 def send(chunk: gl.tensor, address: gl.tensor, barrier: gl.tensor) -> None:
-    """Write a chunk into another block's shared memory, for `receive`. Lane l's address is offset by 16 l."""
+    """Write a chunk into another CTA's shared memory, for `receive`. Lane l's address is offset by 16 l."""
     STORE: gl.constexpr = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
     TEXT: gl.constexpr = (
         f"{STORE} [$16], {{$8, $9, $10, $11}}, [$24]; {STORE} [$16+512], {{$12, $13, $14, $15}}, [$24];"

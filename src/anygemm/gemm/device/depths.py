@@ -1,6 +1,6 @@
-"""Read a K-grouped layout, in Triton and Gluon kernels alike. Whatever it holds, a group lies inside the operands.
+"""Read a K-grouped layout, in Triton and Gluon kernels alike. Any contents give groups inside the operands.
 
-A kernel calls `read_size` for a run of groups, sums `strides` over those before each, and gives the sums to `locate`.
+A kernel calls `read_size` for several groups, takes the exclusive prefix sums of `strides`, and passes them to `locate`.
 """
 
 import triton
@@ -12,9 +12,9 @@ from anygemm.gemm.layout import DepthLayout
 
 @triton.jit
 def read_size(layout: DepthLayout, group: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """0 for a group past the last."""
+    """A group's length along K, or 0 for a group past the last."""
     index = tl.minimum(group, layout.groups - 1)
-    size = _inside(entry(layout, index), layout.depth)
+    size = _clamp(entry(layout, index), layout.depth)
     if KIND == "ends":
         size = tl.maximum(size - _start_after_previous(layout, index), 0)
     return tl.where(group < layout.groups, size, 0)
@@ -22,7 +22,7 @@ def read_size(layout: DepthLayout, group: tl.tensor, KIND: tl.constexpr) -> tl.t
 
 @triton.jit
 def strides(layout: DepthLayout, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """How far a group of this size moves the next one's data, and its scales."""
+    """The distance along K from a group of this size to the next one, in the data and in the scales."""
     scaled = _round_up(size, layout.scale_padding)
     return _round_up(size, layout.alignment), _round_up(scaled, tl.maximum(layout.scale_alignment, 1))
 
@@ -36,25 +36,25 @@ def locate(
     scales_before: tl.tensor,
     KIND: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Where along K a group's data starts, where its scales start, and its size as far as both exist."""
+    """Where along K a group's data starts, where its scales start, and its size clamped to fit both."""
     if KIND == "ends":
         start = _start_after_previous(layout, tl.minimum(group, layout.groups - 1))
     else:
         limit = _round_up(layout.depth, layout.alignment)
-        start = _inside(before, limit) // layout.alignment * layout.alignment  # The sum may have wrapped.
-    scale_start = tl.where(layout.scale_alignment > 0, _inside(scales_before, layout.scaled_depth), start)
+        start = _clamp(before, limit) // layout.alignment * layout.alignment  # The sum may have wrapped.
+    scale_start = tl.where(layout.scale_alignment > 0, _clamp(scales_before, layout.scaled_depth), start)
     room = tl.minimum(layout.depth - start, layout.scaled_depth - scale_start)
-    return start, scale_start, _inside(size, tl.maximum(room, 0))
+    return start, scale_start, _clamp(size, tl.maximum(room, 0))
 
 
 @triton.jit
 def _start_after_previous(layout: DepthLayout, group: tl.tensor) -> tl.tensor:
-    end = tl.where(group > 0, _inside(entry(layout, tl.maximum(group - 1, 0)), layout.depth), 0)
+    end = tl.where(group > 0, _clamp(entry(layout, tl.maximum(group - 1, 0)), layout.depth), 0)
     return _round_up(end, layout.alignment)
 
 
 @triton.jit
-def _inside(position: tl.tensor, limit: tl.tensor) -> tl.tensor:
+def _clamp(position: tl.tensor, limit: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(position, 0), limit)
 
 

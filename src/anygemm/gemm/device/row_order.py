@@ -1,6 +1,6 @@
-"""From a weight's logical row to its stored one, as `problem.RowOrder` describes it, for Triton and Gluon alike.
+"""Map a weight's logical row to its stored one, as a `RowOrder` describes, for Triton and Gluon kernels alike.
 
-Rows are scalars or tensors. For scales, interleave, then shuffle, then divide by the rows of a scale block.
+Rows are scalars or tensors. To find a scale, apply `interleaved`, then `shuffled`, then divide by the block's rows.
 """
 
 import triton
@@ -9,7 +9,7 @@ import triton.language as tl
 
 @triton.jit
 def interleaved(row: tl.tensor, half: tl.tensor, run: tl.tensor) -> tl.tensor:
-    """Runs from the first `half` rows and from the others lie in turn. `run` is a power of two that divides `half`."""
+    """Runs of gates (the first `half` rows) alternate with runs of ups. `run` is a power of two that divides `half`."""
     is_up = row >= half
     within = tl.where(is_up, row - half, row)
     return within + (within & -run) + tl.where(is_up, run, 0)

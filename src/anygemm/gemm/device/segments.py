@@ -1,4 +1,4 @@
-"""Read a grouped layout, in Triton and Gluon kernels alike. Whatever it holds, the rows lie inside the matrix."""
+"""Read a grouped layout, in Triton and Gluon kernels alike. Any contents give rows inside the matrix."""
 
 import triton
 import triton.language as tl
@@ -10,10 +10,10 @@ from anygemm.gemm.layout import Layout
 def read_segment(
     layout: Layout, segment: tl.tensor, KIND: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A segment's expert, first row, end of live rows, and reach: the end of the rows to write.
+    """A segment's expert, its first row, the end of its live rows, and the end of the padding that follows them.
 
-    A dead segment, or one past the last, reaches only to its first row. With "row_experts" the end is the reach,
-    and `entry` tells which rows are live.
+    A dead segment, or one past the last, has its padded end at its first row. With "row_experts" both ends are that of
+    the M block, and `entry` tells which rows are live.
     """
     exists = segment < layout.segments
     segment = tl.minimum(segment, layout.segments - 1)
@@ -22,24 +22,24 @@ def read_segment(
         expert = entry(layout, first)
         exists &= (expert >= 0) & (expert < layout.experts)
         end = tl.minimum(first + layout.alignment, layout.rows)
-        reach = end
+        padded_end = end
     elif KIND == "ends":
         expert = segment
         first = _round_up(layout, tl.where(segment > 0, _row(layout, tl.maximum(segment - 1, 0)), 0))
         end = tl.maximum(_row(layout, segment), first)
-        reach = _round_up(layout, end)
+        padded_end = _round_up(layout, end)
     else:
         expert = segment
         first = segment * 0
         end = first + layout.rows if layout.entries is None else _row(layout, segment)
-        reach = end
-    return expert, first, end, tl.where(exists, reach, first)
+        padded_end = end
+    return expert, first, end, tl.where(exists, padded_end, first)
 
 
 @triton.jit
-def live_ends(layout: Layout, firsts: tl.tensor, reaches: tl.tensor) -> tl.tensor:
-    """With "row_experts", where the live rows of these segments end. Dead rows come last, so this can bisect."""
-    live_before, dead_from = firsts, reaches
+def live_ends(layout: Layout, firsts: tl.tensor, padded_ends: tl.tensor) -> tl.tensor:
+    """With "row_experts", where the live rows of these segments end. Dead rows come last, so it is a binary search."""
+    live_before, dead_from = firsts, padded_ends
     span = tl.cast(layout.alignment, tl.int32)
     while span > 0:
         middle = live_before + (dead_from - live_before) // 2

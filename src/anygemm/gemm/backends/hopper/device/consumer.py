@@ -1,15 +1,18 @@
-"""The main loop of the multiplying warpgroups, over a block's tiles and their stages."""
+"""The consumer warpgroups: the main loop over a CTA's tiles and their K blocks.
+
+The epilogue runs one tile late. Each iteration issues the first MMA of its tile and stores the previous tile while
+that runs, and the last tile is stored after the loop.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.backends.hopper.arguments import (
-    MainloopArgs,
-    SmemArgs,
-)
-from anygemm.gemm.backends.hopper.device import accumulation, fp4_left, promotion, ring, split_k
+from anygemm.gemm.backends.hopper.arguments import MainloopArgs, SmemArgs
+from anygemm.gemm.backends.hopper.device import pipeline, split_k
+from anygemm.gemm.backends.hopper.device.fp4 import in_registers
+from anygemm.gemm.backends.hopper.device.mma import bf16, fp8
 from anygemm.gemm.backends.hopper.device.records import ConsumerState, ConsumerThread, WorkTile
-from anygemm.gemm.backends.hopper.device.schedulers import dense_place
+from anygemm.gemm.backends.hopper.device.schedulers import dense
 from anygemm.primitives import sm90, wgmma
 
 
@@ -24,134 +27,139 @@ def consume(
     EPILOGUE: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """`EPILOGUE(output, totals, place, memory, warp, PASS, TILE)` stores one pass; the later ones are still whole."""
-    MULTIPLY: gl.constexpr = promotion.multiply if SPEC.operands.weights.is_scaled else accumulation.multiply
-    PASSES: gl.constexpr = SPEC.tile.subtiles
-    BANKS: gl.constexpr = (
-        SPEC.partial_buffers if SPEC.operands.weights.is_scaled and not SPEC.mainloop.expands_in_registers else 0
-    )
-    seat = _take_seat(mainloop, smem, warp, SPEC)
-    first_k, end_k = ring.k_run(mainloop)
+    MULTIPLY: gl.constexpr = fp8.multiply if SPEC.operands.weights.is_scaled else bf16.multiply
+    IN_REGISTERS: gl.constexpr = SPEC.mainloop.expands_in_registers
+    NEEDS_TILE: gl.constexpr = SPEC.grouping.is_grouped or IN_REGISTERS
+    SUBTILES: gl.constexpr = SPEC.tile.subtiles
+    BUFFERS: gl.constexpr = SPEC.partial_buffers if SPEC.operands.weights.is_scaled and not IN_REGISTERS else 0
+    thread = _set_up(mainloop, smem, warp, SPEC)
+    first_block, end_block = pipeline.k_blocks(mainloop)
     zeros = wgmma.zeros(SPEC.tile.subtile_m, SPEC.tile.subtile_n)
-    totals, banks, stage, phase = (zeros,) * PASSES, (zeros,) * BANKS, gl.to_tensor(0), gl.to_tensor(0)
-    turn, row, column = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    while SCHEDULER.has_tile(schedule, smem, turn):
+    accumulators, partials, stage, phase = (zeros,) * SUBTILES, (zeros,) * BUFFERS, gl.to_tensor(0), gl.to_tensor(0)
+    iteration, row, column = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+
+    while SCHEDULER.has_tile(schedule, smem, iteration):
+        # Find the previous tile, whose result the accumulators still hold.
         if SPEC.schedule.caches_origin:
-            previous = dense_place(schedule, mainloop, row, column, SPEC)
-            current = SCHEDULER.locate(schedule, mainloop, smem, turn, SPEC)
+            previous = dense.tile_at(schedule, mainloop, row, column, SPEC)
+            current = SCHEDULER.get_tile(schedule, mainloop, smem, iteration, SPEC)
             row, column = sm90.pinned(current.row), sm90.pinned(current.column)
         else:
-            previous = SCHEDULER.locate(schedule, mainloop, smem, gl.maximum(turn - 1, 0), SPEC)
+            previous = SCHEDULER.get_tile(schedule, mainloop, smem, gl.maximum(iteration - 1, 0), SPEC)
         if SCHEDULER.release is not None:
-            SCHEDULER.release(smem, turn - 1)
-        later_blocks = end_k - first_k - 1
-        if SPEC.grouping.k_layout is not None:
-            later_blocks = (SCHEDULER.locate(schedule, mainloop, smem, turn, SPEC).k - 1) // SPEC.mainloop.block_k
-        if SPEC.schedule.serial_epilogue:
-            if turn > 0:
-                for part in gl.static_range(PASSES):
-                    EPILOGUE(output, totals, previous, smem, warp, part, SPEC)
-            totals, later_blocks = (zeros,) * PASSES, later_blocks + 1
-        sm90.wait(ring.full_barrier(smem, stage), phase)
-        state = ConsumerState(totals, banks, stage, phase)
-        if not SPEC.schedule.serial_epilogue:
-            state = MULTIPLY(state, later_blocks, smem, seat, 1, SPEC, EPILOGUE, (turn > 0, output, previous))
-        place = (
-            SCHEDULER.locate(schedule, mainloop, smem, turn, SPEC)
-            if SPEC.grouping.is_grouped or SPEC.mainloop.expands_in_registers
-            else None
-        )
-        if SPEC.mainloop.expands_in_registers:
-            state = fp4_left.multiply(state, later_blocks, place, smem, seat, SPEC)
-        else:
-            state = _finish_tile(state, later_blocks, place, smem, seat, MULTIPLY, SPEC)
-        totals, banks, stage, phase = state.accumulators, state.partials, state.stage, state.phase
-        turn += 1
-    if SPEC.mainloop.ping_pong and warp < 4:
-        sm90.ping_pong_wait(0)  # The last turn that was given must be taken.
+            SCHEDULER.release(smem, iteration - 1)
 
-    stores = turn > 0
+        # Store it, and multiply this tile's first K block meanwhile.
+        remaining = end_block - first_block - 1
+        if SPEC.grouping.k_layout is not None:
+            remaining = (SCHEDULER.get_tile(schedule, mainloop, smem, iteration, SPEC).k - 1) // SPEC.mainloop.block_k
+        if SPEC.schedule.serial_epilogue:
+            if iteration > 0:
+                for subtile in gl.static_range(SUBTILES):
+                    EPILOGUE(output, accumulators, previous, smem, warp, subtile, SPEC)
+            accumulators, remaining = (zeros,) * SUBTILES, remaining + 1
+        sm90.wait(pipeline.full_barrier(smem, stage), phase)
+        state = ConsumerState(accumulators, partials, stage, phase)
+        if not SPEC.schedule.serial_epilogue:
+            state = MULTIPLY(state, remaining, smem, thread, 1, SPEC, EPILOGUE, (iteration > 0, output, previous))
+
+        # Multiply its remaining K blocks.
+        tile = SCHEDULER.get_tile(schedule, mainloop, smem, iteration, SPEC) if NEEDS_TILE else None
+        if IN_REGISTERS:
+            state = in_registers.multiply(state, remaining, tile, smem, thread, SPEC)
+        else:
+            state = _multiply_rest(state, remaining, tile, smem, thread, MULTIPLY, SPEC)
+        accumulators, partials, stage, phase = state.accumulators, state.partials, state.stage, state.phase
+        iteration += 1
+
+    if SPEC.mainloop.ping_pong and warp < 4:
+        sm90.ping_pong_wait(0)  # The other warpgroup's last signal must be consumed.
+
+    # Store the last tile. With split-K it is the only one, and each CTA stores the rows that it reduces.
+    stores = iteration > 0
     if SPEC.schedule.can_split_k and mainloop.split_k > 1:
-        stores, combined = split_k.combine(totals[0], mainloop.split_k, smem, warp, SPEC)
-        totals = (combined,)
+        stores, reduced = split_k.reduce(accumulators[0], mainloop.split_k, smem, warp, SPEC)
+        accumulators = (reduced,)
     if stores:
         if SPEC.schedule.caches_origin:
-            last = dense_place(schedule, mainloop, row, column, SPEC)
+            last = dense.tile_at(schedule, mainloop, row, column, SPEC)
         else:
-            last = SCHEDULER.locate(schedule, mainloop, smem, turn - 1, SPEC)
-        for part in gl.static_range(PASSES):
-            EPILOGUE(output, totals, last, smem, warp, part, SPEC)
+            last = SCHEDULER.get_tile(schedule, mainloop, smem, iteration - 1, SPEC)
+        for subtile in gl.static_range(SUBTILES):
+            EPILOGUE(output, accumulators, last, smem, warp, subtile, SPEC)
     sm90.tma_store_wait()
 
 
 @gluon.jit
-def _finish_tile(
+def _set_up(mainloop: MainloopArgs, smem: SmemArgs, warp: gl.tensor, SPEC: gl.constexpr) -> ConsumerThread:
+    pipeline.init_barriers(mainloop, smem, warp, SPEC)
+    sm90.sync_block()
+    sm90.set_registers(SPEC.warps.registers.consumer, True)
+    if pipeline.is_clustered(mainloop):
+        sm90.cluster_arrive()
+        sm90.cluster_wait()  # The other CTAs' barriers must exist before this one arrives on them.
+    sm90.wait_for_previous_grid()
+    if SPEC.mainloop.ping_pong and warp >= 4:
+        sm90.ping_pong_signal(0)  # The first warpgroup goes first.
+    empty_barriers = pipeline.empty_barrier(smem, 0)
+    if mainloop.multicast > 1:  # Both CTAs write into this one's stages, so lane i releases them in CTA i.
+        empty_barriers = sm90.map_to_cluster_rank(empty_barriers, sm90.lane() & 1)
+    return ConsumerThread(warp, empty_barriers, sm90.lane() < mainloop.multicast)
+
+
+@gluon.jit
+def _multiply_rest(
     state: ConsumerState,
-    later_blocks: gl.tensor,
-    place: WorkTile,
+    blocks: gl.tensor,
+    tile: WorkTile,
     smem: SmemArgs,
-    seat: ConsumerThread,
+    thread: ConsumerThread,
     MULTIPLY: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> ConsumerState:
-    """The blocks that remain. A grouped tile has a `place`, which tells the passes that it can skip."""
+    """The K loop. In a grouped tile a warpgroup may have no live rows, or have them only in the first subtile."""
     UNROLL: gl.constexpr = SPEC.unroll
-    blocks = later_blocks
+    full_blocks = blocks
     if SPEC.grouping.is_grouped:
-        busy_rows = place.mma_end - place.row - 64 * (seat.warp >> 2)
-        blocks = gl.where(busy_rows > SPEC.tile.block_m - SPEC.tile.subtile_m, later_blocks, 0)
-        idle_blocks = gl.where(busy_rows > 0, 0, later_blocks)
-    for remaining in range(blocks - UNROLL, -1, -UNROLL):
-        state = MULTIPLY(state, remaining, smem, seat, UNROLL, SPEC, None, ())
+        rows = tile.mma_end - tile.row - 64 * (thread.warp >> 2)
+        full_blocks = gl.where(rows > SPEC.tile.block_m - SPEC.tile.subtile_m, blocks, 0)
+        idle_blocks = gl.where(rows > 0, 0, blocks)
+
+    for remaining in range(full_blocks - UNROLL, -1, -UNROLL):
+        state = MULTIPLY(state, remaining, smem, thread, UNROLL, SPEC, None, ())
     if UNROLL > 1:
-        for remaining in range(blocks % UNROLL - 1, -1, -1):
-            state = MULTIPLY(state, remaining, smem, seat, 1, SPEC, None, ())
+        for remaining in range(full_blocks % UNROLL - 1, -1, -1):
+            state = MULTIPLY(state, remaining, smem, thread, 1, SPEC, None, ())
+
     if SPEC.grouping.is_grouped and SPEC.tile.stacked:
-        for remaining in range(later_blocks - blocks - idle_blocks - 1, -1, -1):
-            state = MULTIPLY(state, remaining, smem, seat, 1, SPEC, None, (), 1)
-            _pass_turns(seat, SPEC.mainloop.scale_blocks, SPEC)
+        for remaining in range(blocks - full_blocks - idle_blocks - 1, -1, -1):
+            state = MULTIPLY(state, remaining, smem, thread, 1, SPEC, None, (), SKIPPED_SUBTILES=1)
+            _skip_ping_pong(thread, SPEC.mainloop.scale_blocks, SPEC)
     if not SPEC.operands.weights.is_scaled:
-        state = accumulation.drain(state, smem, seat)
+        state = bf16.drain(state, smem, thread)
     if SPEC.grouping.is_grouped:
-        state = ConsumerState(
-            state.accumulators, state.partials, *_stand_by(state.stage, state.phase, idle_blocks, smem, seat, SPEC)
-        )
+        position = _skip_blocks(state.stage, state.phase, idle_blocks, smem, thread, SPEC)
+        state = ConsumerState(state.accumulators, state.partials, *position)
     return state
 
 
 @gluon.jit
-def _stand_by(
-    stage: gl.tensor, phase: gl.tensor, blocks: gl.tensor, smem: SmemArgs, seat: ConsumerThread, SPEC: gl.constexpr
+def _skip_blocks(
+    stage: gl.tensor, phase: gl.tensor, blocks: gl.tensor, smem: SmemArgs, thread: ConsumerThread, SPEC: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """A warpgroup with no live row passes its stages and its turns on, and leaves the tensor cores to the other."""
+    """A warpgroup with no live rows only releases its stages, and leaves the tensor cores to the other."""
     for remaining in range(blocks - 1, -1, -1):
-        sm90.arrive(seat.empty_barriers + 8 * stage, seat.signals)
-        _pass_turns(seat, SPEC.tile.subtiles * SPEC.mainloop.scale_blocks, SPEC)
+        pipeline.release(thread, stage)
+        _skip_ping_pong(thread, SPEC.tile.subtiles * SPEC.mainloop.scale_blocks, SPEC)
         stage, phase = sm90.advance(stage, phase, smem.stages)
-        sm90.wait(ring.full_barrier(smem, stage), phase, remaining == 0)
+        sm90.wait(pipeline.full_barrier(smem, stage), phase, remaining == 0)
     return stage, phase
 
 
 @gluon.jit
-def _pass_turns(seat: ConsumerThread, COUNT: gl.constexpr, SPEC: gl.constexpr) -> None:
+def _skip_ping_pong(thread: ConsumerThread, MMAS: gl.constexpr, SPEC: gl.constexpr) -> None:
+    """The other warpgroup waits for a signal before each of its MMAs, even when this one issues none."""
     if SPEC.mainloop.ping_pong:
-        for _ in gl.static_range(COUNT):
-            sm90.ping_pong_wait(seat.warp >> 2)
-            sm90.ping_pong_signal(1 - (seat.warp >> 2))
-
-
-@gluon.jit
-def _take_seat(mainloop: MainloopArgs, smem: SmemArgs, warp: gl.tensor, SPEC: gl.constexpr) -> ConsumerThread:
-    ring.init_barriers(mainloop, smem, warp, SPEC)
-    sm90.sync_block()
-    sm90.set_registers(SPEC.warps.registers.consumer, True)
-    if ring.is_clustered(mainloop):
-        sm90.cluster_arrive()
-        sm90.cluster_wait()  # The other blocks' barriers exist before we arrive on them.
-    sm90.wait_for_previous_grid()
-    if SPEC.mainloop.ping_pong and warp >= 4:
-        sm90.ping_pong_signal(0)
-    releases = ring.empty_barrier(smem, 0)
-    if mainloop.multicast > 1:
-        releases = sm90.map_to_cluster_rank(releases, sm90.lane() & 1)  # Lane i frees a stage in block i of the pair.
-    return ConsumerThread(warp, releases, sm90.lane() < mainloop.multicast)
+        for _ in gl.static_range(MMAS):
+            sm90.ping_pong_wait(thread.warp >> 2)
+            sm90.ping_pong_signal(1 - (thread.warp >> 2))

@@ -1,13 +1,12 @@
-"""Epilogues: each warp stores its own 16 rows of one pass, and waits for no other warp."""
+"""Epilogues. Each warp stores its own 16 rows of one subtile, and waits for no other warp.
+
+All take the same arguments. When one is called for a subtile, the later subtiles' accumulators are still intact.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.backends.hopper.arguments import (
-    GatedOutputArgs,
-    OutputArgs,
-    SmemArgs,
-)
+from anygemm.gemm.backends.hopper.arguments import GatedOutputArgs, OutputArgs, SmemArgs
 from anygemm.gemm.backends.hopper.device.records import WorkTile
 from anygemm.primitives import sm90, wgmma
 from anygemm.primitives.gating import gated
@@ -16,79 +15,79 @@ from anygemm.primitives.gating import gated
 @gluon.jit
 def store_direct(
     output: OutputArgs,
-    totals: gl.tuple,
-    place: WorkTile,
+    accumulators: gl.tuple,
+    tile: WorkTile,
     smem: SmemArgs,
     warp: gl.tensor,
-    PASS: gl.constexpr,
+    SUBTILE: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """From registers to any strides."""
-    FIRST: gl.constexpr = PASS * SPEC.tile.step_n
-    place = _of_pass(place, PASS, SPEC)
-    chunks, pointer = _with_zero_tail(totals[PASS], place, warp, SPEC), output.pointer
+    """Store from registers, for swap-AB and for outputs that TMA cannot address."""
+    FIRST: gl.constexpr = SUBTILE * SPEC.tile.step_n
+    tile = _at_subtile(tile, SUBTILE, SPEC)
+    chunks, pointer = _zero_padding(accumulators[SUBTILE], tile, warp, SPEC), output.pointer
     if output.expert_stride is not None:
-        pointer += place.expert.to(gl.int64) * output.expert_stride
-    rows, columns = _coordinates(place.row, place.column, SPEC)
+        pointer += tile.expert.to(gl.int64) * output.expert_stride
+    rows, columns = _coordinates(tile.row, tile.column, SPEC)
     pointers = pointer + _offsets(rows, output.row_stride, columns, output.column_stride)
     for first in gl.static_range(FIRST, FIRST + SPEC.tile.subtile_n, wgmma.CHUNK):
-        values = _finished(chunks[(first - FIRST) // wgmma.CHUNK], output, place, first, SPEC)
-        gl.store(pointers + _skip(first, output.column_stride), values, _is_written(place, first, SPEC))
+        values = _apply_terms(chunks[(first - FIRST) // wgmma.CHUNK], output, tile, first, SPEC)
+        gl.store(pointers + _column_offset(first, output.column_stride), values, _store_mask(tile, first, SPEC))
 
 
 @gluon.jit
 def store_tma(
     output: OutputArgs,
-    totals: gl.tuple,
-    place: WorkTile,
+    accumulators: gl.tuple,
+    tile: WorkTile,
     smem: SmemArgs,
     warp: gl.tensor,
-    PASS: gl.constexpr,
+    SUBTILE: gl.constexpr,
     SPEC: gl.constexpr,
     ADD: gl.constexpr = False,
 ) -> None:
-    """Through swizzled strips of shared memory and TMA, so that the warp does not wait for global memory."""
+    """Store through a swizzled staging buffer and TMA, so that the warp does not wait for global memory."""
     DTYPE: gl.constexpr = output.pointer.dtype.element_ty
     SIZE: gl.constexpr = DTYPE.primitive_bitwidth // 8
-    IN_PAIRS: gl.constexpr = SIZE == 4 and SPEC.operands.separate_scales  # Others lack the registers.
-    FIRST: gl.constexpr = PASS * SPEC.tile.step_n
-    place = _of_pass(place, PASS, SPEC)
-    if not SPEC.grouping.is_grouped or place.row + 16 * warp < place.padded_end:
-        chunks, first = _with_zero_tail(totals[PASS], place, warp, SPEC), place.column + FIRST
-        # Adding this 0 keeps the addresses from being held between tiles, for which a stacked tile lacks registers.
-        lane = sm90.lane() + (place.row >> 31 if SPEC.tile.stacked else 0)
+    IN_PAIRS: gl.constexpr = SIZE == 4 and SPEC.operands.separate_scales  # Other kernels lack the registers.
+    FIRST: gl.constexpr = SUBTILE * SPEC.tile.step_n
+    tile = _at_subtile(tile, SUBTILE, SPEC)
+    if not SPEC.grouping.is_grouped or tile.row + 16 * warp < tile.padded_end:
+        chunks, first = _zero_padding(accumulators[SUBTILE], tile, warp, SPEC), tile.column + FIRST
+        # The shift gives 0. It stops the compiler from keeping addresses across tiles, which a stacked tile spills.
+        lane = sm90.lane() + (tile.row >> 31 if SPEC.tile.stacked else 0)
         sm90.tma_store_wait()
         for chunk in gl.static_range(0, len(chunks), 2 if IN_PAIRS else 1):
-            values = _finished(chunks[chunk], output, place, FIRST + chunk * wgmma.CHUNK, SPEC)
+            values = _apply_terms(chunks[chunk], output, tile, FIRST + chunk * wgmma.CHUNK, SPEC)
             address = _staging_address(smem, warp, lane, chunk, SIZE, SPEC)
             if SIZE == 2:
                 wgmma.store_halves(values.to(DTYPE), address)
-            elif IN_PAIRS:  # Odd rows store a strip's second chunk first, or they would meet even ones in the banks.
-                second = _finished(chunks[chunk + 1], output, place, FIRST + (chunk + 1) * wgmma.CHUNK, SPEC)
+            elif IN_PAIRS:  # Odd rows store the second of two chunks first, which avoids bank conflicts.
+                second = _apply_terms(chunks[chunk + 1], output, tile, FIRST + (chunk + 1) * wgmma.CHUNK, SPEC)
                 odd = lane >> 2 & 1
                 wgmma.store_floats(gl.where(odd != 0, second, values), address ^ (odd * 64))
                 wgmma.store_floats(gl.where(odd != 0, values, second), address ^ (odd * 64) ^ 64)
             else:
                 wgmma.store_floats(values, address)
-        matrix = () if output.expert_stride is None else (place.expert,)
+        matrix = () if output.expert_stride is None else (tile.expert,)
         gaps = () if output.gap_period is None else (output.gap_period, output.gap_start, output.gap_width)
-        _send_strips(output.tensor_map, first, gaps, (place.row + 16 * warp,) + matrix, smem, warp, SIZE, ADD, SPEC)
+        _issue_stores(output.tensor_map, first, gaps, (tile.row + 16 * warp,) + matrix, smem, warp, SIZE, ADD, SPEC)
 
 
 @gluon.jit
 def store_gated(
     output: GatedOutputArgs,
-    totals: gl.tuple,
-    place: WorkTile,
+    accumulators: gl.tuple,
+    tile: WorkTile,
     smem: SmemArgs,
     warp: gl.tensor,
-    PASS: gl.constexpr,
+    SUBTILE: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """Join the two passes by the activation, and store each row's 128 results in FP8 with one scale."""
+    """Apply the activation to the gates and the ups, and store each row's 128 results in FP8 with one scale."""
     FORM: gl.constexpr = SPEC.grouping.gating
-    if PASS == 0 and place.row + 16 * warp < place.row_end:
-        gates, ups = totals
+    if SUBTILE == 0 and tile.row + 16 * warp < tile.row_end:
+        gates, ups = accumulators
         chunks = ()
         for chunk in gl.static_range(len(gates)):
             chunks += (gated(gates[chunk], ups[chunk], output.alpha, output.beta, output.clamp, FORM),)
@@ -97,51 +96,49 @@ def store_gated(
         sm90.tma_store_wait()
         for chunk in gl.static_range(len(chunks)):
             wgmma.store_codes(chunks[chunk] * factor, _staging_address(smem, warp, sm90.lane(), chunk, 1, SPEC))
-        _send_strips(output.tensor_map, place.column, (), (place.row + 16 * warp,), smem, warp, 1, False, SPEC)
-        rows = place.row + gl.arange(0, SPEC.tile.subtile_m, gl.SliceLayout(1, wgmma.layout(SPEC.tile.subtile_m)))
+        _issue_stores(output.tensor_map, tile.column, (), (tile.row + 16 * warp,), smem, warp, 1, False, SPEC)
+        rows = tile.row + gl.arange(0, SPEC.tile.subtile_m, gl.SliceLayout(1, wgmma.layout(SPEC.tile.subtile_m)))
         offsets = _offsets(
-            rows, output.scale_row_stride, place.column // SPEC.tile.subtile_n, output.scale_column_stride
+            rows, output.scale_row_stride, tile.column // SPEC.tile.subtile_n, output.scale_column_stride
         )
-        gl.store(output.scales + offsets, scale, rows < place.row_end)
+        gl.store(output.scales + offsets, scale, rows < tile.row_end)
 
 
 @gluon.jit
 def add_tma(
     output: OutputArgs,
-    totals: gl.tuple,
-    place: WorkTile,
+    accumulators: gl.tuple,
+    tile: WorkTile,
     smem: SmemArgs,
     warp: gl.tensor,
-    PASS: gl.constexpr,
+    SUBTILE: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """Add to an FP32 output in L2. Each element gets one addition, so the result is repeatable."""
-    store_tma(output, totals, place, smem, warp, PASS, SPEC, True)
+    """Add to an FP32 output by a TMA reduction. Each element gets one addition, so the result is repeatable."""
+    store_tma(output, accumulators, tile, smem, warp, SUBTILE, SPEC, True)
 
 
 @gluon.jit
 def _staging_address(
     smem: SmemArgs, warp: gl.tensor, lane: gl.tensor, CHUNK: gl.constexpr, SIZE: gl.constexpr, SPEC: gl.constexpr
 ) -> gl.tensor:
-    """Where a chunk goes: each lane's address, or in FP32 each element's."""
-    STRIP: gl.constexpr = SPEC.tile.store_box_n(SIZE)
-    PITCH: gl.constexpr = STRIP * SIZE
+    """Where a chunk goes in the staging buffer: an address for each lane, or in FP32 for each element."""
+    BOX_N: gl.constexpr = SPEC.tile.store_box_n(SIZE)
+    PITCH: gl.constexpr = BOX_N * SIZE
     if SIZE == 2:
         offset = (lane & 15) * PITCH + (lane & 16)
     elif SIZE == 1:
         offset = (lane >> 2) * PITCH + (lane & 3) * 2
     else:
-        rows, columns = _coordinates(
-            lane >> 5 if SPEC.tile.stacked else 0, 0, SPEC
-        )  # 0 either way, as in `store_staged`.
+        rows, columns = _coordinates(lane >> 5 if SPEC.tile.stacked else 0, 0, SPEC)  # 0 either way, as in `store_tma`.
         offset = (rows & 15) * PITCH + columns * SIZE
     swizzled = offset ^ ((offset >> 3) & (PITCH - 16))
-    strip, within = CHUNK * wgmma.CHUNK // STRIP, CHUNK * wgmma.CHUNK % STRIP
-    return smem.staging + warp * (16 * SPEC.tile.subtile_n * SIZE) + (swizzled ^ (within * SIZE)) + strip * 16 * PITCH
+    box, within = CHUNK * wgmma.CHUNK // BOX_N, CHUNK * wgmma.CHUNK % BOX_N
+    return smem.staging + warp * (16 * SPEC.tile.subtile_n * SIZE) + (swizzled ^ (within * SIZE)) + box * 16 * PITCH
 
 
 @gluon.jit
-def _send_strips(
+def _issue_stores(
     MAP: gl.constexpr,
     column: gl.tensor,
     gaps: gl.tuple,
@@ -152,10 +149,11 @@ def _send_strips(
     ADD: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    STRIP: gl.constexpr = SPEC.tile.store_box_n(SIZE)
+    """Start the TMA stores of the warp's staged rows. `row` has the matrix too, where there are several."""
+    BOX_N: gl.constexpr = SPEC.tile.store_box_n(SIZE)
     WIDTH: gl.constexpr = SPEC.tile.subtile_n
     sm90.fence_proxy_before_tma_store()
-    for first in gl.static_range(0, WIDTH, STRIP):
+    for first in gl.static_range(0, WIDTH, BOX_N):
         destination = column + first
         if len(gaps) > 0:
             period, start, width = gaps
@@ -165,36 +163,35 @@ def _send_strips(
 
 
 @gluon.jit
-def _with_zero_tail(chunks: gl.tuple, place: WorkTile, warp: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
-    if SPEC.grouping.is_grouped and (SPEC.tile.swap_ab or place.row_end < place.row + 16 * warp + 16):
-        rows, columns = _coordinates(place.row, place.column, SPEC)
+def _zero_padding(chunks: gl.tuple, tile: WorkTile, warp: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
+    """Clear the results of the tokens after an expert's last live one, which were computed from stale data."""
+    if SPEC.grouping.is_grouped and (SPEC.tile.swap_ab or tile.row_end < tile.row + 16 * warp + 16):
+        rows, columns = _coordinates(tile.row, tile.column, SPEC)
         cleared = ()
         for chunk in gl.static_range(len(chunks)):
-            is_live = columns < place.column_end - chunk * wgmma.CHUNK if SPEC.tile.swap_ab else rows < place.row_end
+            is_live = columns < tile.column_end - chunk * wgmma.CHUNK if SPEC.tile.swap_ab else rows < tile.row_end
             cleared += (gl.where(is_live, chunks[chunk], 0.0),)
         chunks = cleared
     return chunks
 
 
 @gluon.jit
-def _of_pass(place: WorkTile, PASS: gl.constexpr, SPEC: gl.constexpr) -> WorkTile:
-    """With the first row of a stacked pass."""
-    return WorkTile(place.row + PASS * SPEC.tile.step_m, *place[1:])
+def _at_subtile(tile: WorkTile, SUBTILE: gl.constexpr, SPEC: gl.constexpr) -> WorkTile:
+    """The tile with `row` moved to the first row of a stacked subtile."""
+    return WorkTile(tile.row + SUBTILE * SPEC.tile.step_m, *tile[1:])
 
 
 @gluon.jit
-def _is_written(place: WorkTile, FIRST: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    """For the chunk that starts at the tile's column FIRST."""
-    rows, columns = _coordinates(place.row, place.column, SPEC)
-    row_end, column_end = (
-        (place.row_end, place.padded_end) if SPEC.tile.swap_ab else (place.padded_end, place.column_end)
-    )
+def _store_mask(tile: WorkTile, FIRST: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    """Which elements to store of the chunk that starts at the tile's column FIRST."""
+    rows, columns = _coordinates(tile.row, tile.column, SPEC)
+    row_end, column_end = (tile.row_end, tile.padded_end) if SPEC.tile.swap_ab else (tile.padded_end, tile.column_end)
     return (rows < row_end) & (columns < column_end - FIRST)
 
 
 @gluon.jit
 def _coordinates(row: gl.tensor, column: gl.tensor, SPEC: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """Those of a chunk with this corner."""
+    """The rows and the columns of the chunk that starts here."""
     LAYOUT: gl.constexpr = wgmma.layout(SPEC.tile.subtile_m)
     rows = row + gl.arange(0, SPEC.tile.subtile_m, gl.SliceLayout(1, LAYOUT))
     columns = column + gl.arange(0, wgmma.CHUNK, gl.SliceLayout(0, LAYOUT))
@@ -202,33 +199,33 @@ def _coordinates(row: gl.tensor, column: gl.tensor, SPEC: gl.constexpr) -> tuple
 
 
 @gluon.jit
-def _finished(
-    values: gl.tensor, output: OutputArgs, place: WorkTile, FIRST: gl.constexpr, SPEC: gl.constexpr
+def _apply_terms(
+    values: gl.tensor, output: OutputArgs, tile: WorkTile, FIRST: gl.constexpr, SPEC: gl.constexpr
 ) -> gl.tensor:
-    """With alpha, bias and addend, for the chunk that starts at the tile's column FIRST."""
-    rows, columns = _coordinates(place.row, place.column, SPEC)
+    """Apply alpha, bias and addend to the chunk that starts at the tile's column FIRST."""
+    rows, columns = _coordinates(tile.row, tile.column, SPEC)
     if output.alpha is not None:
         values *= output.alpha
     if output.bias is not None:
         if SPEC.tile.swap_ab:
-            bias = gl.load(output.bias + rows.to(gl.int64) * output.bias_stride, rows < place.row_end)
+            bias = gl.load(output.bias + rows.to(gl.int64) * output.bias_stride, rows < tile.row_end)
         else:
             biases = output.bias + columns.to(gl.int64) * output.bias_stride
-            bias = gl.load(biases + _skip(FIRST, output.bias_stride), columns < place.column_end - FIRST)
+            bias = gl.load(biases + _column_offset(FIRST, output.bias_stride), columns < tile.column_end - FIRST)
         values += bias.to(gl.float32)
     if output.addend is not None:
         addends = output.addend
         if output.addend_expert_stride is not None:
-            addends += place.expert.to(gl.int64) * output.addend_expert_stride
+            addends += tile.expert.to(gl.int64) * output.addend_expert_stride
         addends += _offsets(rows, output.addend_row_stride, columns, output.addend_column_stride)
-        inside = _is_written(place, FIRST, SPEC)
-        values += gl.load(addends + _skip(FIRST, output.addend_column_stride), inside).to(gl.float32)
+        inside = _store_mask(tile, FIRST, SPEC)
+        values += gl.load(addends + _column_offset(FIRST, output.addend_column_stride), inside).to(gl.float32)
     return values
 
 
 @gluon.jit
-def _skip(COLUMNS: gl.constexpr, stride: gl.tensor) -> gl.tensor:
-    """Added to the first chunk's pointers, which serve all chunks: each one's own would not fit the registers."""
+def _column_offset(COLUMNS: gl.constexpr, stride: gl.tensor) -> gl.tensor:
+    """This is added to the first chunk's pointers, as separate pointers for each chunk would not fit the registers."""
     return gl.cast(stride, gl.int64) * COLUMNS
 
 

@@ -1,19 +1,12 @@
-"""The Hopper GEMM kernels: each gives the one main loop a scheduler and an epilogue."""
+"""The entry points. Each passes a tile scheduler and an epilogue to the same warp-specialised kernel."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.backends.hopper.arguments import (
-    DenseScheduleArgs,
-    MainloopArgs,
-    OperandArgs,
-    OutputArgs,
-    SmemArgs,
-)
-from anygemm.gemm.backends.hopper.device import epilogues, expansion, ring, schedulers
-from anygemm.gemm.backends.hopper.device.consumer import consume
-from anygemm.gemm.backends.hopper.device.producer import produce
-from anygemm.gemm.backends.hopper.spec import warps as warps_spec
+from anygemm.gemm.backends.hopper.arguments import DenseScheduleArgs, MainloopArgs, OperandArgs, OutputArgs, SmemArgs
+from anygemm.gemm.backends.hopper.device import consumer, epilogues, pipeline, producer, schedulers
+from anygemm.gemm.backends.hopper.device.fp4 import in_smem
+from anygemm.gemm.backends.hopper.spec import warps
 from anygemm.gemm.layout import DepthLayout, Layout
 from anygemm.primitives import sm90
 
@@ -72,15 +65,16 @@ def _run_roles(
     EPILOGUE: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    smem = ring.locate_memory(smem)
+    """The consumers are the first warps, then comes the producer warpgroup, and then any expanding warps."""
+    FIRST_PRODUCER: gl.constexpr = SPEC.warps.consumers
+    FIRST_EXPANDER: gl.constexpr = FIRST_PRODUCER + warps.PRODUCER_WARPS
+    smem = pipeline.with_addresses(smem)
     warp = sm90.warp()
-    if output.tensor_map is not None and warp == SPEC.warps.consumers + 3:  # The spare loader.
+    if output.tensor_map is not None and warp == FIRST_PRODUCER + producer.SCHEDULER_WARP:
         sm90.prefetch_tensor_map(output.tensor_map)
-    if SPEC.warps.expanders > 0 and warp >= SPEC.warps.consumers + warps_spec.PRODUCER_WARPS:
-        expansion.expand(
-            schedule, mainloop, smem, warp - (SPEC.warps.consumers + warps_spec.PRODUCER_WARPS), SCHEDULER, SPEC
-        )
-    elif warp >= SPEC.warps.consumers:
-        produce(a, b, output, schedule, mainloop, smem, warp - SPEC.warps.consumers, SCHEDULER, SPEC)
+    if SPEC.mainloop.expands_in_smem and warp >= FIRST_EXPANDER:
+        in_smem.expand(schedule, mainloop, smem, warp - FIRST_EXPANDER, SCHEDULER, SPEC)
+    elif warp >= FIRST_PRODUCER:
+        producer.produce(a, b, output, schedule, mainloop, smem, warp - FIRST_PRODUCER, SCHEDULER, SPEC)
     else:
-        consume(output, schedule, mainloop, smem, warp, SCHEDULER, EPILOGUE, SPEC)
+        consumer.consume(output, schedule, mainloop, smem, warp, SCHEDULER, EPILOGUE, SPEC)

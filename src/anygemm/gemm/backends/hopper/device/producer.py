@@ -1,81 +1,72 @@
-"""The loading warpgroup: one warp brings the operands by TMA, and one for each side copies its scales.
+"""The producer warpgroup: one warp loads A and B by TMA, two copy their scales, and one runs the tile scheduler.
 
-The warps with the least to do also gather the tokens, where those are scattered.
+Loading further ahead than the pipeline's stages, by prefetching to L2, loses: those requests take TMA's time too.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.backends.hopper.arguments import (
-    MainloopArgs,
-    OperandArgs,
-    SmemArgs,
-)
-from anygemm.gemm.backends.hopper.device import boxes, depth_queue, expansion, gather, prefetches, ring, scale_copies
+from anygemm.gemm.backends.hopper.arguments import MainloopArgs, OperandArgs, SmemArgs
+from anygemm.gemm.backends.hopper.device import pipeline, schedulers
+from anygemm.gemm.backends.hopper.device.fp4 import in_registers, in_smem
+from anygemm.gemm.backends.hopper.device.loads import gather, group_maps, prefetch, scales, tma
 from anygemm.gemm.backends.hopper.device.records import WorkTile
-from anygemm.gemm.backends.hopper.device.schedulers import take_tile
 from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
 from anygemm.primitives import sm90
 
 ROW_BYTES = gl.constexpr(mainloop_spec.ROW_BYTES)
+TMA_WARP = gl.constexpr(0)
+SCHEDULER_WARP = gl.constexpr(3)
 
 
 @gluon.jit
 def produce(
-    left: OperandArgs,
-    right: OperandArgs,
+    a: OperandArgs,
+    b: OperandArgs,
     output: gl.tuple,
     schedule: gl.tuple,
     mainloop: MainloopArgs,
     smem: SmemArgs,
-    role: gl.tensor,
+    warp: gl.tensor,
     SCHEDULER: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    if SPEC.grouping.k_layout is None and role == 0:
-        if left.tensor_map is not None:
-            sm90.prefetch_tensor_map(left.tensor_map)
-        if left.tail_map is not None and left.tail_rows < left.box_rows:
-            sm90.prefetch_tensor_map(left.tail_map)
-        if right.tensor_map is not None:
-            sm90.prefetch_tensor_map(right.tensor_map)
-    if left.prefetch_data is not None and role == 3 and left.prefetch_stride != 0:
-        prefetches.first_weights(
-            left, SCHEDULER.locate(schedule, mainloop, smem, gl.to_tensor(0), SPEC), mainloop, SPEC
-        )
-    if right.prefetch_data is not None and role == 3 and right.prefetch_stride != 0:
-        prefetches.first_weights(
-            right, SCHEDULER.locate(schedule, mainloop, smem, gl.to_tensor(0), SPEC), mainloop, SPEC
-        )
+    """`warp` counts from the first of the warpgroup."""
+    # Prefetch while the consumers initialise the barriers.
+    if SPEC.grouping.k_layout is None and warp == TMA_WARP:
+        prefetch.tensor_maps(a, b)
+    if a.prefetch_data is not None and warp == SCHEDULER_WARP and a.prefetch_stride != 0:
+        prefetch.first_weights(a, SCHEDULER.get_tile(schedule, mainloop, smem, gl.to_tensor(0), SPEC), mainloop, SPEC)
+    if b.prefetch_data is not None and warp == SCHEDULER_WARP and b.prefetch_stride != 0:
+        prefetch.first_weights(b, SCHEDULER.get_tile(schedule, mainloop, smem, gl.to_tensor(0), SPEC), mainloop, SPEC)
     sm90.sync_block()
     sm90.set_registers(SPEC.warps.registers.producer, False)
-    if ring.is_clustered(mainloop):
+    if pipeline.is_clustered(mainloop):
         sm90.cluster_arrive()
     if mainloop.multicast > 1:
-        sm90.cluster_wait()  # The other block's barriers exist before a multicast signals them.
-    if role == 0:
-        _load_operands(left, right, output, schedule, mainloop, smem, SCHEDULER, SPEC)
+        sm90.cluster_wait()  # The other CTA's barriers must exist before a multicast signals them.
+
+    if warp == TMA_WARP:
+        _load_operands(a, b, output, schedule, mainloop, smem, SCHEDULER, SPEC)
     else:
-        if (role & 2) == 0:
+        if (warp & 2) == 0:  # Warp 1.
             if SPEC.operands.weights.is_scaled:
-                _load_scales(left, left, schedule, mainloop, smem, SCHEDULER, SPEC, True)
-        elif (role & 1) == 0:
-            if SPEC.warps.expanders > 0:
-                expansion.load(right, schedule, mainloop, smem, SCHEDULER, SPEC)
+                _load_scales(a, a, schedule, mainloop, smem, SCHEDULER, SPEC, True)
+        elif (warp & 1) == 0:  # Warp 2.
+            if SPEC.mainloop.expands_in_smem:
+                in_smem.load_packed(b, schedule, mainloop, smem, SCHEDULER, SPEC)
             elif SPEC.operands.weights.is_scaled:
-                _load_scales(
-                    right, right if SPEC.tile.swap_ab else left, schedule, mainloop, smem, SCHEDULER, SPEC, False
-                )
-        elif SCHEDULER.run is not None:
-            SCHEDULER.run(left, right, schedule, mainloop, smem, SPEC)
+                _load_scales(b, b if SPEC.tile.swap_ab else a, schedule, mainloop, smem, SCHEDULER, SPEC, False)
+        elif SCHEDULER.fill_queue is not None:
+            SCHEDULER.fill_queue(a, b, schedule, mainloop, smem, SPEC)
     if mainloop.split_k > 1:
-        sm90.cluster_wait()
+        sm90.cluster_wait()  # It completes the arrival above.
 
 
 @gluon.jit
 def _load_operands(
-    left: OperandArgs,
-    right: OperandArgs,
+    a: OperandArgs,
+    b: OperandArgs,
     output: gl.tuple,
     schedule: gl.tuple,
     mainloop: MainloopArgs,
@@ -83,137 +74,149 @@ def _load_operands(
     SCHEDULER: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    DEPTH: gl.constexpr = SPEC.mainloop.block_k
-    stage, phase, turn, acquired = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0), gl.to_tensor(-1)
+    """The TMA warp's main loop. It starts at phase 1, on which a new empty barrier lets it pass."""
+    BLOCK_K: gl.constexpr = SPEC.mainloop.block_k
+    stage, phase, iteration, acquired = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0), gl.to_tensor(-1)
     sm90.wait_for_previous_grid()
-    while SCHEDULER.has_tile(schedule, smem, turn):
-        place = take_tile(schedule, mainloop, smem, turn, SCHEDULER, SPEC)
-        gathered = gather.find_rows(left, place, 1, SPEC) if SPEC.warps.gathers_a else ()
-        left_rows = left.box_rows
-        if left.tail_map is not None:
-            is_short = place.row_end - place.row < left.box_rows
-            left_rows = gl.where(is_short, left.tail_rows, left_rows)
-            maps = (
-                gl.where(is_short, sm90.tensor_map_address(left.tail_map), boxes.locate_map(left)),
-                boxes.locate_map(right),
-            )
+    while SCHEDULER.has_tile(schedule, smem, iteration):
+        tile = schedulers.take_tile(schedule, mainloop, smem, iteration, SCHEDULER, SPEC)
+        gathered = gather.find_rows(a, tile, 1, SPEC) if SPEC.warps.gathers_a else ()
+        a_rows = a.box_rows
+        if a.tail_map is not None:
+            is_tail = tile.row_end - tile.row < a.box_rows
+            a_rows = gl.where(is_tail, a.tail_rows, a_rows)
+            maps = gl.where(is_tail, sm90.tensor_map_address(a.tail_map), tma.map_address(a)), tma.map_address(b)
         elif SPEC.grouping.k_layout is None:
-            maps = boxes.locate_map(left), boxes.locate_map(right)
+            maps = tma.map_address(a), tma.map_address(b)
         else:
-            maps = depth_queue.locate_maps(mainloop, place.map_index)
-            if place.map_index != acquired:
-                sm90.acquire_tensor_map(maps[0])
-                sm90.acquire_tensor_map(maps[1])
-            acquired = place.map_index
-        first_k, end_k = ring.k_range(mainloop, place, SPEC)
+            maps = group_maps.acquire(mainloop, tile.map_index, acquired)
+            acquired = tile.map_index
+
+        first_k, end_k = pipeline.k_range(mainloop, tile, SPEC)
         prefetched = gl.to_tensor(0)
-        for k in range(first_k, end_k, DEPTH):
-            sm90.wait(ring.empty_barrier(smem, stage), phase)
-            _load_stage(left, right, maps, left_rows, place, k, stage, mainloop, smem, SPEC)
+        for k in range(first_k, end_k, BLOCK_K):
+            sm90.wait(pipeline.empty_barrier(smem, stage), phase)
+            _load_stage(a, b, maps, a_rows, tile, k, stage, mainloop, smem, SPEC)
             if output.accumulates is not None:
-                prefetched = prefetches.addend(output, place, prefetched, end_k - first_k, end_k - k - DEPTH, SPEC)
+                prefetched = prefetch.addend(output, tile, prefetched, end_k - first_k, end_k - k - BLOCK_K, SPEC)
             if SPEC.warps.gathers_a:
-                gather.copy_rows(smem.operands + stage * SPEC.smem.operand_bytes, left, place, gathered, k, 1, SPEC)
-                sm90.cp_async_arrive(ring.full_barrier(smem, stage), gl.to_tensor(True))
+                gather.copy_rows(pipeline.operands(smem, stage, SPEC), a, tile, gathered, k, 1, SPEC)
+                sm90.cp_async_arrive(pipeline.full_barrier(smem, stage), gl.to_tensor(True))
             stage, phase = sm90.advance(stage, phase, smem.stages)
-        turn += 1
+        iteration += 1
+
     if SPEC.warps.gathers_a:
         sm90.cp_async_wait_all()
-    if mainloop.multicast > 1:  # Stay until the other block's last arrivals have reached our barriers.
+    if mainloop.multicast > 1:  # The CTA must not exit while the other one may still arrive on its empty barriers.
         for _ in range(smem.stages):
-            sm90.wait(ring.empty_barrier(smem, stage), phase)
+            sm90.wait(pipeline.empty_barrier(smem, stage), phase)
             stage, phase = sm90.advance(stage, phase, smem.stages)
 
 
 @gluon.jit
 def _load_stage(
-    left: OperandArgs,
-    right: OperandArgs,
+    a: OperandArgs,
+    b: OperandArgs,
     maps: gl.tuple,
-    left_rows: gl.tensor,
-    place: WorkTile,
+    a_rows: gl.tensor,
+    tile: WorkTile,
     k: gl.tensor,
     stage: gl.tensor,
     mainloop: MainloopArgs,
     smem: SmemArgs,
     SPEC: gl.constexpr,
 ) -> None:
-    LEFT: gl.constexpr = SPEC.operands.a_mn_major
-    RIGHT: gl.constexpr = SPEC.operands.b_mn_major
-    LOADS_RIGHT: gl.constexpr = SPEC.warps.expanders == 0 and right.tensor_map is not None
-    full = ring.full_barrier(smem, stage)
-    left_tile = smem.operands + stage * SPEC.smem.operand_bytes
-    right_tile = left_tile + SPEC.tile.block_m * ROW_BYTES
-    halves = 2 if SPEC.grouping.gating is not None else mainloop.multicast
-    right_rows = right.box_rows * halves if LOADS_RIGHT else 0
-    if LOADS_RIGHT and SPEC.mainloop.expands_in_registers:
-        live = gl.minimum(gl.maximum(place.column_end - place.column, 0), SPEC.tile.block_n)
-        token_rows = (live + right.box_rows - 1) // right.box_rows * right.box_rows
-        right_rows = SPEC.mainloop.b_tiles * token_rows
+    """Tell the stage's full barrier how many bytes to expect, then load A and B."""
+    A_MN_MAJOR: gl.constexpr = SPEC.operands.a_mn_major
+    LOADS_B: gl.constexpr = not SPEC.mainloop.expands_in_smem and b.tensor_map is not None  # Else other warps write it.
+    full = pipeline.full_barrier(smem, stage)
+    a_tile = pipeline.operands(smem, stage, SPEC)
+    b_tile = a_tile + SPEC.tile.block_m * ROW_BYTES
+    b_boxes = 2 if SPEC.grouping.gating is not None else mainloop.multicast
+    b_rows = b.box_rows * b_boxes if LOADS_B else 0
+    if LOADS_B and SPEC.mainloop.expands_in_registers:
+        token_rows = in_registers.token_rows(b, tile, SPEC)
+        b_rows = SPEC.mainloop.b_tiles * token_rows
+
     if SPEC.warps.gathers_a:
-        sm90.arrive_expect_tx(full, right_rows * ROW_BYTES)
-    elif SPEC.grouping.is_grouped and not SPEC.tile.swap_ab:
-        rows = (gl.maximum(place.row_end - place.row, 0) + left.box_rows - 1) & -left.box_rows
-        sm90.arrive_expect_tx(full, (rows + right_rows) * ROW_BYTES)
-        for row in range(0, rows, left.box_rows):
-            boxes.load(left_tile + row * ROW_BYTES, left, maps[0], place, place.row + row, k, full, LEFT)
+        sm90.arrive_expect_tx(full, b_rows * ROW_BYTES)
+    elif SPEC.grouping.is_grouped and not SPEC.tile.swap_ab:  # Only the boxes that hold live rows.
+        rows = (gl.maximum(tile.row_end - tile.row, 0) + a.box_rows - 1) & -a.box_rows
+        sm90.arrive_expect_tx(full, (rows + b_rows) * ROW_BYTES)
+        for row in range(0, rows, a.box_rows):
+            tma.load(a_tile + row * ROW_BYTES, a, maps[0], tile, tile.row + row, k, full, A_MN_MAJOR)
     else:
-        sm90.arrive_expect_tx(full, (left_rows + right_rows) * ROW_BYTES)
-        boxes.load(left_tile, left, maps[0], place, place.row, k // SPEC.mainloop.b_tiles, full, LEFT)
-    if LOADS_RIGHT and SPEC.mainloop.expands_in_registers:
-        for row in range(0, token_rows, right.box_rows):
-            for part in gl.static_range(2):
-                tile = right_tile + (part * SPEC.tile.block_n + row) * ROW_BYTES
-                boxes.load(tile, right, maps[1], place, place.column + row, k + part * ROW_BYTES, full)
-    elif LOADS_RIGHT:
-        HALF_BYTES: gl.constexpr = SPEC.tile.block_n // 2 * ROW_BYTES
-        apart = (
-            SPEC.tile.block_n // 2 if SPEC.grouping.gating is None else place.column_end
-        )  # From the gates to their ups.
-        if place.multicast > 1:
-            half = sm90.cluster_rank()
-            row = place.column + half * apart
-            boxes.load(right_tile + half * HALF_BYTES, right, maps[1], place, row, k, full, RIGHT, True)
-        else:
-            boxes.load(right_tile, right, maps[1], place, place.column, k, full, RIGHT)
-            if SPEC.grouping.m_layout is not None and halves > 1:
-                boxes.load(right_tile + HALF_BYTES, right, maps[1], place, place.column + apart, k, full, RIGHT)
+        sm90.arrive_expect_tx(full, (a_rows + b_rows) * ROW_BYTES)
+        tma.load(a_tile, a, maps[0], tile, tile.row, k // SPEC.mainloop.b_tiles, full, A_MN_MAJOR)
+
+    if LOADS_B and SPEC.mainloop.expands_in_registers:
+        in_registers.load_tokens(b_tile, b, maps[1], tile, token_rows, k, full, SPEC)
+    elif LOADS_B:
+        _load_b(b_tile, b, maps[1], tile, b_boxes, k, full, SPEC)
+
+
+@gluon.jit
+def _load_b(
+    b_tile: gl.tensor,
+    b: OperandArgs,
+    tensor_map: gl.tensor,
+    tile: WorkTile,
+    boxes: gl.tensor,
+    k: gl.tensor,
+    full: gl.tensor,
+    SPEC: gl.constexpr,
+) -> None:
+    """In one box, or in two halves: the gates and their ups, or one half from each CTA of a multicast."""
+    MN_MAJOR: gl.constexpr = SPEC.operands.b_mn_major
+    HALF_BYTES: gl.constexpr = SPEC.tile.block_n // 2 * ROW_BYTES
+    half_step = SPEC.tile.block_n // 2 if SPEC.grouping.gating is None else tile.column_end
+    if tile.multicast > 1:
+        half = sm90.cluster_rank()
+        row = tile.column + half * half_step
+        tma.load(b_tile + half * HALF_BYTES, b, tensor_map, tile, row, k, full, MN_MAJOR, MULTICAST=True)
+    else:
+        tma.load(b_tile, b, tensor_map, tile, tile.column, k, full, MN_MAJOR)
+        if SPEC.grouping.m_layout is not None and boxes > 1:  # In a grouped cluster, only some tiles share B.
+            tma.load(b_tile + HALF_BYTES, b, tensor_map, tile, tile.column + half_step, k, full, MN_MAJOR)
 
 
 @gluon.jit
 def _load_scales(
-    side: OperandArgs,
+    operand: OperandArgs,
     tokens: OperandArgs,
     schedule: gl.tuple,
     mainloop: MainloopArgs,
     smem: SmemArgs,
     SCHEDULER: gl.constexpr,
     SPEC: gl.constexpr,
-    LEFT: gl.constexpr,
+    IS_A: gl.constexpr,
 ) -> None:
-    COUNT: gl.constexpr = SPEC.tile.block_m if LEFT else SPEC.smem.b_scales
-    IS_FINE: gl.constexpr = LEFT and SPEC.mainloop.expands_in_registers
-    OFFSET: gl.constexpr = (
-        SPEC.mainloop.scale_blocks * SPEC.smem.scale_block_bytes if IS_FINE else 0 if LEFT else 4 * SPEC.smem.a_scales
-    )
+    """A scale warp's main loop. It copies SETS sets of COUNT scales for each stage, and may gather tokens too."""
+    BLOCK_K: gl.constexpr = SPEC.mainloop.block_k
+    COUNT: gl.constexpr = SPEC.tile.block_m if IS_A else SPEC.smem.b_scales
+    IS_FINE: gl.constexpr = (
+        IS_A and SPEC.mainloop.expands_in_registers
+    )  # The scales of packed weights, which follow the others.
+    FINE_OFFSET: gl.constexpr = SPEC.mainloop.scale_blocks * SPEC.smem.scale_block_bytes
+    OFFSET: gl.constexpr = FINE_OFFSET if IS_FINE else 0 if IS_A else 4 * SPEC.smem.a_scales
     SETS: gl.constexpr = SPEC.smem.packed.scale_words if IS_FINE else SPEC.mainloop.scale_blocks
     SET_BYTES: gl.constexpr = 4 * COUNT if IS_FINE else SPEC.smem.scale_block_bytes
-    GATHERS: gl.constexpr = SPEC.grouping.gathers and (SPEC.warps.expanders > 0 or not LEFT)
+    # B's warp has fewer scales to copy, so it is the one that gathers, unless it is busy with packed weights.
+    GATHERS: gl.constexpr = SPEC.grouping.gathers and (SPEC.mainloop.expands_in_smem or not IS_A)
     LANES: gl.constexpr = 32 if GATHERS else min(COUNT, 32)
-    DEPTH: gl.constexpr = SPEC.mainloop.block_k
-    stage, phase, turn = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
+    stage, phase, iteration = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
     sm90.wait_for_previous_grid()
-    while SCHEDULER.has_tile(schedule, smem, turn):
-        place = take_tile(schedule, mainloop, smem, turn, SCHEDULER, SPEC)
-        gathered = gather.find_rows(tokens, place, 0, SPEC) if GATHERS else ()
-        sources = scale_copies.locate(side, place, COUNT, SPEC.operands.scale_n, SPEC, LEFT)
-        first_k, end_k = ring.k_range(mainloop, place, SPEC)
-        for k in range(first_k, end_k, DEPTH):
-            sm90.wait(ring.empty_barrier(smem, stage), phase)
+    while SCHEDULER.has_tile(schedule, smem, iteration):
+        tile = schedulers.take_tile(schedule, mainloop, smem, iteration, SCHEDULER, SPEC)
+        gathered = gather.find_rows(tokens, tile, 0, SPEC) if GATHERS else ()
+        sources = scales.locate(operand, tile, COUNT, SPEC.operands.scale_n, SPEC, IS_A)
+        first_k, end_k = pipeline.k_range(mainloop, tile, SPEC)
+        for k in range(first_k, end_k, BLOCK_K):
+            sm90.wait(pipeline.empty_barrier(smem, stage), phase)
             if GATHERS:
-                gather.copy_rows(smem.operands + stage * SPEC.smem.operand_bytes, tokens, place, gathered, k, 0, SPEC)
-            slot, full = ring.scales(smem, stage, 0, SPEC) + OFFSET, ring.full_barrier(smem, stage)
-            scale_copies.start(slot, *sources, side, place, k, full, COUNT, SETS, SET_BYTES, LANES, SPEC)
+                gather.copy_rows(pipeline.operands(smem, stage, SPEC), tokens, tile, gathered, k, 0, SPEC)
+            target, full = pipeline.scales(smem, stage, 0, SPEC) + OFFSET, pipeline.full_barrier(smem, stage)
+            scales.copy(target, *sources, operand, tile, k, full, COUNT, SETS, SET_BYTES, LANES, SPEC)
             stage, phase = sm90.advance(stage, phase, smem.stages)
-        turn += 1
+        iteration += 1
     sm90.cp_async_wait_all()

@@ -1,0 +1,1 @@
+"""How the producer warps bring operands and scales into the pipeline's stages."""
