@@ -24,7 +24,7 @@ _DECODE_EVEN_AND_ODD = tl.constexpr(_DECODE.format("0xe2c0", "0xf3d1"))
 
 @triton.jit
 def mma_pointer(codes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    """The pointer through which to load for `to_mma_operand`. A cast after the load would send the tile through registers."""
+    """The pointer to load from for `to_mma_operand`. A cast after the load would send the tile through registers."""
     return codes.to(tl.pointer_type(tl.float8e4nv)) if ARCH >= 89 else codes
 
 

@@ -269,7 +269,7 @@ def prefetch(pointer: gl.tensor) -> None:
 
 @gluon.jit
 def prefetch_to_l2(pointer: gl.tensor) -> None:
-    """Each lane prefetches a 128-byte line; the lanes are served in turn. It is safe before `wait_for_previous_grid`."""
+    """Each lane prefetches a 128-byte line, one lane after another. It is safe before `wait_for_previous_grid`."""
     execute("prefetch.global.L2 [$1];", ",l", (pointer,))
 
 

@@ -1,6 +1,6 @@
 """Read a K-grouped layout, in Triton and Gluon kernels alike. Any contents give groups inside the operands.
 
-A kernel calls `read_size` for several groups, takes the exclusive prefix sums of `strides`, and passes them to `locate`.
+A kernel calls `read_size` for several groups, and passes the exclusive prefix sums of `strides` to `locate`.
 """
 
 import triton

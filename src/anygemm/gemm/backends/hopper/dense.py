@@ -1,5 +1,7 @@
 """Turn a dense problem into a launch of the Hopper kernel."""
 
+import functools
+
 from anygemm.core.integers import ceil_div, reciprocal
 from anygemm.core.views import View
 from anygemm.gemm.backends.hopper import launch
@@ -59,7 +61,7 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
         "a": a,
         "b": b,
         "output": output,
-        "schedule": _schedule(rows, columns, m_tiles, n_tiles, min(m_tiles, BAND_ROWS // (tile.block_m * multicast))),
+        "schedule": DenseScheduleArgs(rows, columns, *_rasterisation(m_tiles, n_tiles, tile.block_m * multicast)),
         "mainloop": MainloopArgs(k, split_k, *k_blocks, Hinted(1) if expands else multicast),
         "smem": smem,
     }
@@ -88,8 +90,10 @@ def _with_tail_map(args: OperandArgs, rows: int, spec: KernelSpec) -> OperandArg
     return args._replace(tail_map=tail, tail_rows=tail_rows)
 
 
-def _schedule(rows: int, columns: int, m_tiles: int, n_tiles: int, band_height: int) -> DenseScheduleArgs:
+@functools.lru_cache(maxsize=1024)
+def _rasterisation(m_tiles: int, n_tiles: int, cluster_rows: int) -> tuple[int | Long, ...]:
+    """The fields of `DenseScheduleArgs` from `tiles` on, which many row counts have in common."""
+    band_height = min(m_tiles, BAND_ROWS // cluster_rows)
     band_tiles, (full_bands, last_height) = band_height * n_tiles, divmod(m_tiles, band_height)
     reciprocals = (Long(reciprocal(divisor)) for divisor in (band_tiles, band_height, last_height or 1))
-    bands = band_height, band_tiles, full_bands, last_height
-    return DenseScheduleArgs(rows, columns, m_tiles * n_tiles, *bands, *reciprocals)
+    return m_tiles * n_tiles, band_height, band_tiles, full_bands, last_height, *reciprocals

@@ -48,22 +48,11 @@ def load_packed(
         sources = scale_loads.locate(weights, tile, ROWS, 1, SPEC, False)
         first_k, end_k = pipeline.k_range(mainloop, tile, SPEC)
         for k in range(first_k, end_k, BLOCKS * MX_BLOCK):
-            full, codes = (
-                pipeline.packed_full_barrier(smem, stage),
-                smem.packed + stage * SPEC.smem.packed.stage_bytes,
-            )
+            full = pipeline.packed_full_barrier(smem, stage)
+            codes = smem.packed + stage * SPEC.smem.packed.stage_bytes
             sm90.wait(pipeline.packed_empty_barrier(smem, stage), phase)
             sm90.arrive_expect_tx(full, SPEC.smem.packed.data_bytes)
-            tma.load(
-                codes,
-                weights,
-                sm90.tensor_map_address(weights.tensor_map),
-                tile,
-                tile.column,
-                k >> 1,
-                full,
-                PITCH=ROW_BYTES // 2,
-            )
+            tma.load(codes, weights, tma.map_address(weights), tile, tile.column, k >> 1, full, PITCH=ROW_BYTES // 2)
             copy = (codes + SPEC.smem.packed.data_bytes,) + sources
             scale_loads.copy(*copy, weights, tile, k, full, ROWS, SPEC.smem.packed.scale_words, 4 * ROWS, 32, SPEC)
             stage, phase = sm90.advance(stage, phase, SPEC.smem.packed.stages)
@@ -88,9 +77,8 @@ def expand(
     packed_stage, packed_phase, stage, phase = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(1)
     iteration = gl.to_tensor(0)
     while SCHEDULER.has_tile(schedule, smem, iteration):
-        first_k, end_k = pipeline.k_range(
-            mainloop, schedulers.take_tile(schedule, mainloop, smem, iteration, SCHEDULER, SPEC), SPEC
-        )
+        tile = schedulers.take_tile(schedule, mainloop, smem, iteration, SCHEDULER, SPEC)
+        first_k, end_k = pipeline.k_range(mainloop, tile, SPEC)
         for k in range(first_k, end_k, BLOCKS * MX_BLOCK):
             if SPEC.warps.expanders == 4 or (packed_stage & 1) == warp >> 2:
                 sm90.wait(pipeline.packed_full_barrier(smem, packed_stage), packed_phase)
