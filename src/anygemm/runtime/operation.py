@@ -58,17 +58,17 @@ class Operation:
         is_part: bool = False,
     ) -> None:
         self.name = name
-        self._definition = Definition(name, tensor_names, planner, optional, writes, results)
-        self._written_slots = self._definition.written_slots
+        self.definition = Definition(name, tensor_names, planner, optional, writes, results)
+        self._written_slots = self.definition.written_slots
         self._adapt = adapt
         self._sweep: compile_mode.RowSweep | None = None  # The latest one, in compile mode only.
         self._is_traceable = bool(writes or results) and not is_part
         if self._is_traceable:
-            tracing.register(self._definition, self.run)
+            tracing.register(self)
 
     def __call__(self, tensors: Sequence[Any], *options: Hashable) -> Sequence[torch.Tensor]:
         if is_compiling() and self._is_traceable:
-            return tracing.call(self._definition, self.run, tensors, options)
+            return tracing.call(self, tensors, options)
         return self.run(tensors, options)
 
     def into(self, out: torch.Tensor | None, tensors: Sequence[Any], *options: Hashable) -> torch.Tensor:
@@ -77,7 +77,7 @@ class Operation:
             self.into_all((out,), tensors, options)
             return out
         if is_compiling() and self._is_traceable:
-            return tracing.call(self._definition, self.run, (*tensors, None), options)[0]
+            return tracing.call(self, (*tensors, None), options)[0]
         return self.run((*tensors, None), options)[0]
 
     def into_all(self, outs: Sequence[Any], tensors: Sequence[Any], options: tuple[Hashable, ...]) -> None:
@@ -86,7 +86,7 @@ class Operation:
             if getattr(out, "requires_grad", False):
                 gradients.check_writable(self.name, out)
         if is_compiling() and self._is_traceable:
-            tracing.call(self._definition, self.run, (*tensors, *outs), options)
+            tracing.call(self, (*tensors, *outs), options)
         else:
             self.run((*tensors, *outs), options)
 
@@ -131,7 +131,7 @@ class Operation:
 
     def _prepare(self, tensors: Sequence[Any], options: Sequence[Hashable], current: Settings) -> Entry:
         """Check and plan a call that missed the cache, and compile and load its kernels."""
-        definition = self._definition
+        definition = self.definition
         device, views = definition.device_of(tensors), views_of(tensors)
         hazards = () if device.type == "meta" else aliasing.find_hazards(definition, views)
         needs_gradient = any(tensor is not None and tensor.requires_grad for tensor in tensors)
@@ -148,9 +148,9 @@ class Operation:
 
     def _plan(self, tensors: Sequence[Any], options: Sequence[Hashable]) -> Plan:
         """The plan that a call would get now, with no kernel compiled."""
-        call = self._definition.device_of(tensors), views_of(tensors), options, settings.current()
-        plan = self._definition.plan(*call)
-        return self._definition.plan(*call, failure) if (failure := fallback.reason(plan)) else plan
+        call = self.definition.device_of(tensors), views_of(tensors), options, settings.current()
+        plan = self.definition.plan(*call)
+        return self.definition.plan(*call, failure) if (failure := fallback.reason(plan)) else plan
 
     def _record(self, plans: list[Plan], tensors: Sequence[Any], options: Sequence[Hashable]) -> list[torch.Tensor]:
         plans.append(plan := self._plan(tensors, options))
@@ -181,7 +181,7 @@ class Operation:
 
     def _without_overlaps(self, entry: Entry, tensors: Sequence[Any], current: Settings) -> list[Any] | None:
         """For tensors whose address ranges meet: the same ones with copies where needed, or None if none is."""
-        apart, slow_paths = aliasing.separate(self._definition, entry.hazards, tensors)
+        apart, slow_paths = aliasing.separate(self.definition, entry.hazards, tensors)
         self._report(slow_paths, current)
         return apart if slow_paths else None
 

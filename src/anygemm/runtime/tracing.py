@@ -3,8 +3,8 @@
 So a cached graph means the same in another process. An eager call never enters a custom op, which is slow.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 
@@ -20,8 +20,6 @@ from anygemm.runtime.options import decode, encode
 from anygemm.runtime.plan import Plan
 from anygemm.runtime.program import allocate_results
 
-Run = Callable[[Sequence[Any], tuple[Any, ...]], Sequence[torch.Tensor]]  # Makes a call on real tensors.
-
 # A call's `roles` string has a letter for each tensor, in upper case if the tensor is written. 8-bit floats travel as
 # bytes, as Inductor fails on an op that writes and has an argument of a type that the GPU cannot compute with.
 _ABSENT, _PLAIN = "-", "t"
@@ -29,17 +27,27 @@ _BYTE_LETTERS = {FP8: "f", UE8M0: "e", FP4: "p"}
 _BYTE_DTYPES = {letter: dtype for dtype, letter in _BYTE_LETTERS.items()}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
-_operations: dict[str, tuple[Definition, Run]] = {}
+
+class Traceable(Protocol):
+    """What tracing needs of an `Operation`."""
+
+    definition: Definition
+
+    def run(self, tensors: Sequence[Any], options: tuple[Any, ...], /) -> Sequence[torch.Tensor]: ...
 
 
-def register(operation: Definition, run: Run) -> None:
-    if _operations.setdefault(operation.name, (operation, run))[0] is not operation:
-        raise ValueError(f"two operations are named {operation.name}, and a compiled graph knows them by name")
+_operations: dict[str, Traceable] = {}
 
 
-def call(operation: Definition, run: Run, tensors: Sequence[Any], options: tuple[Any, ...]) -> Sequence[torch.Tensor]:
+def register(traceable: Traceable) -> None:
+    name = traceable.definition.name
+    if _operations.setdefault(name, traceable) is not traceable:
+        raise ValueError(f"two operations are named {name}, and a compiled graph knows them by name")
+
+
+def call(traceable: Traceable, tensors: Sequence[Any], options: tuple[Any, ...]) -> Sequence[torch.Tensor]:
     """Dynamo traces this function."""
-    roles = ""
+    operation, roles = traceable.definition, ""
     read: list[torch.Tensor] = []
     written: list[torch.Tensor] = []
     for name, tensor in zip(operation.tensor_names, tensors, strict=True):
@@ -58,7 +66,7 @@ def call(operation: Definition, run: Run, tensors: Sequence[Any], options: tuple
         if not isinstance(number, _NUMBERS):
             expected = "expected the options to hold only Python's own numbers"
             torch._dynamo.graph_break(f"{operation.name}: {expected}, got {type(number).__name__}")
-            untraced: Sequence[torch.Tensor] = torch.compiler.disable(run)(tensors, options)
+            untraced: Sequence[torch.Tensor] = torch.compiler.disable(traceable.run)(tensors, options)
             return untraced
     results: list[torch.Tensor] = []
     if not written:
@@ -89,8 +97,7 @@ def _run(
     read: Sequence[torch.Tensor],
     written: Sequence[torch.Tensor] = (),
 ) -> list[torch.Tensor]:
-    _, run = _operations[name]
-    results = run(_tensors(roles, read, written), decode(options, numbers))
+    results = _operations[name].run(_tensors(roles, read, written), decode(options, numbers))
     if written:
         torch.autograd.graph.increment_version(written)
     return list(results)
@@ -105,7 +112,7 @@ def _infer(
     written: Sequence[torch.Tensor] = (),
 ) -> list[torch.Tensor]:
     """The results of a call on fake tensors. If they cannot be allocated, the planner's checks say what is wrong."""
-    (operation, _), tensors = _operations[name], _tensors(roles, read, written)
+    operation, tensors = _operations[name].definition, _tensors(roles, read, written)
     assert operation.results is not None
     views = [None if t is None else View(slot, tuple(t.shape), t.stride(), t.dtype) for slot, t in enumerate(tensors)]
     plan = _blank_plan(name, len(tensors))
