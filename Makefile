@@ -82,7 +82,7 @@ lint: $(VENV)/.extra-test $(VENV)/.extra-lint
 compile-check: $(TRITON_RELEASES:%=compile-check-%)
 
 compile-check-%: $(VENV)/.extra-test $(VENV)/triton-%/.installed
-	PYTHONPATH=$(VENV)/triton-$*:tests $(BIN)/python tools/compile_check.py $(PORTABLE_TARGETS_$*)
+	PYTHONPATH=$(VENV)/triton-$* $(BIN)/python tools/compile_check.py $(PORTABLE_TARGETS_$*)
 
 # Between the commit OLD and the commit NEW, or else the working tree. ONLY narrows it, as in ONLY="sm90 hopper_dense".
 OLD ?= HEAD

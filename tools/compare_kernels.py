@@ -45,9 +45,9 @@ def main():
     new = digests_of_commit(arguments.new, words) if arguments.new else digests_of_tree(REPOSITORY, words)
     if not old and not new:
         sys.exit(f"no kernel's label holds {words}")
-    changed = differences(old, new)
-    print(*changed, f"{len(old.keys() & new.keys())} of {len(old)} kernels have the same machine code", sep="\n")
-    return 1 if changed else 0
+    same = len(old.keys() & new.keys())
+    print(*differences(old, new), f"{same} of {len(old)} kernels have the same machine code", sep="\n")
+    return 0 if same == len(old) else 1  # A further variant is no change.
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from anygemm.gemm.backends.hopper.spec.operands import (
     WEIGHT_KINDS,
 )
 from anygemm.gemm.backends.portable import tiling as portable
-from anygemm.gemm.grouped import telling_buffer_rows
+from anygemm.gemm.grouped import representative_buffer_rows
 from anygemm.runtime import compiler
 from groups import KINDS, assert_grouped_product, grouped_operands
 from oracle import Guarded, assert_product, random_pair
@@ -217,7 +217,7 @@ def test_a_few_buffers_meet_the_tiles_of_all(kind, experts):
     def tiles(sizes):
         return {grouped_call(kind, experts, rows, 3072, 4096).constants["SPEC"] for rows in sizes}
 
-    assert tiles(range(128, 128 * 300, 128)) <= tiles(telling_buffer_rows(experts, 128))
+    assert tiles(range(128, 128 * 300, 128)) <= tiles(representative_buffer_rows(experts, 128))
 
 
 @pytest.mark.gpu

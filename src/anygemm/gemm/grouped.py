@@ -86,8 +86,8 @@ def with_coarse_hint(tensors: Sequence[Any], hint: float | None, *options: Hasha
     return round(math.ldexp(fraction, _HINT_BITS)) * 2.0 ** (exponent - _HINT_BITS), *options
 
 
-def telling_buffer_rows(experts: int, alignment: int) -> list[int]:
-    """Sizes of a contiguous buffer that meet all but the rarest tiles that are chosen with no hint."""
+def representative_buffer_rows(experts: int, alignment: int) -> list[int]:
+    """Sample sizes of a contiguous buffer. With no hint, they lead to all but the rarest tiles."""
     first_blocks = rising(1, 1 << 10, 24)
     further_blocks = (experts + blocks for blocks in rising(1, max(experts, 1) << 6, 6))
     return sorted({round(blocks) * alignment for blocks in (*first_blocks, *further_blocks)})

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from anygemm.core.integers import align
-from anygemm.gemm.grouped import telling_buffer_rows
+from anygemm.gemm.grouped import representative_buffer_rows
 from anygemm.gemm.problem import LayoutKind
 
 EXPERT_ALIGNMENT = 128  # Each expert's rows start on a multiple of this, by default.
@@ -60,4 +60,8 @@ def hinted_expert_rows(kind: LayoutKind, experts: int, mean: float, alignment: i
 
 def unhinted_expert_rows(kind: LayoutKind, experts: int, alignment: int = EXPERT_ALIGNMENT) -> list[ExpertRows]:
     """Buffers of enough sizes to meet the tiles that are picked with no hint. The masked layout always has one."""
-    return [] if kind == "counts" else [ExpertRows(kind, (rows,)) for rows in telling_buffer_rows(experts, alignment)]
+    return (
+        []
+        if kind == "counts"
+        else [ExpertRows(kind, (rows,)) for rows in representative_buffer_rows(experts, alignment)]
+    )

@@ -68,7 +68,7 @@ class Plan:
             self._refusal = refused
             self.miss_tuned_path(*refused)
         names = " or ".join(backend.name for backend in self._eligible)
-        why = self._refusal.reason if self._refusal else "it has no such back end"
+        why = ". ".join(filter(None, self._refusal)) if self._refusal else "it has no such back end"
         raise bad_argument(self.operation, "the back end", "serve this call", f"{names}: {why}")
 
     def choose_pytorch(self, reason: str) -> None:

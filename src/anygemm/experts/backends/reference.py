@@ -21,7 +21,7 @@ class Reference:
     """It reads the routing on the host, so a CUDA graph cannot capture it."""
 
     def symmetric_memory_refusal(self) -> Refusal:
-        return Refusal('a group with symmetric memory needs kernels (transport="all_to_all" serves any back end)')
+        return Refusal("a group with symmetric memory needs kernels", 'transport="all_to_all" serves any back end')
 
     def plan_sort(self, plan: Plan, routing: Routing, permutation: Permutation) -> None:
         ends, slot_rows, alignment = permutation.ends, permutation.slot_rows, permutation.alignment
