@@ -196,7 +196,7 @@ def test_groups_along_k(device, alignment):
 
 
 def test_a_split_k_redoes_only_the_runs_that_need_it(device):
-    with settings.scoped(tiling=PortableConfig(128, 16, warps=2, swapped=True, splits=3)):
+    with settings.scoped(tiling=PortableConfig(128, 16, warps=2, swap_ab=True, splits=3)):
         check_linear(device, 3, 100, 736, "mixed", "words")
 
 

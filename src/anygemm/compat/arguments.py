@@ -12,7 +12,7 @@ from anygemm.core.errors import bad_argument
 from anygemm.core.views import View
 from anygemm.formats import e2m1
 from anygemm.formats.operands import describe_operand
-from anygemm.gemm.problem import Factor, Unscaled
+from anygemm.gemm.problem import GemmOperand, Unscaled
 from anygemm.runtime.definition import Planner
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
@@ -83,7 +83,7 @@ def describe_matrices(
     block: Block | None,
     k_first: bool = False,
     rank: int = 2,
-) -> tuple[str, Factor]:
+) -> tuple[str, GemmOperand]:
     """A matrix, or one for each group, with K last; and what messages call it in that form."""
     data_name = name if scales is None else f"the data of {name}"
     if scales is None:

@@ -22,7 +22,7 @@ from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, split_pair
 from anygemm.core.views import View
 from anygemm.gemm.functions import plan_gemm
-from anygemm.gemm.problem import Gaps
+from anygemm.gemm.problem import HeadSplits
 from anygemm.runtime.plan import Plan
 
 
@@ -149,8 +149,8 @@ def _plan(
     return ()
 
 
-def _describe_gaps(operation: str, head_splits: Sequence[int], n: int) -> Gaps | None:
-    gaps = Gaps(*(check_count(operation, "each of head_splits", width) for width in head_splits))
+def _describe_gaps(operation: str, head_splits: Sequence[int], n: int) -> HeadSplits | None:
+    gaps = HeadSplits(*(check_count(operation, "each of head_splits", width) for width in head_splits))
     if gaps.left + gaps.right == 0 or n % (gaps.left + gaps.right):
         raise bad_argument(operation, "head_splits", f"have outer parts whose sum divides N = {n}", head_splits)
     return gaps if gaps.middle else None

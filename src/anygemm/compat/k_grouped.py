@@ -25,8 +25,8 @@ from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import View
 from anygemm.formats.operands import Operand, check_formats, refuse_nvfp4_bytes, value_shape
 from anygemm.formats.records import BLOCKS
-from anygemm.gemm.k_grouped import check_depth_layout, plan_k_grouped
-from anygemm.gemm.problem import K_BLOCK, Depths, Factor
+from anygemm.gemm.k_grouped import check_k_group_layout, plan_k_grouped
+from anygemm.gemm.problem import K_BLOCK, GemmOperand, KGroups
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
@@ -158,16 +158,16 @@ def _plan(
     recipe: Recipe | None,
 ) -> tuple[()]:
     name = plan.operation
-    check_depth_layout(name, "grouped_layout", layout)
-    (groups,), depths = layout.shape, Depths("ends" if is_psum else "sizes", layout, alignment, is_flat=is_flat)
+    check_k_group_layout(name, "grouped_layout", layout)
+    (groups,), depths = layout.shape, KGroups("ends" if is_psum else "sizes", layout, alignment, is_flat=is_flat)
     if d.ndim != 3 or d.shape[0] != groups:
         raise bad_argument(name, "d", f"have shape [G, M, N] with G = {groups} like grouped_layout", list(d.shape))
     if listed_groups not in (0, groups):
         raise bad_argument(name, "ks_cpu", f"have {groups} sizes like grouped_layout", listed_groups)
     if is_flat and d.numel == 0:
         return ()  # With no rows, the flat data cannot give K, and there is nothing to write.
-    a: Factor
-    b: Factor
+    a: GemmOperand
+    b: GemmOperand
     if a_scales is None or b_scales is None:
         a_name, a = describe_matrices(name, "a", a_data, None, None, k_first=True)
         b_name, b = describe_matrices(name, "b", b_data, None, None, k_first=True)
@@ -195,7 +195,7 @@ def _plan(
 
 
 def _describe_pair(
-    operation: str, name: str, data: View, scales: View, block: Block, rows: int, depths: Depths, least_depth: int
+    operation: str, name: str, data: View, scales: View, block: Block, rows: int, depths: KGroups, least_depth: int
 ) -> Operand:
     """With K last. Only the device knows how many scale blocks the groups have, so their count is held to bounds."""
     if data.dtype in FP4_DTYPES:

@@ -9,7 +9,7 @@ from anygemm.experts.workspace import ChunkBuffers
 from anygemm.formats.functions import quantize_into
 from anygemm.formats.operands import Operand
 from anygemm.gemm.grouped import plan_grouped
-from anygemm.gemm.problem import Factor, Gating, Groups, RowOrder, Unscaled
+from anygemm.gemm.problem import GatedEpilogue, GemmOperand, Groups, RowOrder, Unscaled
 from anygemm.runtime.plan import Plan
 
 
@@ -18,13 +18,13 @@ def plan_chunk(
     backend: ExpertsBackend,
     experts: PreparedExperts,
     options: LayerOptions,
-    x: View | Factor,
+    x: View | GemmOperand,
     routing: Routing,
     buffers: ChunkBuffers,
 ) -> None:
     """Leave each live slot's result in its row of `buffers.y`.
 
-    A `View` is the chunk's own tokens, which are yet to be quantised. A `Factor` holds the tokens of all chunks.
+    A `View` is the chunk's own tokens, which are yet to be quantised. A `GemmOperand` holds the tokens of all chunks.
     """
     (gemm, w13, w2), permutation, activated = experts, buffers.permutation, buffers.activated
     backend.plan_sort(plan, routing, permutation)
@@ -34,7 +34,7 @@ def plan_chunk(
     names, order = ("x", "w13"), RowOrder(*options.w13_order)
     scales = activated.scales if isinstance(activated, Operand) else None
     if isinstance(x, Operand) and scales and gemm.fuses_gating(plan, x.block[-1], w13, groups):
-        epilogue = Gating(options.activation, scales)
+        epilogue = GatedEpilogue(options.activation, scales)
         plan_grouped(plan, names, x, w13, activated.data, groups, row_tokens, epilogue, order=order, backend=gemm)
     else:
         plan_grouped(plan, names, x, w13, buffers.gate_up, groups, row_tokens, order=order, backend=gemm)
@@ -48,8 +48,8 @@ def plan_chunk(
 
 
 def _plan_gemm_input(
-    plan: Plan, backend: ExpertsBackend, x: View | Factor, routing: Routing, buffers: ChunkBuffers, gathers: bool
-) -> tuple[Factor, View | None]:
+    plan: Plan, backend: ExpertsBackend, x: View | GemmOperand, routing: Routing, buffers: ChunkBuffers, gathers: bool
+) -> tuple[GemmOperand, View | None]:
     """The first GEMM's A operand: permuted rows and None, or unsorted tokens and the index by which it gathers them.
 
     Quantised tokens that miss the permuted buffer's scale blocks or alignment are gathered, even if that is slower.
@@ -76,7 +76,7 @@ def _plan_gemm_input(
     return x, permutation.row_tokens
 
 
-def _widened(activated: Factor, padded_k: int) -> Factor:
+def _widened(activated: GemmOperand, padded_k: int) -> GemmOperand:
     """Extend the rows to w2's padded K if their pitch has room. The activation then writes the zeros, saving a copy."""
     data = activated.data
     if not data.shape[1] < padded_k <= data.strides[0]:

@@ -14,15 +14,15 @@ from anygemm.formats.records import BF16, ROW_FP8, Format
 from anygemm.gemm.backend import GemmBackend, Product
 from anygemm.gemm.backends import choose_backend
 from anygemm.gemm.operands import gatherable_tokens, loadable_experts
-from anygemm.gemm.problem import Factor, Unscaled
+from anygemm.gemm.problem import GemmOperand, Unscaled
 from anygemm.runtime.plan import Plan
 
 
 class Experts(NamedTuple):
     """The checked weights, as the caller stores them."""
 
-    w13: Factor
-    w2: Factor
+    w13: GemmOperand
+    w2: GemmOperand
 
     @property
     def is_bf16(self) -> bool:
@@ -38,8 +38,8 @@ class PreparedExperts(NamedTuple):
     """The back end of both GEMMs, and the weights in a form that it can load. Their K may be padded with zeros."""
 
     gemm: GemmBackend
-    w13: Factor
-    w2: Factor
+    w13: GemmOperand
+    w2: GemmOperand
 
 
 def describe_experts(operation: str, views: LayerTensors, allows_bf16: bool) -> Experts:
@@ -64,7 +64,7 @@ def prepare_experts(plan: Plan, experts: Experts, tokens: Format) -> PreparedExp
     return PreparedExperts(gemm, w13, w2)
 
 
-def prepare_tokens(plan: Plan, x: Factor, experts: PreparedExperts) -> Factor:
+def prepare_tokens(plan: Plan, x: GemmOperand, experts: PreparedExperts) -> GemmOperand:
     """Make any copy that the first GEMM needs of tokens that are already in its format, once for all chunks."""
     if isinstance(x, Operand):
         return gatherable_tokens(plan, "x", x, experts.gemm.needs(x.format, experts.w13.format))

@@ -15,7 +15,7 @@ from anygemm.experts.backends.portable.routing import histograms_shape
 from anygemm.experts.records import Permutation
 from anygemm.experts.routing import check_expert_count, max_permuted_rows
 from anygemm.formats.operands import Operand
-from anygemm.gemm.problem import GATED_BLOCK, Factor, Unscaled
+from anygemm.gemm.problem import GATED_BLOCK, GemmOperand, Unscaled
 from anygemm.runtime.plan import Plan
 
 MAX_BYTES = 1 << 31
@@ -50,11 +50,11 @@ class BumpAllocator:
 class ChunkBuffers(NamedTuple):
     """The intermediate results of one chunk of tokens. It has room for both ways to feed the first GEMM."""
 
-    quantized_x: Factor  # A row for each token, if the first GEMM gathers.
+    quantized_x: GemmOperand  # A row for each token, if the first GEMM gathers.
     permutation: Permutation
-    activated: Factor
+    activated: GemmOperand
     gate_up: View
-    permuted_x: Factor  # A row for each live slot, if it does not.
+    permuted_x: GemmOperand  # A row for each live slot, if it does not.
     y: View  # It overlaps the two above, which are dead by the time that the second GEMM writes it.
     size: int  # In bytes.
 
@@ -102,7 +102,7 @@ def partition_workspace(slot: int, tokens: int, sizes: LayerSizes, first_token: 
     rows, allocator = max_permuted_rows(tokens * top_k, experts, ROW_ALIGNMENT), BumpAllocator(slot)
     take = allocator.take
 
-    def take_factor(height: int, width: int, row_major_scales: bool = False) -> Factor:
+    def take_factor(height: int, width: int, row_major_scales: bool = False) -> GemmOperand:
         if is_bf16:
             return Unscaled(take((height, width), torch.bfloat16, ALIGNMENT))
         blocks = ceil_div(width, GATED_BLOCK)

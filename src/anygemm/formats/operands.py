@@ -30,10 +30,6 @@ class Operand(NamedTuple):
         return self.format.block
 
     @property
-    def is_fp4(self) -> bool:  # TEMPORARY
-        return self.data.dtype == FP4_PAIRS
-
-    @property
     def shape(self) -> tuple[int, ...]:
         """In values."""
         return value_shape(self.data)

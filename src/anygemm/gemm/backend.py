@@ -11,12 +11,12 @@ from anygemm.formats.records import Format
 from anygemm.gemm.problem import (
     K_BLOCK,
     MMA_DEPTH,
-    Depths,
-    Factor,
-    Gaps,
+    GemmOperand,
     GroupedProblem,
     Groups,
+    HeadSplits,
     KGroupedProblem,
+    KGroups,
     Problem,
 )
 from anygemm.runtime.plan import Plan, Refusal
@@ -30,8 +30,8 @@ class Product(NamedTuple):
     a: Format
     b: Format
     out: View | None = None  # Given with `gaps`.
-    gaps: Gaps | None = None
-    depths: Depths | None = None
+    gaps: HeadSplits | None = None
+    depths: KGroups | None = None
 
     def tensor_core_obstacle(self) -> Refusal | None:
         """Why no back end can multiply it at the speed of tensor cores, if none can."""
@@ -75,11 +75,11 @@ class GemmBackend(abc.ABC):
         """
         return Quantized(with_aligned_rows(weight.data), with_fastest_scales(weight, weight_format))
 
-    def fuses_gating(self, plan: Plan, a_block: int, b: Factor, groups: Groups) -> bool:
-        """Whether `plan_grouped` takes a `Gating` here, and is faster with it than a separate activation would be."""
+    def fuses_gating(self, plan: Plan, a_block: int, b: GemmOperand, groups: Groups) -> bool:
+        """Whether `plan_grouped` takes a `GatedEpilogue` here, and gains by it over a separate activation."""
         return False
 
-    def gathers(self, b: Factor, groups: Groups) -> bool:
+    def gathers(self, b: GemmOperand, groups: Groups) -> bool:
         """Whether `plan_grouped` takes `sources`, and is faster with them than after a kernel that sorts the rows."""
         return False
 

@@ -16,8 +16,8 @@ from anygemm.formats.records import BF16, ELEMENTS
 from anygemm.formats.scheme import Scheme
 from anygemm.gemm.backend import Product
 from anygemm.gemm.backends import choose_backend, reference
-from anygemm.gemm.operands import flatten_factor, loadable
-from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, Factor, Gaps, Problem, Unscaled
+from anygemm.gemm.operands import loadable, merge_leading_axes
+from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, GemmOperand, HeadSplits, Problem, Unscaled
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
@@ -52,13 +52,13 @@ def linear(
 def plan_gemm(
     plan: Plan,
     names: tuple[str, str],
-    a: Factor,
-    b: Factor,
+    a: GemmOperand,
+    b: GemmOperand,
     out: View,
     addend: View | None = None,
     bias: View | None = None,
     alpha: float | None = None,
-    gaps: Gaps | None = None,
+    gaps: HeadSplits | None = None,
 ) -> None:
     """Add a `Problem` to a plan. The shapes [..., K], [N, K] and [..., N] have been checked."""
     if out.numel == 0:
@@ -71,7 +71,7 @@ def plan_gemm(
     check_lengths(plan.operation, names[1], (*b.shape, out.shape[-1], b.shape[0] + (gaps.right if gaps else 0)))
     backend = choose_backend(plan, Product("dense", names[0], a.format, b.format, out, gaps))
     with plan.as_matrix(out) as matrix:
-        a, b = flatten_factor(plan, names[0], a), flatten_factor(plan, names[1], b)
+        a, b = merge_leading_axes(plan, names[0], a), merge_leading_axes(plan, names[1], b)
         shape, needs = (a.shape[0], b.shape[0], b.shape[1]), backend.needs(a.format, b.format)
         a, b = loadable(plan, names[0], a, needs), loadable(plan, names[1], b, needs)
         backend.plan_dense(

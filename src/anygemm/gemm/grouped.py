@@ -16,11 +16,11 @@ from anygemm.formats.operands import Operand, describe_operand, shape_of, value_
 from anygemm.gemm.backend import GemmBackend, Product
 from anygemm.gemm.backends import choose_backend
 from anygemm.gemm.functions import plan_gemm, plan_no_products
-from anygemm.gemm.operands import abutting, flatten_factor, loadable
+from anygemm.gemm.operands import abutting, loadable, merge_leading_axes
 from anygemm.gemm.problem import (
     CHECKPOINT_ORDER,
-    Factor,
-    Gating,
+    GatedEpilogue,
+    GemmOperand,
     GroupedProblem,
     Groups,
     LayoutKind,
@@ -140,12 +140,12 @@ def check_grouped_output(operation: str, names: tuple[str, str, str], a: View, b
 def plan_grouped(
     plan: Plan,
     names: tuple[str, str],
-    a: Factor,
-    b: Factor,
+    a: GemmOperand,
+    b: GemmOperand,
     out: View,
     groups: Groups,
     sources: View | None = None,
-    gating: Gating | None = None,
+    gating: GatedEpilogue | None = None,
     addend: View | None = None,
     order: RowOrder = CHECKPOINT_ORDER,
     backend: GemmBackend | None = None,
@@ -161,7 +161,7 @@ def plan_grouped(
     check_order(plan.operation, names[1], b, order)
     backend = backend or choose_backend(plan, Product("grouped", names[0], a.format, b.format))
     shape, needs = (out.shape[-2], *b.shape[1:]), backend.needs(a.format, b.format)
-    a, b = flatten_factor(plan, names[0], a, a.data.ndim - 1), flatten_factor(plan, names[1], b, 2)
+    a, b = merge_leading_axes(plan, names[0], a, a.data.ndim - 1), merge_leading_axes(plan, names[1], b, 2)
     a = loadable(plan, names[0], a, needs, "either" if groups.kind == "counts" else "k_last")
     b = loadable(plan, names[1], b, needs, "k_last" if order.data_run else "either")
     if order.data_run and needs.abutting_experts:
@@ -169,14 +169,16 @@ def plan_grouped(
     backend.plan_grouped(plan, GroupedProblem(shape, a, b, out, groups, sources, gating, addend, order))
 
 
-def check_order(operation: str, name: str, weight: Factor, order: RowOrder) -> None:
+def check_order(operation: str, name: str, weight: GemmOperand, order: RowOrder) -> None:
     multiple = 2 * _ORDER_GRAIN if order.data_run or order.scale_run else _ORDER_GRAIN if order.shuffles_scales else 1
     if weight.shape[-2] % multiple:
         expected = f"have a multiple of {multiple} rows, as they are stored out of order"
         raise bad_argument(operation, name, expected, shape_of(weight.data))
 
 
-def plan_batched(plan: Plan, names: tuple[str, str], a: Factor, b: Factor, out: View, addend: View | None) -> None:
+def plan_batched(
+    plan: Plan, names: tuple[str, str], a: GemmOperand, b: GemmOperand, out: View, addend: View | None
+) -> None:
     """Add `out[g] = a[g] @ b[g].T + addend[g]`, whose shapes have been checked, to a plan."""
     if out.shape[0] != 1:
         plan_grouped(plan, names, a, b, out, Groups("counts", None, 1, out.shape[1]), addend=addend)

@@ -16,7 +16,7 @@ from anygemm.gemm.backends import choose_backend
 from anygemm.gemm.functions import plan_no_products, plan_result
 from anygemm.gemm.grouped import check_alignment
 from anygemm.gemm.operands import Order, loadable
-from anygemm.gemm.problem import DepthKind, Depths, Factor, KGroupedProblem, Unscaled
+from anygemm.gemm.problem import GemmOperand, KGroupedProblem, KGroupKind, KGroups, Unscaled
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
@@ -56,14 +56,14 @@ def k_grouped_linear(
     return _k_grouped_linear.into(out, tensors, alignment, out_dtype, accumulate)
 
 
-def check_depth_layout(operation: str, name: str, layout: View) -> None:
+def check_k_group_layout(operation: str, name: str, layout: View) -> None:
     check_dtype(operation, name, layout.dtype, (torch.int32,))
     if layout.ndim != 1:
         raise bad_argument(operation, name, "have 1 dimension, with an entry for each group", list(layout.shape))
 
 
 def plan_k_grouped(
-    plan: Plan, names: tuple[str, str], a: Factor, b: Factor, out: View, depths: Depths, addend: View | None
+    plan: Plan, names: tuple[str, str], a: GemmOperand, b: GemmOperand, out: View, depths: KGroups, addend: View | None
 ) -> None:
     """Add a `KGroupedProblem`, whose shapes have been checked, to a plan."""
     (m, k), n = a.shape, b.shape[0]
@@ -84,14 +84,14 @@ def plan_k_grouped(
     backend.plan_k_grouped(plan, KGroupedProblem((m, n, k), a, b, out, depths, addend))
 
 
-def _order(a: Factor, b: Factor, depths: Depths) -> Order:
+def _order(a: GemmOperand, b: GemmOperand, depths: KGroups) -> Order:
     """BF16 operands lie the same way, and across K where a group would start inside a vector."""
     starts_inside_vectors = depths.alignment * a.data.dtype.itemsize % ALIGNMENT != 0
     is_k_first = any(x.data.strides[1] != 1 for x in (a, b))
     return "k_first" if a.shape[1] > 1 and (is_k_first or starts_inside_vectors) else "k_last"
 
 
-def _widened(plan: Plan, name: str, operand: Factor) -> Factor:
+def _widened(plan: Plan, name: str, operand: GemmOperand) -> GemmOperand:
     """With FP32 scales. Their own shape says how many there are, as groups may each round theirs up."""
     if isinstance(operand, Unscaled):
         return operand
@@ -101,7 +101,7 @@ def _widened(plan: Plan, name: str, operand: Factor) -> Factor:
     return Operand.of(data, covered.scales, covered.block)
 
 
-def _whole_buffer(plan: Plan, name: str, operand: Factor) -> Factor:
+def _whole_buffer(plan: Plan, name: str, operand: GemmOperand) -> GemmOperand:
     """A flat operand's rows are not those of its view, so it must be contiguous, and a copy cannot be padded."""
     data = operand.data
     if data.aligned and data.strides == (data.shape[1], 1):
@@ -129,8 +129,8 @@ def _plan_k_grouped_linear(
     layout = ends or sizes
     if layout is None or (ends and sizes):
         raise bad_argument(name, "exactly one of ends and sizes", "be given", "both" if layout else "none")
-    kind: DepthKind = "ends" if ends else "sizes"
-    check_depth_layout(name, kind, layout)
+    kind: KGroupKind = "ends" if ends else "sizes"
+    check_k_group_layout(name, kind, layout)
     for operand, data in (("x", x_data), ("weight", weight_data)):
         if data.ndim != 2:
             raise bad_argument(name, operand, "have 2 dimensions", f"shape {list(data.shape)}")
@@ -138,7 +138,7 @@ def _plan_k_grouped_linear(
     if value_shape(x_data)[1] != k:
         raise bad_argument(name, "x", f"have {k} columns like weight {[n, k]}", shape_of(x_data))
     a, b = describe_operand(name, "x", x_data, x_scales), describe_operand(name, "weight", weight_data, weight_scales)
-    depths = Depths(kind, layout, check_alignment(name, alignment))
+    depths = KGroups(kind, layout, check_alignment(name, alignment))
     result = plan_result(plan, (layout.shape[0], m, n), torch.float32, out, out_dtype, accumulate)
     plan_k_grouped(plan, ("x", "weight"), a, b, result, depths, out if accumulate else None)
     return (result,) if out is None else ()

@@ -31,7 +31,7 @@ class Layout(NamedTuple):
         return cls.of(problem.groups, problem.b.data.shape[0], rows, columns, ceil_div(columns, tile_columns))
 
 
-class DepthLayout(NamedTuple):
+class KGroupLayout(NamedTuple):
     """Like `Layout`, for groups along K. `gemm.device.depths` reads it."""
 
     entries: Any
@@ -46,7 +46,7 @@ class DepthLayout(NamedTuple):
     scale_padding: Any  # A group has scales for its K rounded up to this.
 
     @classmethod
-    def of(cls, problem: KGroupedProblem) -> "DepthLayout":
+    def of(cls, problem: KGroupedProblem) -> "KGroupLayout":
         (m, n, k), (_, layout, alignment, scale_alignment, is_flat, pads_scales) = problem.shape, problem.depths
         entries = Pointer(layout, hinted=False), Long(layout.strides[0]), layout.shape[0]
         lengths = k - k % alignment * is_flat, problem.scaled_depth, m, n

@@ -6,18 +6,18 @@ from anygemm.core.views import ALIGNMENT
 from anygemm.formats.conversions import align_rows, flatten_operand, gatherable
 from anygemm.formats.operands import Operand
 from anygemm.gemm.backend import Needs
-from anygemm.gemm.problem import Factor, Unscaled
+from anygemm.gemm.problem import GemmOperand, Unscaled
 from anygemm.runtime.plan import Plan
 
 Order = Literal["either", "k_last", "k_first"]  # Which axis of BF16 matrices a kernel needs to be contiguous.
 
 
-def flatten_factor(plan: Plan, name: str, factor: Factor, keep: int = 1) -> Factor:
+def merge_leading_axes(plan: Plan, name: str, factor: GemmOperand, keep: int = 1) -> GemmOperand:
     """BF16 operands come with no axes to merge."""
     return flatten_operand(plan, name, factor, keep, keeps_words=True) if isinstance(factor, Operand) else factor
 
 
-def loadable(plan: Plan, name: str, factor: Factor, needs: Needs, order: Order = "either") -> Factor:
+def loadable(plan: Plan, name: str, factor: GemmOperand, needs: Needs, order: Order = "either") -> GemmOperand:
     """The factor itself, or a copy whose K may be padded with zeros."""
     if not needs.contiguous:
         return factor
@@ -40,20 +40,20 @@ def loadable(plan: Plan, name: str, factor: Factor, needs: Needs, order: Order =
     )  # Padding has no scale.
 
 
-def loadable_experts(plan: Plan, name: str, weight: Factor, needs: Needs, order: Order = "either") -> Factor:
+def loadable_experts(plan: Plan, name: str, weight: GemmOperand, needs: Needs, order: Order = "either") -> GemmOperand:
     """For weights that several products of one call read. Their shape gives K, so padding shows only if needed."""
-    weight = flatten_factor(plan, name, weight, 2)
+    weight = merge_leading_axes(plan, name, weight, 2)
     copy = loadable(plan, name, weight, needs, order)
     return copy._replace(data=copy.data._replace(shape=weight.data.shape)) if needs.k_multiple == 1 else copy
 
 
-def gatherable_tokens(plan: Plan, name: str, tokens: Operand, needs: Needs) -> Factor:
+def gatherable_tokens(plan: Plan, name: str, tokens: Operand, needs: Needs) -> GemmOperand:
     """Likewise for tokens that are gathered from where they lie."""
-    copy = loadable(plan, name, flatten_factor(plan, name, tokens), needs)
+    copy = loadable(plan, name, merge_leading_axes(plan, name, tokens), needs)
     return copy._replace(data=gatherable(plan, copy.data)) if needs.gathers_vectors else copy
 
 
-def abutting(plan: Plan, name: str, weight: Factor) -> Factor:
+def abutting(plan: Plan, name: str, weight: GemmOperand) -> GemmOperand:
     """With no gaps between the experts' matrices."""
     if weight.data.flattened(1):
         return weight

@@ -11,10 +11,10 @@ from anygemm.formats.records import BF16, Format
 
 K_BLOCK = 128  # Products are summed at most this deep before they are scaled and added in FP32.
 MMA_DEPTH = 32  # The K of one FP8 tensor-core instruction.
-GATED_BLOCK = 128  # Columns that share a scale in the result of a `Gating`.
+GATED_BLOCK = 128  # Columns that share a scale in the result of a `GatedEpilogue`.
 
 LayoutKind = Literal["row_experts", "ends", "counts"]
-DepthKind = Literal["sizes", "ends"]
+KGroupKind = Literal["sizes", "ends"]
 
 
 class Unscaled(NamedTuple):
@@ -32,18 +32,14 @@ class Unscaled(NamedTuple):
         return BF16
 
     @property
-    def is_fp4(self) -> bool:  # TEMPORARY
-        return False
-
-    @property
     def shape(self) -> tuple[int, ...]:
         return self.data.shape
 
 
-Factor = Operand | Unscaled  # A product's two operands are both quantised or both BF16.
+GemmOperand = Operand | Unscaled  # A product's two operands are both quantised or both BF16.
 
 
-class Gaps(NamedTuple):
+class HeadSplits(NamedTuple):
     """Each `left + right` columns of a product are stored with `middle` untouched ones between the two parts."""
 
     left: int
@@ -66,13 +62,13 @@ class Problem(NamedTuple):
     """
 
     shape: tuple[int, int, int]  # M, N and K. The data of an operand may be padded with zeros along K.
-    a: Factor  # [M, K]
-    b: Factor  # [N, K]
+    a: GemmOperand  # [M, K]
+    b: GemmOperand  # [N, K]
     out: View  # [M, N], or wider with `gaps`.
     addend: View | None = None  # [M, N]; may be `out`.
     bias: View | None = None  # [N]
     alpha: float | None = None
-    gaps: Gaps | None = None  # Never with an addend or a bias.
+    gaps: HeadSplits | None = None  # Never with an addend or a bias.
 
     @property
     def scale_depth(self) -> int:
@@ -104,7 +100,7 @@ class Groups(NamedTuple):
         return ceil_div(rows, self.alignment) if self.kind == "row_experts" else self.layout.shape[0]
 
 
-class Gating(NamedTuple):
+class GatedEpilogue(NamedTuple):
     """The product's columns are gates, then as many ups. Join them, and quantise each row in blocks of 128."""
 
     activation: Activation
@@ -130,12 +126,12 @@ class GroupedProblem(NamedTuple):
     """`out[rows of g] = a[rows of g] @ b[g].T`, with no empty axis, and scales as in a `Problem`."""
 
     shape: tuple[int, ...]  # M, N and K. With "counts", M is one expert's capacity.
-    a: Factor  # [M, K], or [G, M, K] with "counts".
-    b: Factor  # [G, N, K]
+    a: GemmOperand  # [M, K], or [G, M, K] with "counts".
+    b: GemmOperand  # [G, N, K]
     out: View  # [M, N], or [G, M, N] with "counts".
     groups: Groups
     sources: View | None = None  # Contiguous int32 [M]: live row r is row `sources[r]` of `a`, of any height.
-    gating: Gating | None = None
+    gating: GatedEpilogue | None = None
     addend: View | None = None  # Like `out`, and may be it. Only with "counts".
     order: RowOrder = CHECKPOINT_ORDER  # Of the rows of `b`. Interleaved matrices are K-major.
 
@@ -149,7 +145,7 @@ class GroupedProblem(NamedTuple):
         return ceil_div(rows, tile_rows) * segments if self.groups.kind == "counts" else rows // tile_rows + segments
 
 
-class Depths(NamedTuple):
+class KGroups(NamedTuple):
     """Which run of K belongs to which group. `layout` is an int32 vector on the device, and may hold anything.
 
     "sizes": group g is `layout[g]` deep, and starts where the one before it ends, rounded up to `alignment`.
@@ -157,7 +153,7 @@ class Depths(NamedTuple):
     What lies between two groups may hold anything.
     """
 
-    kind: DepthKind
+    kind: KGroupKind
     layout: View
     alignment: int
     # If not 0, the scales have no room for what lies between groups: a group's own begin where those of the one
@@ -172,10 +168,10 @@ class KGroupedProblem(NamedTuple):
     """`out[g] = a[:, K of g] @ b[:, K of g].T + addend[g]`, with no empty axis and FP32 scales."""
 
     shape: tuple[int, int, int]  # M, N, and the K of all groups.
-    a: Factor  # [M, K]
-    b: Factor  # [N, K]
+    a: GemmOperand  # [M, K]
+    b: GemmOperand  # [N, K]
     out: View  # [G, M, N]
-    depths: Depths
+    depths: KGroups
     addend: View | None = None  # Like `out`, and may be it. An empty group then costs nothing.
 
     @property
@@ -195,6 +191,6 @@ def permuted(view: View, order: Sequence[int]) -> View:
     return view._replace(shape=tuple(view.shape[i] for i in order), strides=tuple(view.strides[i] for i in order))
 
 
-def scale_depth(a: Factor, b: Factor) -> int:
+def scale_depth(a: GemmOperand, b: GemmOperand) -> int:
     """How far along K both operands keep their scales."""
     return min(K_BLOCK, a.format.block[-1], b.format.block[-1])

@@ -15,7 +15,7 @@ from anygemm.formats.backends.reference import decode, decode_scales
 from anygemm.formats.operands import Operand
 from anygemm.formats.records import WHOLE_AXIS, Format
 from anygemm.gemm.backend import GemmBackend, Needs
-from anygemm.gemm.problem import Factor, GroupedProblem, Groups, KGroupedProblem, Problem, RowOrder
+from anygemm.gemm.problem import GemmOperand, GroupedProblem, Groups, KGroupedProblem, Problem, RowOrder
 from anygemm.runtime.plan import Plan
 
 _TILE = 512  # Rows and columns at a time: bounds the temporaries and keeps them in cache.
@@ -31,7 +31,7 @@ class _Scaled(NamedTuple):
     order: RowOrder = RowOrder()  # Only weights are stored out of order.
 
     @classmethod
-    def of(cls, factor: Factor, data: torch.Tensor, scales: torch.Tensor | None) -> "_Scaled":
+    def of(cls, factor: GemmOperand, data: torch.Tensor, scales: torch.Tensor | None) -> "_Scaled":
         if isinstance(factor, Operand) and scales is not None:
             return cls(data, scales, factor.block)
         return cls(data, data.new_ones((1,) * data.ndim), (WHOLE_AXIS,) * data.ndim)
@@ -48,7 +48,7 @@ class Reference(GemmBackend):
     def needs(self, a: Format, b: Format) -> Needs:
         return Needs(contiguous=False, aligned_rows=False, k_multiple=1)
 
-    def gathers(self, b: Factor, groups: Groups) -> bool:
+    def gathers(self, b: GemmOperand, groups: Groups) -> bool:
         return True
 
     def plan_dense(self, plan: Plan, problem: Problem) -> None:
@@ -92,7 +92,7 @@ def segments(groups: Groups, layout: list[int], rows: int, experts: int) -> Iter
             yield expert, first, end, min(align(end, alignment), rows)
 
 
-def _views(factor: Factor) -> tuple[View, View | None]:
+def _views(factor: GemmOperand) -> tuple[View, View | None]:
     return factor.data, factor.scales if isinstance(factor, Operand) else None
 
 

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 
 from anygemm.gemm.device.segments import entry
-from anygemm.gemm.layout import DepthLayout
+from anygemm.gemm.layout import KGroupLayout
 
 
 @triton.jit
-def read_size(layout: DepthLayout, group: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def read_size(layout: KGroupLayout, group: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """A group's length along K, or 0 for a group past the last."""
     index = tl.minimum(group, layout.groups - 1)
     size = _clamp(entry(layout, index), layout.depth)
@@ -21,7 +21,7 @@ def read_size(layout: DepthLayout, group: tl.tensor, KIND: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def strides(layout: DepthLayout, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def strides(layout: KGroupLayout, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The distance along K from a group of this size to the next one, in the data and in the scales."""
     scaled = _round_up(size, layout.scale_padding)
     return _round_up(size, layout.alignment), _round_up(scaled, tl.maximum(layout.scale_alignment, 1))
@@ -29,7 +29,7 @@ def strides(layout: DepthLayout, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]
 
 @triton.jit
 def locate(
-    layout: DepthLayout,
+    layout: KGroupLayout,
     group: tl.tensor,
     size: tl.tensor,
     before: tl.tensor,
@@ -48,7 +48,7 @@ def locate(
 
 
 @triton.jit
-def _start_after_previous(layout: DepthLayout, group: tl.tensor) -> tl.tensor:
+def _start_after_previous(layout: KGroupLayout, group: tl.tensor) -> tl.tensor:
     end = tl.where(group > 0, _clamp(entry(layout, tl.maximum(group - 1, 0)), layout.depth), 0)
     return _round_up(end, layout.alignment)
 

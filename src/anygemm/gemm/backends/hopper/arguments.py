@@ -70,7 +70,7 @@ class OutputArgs(NamedTuple):
     alpha: Any
     accumulates: Any  # 1 where TMA stores add to what the output holds, by reduction or by loading it as `addend`.
 
-    # With `Gaps`, TMA stores skip `gap_width` columns after the first `gap_start` of every `gap_period`.
+    # With `HeadSplits`, TMA stores skip `gap_width` columns after the first `gap_start` of every `gap_period`.
     gap_period: Any
     gap_start: Any
     gap_width: Any

@@ -6,7 +6,7 @@ from anygemm.formats.records import Format
 from anygemm.gemm.backend import GemmBackend, Needs, Product
 from anygemm.gemm.backends.hopper import dense, grouped, k_grouped
 from anygemm.gemm.backends.hopper.heuristics.grouped import gathering_pays
-from anygemm.gemm.problem import Factor, Groups
+from anygemm.gemm.problem import GemmOperand, Groups
 from anygemm.runtime.plan import Plan, Refusal
 
 
@@ -36,9 +36,9 @@ class Hopper(GemmBackend):
         """K needs no padding, as TMA fills the end of a row with zeros."""
         return Needs(k_multiple=1, abutting_experts=True, gathers_vectors=True)
 
-    def fuses_gating(self, plan: Plan, a_block: int, b: Factor, groups: Groups) -> bool:
+    def fuses_gating(self, plan: Plan, a_block: int, b: GemmOperand, groups: Groups) -> bool:
         return isinstance(b, Operand) and b.format.element == FP8 and grouped.fuses_gating(plan, a_block, b, groups)
 
-    def gathers(self, b: Factor, groups: Groups) -> bool:
+    def gathers(self, b: GemmOperand, groups: Groups) -> bool:
         """The warps that gather are those that copy scales, so BF16 has none."""
         return isinstance(b, Operand) and gathering_pays(groups.expected_rows, b.shape[1])

@@ -12,12 +12,12 @@ from anygemm.gemm.backends.hopper.heuristics.dense import choose_config
 from anygemm.gemm.backends.hopper.heuristics.stages import lay_out_smem
 from anygemm.gemm.backends.hopper.spec.kernel import KernelSpec
 from anygemm.gemm.backends.hopper.spec.schedule import BAND_ROWS
-from anygemm.gemm.problem import Factor, Gaps, Problem
+from anygemm.gemm.problem import GemmOperand, HeadSplits, Problem
 from anygemm.runtime.kernels import Hinted, Long, Pointer, TensorMap
 from anygemm.runtime.plan import Plan
 
 
-def can_store_gaps(gaps: Gaps, out: View) -> bool:
+def can_store_gaps(gaps: HeadSplits, out: View) -> bool:
     """The kernel makes gaps by moving whole TMA stores, which are up to 64 columns wide."""
     return launch.tma_store_itemsize(out) > 0 and gaps.left % 64 == gaps.right % 64 == gaps.middle % 8 == 0
 
@@ -73,7 +73,7 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     plan.launch(launch.kernel_call("hopper_dense_gemm", arguments, epilogue, spec, **options))
 
 
-def _with_prefetch(args: OperandArgs, weights: Factor, spec: KernelSpec, is_on: bool) -> OperandArgs:
+def _with_prefetch(args: OperandArgs, weights: GemmOperand, spec: KernelSpec, is_on: bool) -> OperandArgs:
     """The switch is a run-time value, so that it costs no second kernel."""
     if spec.operands.weights.needs_expansion or launch.is_mn_major(weights):
         return args

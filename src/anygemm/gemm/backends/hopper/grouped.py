@@ -22,7 +22,7 @@ from anygemm.gemm.backends.hopper.spec.kernel import KernelSpec, with_grouping
 from anygemm.gemm.backends.hopper.spec.operands import weight_kind
 from anygemm.gemm.backends.hopper.spec.schedule import Grouping
 from anygemm.gemm.layout import Layout
-from anygemm.gemm.problem import GATED_BLOCK, K_BLOCK, MMA_DEPTH, Gating, GroupedProblem, Groups
+from anygemm.gemm.problem import GATED_BLOCK, K_BLOCK, MMA_DEPTH, GatedEpilogue, GroupedProblem, Groups
 from anygemm.runtime.kernels import Hinted, Long, Pointer
 from anygemm.runtime.plan import Plan
 
@@ -123,7 +123,7 @@ def _weight_args(problem: GroupedProblem, spec: KernelSpec, multicast: int) -> O
     return launch.with_row_order(launch.weight_args(problem.b, spec, box_rows, read_once), problem.order)
 
 
-def _gated_args(out: View, gating: Gating, spec: KernelSpec) -> GatedOutputArgs:
+def _gated_args(out: View, gating: GatedEpilogue, spec: KernelSpec) -> GatedOutputArgs:
     row_stride, column_stride = map(Long, gating.scales.strides)
     scales, floor = Pointer(gating.scales, hinted=False), Scheme((1, GATED_BLOCK)).floor
     _, alpha, beta, clamp = kernel_form(gating.activation)

@@ -12,8 +12,8 @@ from anygemm.gemm.backends.hopper.heuristics.stages import lay_out_smem
 from anygemm.gemm.backends.hopper.spec.kernel import with_grouping
 from anygemm.gemm.backends.hopper.spec.schedule import Grouping
 from anygemm.gemm.backends.hopper.spec.smem import QUEUE_SLOTS, TENSOR_MAP_BYTES
-from anygemm.gemm.layout import DepthLayout
-from anygemm.gemm.problem import Factor, KGroupedProblem
+from anygemm.gemm.layout import KGroupLayout
+from anygemm.gemm.problem import GemmOperand, KGroupedProblem
 from anygemm.runtime.kernels import Hinted, Long, Pointer
 from anygemm.runtime.plan import Plan
 
@@ -40,7 +40,7 @@ def plan_k_grouped(plan: Plan, problem: KGroupedProblem) -> None:
         "a": _operand_args("a_map", a, spec.tile.block_m, k_groups.is_flat),
         "b": _operand_args("b_map", b, b_rows, k_groups.is_flat),
         "output": output,
-        "layout": DepthLayout.of(problem),
+        "layout": KGroupLayout.of(problem),
         "mainloop": MainloopArgs(k, Hinted(1), 0, 0, multicast, Pointer(tensor_maps), int(addend == out)),
         "smem": smem,
     }
@@ -49,7 +49,7 @@ def plan_k_grouped(plan: Plan, problem: KGroupedProblem) -> None:
     plan.launch(launch.kernel_call("hopper_k_grouped_gemm", arguments, epilogue, spec, **options))
 
 
-def _operand_args(symbol: str, operand: Factor, box_rows: int, is_flat: bool) -> OperandArgs:
+def _operand_args(symbol: str, operand: GemmOperand, box_rows: int, is_flat: bool) -> OperandArgs:
     """With what the kernel needs to point a copy of the tensor map at each group."""
     data, size = operand.data, operand.data.dtype.itemsize
     k_stride = data.shape[0] if is_flat else data.strides[1]

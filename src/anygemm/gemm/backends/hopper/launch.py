@@ -13,7 +13,7 @@ from anygemm.gemm.backends.hopper.spec.mainloop import ROW_BYTES
 from anygemm.gemm.backends.hopper.spec.operands import WeightKind, weight_kind
 from anygemm.gemm.backends.hopper.spec.smem import MN_MAJOR_BOX, PACKED_ROWS
 from anygemm.gemm.backends.hopper.spec.warps import PRODUCER_WARPS
-from anygemm.gemm.problem import K_BLOCK, Factor, Gaps, RowOrder, Unscaled, scale_depth
+from anygemm.gemm.problem import K_BLOCK, GemmOperand, HeadSplits, RowOrder, Unscaled, scale_depth
 from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer, TensorMap, cache_policy
 
 
@@ -28,13 +28,13 @@ def adds_by_tma(out: View, addend: View | None) -> bool:
     return addend == out and out.dtype == torch.float32 and tma_store_itemsize(out) > 0
 
 
-def is_mn_major(operand: Factor) -> bool:
+def is_mn_major(operand: GemmOperand) -> bool:
     return isinstance(operand, Unscaled) and operand.is_transposed
 
 
 def problem_traits(
-    tokens: Factor,
-    weights: Factor,
+    tokens: GemmOperand,
+    weights: GemmOperand,
     store_itemsize: int,
     *,
     heavy_epilogue: bool,
@@ -55,7 +55,12 @@ def problem_traits(
 
 
 def operand_args(
-    symbol: str, operand: Factor, box_rows: int, read_once: bool, alignment: int = 128, packed: WeightKind | None = None
+    symbol: str,
+    operand: GemmOperand,
+    box_rows: int,
+    read_once: bool,
+    alignment: int = 128,
+    packed: WeightKind | None = None,
 ) -> OperandArgs:
     """Tiles start at multiples of `alignment` rows. `packed` is given for weights that are expanded in smem."""
     data, policy = operand.data, cache_policy(read_once)
@@ -79,7 +84,7 @@ def operand_args(
     return OperandArgs(TensorMap(symbol, data, box), policy, box[0], is_batched, *matrix, *experts)
 
 
-def weight_args(weights: Factor, spec: KernelSpec, box_rows: int, read_once: bool) -> OperandArgs:
+def weight_args(weights: GemmOperand, spec: KernelSpec, box_rows: int, read_once: bool) -> OperandArgs:
     packed = spec.operands.weights if spec.mainloop.expands_in_smem else None
     return operand_args("a_map" if spec.tile.swap_ab else "b_map", weights, box_rows, read_once, packed=packed)
 
@@ -114,7 +119,7 @@ def output_args(
     addend: View | None = None,
     bias: View | None = None,
     alpha: float | None = None,
-    gaps: Gaps | None = None,
+    gaps: HeadSplits | None = None,
 ) -> tuple[OutputArgs, str]:
     """The kernel's argument, and the name of the function in `device.epilogues` that takes it."""
     epilogue, swap_ab = "store_tma" if by_tma else "store_direct", spec.tile.swap_ab

@@ -4,7 +4,7 @@ from anygemm.formats.operands import Operand
 from anygemm.formats.records import Format
 from anygemm.gemm.backend import GemmBackend, Needs
 from anygemm.gemm.backends.portable import dense, grouped, k_grouped
-from anygemm.gemm.problem import MMA_DEPTH, Factor, Groups
+from anygemm.gemm.problem import MMA_DEPTH, GemmOperand, Groups
 
 
 class Portable(GemmBackend):
@@ -17,5 +17,5 @@ class Portable(GemmBackend):
             return Needs(aligned_rows=False, k_multiple=1)
         return super().needs(a, b)
 
-    def gathers(self, b: Factor, groups: Groups) -> bool:
+    def gathers(self, b: GemmOperand, groups: Groups) -> bool:
         return isinstance(b, Operand)

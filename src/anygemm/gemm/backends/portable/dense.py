@@ -7,7 +7,7 @@ import torch
 
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import View
-from anygemm.gemm.backends.portable.records import Mode, Side, has_fp4
+from anygemm.gemm.backends.portable.records import LoopSpec, OperandArgs, has_fp4
 from anygemm.gemm.backends.portable.tiling import (
     BF16_DEPTH,
     MAX_SPLITS,
@@ -15,7 +15,7 @@ from anygemm.gemm.backends.portable.tiling import (
     choose_fp4_tiling,
     choose_tiling,
 )
-from anygemm.gemm.problem import K_BLOCK, Gaps, Problem, Unscaled
+from anygemm.gemm.problem import K_BLOCK, HeadSplits, Problem, Unscaled
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
@@ -38,19 +38,19 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     parts = plan.allocate((splits, m, n), torch.float32) if splits > 1 else None
     targets = {"out": parts, "addend": None, "bias": None} if parts else final
 
-    left, right = (b, a) if tiling.swapped else (a, b)
-    mode = Mode.of(tiling, a, b, problem.scale_depth, plan.device)
+    left, right = (b, a) if tiling.swap_ab else (a, b)
+    mode = LoopSpec.of(tiling, a, b, problem.scale_depth, plan.device)
     if is_summed:
         mode = dataclasses.replace(mode, summed=True, ragged_k=mode.peels, peels=False)
-    left_side = Side.of(left, is_weight=tiling.swapped)
+    left_side = OperandArgs.of(left, is_weight=tiling.swap_ab)
     if tiling.slabs:
         wide = _widen(plan, left.data, tiling.rows, mode.depth)
         left_side = left_side._replace(data=Pointer(wide), row_stride=Hinted(wide.shape[1]))
     down, across = ceil_div(left.data.shape[-2], tiling.rows), ceil_div(right.data.shape[-2], tiling.columns)
     arguments = {
         "left": left_side,
-        "right": Side.of(right, is_weight=not tiling.swapped),
-        **_matrices(targets, tiling.swapped),
+        "right": OperandArgs.of(right, is_weight=not tiling.swap_ab),
+        **_matrices(targets, tiling.swap_ab),
         "gaps": None if parts else _hinted(gaps),
         "alpha": alpha,
         "k": Hinted(k, wide=False),
@@ -58,7 +58,7 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
         "split_depth": Hinted(split_depth, wide=False),
         "band": min(down, _BAND_ROWS // tiling.rows),
     }
-    tile = {"SWAPPED": tiling.swapped, "ROWS": tiling.rows, "COLUMNS": tiling.columns}
+    tile = {"SWAP_AB": tiling.swap_ab, "ROWS": tiling.rows, "COLUMNS": tiling.columns}
     call = KernelCall(
         "anygemm.gemm.backends.portable.device.kernels:portable_gemm",
         arguments,
@@ -94,7 +94,7 @@ def _widen(plan: Plan, data: View, tile_rows: int, depth: int) -> View:
     return wide
 
 
-def _sum_splits(plan: Plan, parts: View, final: dict[str, View | None], gaps: Gaps | None) -> None:
+def _sum_splits(plan: Plan, parts: View, final: dict[str, View | None], gaps: HeadSplits | None) -> None:
     splits, m, n = parts.shape
     extent = {"splits": splits, "rows": m, "columns": Hinted(n, wide=False)}
     call = KernelCall(
@@ -107,10 +107,10 @@ def _sum_splits(plan: Plan, parts: View, final: dict[str, View | None], gaps: Ga
     plan.launch(call)
 
 
-def _hinted(gaps: Gaps | None) -> Gaps | None:
+def _hinted(gaps: HeadSplits | None) -> HeadSplits | None:
     widths: list[Any] = [Hinted(width, wide=False) for width in gaps or ()]
-    return gaps and Gaps(*widths)
+    return gaps and HeadSplits(*widths)
 
 
-def _matrices(views: dict[str, View | None], swapped: bool) -> dict[str, Matrices | None]:
-    return {name: Matrices.optional(view, swapped) for name, view in views.items()}
+def _matrices(views: dict[str, View | None], swap_ab: bool) -> dict[str, Matrices | None]:
+    return {name: Matrices.optional(view, swap_ab) for name, view in views.items()}

@@ -1,6 +1,6 @@
 """Turn a grouped problem into a launch of the portable kernel."""
 
-from anygemm.gemm.backends.portable.records import Mode, Side, has_fp4
+from anygemm.gemm.backends.portable.records import LoopSpec, OperandArgs, has_fp4
 from anygemm.gemm.backends.portable.tiling import PortableConfig, choose_grouped_fp4_tiling, choose_grouped_tiling
 from anygemm.gemm.layout import Layout
 from anygemm.gemm.problem import GroupedProblem, Unscaled
@@ -20,11 +20,11 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
             tiling = choose_grouped_fp4_tiling(*facts)
         else:
             tiling = choose_grouped_tiling(*facts, isinstance(a, Unscaled))
-    tokens, width = (tiling.columns, tiling.rows) if tiling.swapped else (tiling.rows, tiling.columns)
+    tokens, width = (tiling.columns, tiling.rows) if tiling.swap_ab else (tiling.rows, tiling.columns)
     layout = Layout.of_product(problem, width)
     arguments = {
-        "tokens": Side.of(a, is_weight=False, sources=sources),
-        "weights": Side.of(b, is_weight=True, order=order),
+        "tokens": OperandArgs.of(a, is_weight=False, sources=sources),
+        "weights": OperandArgs.of(b, is_weight=True, order=order),
         "out": Matrices.vectorised(out),
         "addend": Matrices.optional(addend),
         "layout": layout,
@@ -32,10 +32,10 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     }
     constants = {
         "KIND": groups.kind,
-        "SWAPPED": tiling.swapped,
+        "SWAP_AB": tiling.swap_ab,
         "TOKENS": tokens,
         "WIDTH": width,
-        "MODE": Mode.of(tiling, a, b, scale_depth, plan.device),
+        "MODE": LoopSpec.of(tiling, a, b, scale_depth, plan.device),
         "ARCH": plan.device.capability,
     }
     call = KernelCall(

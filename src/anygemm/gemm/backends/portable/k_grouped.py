@@ -4,9 +4,9 @@ import dataclasses
 
 from anygemm.core.integers import lowest_bit
 from anygemm.core.views import ALIGNMENT
-from anygemm.gemm.backends.portable.records import Mode, Side
+from anygemm.gemm.backends.portable.records import LoopSpec, OperandArgs
 from anygemm.gemm.backends.portable.tiling import choose_k_grouped_tiling
-from anygemm.gemm.layout import DepthLayout
+from anygemm.gemm.layout import KGroupLayout
 from anygemm.gemm.problem import KGroupedProblem, Unscaled
 from anygemm.runtime.kernels import KernelCall, Matrices
 from anygemm.runtime.plan import Plan
@@ -19,13 +19,13 @@ def plan_k_grouped(plan: Plan, problem: KGroupedProblem) -> None:
     if depths.alignment % per_byte:  # A group may start inside a byte, so values are loaded one by one.
         scale_depth = 1
     tiling = choose_k_grouped_tiling(m, n, groups, scale_depth, plan.device, isinstance(a, Unscaled))
-    mode = Mode.of(tiling, a, b, scale_depth, plan.device)
+    mode = LoopSpec.of(tiling, a, b, scale_depth, plan.device)
     arguments = {
-        "left": Side.of(a, is_weight=True),
-        "right": Side.of(b, is_weight=True),
+        "left": OperandArgs.of(a, is_weight=True),
+        "right": OperandArgs.of(b, is_weight=True),
         "out": Matrices.vectorised(out),
         "addend": Matrices.optional(addend),
-        "layout": DepthLayout.of(problem),
+        "layout": KGroupLayout.of(problem),
     }
     constants = {
         "KIND": depths.kind,

@@ -12,11 +12,11 @@ from anygemm.core.dtypes import FP4, FP8
 from anygemm.core.integers import log2
 from anygemm.core.views import View
 from anygemm.gemm.backends.portable.tiling import BF16_DEPTH, PortableConfig
-from anygemm.gemm.problem import CHECKPOINT_ORDER, K_BLOCK, MMA_DEPTH, Factor, RowOrder, Unscaled
+from anygemm.gemm.problem import CHECKPOINT_ORDER, K_BLOCK, MMA_DEPTH, GemmOperand, RowOrder, Unscaled
 from anygemm.runtime.kernels import Hinted, Matrices, Pointer
 
 
-class Side(NamedTuple):
+class OperandArgs(NamedTuple):
     """One operand. Element (i, k) takes the scale at (i >> row_shift, k >> k_shift)."""
 
     data: Any
@@ -39,8 +39,8 @@ class Side(NamedTuple):
 
     @classmethod
     def of(
-        cls, operand: Factor, is_weight: bool, sources: View | None = None, order: RowOrder = CHECKPOINT_ORDER
-    ) -> "Side":
+        cls, operand: GemmOperand, is_weight: bool, sources: View | None = None, order: RowOrder = CHECKPOINT_ORDER
+    ) -> "OperandArgs":
         """Specialise on the row count only for weights and MN-major operands, so that a new M needs no new kernel."""
         (rows, k), data = operand.data.shape[-2:], Matrices.vectorised(operand.data)
         block: tuple[int, ...]
@@ -69,7 +69,7 @@ class Side(NamedTuple):
         )
 
 
-class Run(NamedTuple):
+class RowRange(NamedTuple):
     """A tile's rows of one operand, in a kernel."""
 
     expert: Any
@@ -77,7 +77,7 @@ class Run(NamedTuple):
     end: Any  # After the last live row.
 
 
-class Span(NamedTuple):
+class KRange(NamedTuple):
     """A tile's run of K, in a kernel. It counts from `start` in the data and from `scale_start` in the scales."""
 
     first: Any
@@ -88,7 +88,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Mode:
+class LoopSpec:
     """The main loop's compile-time switches."""
 
     depth: int  # BLOCK_K.
@@ -109,10 +109,10 @@ class Mode:
     folded_slabs: int = 0  # If any, the left operand is FP4 and is scaled before the MMA, in this many slabs of rows.
 
     @classmethod
-    def of(cls, tiling: PortableConfig, a: Factor, b: Factor, scale_depth: int, device: Device) -> "Mode":
+    def of(cls, tiling: PortableConfig, a: GemmOperand, b: GemmOperand, scale_depth: int, device: Device) -> "LoopSpec":
         depth = BF16_DEPTH if isinstance(b, Unscaled) else max(scale_depth, MMA_DEPTH)
-        left, right = (b, a) if tiling.swapped else (a, b)
-        folds = tiling.swapped and _can_fold(a, b, device)
+        left, right = (b, a) if tiling.swap_ab else (a, b)
+        folds = tiling.swap_ab and _can_fold(a, b, device)
         if has_fp4(a, b):
             depth = K_BLOCK if folds else MMA_DEPTH
         weight_block = 1 if isinstance(b, Unscaled) else b.block[-2]
@@ -122,8 +122,8 @@ class Mode:
             fine_scales=scale_depth < MMA_DEPTH,
             ragged_k=is_ragged and not isinstance(b, Unscaled),
             peels=is_ragged and isinstance(b, Unscaled),
-            left_shares_scale=tiling.swapped and weight_block >= tiling.rows,
-            right_shares_scale=not tiling.swapped and weight_block >= tiling.columns,
+            left_shares_scale=tiling.swap_ab and weight_block >= tiling.rows,
+            right_shares_scale=not tiling.swap_ab and weight_block >= tiling.columns,
             left_transposed=_is_transposed(left),
             right_transposed=_is_transposed(right),
             widens=not device.is_gpu,
@@ -135,17 +135,17 @@ class Mode:
         )
 
 
-def has_fp4(*factors: Factor) -> bool:
+def has_fp4(*factors: GemmOperand) -> bool:
     """Such products have loops and tiles of their own."""
     return any(factor.format.element == FP4 for factor in factors)
 
 
-def _can_fold(a: Factor, b: Factor, device: Device) -> bool:
+def _can_fold(a: GemmOperand, b: GemmOperand, device: Device) -> bool:
     """Folding takes FP8 tokens in whole blocks, and BF16 subnormals, which some AMD GPUs flush."""
     if isinstance(a, Unscaled) or isinstance(b, Unscaled) or device.kind == "amd":
         return False
     return (a.format.element, b.format.element) == (FP8, FP4) and a.block[-1] >= K_BLOCK and b.block[-1] >= MMA_DEPTH
 
 
-def _is_transposed(operand: Factor) -> bool:
+def _is_transposed(operand: GemmOperand) -> bool:
     return isinstance(operand, Unscaled) and operand.is_transposed

@@ -17,24 +17,24 @@ class PortableConfig(NamedTuple):
     columns: int
     warps: int = 4
     stages: int = 4
-    swapped: bool = False  # Swap-AB: the weights are the MMA's M side, which suits few tokens.
+    swap_ab: bool = False  # Swap-AB: the weights are the MMA's M side, which suits few tokens.
     splits: int = 1  # Split-K.
     slabs: int = 0  # If not 0, a first kernel decodes the left operand to FP16, and a tile has this many slabs of rows.
 
     def __str__(self) -> str:
-        sides = f"{self.columns}x{self.rows} tiles, swap-AB" if self.swapped else f"{self.rows}x{self.columns} tiles"
+        sides = f"{self.columns}x{self.rows} tiles, swap-AB" if self.swap_ab else f"{self.rows}x{self.columns} tiles"
         return f"{sides}, {self.stages} stages" + (f", split-K {self.splits}" if self.splits > 1 else "")
 
     def tiles(self, m: int, n: int) -> int:
-        rows, columns = (n, m) if self.swapped else (m, n)
+        rows, columns = (n, m) if self.swap_ab else (m, n)
         return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
 
 
 # The SM80 code on one SM of an H200: microseconds for 2^20 products, and a tile's overhead as a length of K.
 PRODUCT_TIMES = {
     PortableConfig(128, 64, stages=3): (0.83, 128),
-    PortableConfig(64, 128, stages=2, swapped=True, slabs=2): (0.79, 64),
-    PortableConfig(64, 128, stages=4, swapped=True, slabs=4): (0.74, 208),
+    PortableConfig(64, 128, stages=2, swap_ab=True, slabs=2): (0.79, 64),
+    PortableConfig(64, 128, stages=4, swap_ab=True, slabs=4): (0.74, 208),
 }
 _BYTE_TIME = 1 / 4e6
 _LAUNCH_TIME = 2.5
@@ -50,7 +50,7 @@ def choose_tiling(
         return PortableConfig(32, 32, stages=1)
     tiling = _tile(m, n, device, deterministic, is_bf16)
     decodes = device.capability < 89 and not is_bf16
-    if not deterministic and decodes and tiling.tiles(m, n) > device.sms and not tiling.swapped:
+    if not deterministic and decodes and tiling.tiles(m, n) > device.sms and not tiling.swap_ab:
         tiling = _without_fp8(m, n, k, device)
     elif not deterministic:
         tiling = tiling._replace(splits=_splits(tiling.tiles(m, n), k, device))
@@ -74,7 +74,7 @@ def choose_fp4_tiling(m: int, n: int, k: int, scale_depth: int, device: Device, 
     """
     if scale_depth < MMA_DEPTH:
         return PortableConfig(32, 32, stages=1)
-    tiling = PortableConfig(128, 16 if m <= 16 and not deterministic else 32, warps=2, stages=3, swapped=True)
+    tiling = PortableConfig(128, 16 if m <= 16 and not deterministic else 32, warps=2, stages=3, swap_ab=True)
     if not deterministic:
         tiling = tiling._replace(splits=_splits(tiling.tiles(m, n) // 2 + 1, k, device))
         if tiling.tiles(m, n) * tiling.splits < device.sms:
@@ -120,7 +120,7 @@ def _tile(m: int, n: int, device: Device, deterministic: bool, is_bf16: bool) ->
         return general
     if m <= 64:
         rows = 64 if is_native or n < 32 * device.sms - 256 else 128  # A taller tile decodes tokens less often.
-        return PortableConfig(rows, max(next_power_of_two(m), 16), swapped=True)
+        return PortableConfig(rows, max(next_power_of_two(m), 16), swap_ab=True)
     square = PortableConfig(128, 128, warps=8, stages=3)  # With no scales to apply, there is no second accumulator.
     return square if is_bf16 and device.kind != "amd" and square.tiles(m, n) >= device.sms else general
 
@@ -135,7 +135,7 @@ def _without_fp8(m: int, n: int, k: int, device: Device) -> PortableConfig:
     """16-bit MMA is slow enough for two extra kernels to pay: one to decode an operand, one for split-K."""
 
     def widened_bytes(tiling: PortableConfig) -> int:
-        return 2 * (n if tiling.swapped else m) * k if tiling.slabs else 0
+        return 2 * (n if tiling.swap_ab else m) * k if tiling.slabs else 0
 
     def time(tiling: PortableConfig, product_time: float, overhead: int) -> float:
         waves = ceil_div(tiling.tiles(m, n) * tiling.splits, device.sms)

@@ -7,7 +7,7 @@ from anygemm.gemm.backends.hopper.arguments import DenseScheduleArgs, MainloopAr
 from anygemm.gemm.backends.hopper.device import consumer, epilogues, pipeline, producer, schedulers
 from anygemm.gemm.backends.hopper.device.fp4 import in_smem
 from anygemm.gemm.backends.hopper.spec import warps
-from anygemm.gemm.layout import DepthLayout, Layout
+from anygemm.gemm.layout import KGroupLayout, Layout
 from anygemm.primitives import sm90
 
 
@@ -44,7 +44,7 @@ def hopper_k_grouped_gemm(
     a: OperandArgs,
     b: OperandArgs,
     output: OutputArgs,
-    layout: DepthLayout,
+    layout: KGroupLayout,
     mainloop: MainloopArgs,
     smem: SmemArgs,
     EPILOGUE: gl.constexpr,

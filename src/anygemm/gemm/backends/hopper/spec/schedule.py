@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from anygemm.gemm.backends.hopper.spec.operands import OperandSpec
 from anygemm.gemm.backends.hopper.spec.tile import TileShape
-from anygemm.gemm.problem import DepthKind, LayoutKind
+from anygemm.gemm.problem import KGroupKind, LayoutKind
 
 BAND_ROWS = 2048  # Tiles are rasterised in bands this high: about the side of the square that one wave covers.
 
@@ -13,7 +13,7 @@ class Grouping(NamedTuple):
     """The defaults are those of a dense GEMM."""
 
     m_layout: LayoutKind | None = None  # How the rows are divided among experts.
-    k_layout: DepthKind | None = None  # How K is divided among groups.
+    k_layout: KGroupKind | None = None  # How K is divided among groups.
     gathers: bool = False  # The tokens are picked by `OperandArgs.gather_rows`.
     gating: str | None = None  # The form of a fused activation. The two subtiles are then gates and their ups.
 

@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from anygemm.gemm.backends.portable.records import Run, Side
+from anygemm.gemm.backends.portable.records import OperandArgs, RowRange
 from anygemm.gemm.device.row_order import interleaved, shuffled
 from anygemm.primitives.fp8 import decode_ue8m0
 
 
 @triton.jit
-def stored_rows(side: Side, run: Run, COUNT: tl.constexpr) -> tl.tensor:
+def stored_rows(side: OperandArgs, run: RowRange, COUNT: tl.constexpr) -> tl.tensor:
     """Rows past the end repeat the last one, which is cheaper than masking them, and are never stored."""
     rows = tl.minimum(run.first + tl.arange(0, COUNT), run.end - 1)
     if side.sources is not None:
@@ -18,14 +18,14 @@ def stored_rows(side: Side, run: Run, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def row_offsets(side: Side, run: Run, rows: tl.tensor) -> tl.tensor:
+def row_offsets(side: OperandArgs, run: RowRange, rows: tl.tensor) -> tl.tensor:
     if side.data_run is not None:
         rows = interleaved(rows, side.rows // 2, side.data_run)
     return tl.cast(run.expert, tl.int64) * side.expert_stride + rows.to(tl.int64) * side.row_stride
 
 
 @triton.jit
-def scales_at(side: Side, run: Run, rows: tl.tensor, along: tl.tensor) -> tl.tensor:
+def scales_at(side: OperandArgs, run: RowRange, rows: tl.tensor, along: tl.tensor) -> tl.tensor:
     if side.scale_run is not None:
         rows = interleaved(rows, side.rows // 2, side.scale_run)
     if side.shuffles_scales is not None:
@@ -48,7 +48,7 @@ def load_data(addresses: tl.tensor, inside_k: tl.tensor, exists: tl.tensor, MASK
 
 
 @triton.jit
-def load_scales(side: Side, run: Run, rows: tl.tensor, along: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def load_scales(side: OperandArgs, run: RowRange, rows: tl.tensor, along: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """In FP32, from either form. `inside` is a mask or None."""
     addresses = scales_at(side, run, rows, along)
     scales = tl.load(addresses) if inside is None else tl.load(addresses, inside, other=0)

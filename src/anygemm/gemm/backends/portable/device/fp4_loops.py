@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from anygemm.gemm.backends.portable.device.addresses import load_data, load_scales, row_offsets, scales_at, stored_rows
-from anygemm.gemm.backends.portable.records import Run, Side, Span
+from anygemm.gemm.backends.portable.records import KRange, OperandArgs, RowRange
 from anygemm.primitives.fp4 import decode_fp4, expand_fp8_quads, expand_quads, fold_factor
 from anygemm.primitives.fp8 import split_pairs, to_mma_operand
 
@@ -14,11 +14,11 @@ _WORD = tl.constexpr(128)  # Values along K that a word of four MX scales covers
 
 @triton.jit
 def multiply_fp4(
-    left: Side,
-    right: Side,
-    down: Run,
-    across: Run,
-    span: Span,
+    left: OperandArgs,
+    right: OperandArgs,
+    down: RowRange,
+    across: RowRange,
+    span: KRange,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     MODE: tl.constexpr,
@@ -38,11 +38,11 @@ def multiply_fp4(
 
 @triton.jit
 def _multiply_folded(
-    weights: Side,
-    tokens: Side,
-    down: Run,
-    across: Run,
-    span: Span,
+    weights: OperandArgs,
+    tokens: OperandArgs,
+    down: RowRange,
+    across: RowRange,
+    span: KRange,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     MODE: tl.constexpr,
@@ -66,7 +66,7 @@ def _multiply_folded(
         rights = expand_fp8_quads(load_data(token_rows + along[:, None], inside[:, None], None, MODE.ragged_k), ARCH)
         promoted = ()
         for slab in tl.static_range(SLABS):
-            rows = stored_rows(weights, Run(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
+            rows = stored_rows(weights, RowRange(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
             starts = (weights.data + row_offsets(weights, down, rows) + first // 2).to(tl.pointer_type(tl.uint16))
             factors = _fold_factors(weights, down, rows, k, span.end, MODE.ragged_k)
             codes = load_data(starts + along[None, :], inside[None, :], None, MODE.ragged_k)
@@ -81,7 +81,7 @@ def _multiply_folded(
 
 @triton.jit
 def _fold_factors(
-    side: Side, run: Run, rows: tl.tensor, k: tl.tensor, end: tl.tensor, MASKED: tl.constexpr
+    side: OperandArgs, run: RowRange, rows: tl.tensor, k: tl.tensor, end: tl.tensor, MASKED: tl.constexpr
 ) -> tl.tensor:
     """The BF16 factor of every four codes. It is a broadcast load, as an `arange` would go through shared memory."""
     ROWS: tl.constexpr = rows.shape[0]
@@ -99,11 +99,11 @@ def _fold_factors(
 
 @triton.jit
 def _multiply_by_block(
-    left: Side,
-    right: Side,
-    down: Run,
-    across: Run,
-    span: Span,
+    left: OperandArgs,
+    right: OperandArgs,
+    down: RowRange,
+    across: RowRange,
+    span: KRange,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     MODE: tl.constexpr,
@@ -125,10 +125,10 @@ def _multiply_by_block(
 
 @triton.jit
 def _load_pairs(
-    side: Side,
-    run: Run,
+    side: OperandArgs,
+    run: RowRange,
     rows: tl.tensor,
-    span: Span,
+    span: KRange,
     pairs: tl.tensor,
     FP4: tl.constexpr,
     MASKED: tl.constexpr,

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from anygemm.gemm.backends.portable.device.loops import multiply, multiply_widened
-from anygemm.gemm.backends.portable.records import Run, Side, Span
+from anygemm.gemm.backends.portable.records import KRange, OperandArgs, RowRange
 from anygemm.gemm.device.depths import locate, read_size, strides
 from anygemm.gemm.device.segments import entry, read_segment
-from anygemm.gemm.layout import DepthLayout, Layout
-from anygemm.gemm.problem import Gaps
+from anygemm.gemm.layout import KGroupLayout, Layout
+from anygemm.gemm.problem import HeadSplits
 from anygemm.primitives.dependent_launch import wait_for_previous_grid
 from anygemm.primitives.fp8 import SOFTWARE_PRODUCT_FACTOR, split_pairs
 from anygemm.primitives.matrices import address
@@ -20,18 +20,18 @@ _SEGMENTS = tl.constexpr(128)  # Row segments or K groups that the tile schedule
 
 @triton.jit
 def portable_gemm(
-    left: Side,
-    right: Side,
+    left: OperandArgs,
+    right: OperandArgs,
     out: Matrices,
     addend: Matrices,
     bias: Matrices,
-    gaps: Gaps,
+    gaps: HeadSplits,
     alpha: tl.tensor,
     k: tl.tensor,
     matrix_depth: tl.tensor,
     split_depth: tl.tensor,
     band: tl.tensor,
-    SWAPPED: tl.constexpr,
+    SWAP_AB: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     MODE: tl.constexpr,
@@ -47,11 +47,11 @@ def portable_gemm(
         first_k = split * split_depth
         end_k = first_k + tl.minimum(split_depth, k - first_k)
         top, first = tile_row * ROWS, tile_column * COLUMNS
-        down_run, across_run = Run(0, top, left.rows), Run(0, first, right.rows)
+        down_run, across_run = RowRange(0, top, left.rows), RowRange(0, first, right.rows)
         if MODE.slabs:
             slabs = multiply_widened(left, right, down_run, across_run, first_k, end_k, ROWS, COLUMNS, MODE)
         else:
-            span = Span(first_k, end_k, 0, 0, matrix_depth)
+            span = KRange(first_k, end_k, 0, 0, matrix_depth)
             slabs = (multiply(left, right, down_run, across_run, span, ROWS, COLUMNS, MODE, ARCH),)
         for slab in tl.static_range(len(slabs)):
             total = slabs[slab] * SOFTWARE_PRODUCT_FACTOR if MODE.slabs else slabs[slab]
@@ -60,7 +60,7 @@ def portable_gemm(
             inside = (rows < left.rows) & (columns < right.rows)
             if alpha is not None:
                 total *= alpha
-            if SWAPPED:
+            if SWAP_AB:
                 rows = _past_gaps(rows, gaps)
             else:
                 columns = _past_gaps(columns, gaps)
@@ -95,14 +95,14 @@ def widen_tiles(
 
 @triton.jit
 def portable_grouped_gemm(
-    tokens: Side,
-    weights: Side,
+    tokens: OperandArgs,
+    weights: OperandArgs,
     out: Matrices,
     addend: Matrices,
     layout: Layout,
     k: tl.tensor,
     KIND: tl.constexpr,
-    SWAPPED: tl.constexpr,
+    SWAP_AB: tl.constexpr,
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
     MODE: tl.constexpr,
@@ -126,9 +126,9 @@ def portable_grouped_gemm(
             if KIND == "row_experts":
                 is_live &= entry(layout, tl.minimum(rows, reach - 1)) >= 0
                 end = tl.max(tl.where(is_live, rows + 1, top))
-            token_run, weight_run = Run(expert, top, end), Run(expert, left, weights.rows)
-            span = Span(0, tl.where(top < end, k, 0), 0, 0, 0)
-            if SWAPPED:
+            token_run, weight_run = RowRange(expert, top, end), RowRange(expert, left, weights.rows)
+            span = KRange(0, tl.where(top < end, k, 0), 0, 0, 0)
+            if SWAP_AB:
                 total = multiply(weights, tokens, weight_run, token_run, span, WIDTH, TOKENS, MODE, ARCH).T
             else:
                 total = multiply(tokens, weights, token_run, weight_run, span, TOKENS, WIDTH, MODE, ARCH)
@@ -141,11 +141,11 @@ def portable_grouped_gemm(
 
 @triton.jit
 def portable_k_grouped_gemm(
-    left: Side,
-    right: Side,
+    left: OperandArgs,
+    right: OperandArgs,
     out: Matrices,
     addend: Matrices,
-    layout: DepthLayout,
+    layout: KGroupLayout,
     KIND: tl.constexpr,
     IN_PLACE: tl.constexpr,
     GRAIN: tl.constexpr,
@@ -167,9 +167,12 @@ def portable_k_grouped_gemm(
         start, scale_start, size = locate(layout, group, read_size(layout, group, KIND), before, scales_before, KIND)
         if size > (0 if IN_PLACE else -1):
             length, _ = strides(layout, size)
-            span = Span(0, size, start // GRAIN * GRAIN, scale_start, length // GRAIN * GRAIN)
+            span = KRange(0, size, start // GRAIN * GRAIN, scale_start, length // GRAIN * GRAIN)
             tile_row, tile_column = banded(index % (down * across), down, across, 1024 // ROWS)
-            down_run, across_run = Run(0, tile_row * ROWS, left.rows), Run(0, tile_column * COLUMNS, right.rows)
+            down_run, across_run = (
+                RowRange(0, tile_row * ROWS, left.rows),
+                RowRange(0, tile_column * COLUMNS, right.rows),
+            )
             total = multiply(left, right, down_run, across_run, span, ROWS, COLUMNS, MODE, ARCH)
             rows = down_run.first + tl.arange(0, ROWS)[:, None]
             columns = across_run.first + tl.arange(0, COLUMNS)[None, :]
@@ -182,7 +185,7 @@ def sum_splits(
     out: Matrices,
     addend: Matrices,
     bias: Matrices,
-    gaps: Gaps,
+    gaps: HeadSplits,
     splits: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -203,7 +206,7 @@ def sum_splits(
 
 
 @triton.jit
-def _past_gaps(columns: tl.tensor, gaps: Gaps) -> tl.tensor:
+def _past_gaps(columns: tl.tensor, gaps: HeadSplits) -> tl.tensor:
     if gaps is not None:
         columns += (columns + gaps.right) // (gaps.left + gaps.right) * gaps.middle
     return columns

@@ -5,18 +5,18 @@ import triton.language as tl
 
 from anygemm.gemm.backends.portable.device.addresses import load_data, load_scales, row_offsets, scales_at, stored_rows
 from anygemm.gemm.backends.portable.device.fp4_loops import multiply_fp4
-from anygemm.gemm.backends.portable.records import Run, Side, Span
+from anygemm.gemm.backends.portable.records import KRange, OperandArgs, RowRange
 from anygemm.primitives.fp4 import decode_fp4
 from anygemm.primitives.fp8 import SOFTWARE_PRODUCT_FACTOR, decode_fp8, mma_pointer, split_pairs, to_mma_operand
 
 
 @triton.jit
 def multiply(
-    left: Side,
-    right: Side,
-    down: Run,
-    across: Run,
-    span: Span,
+    left: OperandArgs,
+    right: OperandArgs,
+    down: RowRange,
+    across: RowRange,
+    span: KRange,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     MODE: tl.constexpr,
@@ -33,10 +33,10 @@ def multiply(
 
 @triton.jit
 def multiply_widened(
-    left: Side,
-    right: Side,
-    down: Run,
-    across: Run,
+    left: OperandArgs,
+    right: OperandArgs,
+    down: RowRange,
+    across: RowRange,
     first_k: tl.tensor,
     end_k: tl.tensor,
     ROWS: tl.constexpr,
@@ -67,7 +67,7 @@ def multiply_widened(
         even, odd = split_pairs(load_data(right_rows + along, along < (end_k - first_k) // 2, None, MODE.ragged_k))
         promoted = ()
         for slab in tl.static_range(SLABS):
-            rows = stored_rows(left, Run(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
+            rows = stored_rows(left, RowRange(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
             left_scales = scales_at(left, down, down.first if MODE.left_shares_scale else rows, first_k)
             left_scale = tl.load(left_scales + tl.cast(k >> left.k_shift, tl.int64) * left.scale_k_stride)
             evens = left_tiles + tl.cast(step, tl.int64) * (ROWS * DEPTH) + slab * SLAB * PAIRS + in_slab
@@ -79,11 +79,11 @@ def multiply_widened(
 
 @triton.jit
 def _multiply_blocks(
-    left: Side,
-    right: Side,
-    down: Run,
-    across: Run,
-    span: Span,
+    left: OperandArgs,
+    right: OperandArgs,
+    down: RowRange,
+    across: RowRange,
+    span: KRange,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     MODE: tl.constexpr,
@@ -109,13 +109,13 @@ def _multiply_blocks(
 @triton.jit
 def _add_step(
     total: tl.tensor,
-    left: Side,
-    right: Side,
-    down: Run,
-    across: Run,
+    left: OperandArgs,
+    right: OperandArgs,
+    down: RowRange,
+    across: RowRange,
     rows: tl.tensor,
     columns: tl.tensor,
-    span: Span,
+    span: KRange,
     k: tl.tensor,
     MASKED: tl.constexpr,
     MODE: tl.constexpr,
@@ -154,11 +154,11 @@ def _add_step(
 
 @triton.jit
 def _multiply_dequantised(
-    left: Side,
-    right: Side,
-    down: Run,
-    across: Run,
-    span: Span,
+    left: OperandArgs,
+    right: OperandArgs,
+    down: RowRange,
+    across: RowRange,
+    span: KRange,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     MODE: tl.constexpr,
@@ -178,10 +178,10 @@ def _multiply_dequantised(
 
 @triton.jit
 def _dequantise(
-    side: Side,
-    run: Run,
+    side: OperandArgs,
+    run: RowRange,
     rows: tl.tensor,
-    span: Span,
+    span: KRange,
     along: tl.tensor,
     FP4: tl.constexpr,
     MODE: tl.constexpr,
@@ -199,10 +199,10 @@ def _dequantise(
 
 @triton.jit
 def _addresses(
-    side: Side,
-    run: Run,
+    side: OperandArgs,
+    run: RowRange,
     rows: tl.tensor,
-    span: Span,
+    span: KRange,
     along: tl.tensor,
     TRANSPOSED: tl.constexpr,
     MODE: tl.constexpr,

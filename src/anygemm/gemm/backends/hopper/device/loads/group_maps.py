@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from anygemm.gemm.backends.hopper.arguments import MainloopArgs, OperandArgs, SmemArgs
 from anygemm.gemm.backends.hopper.spec import smem as smem_spec
 from anygemm.gemm.device import depths
-from anygemm.gemm.layout import DepthLayout
+from anygemm.gemm.layout import KGroupLayout
 from anygemm.primitives import sm90
 
 SLOTS = gl.constexpr(smem_spec.QUEUE_SLOTS)
@@ -22,7 +22,7 @@ MAP_BYTES = gl.constexpr(smem_spec.TENSOR_MAP_BYTES)
 def write(
     a: OperandArgs,
     b: OperandArgs,
-    layout: DepthLayout,
+    layout: KGroupLayout,
     mainloop: MainloopArgs,
     smem: SmemArgs,
     index: gl.tensor,
@@ -57,7 +57,7 @@ def _write_map(
     target: gl.tensor,
     draft: gl.tensor,
     operand: OperandArgs,
-    layout: DepthLayout,
+    layout: KGroupLayout,
     start: gl.tensor,
     size: gl.tensor,
     MN_MAJOR: gl.constexpr,

@@ -12,14 +12,14 @@ from anygemm.gemm.backends.hopper.device.records import WorkTile
 from anygemm.gemm.backends.hopper.device.schedulers import tile_queue
 from anygemm.gemm.backends.hopper.spec import schedule as schedule_spec
 from anygemm.gemm.device import depths
-from anygemm.gemm.layout import DepthLayout
+from anygemm.gemm.layout import KGroupLayout
 from anygemm.primitives import lanes, sm90
 from anygemm.primitives.tile_order import banded
 
 
 @gluon.jit
 def get_tile(
-    layout: DepthLayout, mainloop: MainloopArgs, smem: SmemArgs, iteration: gl.tensor, SPEC: gl.constexpr
+    layout: KGroupLayout, mainloop: MainloopArgs, smem: SmemArgs, iteration: gl.tensor, SPEC: gl.constexpr
 ) -> WorkTile:
     """An empty group gets a K of 1 and no live row, which makes its product zero."""
     group, row, column, size, scale_start, map_index = tile_queue.read_fields(smem, iteration, 6)
@@ -31,7 +31,7 @@ def get_tile(
 
 @gluon.jit
 def fill_queue(
-    a: OperandArgs, b: OperandArgs, layout: DepthLayout, mainloop: MainloopArgs, smem: SmemArgs, SPEC: gl.constexpr
+    a: OperandArgs, b: OperandArgs, layout: KGroupLayout, mainloop: MainloopArgs, smem: SmemArgs, SPEC: gl.constexpr
 ) -> None:
     KIND: gl.constexpr = SPEC.grouping.k_layout
     BLOCK_M: gl.constexpr = SPEC.tile.block_m
