@@ -52,6 +52,9 @@ def per_token_cast_to_nvfp4(
     """Quantise so that x is about `data * scale * global_scale`, with scales in E4M3. Ties round to even.
 
     The scales are returned in FP32, or as `pack_ue4m3_to_int` gives them if either name of that option is True.
+
+    A scale is `amax / 6 / global_scale`, and at least 2^-9. Packing needs blocks of 16. The GEMMs take only the FP32
+    scales.
     """
     name = "per_token_cast_to_nvfp4"
     blocks = _blocks(name, x, gran_k)

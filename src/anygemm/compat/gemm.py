@@ -46,6 +46,10 @@ def _define_fp8(order: str) -> Callable[..., None]:
     ) -> None:
         """Write `c + alpha * a @ b` into `d`.
 
+        Packed scales with a row for each row of data are applied by row, even if the recipe names the block of rows
+        from which they were repeated. FP8 that is not contiguous along K is copied in each call, and FP4 is repacked. A
+        new `alpha` costs a new plan, but no new kernel.
+
         Args:
             a: A pair `(data, scales)`: [M, K] for nt and nn, [K, M] for tn and tt.
             b: A pair: [N, K] for nt and tt, [K, N] for nn and tn. Scales are transposed with their data.
@@ -105,6 +109,9 @@ def fp8_gemm_nt_skip_head_mid(
     """`fp8_gemm_nt` into a wider `d`, whose heads of `(left, middle, right)` columns keep what their middles hold.
 
     Each `left + right` columns of the product make one head.
+
+    The Hopper kernel takes outer parts that are multiples of 64 and a middle that is a multiple of 8. Other splits run
+    the portable kernel, with a warning.
     """
     name = _skip_head_mid.name
     if not isinstance(head_splits, (tuple, list)) or len(head_splits) != 3:

@@ -59,6 +59,9 @@ def fp8_mqa_logits(
 ) -> torch.Tensor:
     """`anygemm.indexer_logits` in FP32.
 
+    `q` is FP8 [M, heads, head size], bare or as `(values, None)`, and `kv` is a pair of FP8 keys [N, head size] and
+    FP32 scales [N]. Or both are pairs of FP4 or FP8 values with an int32 of MX scales for each head and key.
+
     Args:
         clean_logits: Write -inf outside each row's range. Otherwise those columns are unspecified.
         max_seqlen_k: Unless 0, the result has this many columns, and each row's range starts in column 0.

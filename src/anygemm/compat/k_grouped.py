@@ -54,6 +54,13 @@ def _define_fp8(order: str) -> Callable[..., None]:
     ) -> None:
         """Write `c[g]` plus the product of group g's run of K into `d[g]`.
 
+        An empty group gives `c[g]`, or zeros. What lies between groups may hold anything. For nt, each matrix's rows
+        are padded to the alignment. For tn, data that is not contiguous along K is copied in each call. The scales of
+        `a` and `b` must both be packed or neither, and each group's packed scales start a new word.
+
+        Sizes are read on the device, so a group that runs past the end of the data or scales is cut short. Only
+        `ks_cpu` can make that an error, and with `use_psum_layout` only for the data.
+
         Args:
             a: A pair `(data, scales)`. For tn, [K, M] and [blocks, M]. For nt, the groups' row-major [M, K_g]
                 matrices one after another in a vector, and [M, blocks]. Each group has scale blocks of its own.

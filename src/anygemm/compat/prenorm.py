@@ -11,6 +11,10 @@ def tf32_hc_prenorm_gemm(
 ) -> None:
     """Write `a @ b.T` into `d`, and the sum of the squares of each row of `a` into `sqr_sum`.
 
+    Rows of `a` and `b` should be contiguous and aligned, with a length and stride that are multiples of 16. Others are
+    loaded one element at a time, with a warning. With one slice and few rows, K is split anyway and summed in two more
+    launches. In deterministic mode it is not, and a row's bits depend on `num_splits` but not on the batch.
+
     Args:
         a: [M, K] in BF16.
         b: [N, K] in FP32. The leading 16 bits of each element count, where TF32 has 11.

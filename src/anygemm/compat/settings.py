@@ -59,7 +59,10 @@ def get_deterministic_algorithms() -> bool:
 
 
 def set_compile_mode(mode: int) -> None:
-    """In mode 1, calls in every thread compile their kernels and launch none: they write nothing. 0 is the default."""
+    """In mode 1, calls in every thread compile their kernels and launch none: they write nothing. 0 is the default.
+
+    A sweep over M plans only a sample of its calls. On AMD nothing is compiled ahead.
+    """
     if not is_number(mode) or mode not in (0, 1):
         raise bad_argument("set_compile_mode", "mode", "be 0 or 1", repr(mode))
     assign(compile_only=bool(mode))

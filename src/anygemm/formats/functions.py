@@ -30,6 +30,9 @@ def quantize(
 ) -> Quantized:
     """Quantise to FP8 (E4M3) or FP4 (E2M1), with one scale for each block of the last two axes.
 
+    A block's scale is `max(largest magnitude, 1e-30) / 448`, with 6 in place of 448 for FP4. Ties round to even. A NaN
+    or infinity makes its whole block non-finite. FP4 needs an even last axis, and its scales are row-major.
+
     Args:
         x: BF16, FP16 or FP32, with any shape and strides.
         block: Rows and columns that share a scale, each a power of two up to 128. By default (1, 128), and

@@ -23,6 +23,9 @@ def shard(weight: Pair, rank: int, world_size: int, *, dim: int, parts: int | Se
 
     Where slices end inside a scale block, the scales are repeated for a finer block, the same on every rank.
 
+    That block is the largest power of two that divides every slice's length. Under 32 along K it is a slow path. With
+    DeepGEMM's names, leave `recipe` unset or give the new block. This is plain PyTorch, so it runs on any device.
+
     Args:
         weight: A pair `(data, scales)`, such as [N, K] or [experts, N, K].
         rank: Which slice, from 0.

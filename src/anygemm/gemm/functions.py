@@ -33,6 +33,12 @@ def linear(
 ) -> torch.Tensor:
     """Compute `x @ weight.T + bias` in block-scaled FP8, summing the blocks in FP32.
 
+    The sum of the blocks, the bias and the old `out` is rounded once. `out` must not overlap itself, or be a leaf that
+    needs a gradient. A float `x` is never quantised in blocks under 32.
+
+    An FP4 weight's exponents are read in place if they are packed in words, or are bytes that are contiguous along K,
+    aligned, and a multiple of four in each row. `prepare` gives them the fastest layout.
+
     Args:
         x: [..., K]. A pair `(data, scales)`, or a float tensor, which is quantised per row in the weight's
             blocks along K, or in blocks of 128 for an FP4 weight.

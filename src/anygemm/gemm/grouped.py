@@ -53,6 +53,9 @@ def grouped_linear(
     One of `row_experts`, `ends` and `counts`, an int32 vector on the device, says which rows are whose. The other
     rows may hold anything. Their results are zero in the rest of a live block, and unspecified elsewhere.
 
+    Without `expected_rows`, a buffer for `row_experts` is taken to have only live blocks, and one for `ends` to be
+    sized for the worst case.
+
     Args:
         x: A pair `(data, scales)` of shape [M, K], or [G, M, K] with `counts`.
         weight: A pair of shape [G, N, K], in FP8 or FP4.

@@ -36,6 +36,10 @@ def convert(
 
     A linear that would no longer work, or no longer be tied, is left as it is and named in a warning.
 
+    Hooks and references to the modules stay valid, and linears that shared a weight still do. With `trainable`, the
+    parameters stay the same objects, and frozen layers stay frozen. While freezing, both forms of all weights are in
+    memory for a moment.
+
     Args:
         model: Any module, on any device, the meta device included.
         trainable: Keep the float parameters, and quantise them in each call. Otherwise they are frozen as FP8.

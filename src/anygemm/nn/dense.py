@@ -16,6 +16,10 @@ from anygemm.nn.operands import forward_operands, pad_to_vectors, quantize_colum
 def linear(x: torch.Tensor, weight: torch.Tensor | Pair, bias: torch.Tensor | None = None) -> torch.Tensor:
     """Compute `x @ weight.T + bias` in block-scaled FP8, and its gradients too.
 
+    `x` is kept for the backward pass in FP8, and only if the weight needs a gradient. With a float weight, a length
+    that is not a multiple of 16 costs a padded copy but no warning. A frozen weight is transposed in each backward
+    pass, and requantised in 128x128 blocks if its scales are packed in int32 or cover fewer than 32 rows.
+
     Args:
         x: [..., K], in BF16, FP16 or FP32.
         weight: [N, K]. A float tensor, which each call quantises in 128x128 blocks, or a frozen pair `(data, scales)`.

@@ -25,6 +25,9 @@ def grouped_linear(
 
     Dead rows may hold anything, in `x` and in the result's gradient. They are zero in the result and in x's gradient.
 
+    Unlike the products, zeroing and quantising take time for dead rows too. An expert with no rows gets a zero
+    gradient. An alignment that is not a multiple of 128 costs a gather of both operands of the weight's gradient.
+
     Args:
         x: [M, K], in BF16, FP16 or FP32.
         weight: [G, N, K]. A float tensor, which each call quantises in 128x128 blocks, or a frozen pair.

@@ -25,6 +25,18 @@ _UE8M0_NAN = 255
 class Linear(torch.nn.Linear):
     """A `torch.nn.Linear` that multiplies in block-scaled FP8, backwards too.
 
+    Despite its name, `weight_scale_inv` multiplies the data. Its shape is the weight's divided by `block`, rounded up.
+    A checkpoint's scales may be FP32, BF16, FP16 or `float8_e8m0fnu`, and a frozen layer's `state_dict` returns them in
+    that dtype. Any other dtype or shape fails `load_state_dict`, and leaves the layer as it was.
+
+    An MXFP4 `weight` has shape [out_features, in_features / 2], and integer scales are UE8M0 exponents. The input's
+    gradient then goes through a temporary FP32 copy of the weight, quantised to FP8.
+
+    A frozen layer raises when it is called or saved after only one of its weight and scales was loaded, replaced or
+    written. Scales that were loaded can still be changed in place. Torch keeps no record of a write through `.data`, so
+    a loader that uses it must check its own keys. A compiled layer notices a direct write at the next `eval()`,
+    `train()` or `to()`.
+
     Args:
         dtype: That of the bias, and of a trainable weight.
         block: The rows and columns that share a scale in a checkpoint, and in a frozen weight. By default 128x128,

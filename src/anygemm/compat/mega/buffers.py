@@ -45,6 +45,10 @@ class _Part(NamedTuple):
 class SymmBuffer:
     """All ranks of `group` build it together, on the current GPU or else the CPU. It serves every layer of its sizes.
 
+    Before each call a rank fills the first rows of `x`, `x_sf`, `topk_idx` and `topk_weights`. On Blackwell `x_sf` has
+    four exponents for each 128 values, and each call requantises the tokens to one of them. Other ranks never read this
+    memory, so `handle.buffer_ptrs` has zeros in their places.
+
     Args:
         num_max_tokens_per_rank: It is rounded up to a multiple of 384.
         hidden: A multiple of 128, as is `intermediate_hidden`.

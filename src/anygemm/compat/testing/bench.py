@@ -49,6 +49,8 @@ def bench_kineto(
 ) -> float | tuple[float, ...]:
     """The mean time of one launch of each named kernel under PyTorch's profiler, or 0 if it never ran.
 
+    With `DG_USE_NVIDIA_TOOLS=1` it runs nothing and gives 1.
+
     Args:
         fn: The call to time.
         kernel_names: A part of a kernel's name, or a tuple of such, for which a tuple is returned.
