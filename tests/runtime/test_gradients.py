@@ -73,16 +73,19 @@ def test_a_cached_call_notices_that_an_input_now_needs_a_gradient():
         assert not anygemm.linear(x.requires_grad_(), b).requires_grad
 
 
+@pytest.mark.parametrize("is_cleared", [False, True])
 @pytest.mark.parametrize("is_view", [False, True])
-def test_a_buffer_can_be_reused_and_holds_only_the_last_graph(is_view):
+def test_a_buffer_can_be_reused_and_holds_only_the_last_graph(is_view, is_cleared):
     buffer, b, earlier = floats(6, N), weight(), []
     for _ in range(3):
         x = floats(5 if is_view else 6, K).requires_grad_()
+        if is_cleared:
+            buffer.zero_()
         out = anygemm.linear(x, b, out=buffer[1:] if is_view else buffer)
         earlier.append(weakref.ref(x))
     with pytest.raises(anygemm.AnygemmError, match=MESSAGE):
         out.sum().backward()
-    assert is_view or [reference() is None for reference in earlier] == [True, True, False]
+    assert [reference() is None for reference in earlier] == [True, True, False]
 
 
 def test_no_gradient_reaches_what_an_output_held_before():
@@ -91,9 +94,61 @@ def test_no_gradient_reaches_what_an_output_held_before():
         anygemm.linear(tokens(5), weight(), out=out).sum().backward()
 
 
-def test_quantising_a_parameter_freezes_it():
+SECOND_WRITES = {
+    "accumulates": lambda d, b: compat.fp8_gemm_nt(tokens(len(d)), b, d, c=d),
+    "fills other rows": lambda d, b: anygemm.linear(floats(2, K), b, out=d[:2]),
+    "reads it": lambda d, b: anygemm.linear(d, anygemm.quantize(floats(N, N), (128, 128)), out=d),
+}
+
+
+@pytest.mark.parametrize("name", SECOND_WRITES)
+def test_a_second_write_does_not_hide_the_first(name):
+    x, d, b = floats(5, K).requires_grad_(), floats(5, N), weight()
+    anygemm.linear(x, b, out=d)
+    SECOND_WRITES[name](d, b)
+    with pytest.raises(anygemm.AnygemmError, match=MESSAGE):
+        (x.sum() + d.sum()).backward()
+
+
+def test_the_outputs_of_chunk_can_be_written_and_used():
+    x, b, buffer = floats(6, K).requires_grad_(), weight(), floats(6, N)
+    outs = [anygemm.linear(rows, b, out=out) for rows, out in zip(x.chunk(2), buffer.chunk(2), strict=True)]
+    assert same_bits(torch.cat(outs).detach(), torch.cat([anygemm.linear(rows, b) for rows in x.detach().chunk(2)]))
+    with pytest.raises(anygemm.AnygemmError, match=MESSAGE):
+        outs[0].sum().backward()
+
+
+def test_a_compiled_output_that_nothing_uses_is_no_obstacle():
+    x, b = floats(5, K).requires_grad_(), weight()
+    both = torch.compile(lambda x: (x * 2, anygemm.linear(x, b)), backend="aot_eager", fullgraph=True)
+    both(x)[0].sum().backward()
+    assert torch.equal(x.grad, torch.full_like(x, 2))
+
+
+WEIGHTS = {
+    "itself": lambda parameter: parameter,
+    "cast": lambda parameter: parameter.half(),
+    "joined": lambda parameter: torch.cat([parameter, parameter]).T.contiguous().T[:N],
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_quantising_a_weight_freezes_it(name):
     parameter = torch.nn.Parameter(floats(N, K))
-    pair, original = anygemm.quantize(parameter, (128, 128)), weakref.ref(parameter)
+    pair, original = anygemm.quantize(WEIGHTS[name](parameter), (128, 128)), weakref.ref(parameter)
     del parameter
     assert original() is None
     assert not anygemm.linear(floats(5, K), copy.deepcopy(pair)).requires_grad
+
+
+@pytest.mark.parametrize("multiply", [anygemm.linear, anygemm.nn.linear])
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_a_computed_weight_serves_but_does_not_train(multiply, is_prepared):
+    x, computed = floats(5, K).requires_grad_(), torch.nn.Parameter(floats(N, K)) * 2
+    pair = anygemm.quantize(computed, (128, 128))
+    pair = anygemm.prepare(pair) if is_prepared else pair
+    y = multiply(x, pair)
+    assert same_bits(y.detach(), multiply(x.detach(), anygemm.quantize(computed.detach(), (128, 128))))
+    for result in (y, multiply(x.detach(), pair)):
+        with pytest.raises(anygemm.AnygemmError, match=MESSAGE):
+            result.sum().backward()

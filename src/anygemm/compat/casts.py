@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 
 from anygemm.compat.checks import check_tensor
-from anygemm.compat.gradients import without_gradient
 from anygemm.compat.recipes import Block, check_granularity
 from anygemm.core.checks import check_dtype, check_flag, is_integer
 from anygemm.core.dtypes import FLOAT_DTYPES, FP8, PACKED_UE8M0
@@ -16,6 +15,7 @@ from anygemm.formats.functions import allocate_quantized, check_float_input, pla
 from anygemm.formats.operands import describe_operand
 from anygemm.formats.records import FP8_MAX
 from anygemm.formats.scheme import Scheme
+from anygemm.runtime.gradients import without_gradient
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 

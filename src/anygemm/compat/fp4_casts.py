@@ -7,7 +7,6 @@ from torch.nn.functional import pad
 
 from anygemm.compat.casts import SMALLEST_AMAX
 from anygemm.compat.checks import check_tensor
-from anygemm.compat.gradients import without_gradient
 from anygemm.compat.recipes import check_granularity
 from anygemm.compat.ue4m3 import SMALLEST_UE4M3, cast_to_ue4m3, pack_ue4m3_to_int
 from anygemm.compat.ue8m0 import pack_exponents, unpack_ue8m0_from_int
@@ -19,6 +18,7 @@ from anygemm.formats import e2m1
 from anygemm.formats.backends.reference import round_up_to_power_of_two
 from anygemm.formats.records import FP4_MAX, NVFP4_BLOCK
 from anygemm.formats.words import with_default_block
+from anygemm.runtime.gradients import without_gradient
 
 
 def per_token_cast_to_fp4(

@@ -3,12 +3,12 @@
 import torch
 
 from anygemm.compat.checks import check_tensor
-from anygemm.compat.gradients import without_gradient
 from anygemm.core.dtypes import FLOAT_DTYPES, FP8
 from anygemm.core.errors import bad_argument
 from anygemm.formats.layouts import to_tma_columns
 from anygemm.formats.records import FP8_MAX
 from anygemm.formats.words import join_words, split_words
+from anygemm.runtime.gradients import without_gradient
 
 SMALLEST_UE4M3 = 2.0**-9
 

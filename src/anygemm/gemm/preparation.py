@@ -11,6 +11,7 @@ from anygemm.formats.stated import describe_pair, to_plain_pair
 from anygemm.gemm.backend import Product
 from anygemm.gemm.backends import choose_backend
 from anygemm.runtime.backends import eligible_backends, planning_device
+from anygemm.runtime.gradients import block_backward
 from anygemm.runtime.plan import Plan
 
 
@@ -50,4 +51,6 @@ def prepare(weight: Pair, format: Format | None = None) -> Prepared:  # noqa: A0
     device = planning_device(name, data.device, current)
     plan = Plan(name, device, current, *eligible_backends(name, device, current), inputs=0)
     backend = choose_backend(plan, Product("dense", "x", ROW_FP8, held))
-    return Prepared(*backend.prepare(Quantized(data.detach(), scales.detach()), held))
+    prepared = Prepared(*backend.prepare(Quantized(data.detach(), scales.detach()), held))
+    block_backward(name, prepared, (), [tensor for tensor in (data, scales) if tensor.grad_fn is not None])
+    return prepared

@@ -19,10 +19,14 @@ def result_dtype(x: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else x.dtype
 
 
-def check_frozen(operation: str, data: torch.Tensor, scales: torch.Tensor | None) -> None:
-    if scales is not None and needs_gradient(data, scales):
+def is_trained(operation: str, data: torch.Tensor, scales: torch.Tensor | None, *others: torch.Tensor | None) -> bool:
+    """Whether to record a backward pass. A pair that was computed with autograd on has none: the GEMM blocks it."""
+    if scales is None or not needs_gradient(data, scales):
+        return needs_gradient(data, *others)
+    if any(tensor.requires_grad and tensor.is_leaf for tensor in (data, scales)):
         expected = "need no gradient, as only float weights are trained"
         raise bad_argument(operation, "an FP8 weight and its scales", expected, "requires_grad=True")
+    return False
 
 
 def remember_settings() -> settings.Settings | None:

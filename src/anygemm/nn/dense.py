@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from anygemm.core.checks import check_dense
 from anygemm.core.formats import Pair
 from anygemm.gemm import functions as gemm
-from anygemm.nn.autograd import check_frozen, needs_gradient, remember_settings, restore_settings, result_dtype
+from anygemm.nn.autograd import is_trained, remember_settings, restore_settings, result_dtype
 from anygemm.nn.operands import forward_operands, pad_to_vectors, quantize_columns, split_weight, transposed_weight
 
 
@@ -30,11 +30,10 @@ def linear(x: torch.Tensor, weight: torch.Tensor | Pair, bias: torch.Tensor | No
     """
     name = "nn.linear"
     data, scales = split_weight(name, x, weight, ("N", "K"))
-    check_frozen(name, data, scales)
     if bias is not None:
         check_dense(name, "bias", bias)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    multiply = _Linear.apply if needs_gradient(x, data, bias) else _forward
+    multiply = _Linear.apply if is_trained(name, data, scales, x, bias) else _forward
     y: torch.Tensor = multiply(rows, data, scales, bias, result_dtype(x))
     return y.view(*x.shape[:-1], data.shape[0])
 

@@ -14,7 +14,7 @@ from anygemm.formats.functions import quantize
 from anygemm.gemm import grouped as gemm
 from anygemm.gemm.k_grouped import k_grouped_linear
 from anygemm.gemm.problem import K_BLOCK
-from anygemm.nn.autograd import check_frozen, needs_gradient, remember_settings, restore_settings, result_dtype
+from anygemm.nn.autograd import is_trained, remember_settings, restore_settings, result_dtype
 from anygemm.nn.operands import forward_operands, quantize_columns, quantize_rows, split_weight, transposed_weight
 
 
@@ -39,11 +39,10 @@ def grouped_linear(
     """
     name = "nn.grouped_linear"
     data, scales = split_weight(name, x, weight, ("experts", "N", "K"))
-    check_frozen(name, data, scales)
     if x.ndim != 2:
         raise bad_argument(name, "x", "have 2 dimensions", f"shape {list(x.shape)}")
     check_dense(name, "ends", ends)
-    multiply = _GroupedLinear.apply if needs_gradient(x, data) else _forward
+    multiply = _GroupedLinear.apply if is_trained(name, data, scales, x) else _forward
     y: torch.Tensor = multiply(x, data, scales, ends, alignment, result_dtype(x))
     return y
 

@@ -186,7 +186,7 @@ class Operation:
         return apart if slow_paths else None
 
     def _block_backward(self, results: Sequence[torch.Tensor], tensors: Sequence[Any]) -> Sequence[torch.Tensor]:
-        gradients.block_backward(self.name, [*results, *(tensors[slot] for slot in self._written_slots)], tensors)
+        gradients.block_backward(self.name, results, [tensors[slot] for slot in self._written_slots], tensors)
         return results
 
     def _report(self, slow_paths: Sequence[str], current: Settings) -> None:

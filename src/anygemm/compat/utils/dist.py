@@ -5,9 +5,9 @@ import os
 import torch
 import torch.distributed as dist
 
-from anygemm.compat.gradients import without_gradient
 from anygemm.core.checks import check_count
 from anygemm.core.errors import AnygemmError, bad_argument
+from anygemm.runtime.gradients import without_gradient
 
 __all__ = ["dist_print", "init_dist", "uneven_all_gather"]
 

@@ -142,7 +142,7 @@ class ExpertGroup:
         row_alignment = None if check_flag(name, "masked", masked) else check_alignment(name, alignment)
         with torch.no_grad():
             rows, handle = self._open(name).dispatch(tensors, row_alignment)
-        gradients.block_backward(name, (rows.data, rows.scales), (data, scales, topk_weights))
+        gradients.block_backward(name, (rows.data, rows.scales), (), (data, scales, topk_weights))
         ends, counts = (None, rows.layout) if masked else (rows.layout, None)
         return Dispatched(Quantized(rows.data, rows.scales), ends, counts, self._id, tuple(data.shape), handle)
 
@@ -173,7 +173,7 @@ class ExpertGroup:
         with torch.no_grad():
             self._open(name).combine(y, dispatched._handle, out)
         if not is_dry_run():  # `dispatch` made the rows' scales depend on the routing weights, so they stand in.
-            gradients.block_backward(name, (out,), (y, dispatched.x.scales, out))
+            gradients.block_backward(name, (), (out,), (y, dispatched.x.scales, out))
         return out
 
     def close(self) -> None:
