@@ -19,7 +19,7 @@ _REARRANGEMENT = re.compile(
     "(ToCopy|Clone|Stack|Cat|ConstantPadNd|Alias|View|UnsafeView|ReshapeAlias|T|Transpose|Permute|Squeeze|Unsqueeze"
     r"|Slice|Select|Split|SplitWithSizes|Unbind)Backward\d"
 )
-_blocked_buffers = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_blocked_buffers = WeakIdKeyDictionary()
 
 
 def check_writable(operation: str, out: object) -> None:
@@ -54,7 +54,7 @@ def block_backward(operation: str, results: Sequence[Any], written: Sequence[Any
     inputs = [tensor for tensor in inputs if id(_root(tensor)) not in roots]
     for out in written:
         if out._base is not None:  # Or a view from `chunk` could not be used once its base has changed.
-            torch._C._autograd._set_creation_meta(out, torch._C._autograd.CreationMeta.DEFAULT)  # type: ignore[attr-defined]
+            torch._C._autograd._set_creation_meta(out, torch._C._autograd.CreationMeta.DEFAULT)
         root = _root(out)
         if root in _blocked_buffers and root.requires_grad:
             # A reused buffer would hold the graphs of all earlier calls. An empty leaf stands in for them.

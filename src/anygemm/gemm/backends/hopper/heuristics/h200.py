@@ -1,8 +1,7 @@
 """The cost model fitted to timings on an H200.
 
-On average its choice is 0.6% slower than the best candidate on 140 dense shapes, and 1.4% on the 300 grouped shapes of
-the fit. `overflow_factor` was set apart from that fit, on 72 masked shapes with 14 to 38 rows an expert: there the
-choice is 0.4% slower than the best narrow tile, and 4% at worst.
+`python -m benchmarks.tune` scores and refits it. `overflow_factor` was set apart from the fit, on masked shapes with 14
+to 38 rows an expert.
 """
 
 from anygemm.gemm.backends.hopper.heuristics.cost_model import (
