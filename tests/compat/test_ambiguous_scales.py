@@ -87,9 +87,22 @@ def test_the_layouts_of_a_single_word_have_deepgemms_strides(k, gran_k):
     for laid_out in (
         compat.get_mn_major_tma_aligned_tensor(words),
         compat.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales),
-        compat.transform_sf_into_required_layout(words, 5, k, (1, gran_k), 2),
     ):
         assert laid_out.stride() == (8, 1, 8)
+    transformed = compat.transform_sf_into_required_layout(words, 5, k, (1, gran_k), 2)
+    assert transformed.stride() == (8, 1, 8 if gran_k == 128 else 1)
+
+
+@pytest.mark.parametrize(("k", "gran_k"), [(128, 32), (128, 64), (256, 64)])
+def test_a_transformed_word_in_finer_blocks_needs_its_recipe(device, k, gran_k):
+    x, a, d = uneven(8, k, device), random_pair((5, k), (1, 128), device), torch.empty(5, 8, device=device)
+    data, scales = CASTS["fp8"](x, True, gran_k)
+    for words in (compat.pack_ue8m0_to_int(scales), compat.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)):
+        b = data, compat.transform_sf_into_required_layout(words, 8, k, (1, gran_k))
+        with pytest.raises(anygemm.ArgumentError, match=NO_BLOCK):
+            compat.fp8_gemm_nt(a, b, d)
+        compat.fp8_gemm_nt(a, b, d, recipe_a=(1, 128), recipe_b=(1, gran_k))
+        assert_plain_product(d, exact_values(a, (1, 128)), anygemm.dequantize((data, scales)))
 
 
 @pytest.mark.parametrize(("kind", "k"), [("fp8", 128), ("fp8", 256), ("fp4", 256)])

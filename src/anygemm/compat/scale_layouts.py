@@ -15,7 +15,7 @@ from anygemm.formats.layouts import to_tma_columns
 from anygemm.formats.narrow_floats import reinterpret, to_bits
 from anygemm.formats.operands import refuse_nvfp4_bytes
 from anygemm.formats.records import MX_BLOCK
-from anygemm.formats.words import join_words
+from anygemm.formats.words import is_single_word, join_words, without_default_block
 
 
 def get_tma_aligned_size(x: int, element_size: int) -> int:
@@ -57,7 +57,8 @@ def transform_sf_into_required_layout(
 
     Exponents in blocks of 1x32 are also packed into words, which is the fastest form for MXFP4. On Blackwell so are
     FP32 scales in those blocks, as by `get_mn_major_tma_aligned_packed_ue8m0_tensor`, unless `disable_ue8m0_cast`.
-    Rows of four scales or fewer stay unpacked. Block scales are returned as they are.
+    Rows of four scales or fewer stay unpacked. Block scales are returned as they are. A single word in blocks finer
+    than 128 gets a stride of 1 along K, so that a GEMM with no recipe refuses it.
 
     `recipe` is `(gran_m, gran_n, gran_k)` with `is_sfa`, or `(gran_mn, gran_k)` without.
     """
@@ -78,6 +79,8 @@ def transform_sf_into_required_layout(
     if sf.dtype == torch.uint8:
         refuse_nvfp4_bytes(name, "sf", sf.dtype, depth, depth)
         sf = reinterpret(sf, UE8M0)
+    if is_single_word(sf.dtype, sf.shape) and depth < min(k, 128):
+        return without_default_block(to_tma_columns(sf))
     if rows != 1:
         return sf
     packs = depth == MX_BLOCK and shape[-1] > SCALES_PER_WORD  # A single word would pass for a block of 128.

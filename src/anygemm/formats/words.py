@@ -37,6 +37,11 @@ def with_default_block(words: torch.Tensor) -> torch.Tensor:
     return words.as_strided(words.shape, single_word_strides(words.shape)) if words.shape[-1] == 1 else words
 
 
+def without_default_block(word: torch.Tensor) -> torch.Tensor:
+    """View a single word in finer blocks so that it needs a recipe. No address depends on the stride that changes."""
+    return word.as_strided(word.shape, (*word.stride()[:-1], 1))
+
+
 def join_words(codes: torch.Tensor) -> torch.Tensor:
     """Zeros fill the last word."""
     words = ceil_div(codes.shape[-1], SCALES_PER_WORD)
