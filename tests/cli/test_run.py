@@ -56,8 +56,7 @@ def start(run, monkeypatch, tmp_path):
     return start
 
 
-@pytest.mark.parametrize("gpu", ["sm90", None])
-def test_it_says_exactly_what_it_sets(start, tmp_path, gpu):
+def test_it_says_exactly_what_it_sets(start, tmp_path):
     expected = {
         "PYTHONPATH": str(SHIM_FOLDER),
         "ANYGEMM_CACHE_DIR": str(tmp_path / "anygemm"),
@@ -66,7 +65,7 @@ def test_it_says_exactly_what_it_sets(start, tmp_path, gpu):
         "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
         "APHRODITE_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
     }
-    started = start(gpu=gpu)
+    started = start()
     assert started.set == expected | {"PATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
     assert started.said == [f"anygemm: set {name}={value}" for name, value in expected.items()]
 
@@ -138,6 +137,14 @@ def test_on_blackwell_deepgemm_stays_unless_the_user_replaces_it(start, gpu):
     assert started.set.keys() == {"PATH", "XDG_CACHE_HOME", "PYTHONPATH", "ANYGEMM_CACHE_DIR"}
     assert "where DeepGEMM is tuned and anygemm is not" in started.warnings
     assert start(gpu=gpu, ANYGEMM_REPLACE="1").set["LOCAL_KERNELS"] == OURS
+
+
+def test_with_no_gpu_in_sight_deepgemm_stays_unless_the_user_replaces_it(start):
+    started = start("-- srun serve", gpu=None)
+    assert started.set.keys() == {"PATH", "XDG_CACHE_HOME", "PYTHONPATH", "ANYGEMM_CACHE_DIR"}
+    assert "none is visible here" in started.warnings
+    replaced = start(gpu=None, ANYGEMM_REPLACE="1").set
+    assert (replaced["LOCAL_KERNELS"], SMALL_BATCHES in replaced) == (OURS, False)
 
 
 def test_only_anygemm_is_given_a_stand_in_for_nvcc(start):

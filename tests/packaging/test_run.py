@@ -27,7 +27,7 @@ def test_a_worker_in_another_environment_gets_ours_ahead_of_every_rival(installe
     engine.write(RIVALS, tmp_path / "on_the_path")
     engine.write({"serve.py": SERVER}, tmp_path)
     command = installed.folder / "bin" / "anygemm", "run", "--", engine.python, tmp_path / "serve.py"
-    done = installed.run(*command, PYTHONPATH=str(tmp_path / "on_the_path"))
+    done = installed.run(*command, PYTHONPATH=str(tmp_path / "on_the_path"), ANYGEMM_REPLACE="1")
     assert done.stdout == f"{installed.site / 'anygemm' / 'compat' / '__init__.py'}\n", done.stderr
 
 

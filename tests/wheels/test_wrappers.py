@@ -11,7 +11,7 @@ import torch
 
 CLIENT = Path(__file__).with_name("client.py")
 OURS = {"library": "anygemm.compat", "enabled": True}
-RUN = (sys.executable, "-m", "anygemm", "run")
+RUN = ("env", "ANYGEMM_REPLACE=1", sys.executable, "-m", "anygemm", "run")  # It sees no GPU to decide by.
 
 
 @pytest.fixture

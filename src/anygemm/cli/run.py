@@ -40,28 +40,31 @@ def run(
     replaces = _should_replace(variables, gpus, skipped)
     _switch(variables, _REPLACE, needed=replaces)
     if replaces:
-        _steer_engines(variables, gpus or [], skipped)
-    for caveat in filter(None, map(serving.gpu_caveat, gpus or [])):
+        _steer_engines(variables, gpus, skipped)
+    for caveat in filter(None, map(serving.gpu_caveat, gpus)):
         _warn(caveat)
     _become(command, variables)
 
 
-def _look_at_gpus() -> list[Device] | None:
+def _look_at_gpus() -> list[Device]:
+    """Empty where they are unknown. With none visible, the command may still start an engine on another machine."""
     try:
-        return identify_gpus()
+        gpus, why = identify_gpus(), "none is visible here"
     except Exception as error:  # noqa: BLE001 - torch raises several kinds, and the command may have another torch.
-        _warn(f"cannot tell which GPUs these are ({error!r}), so only ANYGEMM_REPLACE=1 replaces a working DeepGEMM")
-        return None
+        gpus, why = [], repr(error)
+    if not gpus:
+        _warn(f"cannot tell which GPUs these are ({why}), so only ANYGEMM_REPLACE=1 replaces a working DeepGEMM")
+    return gpus
 
 
-def _should_replace(variables: dict[str, str], gpus: list[Device] | None, skipped: NvccCheck | None) -> bool:
+def _should_replace(variables: dict[str, str], gpus: list[Device], skipped: NvccCheck | None) -> bool:
     """Whether to displace a working DeepGEMM. If not, the shim serves only where no other one imports."""
     if _REPLACE.name in variables:
         return _REPLACE.agrees_with(variables[_REPLACE.name])
-    if gpus is not None and not any(map(serving.is_blackwell, gpus)):
+    if gpus and not any(map(serving.is_blackwell, gpus)):
         return True
     # A DeepGEMM with no compiler does not work, and would fail on the stand-in that gets past the check.
-    return skipped is not None and skipped.obstacle(variables, _newest(gpus or [])) is not None
+    return skipped is not None and skipped.obstacle(variables, _newest(gpus)) is not None
 
 
 def _newest(gpus: list[Device]) -> int:
@@ -97,7 +100,7 @@ def _share_the_cache(variables: dict[str, str]) -> None:
 
 def _steer_engines(variables: dict[str, str], gpus: list[Device], skipped: NvccCheck | None) -> None:
     """The command may start any engine, so each is prepared for."""
-    capability, is_tuned = _newest(gpus), all(gpu.capability == 90 for gpu in gpus)
+    capability, is_tuned = _newest(gpus), {gpu.capability for gpu in gpus} == {90}
     for engine in ENGINES:
         if engine.environment.hub_kernel:
             _replace_hub_kernel(variables, engine, engine.environment.hub_kernel)
