@@ -239,3 +239,12 @@ def test_a_shard_of_mxfp4_in_blocks_of_16_states_its_format(form, k):
     shard = anygemm.shard(stored(pair, form), 1, 2, dim=-1)
     assert shard.scales.dtype == UE8M0
     assert torch.equal(anygemm.dequantize(shard), fp4_values(pair)[:, k // 2 :].float())
+
+
+@pytest.mark.parametrize("k", [16, 128])
+def test_casting_back_tells_nvfp4s_words_from_exponents(device, k):
+    x = uneven(8, k, device)
+    with pytest.raises(anygemm.ArgumentError, match="those of NVFP4"):
+        compat.cast_back_from_fp4(*compat.per_token_cast_to_nvfp4(x, use_packed_e4m3=True), 16, True)
+    restored = compat.cast_back_from_fp4(*CASTS["fp4"](x, True, 16, True), 16, True)
+    assert same_bits(restored, anygemm.dequantize(CASTS["fp4"](x, True, 16)))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import anygemm
+from anygemm import compat
 from fp4 import FP4, SCALE_FORMS, fp4_values, random_fp4, stored
 from oracle import assert_plain_product, exact_values, random_values, same_bits
 
@@ -66,6 +67,27 @@ def test_a_float_checkpoint_is_quantised_into_a_layer_without_memory():
     layer.load_state_dict(original.state_dict(), assign=True)
     expected = anygemm.linear(torch.ones(64), anygemm.quantize(original.weight, dtype=FP4), original.bias)
     assert torch.equal(layer(torch.ones(64)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32])
+@pytest.mark.parametrize("global_scale", [1.0, 2.0**-9])
+def test_nvfp4s_bytes_are_not_loaded_as_exponents(dtype, global_scale):
+    weight = random_values((16, 256), "cpu")
+    data, words = compat.per_token_cast_to_nvfp4(weight, 16, True, global_scale)
+    state = {"weight": data, "weight_scale_inv": words.view(dtype)}
+    for first in ([], ["weight"], ["weight_scale_inv"]):
+        layer = anygemm.nn.Linear(256, 16, False, block=(1, 16), weight_dtype=FP4)
+        layer.load_state_dict({name: state[name] for name in first}, strict=False)
+        with pytest.raises(RuntimeError, match="those of NVFP4"):
+            layer.load_state_dict({name: state[name] for name in state if name not in first}, strict=False)
+
+
+@pytest.mark.parametrize("change", [torch.sign, torch.zeros_like, lambda w: w**9, lambda w: w * 2.0**-40])
+def test_a_layer_in_blocks_of_16_loads_its_own_exponents(change):
+    source, layer = (anygemm.nn.Linear(256, 16, False, block=(1, 16), weight_dtype=FP4) for _ in range(2))
+    source.load_state_dict({"weight": 0.75 * change(random_values((16, 256), "cpu", dtype=torch.float32))})
+    layer.load_state_dict(source.state_dict())
+    assert same_bits(layer(torch.ones(256)), source(torch.ones(256)))
 
 
 def test_refusals():

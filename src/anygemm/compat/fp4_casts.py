@@ -17,6 +17,7 @@ from anygemm.core.integers import ceil_div
 from anygemm.formats import e2m1
 from anygemm.formats.backends.reference import round_up_to_power_of_two
 from anygemm.formats.records import FP4_MAX, NVFP4_BLOCK
+from anygemm.formats.stated import refuse_nvfp4_values
 from anygemm.formats.words import with_default_block
 from anygemm.runtime.gradients import without_gradient
 
@@ -84,6 +85,7 @@ def cast_back_from_fp4(
     shape = [*packed.shape[:-1], ceil_div(length, block * (SCALES_PER_WORD if is_packed else 1))]
     if list(sf.shape) != shape:
         raise bad_argument(name, "sf", f"have shape {shape} for rows of {length} in blocks of {block}", list(sf.shape))
+    refuse_nvfp4_values(name, "sf", packed, sf, block)
     scales = unpack_ue8m0_from_int(sf) if is_packed else sf
     return e2m1.decode(packed).float() * scales.repeat_interleave(block, -1)[..., :length]
 

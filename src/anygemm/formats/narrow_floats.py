@@ -2,6 +2,7 @@
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from anygemm.core.dtypes import FP4, UE8M0
 
@@ -9,6 +10,14 @@ from anygemm.core.dtypes import FP4, UE8M0
 def is_traced(tensor: torch.Tensor) -> bool:
     """Torch's `is_compiling` would not do: it is true in all threads while any one of them compiles."""
     return torch.compiler.is_dynamo_compiling() or is_fake(tensor)
+
+
+def can_read(tensor: torch.Tensor) -> bool:
+    """Whether it has values of its own, which the host can wait for without spoiling a trace or a capture."""
+    if is_traced(tensor) or tensor.is_meta or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():  # type: ignore[attr-defined, no-untyped-call]
+        return False
+    is_wrapper = is_traceable_wrapper_subclass(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return not (is_wrapper or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def to_bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,9 +8,9 @@ from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Quantized
 from anygemm.core.integers import ceil_div
 from anygemm.core.views import View
-from anygemm.formats.narrow_floats import reinterpret, to_bits
-from anygemm.formats.operands import Operand, describe_operand, value_shape
-from anygemm.formats.records import ELEMENTS, QUANTIZED_DTYPES, Format, check_block
+from anygemm.formats.narrow_floats import can_read, reinterpret, to_bits
+from anygemm.formats.operands import Operand, could_be_nvfp4, describe_operand, value_shape
+from anygemm.formats.records import ELEMENTS, NVFP4_BLOCK, QUANTIZED_DTYPES, Format, check_block
 from anygemm.formats.words import split_words
 
 _BYTE_SCALES = (UE8M0, FP8)  # They may also come as uint8, or four to an int32.
@@ -37,6 +37,25 @@ def to_plain_pair(operation: str, data: torch.Tensor, scales: torch.Tensor, stat
     if scales.dtype != UE8M0 or stated.global_scale != 1:
         scales = (scales.double() * stated.global_scale).float()
     return Quantized(data, scales)
+
+
+def refuse_nvfp4_values(operation: str, name: str, data: torch.Tensor, scales: torch.Tensor, depth: int) -> None:
+    """For FP4 whose integer scales, in rows, are declared to be exponents. Only their values can contradict that.
+
+    E4M3 scales fit so closely that every block reaches 6, which powers of two do only by chance. As exponents they
+    would also be absurdly small or far apart.
+    """
+    k = 2 * data.shape[-1]
+    if not (could_be_nvfp4(scales.dtype, k, depth) and k % NVFP4_BLOCK == 0 and can_read(data) and can_read(scales)):
+        return
+    codes = (split_words(scales) if scales.dtype == PACKED_UE8M0 else scales)[..., : k // NVFP4_BLOCK].to(data.device)
+    blocks = to_bits(data).unflatten(-1, (k // NVFP4_BLOCK, NVFP4_BLOCK // 2))
+    is_normal = codes >= 8  # A subnormal E4M3 is too coarse to fit.
+    is_counted, reaches_six = is_normal & (blocks & 0x77).any(-1).bool(), (blocks & 7 == 7) | (blocks & 0x70 == 0x70)
+    found = codes[is_counted].unique().tolist()
+    if found and (len(found) > 8 or found[-1] < 96) and reaches_six.any(-1)[is_counted].all():
+        expected = f"be exponents; view NVFP4's scales as {FP8}, and pass them in FP32 times the global scale"
+        raise bad_argument(operation, name, expected, f"{scales.dtype} whose values are those of NVFP4")
 
 
 def _one_for_each_block(operation: str, scales: torch.Tensor, stated: Format, counts: list[int]) -> torch.Tensor:

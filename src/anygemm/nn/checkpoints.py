@@ -8,6 +8,7 @@ from anygemm.core.checks import check_dtype
 from anygemm.core.dtypes import FLOAT_DTYPES, FP4_DTYPES, FP8, PACKED_UE8M0, SCALE_DTYPES, SCALES_PER_WORD, UE8M0
 from anygemm.core.errors import bad_argument
 from anygemm.core.integers import ceil_div
+from anygemm.formats.stated import refuse_nvfp4_values
 from anygemm.nn.frozen import LAYER, SCALES, WEIGHT
 
 if TYPE_CHECKING:
@@ -50,6 +51,11 @@ def _check_fp4(layer: "Linear", prefix: str, weight: torch.Tensor | None, scales
         depth *= SCALES_PER_WORD if getattr(scales, "dtype", None) == PACKED_UE8M0 else 1
         counts = list(map(ceil_div, shape, (rows, depth)))
         _check_entry(prefix + SCALES, scales, counts, (*SCALE_DTYPES, torch.uint8), f" for block={layer.block}")
+    missing = layer._find_missing()  # The other half may have come in an earlier shard.
+    weight = layer.weight if weight is None and missing == SCALES else weight
+    scales = layer.weight_scale_inv if scales is None and missing == WEIGHT else scales
+    if weight is not None and weight.dtype in FP4_DTYPES and scales is not None and layer.block[0] == 1:
+        refuse_nvfp4_values(LAYER, prefix + SCALES, weight, scales, layer.block[1])
 
 
 def _check_entry(
