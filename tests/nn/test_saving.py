@@ -38,11 +38,12 @@ def library(monkeypatch):
             torch.save(state_dict or self.state_dict(), folder / "weights")
 
         @classmethod
-        def from_pretrained(cls, folder):
+        def from_pretrained(cls, folder, output_loading_info=False):
             model, state = cls(torch.load(folder / "config")), torch.load(folder / "weights")
             for name, tensor in model.state_dict().items():
                 tensor.copy_(state[name])
-            return model
+            report = {"unexpected_keys": state.keys() - model.state_dict().keys()}
+            return (model, report) if output_loading_info else model
 
     module = types.SimpleNamespace(PreTrainedModel=PreTrainedModel)
     monkeypatch.setitem(sys.modules, "transformers.modeling_utils", module)
@@ -74,6 +75,16 @@ def test_save_pretrained_writes_the_values_of_frozen_weights(library, tmp_path, 
     assert same_bits(model(x).detach(), before)
     nn.convert(reloaded.get_submodule(part), weight_dtype=weight_dtype)
     assert same_bits(reloaded(x).detach(), before)
+
+
+def test_from_pretrained_refuses_a_file_of_frozen_weights(library, tmp_path):
+    model, folder = nn.convert(library("plain")), tmp_path / "saved"
+    model.save_pretrained(folder)
+    torch.save(model.state_dict() | torch.load(folder / "weights"), folder / "weights")
+    assert len(library.from_pretrained(folder, output_loading_info=True)[1]["unexpected_keys"]) == 2
+    torch.save(model.state_dict(), folder / "weights")
+    with pytest.raises(anygemm.ArgumentError, match=r"would drop layers\.0\.weight_scale_inv"):
+        library.from_pretrained(folder)
 
 
 def test_a_model_on_any_device_is_saved(library, tmp_path, device):
@@ -160,3 +171,11 @@ def test_transformers_cannot_cast_a_float_checkpoint_into_frozen_layers(llama, t
     llama.save_pretrained(tmp_path)
     with pytest.raises(anygemm.ArgumentError, match="without weight_scale_inv"):
         Frozen.from_pretrained(tmp_path)(torch.arange(20)[None])
+
+
+@pytest.mark.parametrize("part", ["", "model"])
+def test_transformers_cannot_cast_frozen_weights_into_plain_linears(llama, tmp_path, part):
+    llama.config.save_pretrained(tmp_path)
+    pytest.importorskip("safetensors.torch").save_model(nn.convert(llama), tmp_path / "model.safetensors")
+    with pytest.raises(anygemm.ArgumentError, match="cannot hold the quantised"):
+        type(llama.get_submodule(part)).from_pretrained(tmp_path)

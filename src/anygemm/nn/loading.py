@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import Module, Parameter
 
 from anygemm.core.dtypes import FLOAT_DTYPES, FP8
 from anygemm.core.errors import ArgumentError
+from anygemm.formats.records import FP8_MAX
 from anygemm.nn.checkpoints import check_together
 from anygemm.nn.frozen import LAYER, SCALES, WEIGHT, thaw
 
@@ -25,14 +27,32 @@ def guard_plain_linears() -> None:
     def load(layer: torch.nn.Linear, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         is_float = getattr(state_dict.get(prefix + WEIGHT), "dtype", None) in FLOAT_DTYPES
         if prefix + SCALES in state_dict and _is_plain(layer) and not (is_float or layer._load_state_dict_pre_hooks):
-            raise ArgumentError(
-                f"{LAYER}: a torch.nn.Linear cannot hold the quantised {prefix}{WEIGHT}, as it would drop "
-                f"{prefix}{SCALES}. Call anygemm.nn.convert on the model first, with the checkpoint's weight_dtype."
-            )
+            remedy = "Call anygemm.nn.convert on the model first, with the checkpoint's weight_dtype."
+            raise _dropped_scales(prefix, remedy)
         proceed = wrapped.__get__(layer) if wrapped else super(torch.nn.Linear, layer)._load_from_state_dict
         proceed(state_dict, prefix, *args, **kwargs)
 
     torch.nn.Linear._load_from_state_dict = load  # type: ignore[method-assign, assignment]
+
+
+def check_dropped_keys(model: Module, keys: Iterable[str]) -> None:
+    """For `from_pretrained`, which casts FP8 codes into plain linears without calling their `load_state_dict`."""
+    base = f"{getattr(model, 'base_model_prefix', '')}."  # Either the model or the checkpoint may have a head.
+    dropped = {key.removeprefix(base) for key in keys}
+    for name, layer in model.named_modules():
+        if not (isinstance(layer, torch.nn.Linear) and f"{name}.{SCALES}".removeprefix(base) in dropped):
+            continue
+        # Codes reach at least half of FP8's range. A weight that was dequantised stays far below.
+        if _is_plain(layer) and (layer.weight.is_meta or layer.weight.abs().max() >= FP8_MAX / 2):
+            remedy = "Build the model from its config, call anygemm.nn.convert, and load the file into that."
+            raise _dropped_scales(f"{name}.", remedy)
+
+
+def _dropped_scales(prefix: str, remedy: str) -> ArgumentError:
+    return ArgumentError(
+        f"{LAYER}: a torch.nn.Linear cannot hold the quantised {prefix}{WEIGHT}, as it would drop "
+        f"{prefix}{SCALES}. {remedy}"
+    )
 
 
 def add_load_hook(model: Module) -> None:

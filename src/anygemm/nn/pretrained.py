@@ -1,8 +1,8 @@
-"""Make Hugging Face's `save_pretrained` write frozen layers in floating point.
+"""Make Hugging Face's `save_pretrained` write frozen layers in floating point, and `from_pretrained` refuse FP8 ones.
 
-`from_pretrained` builds plain linears, casts FP8 weights into them and only warns about the scales that it drops.
-A layer cannot see the model above it, so the method is wrapped on the libraries' base classes. That happens only in a
-process that has a frozen layer, and changes nothing for a model without one.
+Left alone, the latter casts FP8 weights into plain linears and only warns about the scales that it drops.
+A layer cannot see the model above it, so the methods are wrapped on the libraries' base classes. That happens only in a
+process that has a frozen layer, and changes nothing for a model and a checkpoint without one.
 """
 
 import copy
@@ -18,6 +18,7 @@ from torch.nn import Module, Parameter
 from anygemm.core.dtypes import FLOAT_DTYPES
 from anygemm.core.errors import bad_argument
 from anygemm.nn.frozen import SCALES, WEIGHT, explicit_scales, thaw
+from anygemm.nn.loading import check_dropped_keys
 from anygemm.nn.pairing import half_loaded
 
 if TYPE_CHECKING:
@@ -67,6 +68,20 @@ def _wrap(base: Any) -> None:
         return save(_with_weights(model, weights), *call.args[1:], **call.kwargs)
 
     base.save_pretrained = save_pretrained
+    if base.__name__ == "PreTrainedModel" and inspect.ismethod(base.from_pretrained):  # A test may have mocked it.
+        _wrap_from_pretrained(base)
+
+
+def _wrap_from_pretrained(base: Any) -> None:
+    load: Callable[..., Any] = base.from_pretrained.__func__
+
+    @functools.wraps(load)
+    def from_pretrained(cls: type, /, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        model, report = load(cls, *args, output_loading_info=True, **kwargs)
+        check_dropped_keys(model, (report or {}).get("unexpected_keys", ()))
+        return (model, report) if output_loading_info else model
+
+    base.from_pretrained = classmethod(from_pretrained)
 
 
 def _layers_to_thaw(model: Any) -> dict[str, "Linear"]:
