@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 
 import pytest
 import torch
@@ -49,6 +50,15 @@ def copy_into_state_dict(layer, name, tensor):
     layer.state_dict()[name].copy_(tensor)
 
 
+def copy_into_data(layer, name, tensor):
+    """No version counter sees this."""
+    layer.get_parameter(name).data.copy_(tensor)
+
+
+def replace_data(layer, name, tensor):
+    layer.get_parameter(name).data = tensor
+
+
 def assert_lacks(layer, name):
     message = f"loaded without {name}, so the layer is half loaded"
     with pytest.raises(anygemm.ArgumentError, match=message):
@@ -61,7 +71,7 @@ def assert_lacks(layer, name):
 @pytest.mark.parametrize(("first", "second"), ORDERS)
 @pytest.mark.parametrize(
     ("write", "place"),
-    [(load, "cpu"), (copy_into_parameter, "cpu"), (copy_into_state_dict, "cpu")]
+    [(load, "cpu"), (copy_into_parameter, "cpu"), (copy_into_state_dict, "cpu"), (copy_into_data, "cpu")]
     + [(write, place) for write in (assign, replace) for place in ("cpu", "meta")],
 )
 def test_a_layer_neither_runs_nor_is_saved_until_both_have_come(write, place, first, second, weight_dtype):
@@ -97,6 +107,51 @@ def test_copies_and_moves_stay_half_loaded_and_can_be_completed(write):
         assert same_bits(twin(X), source(X))
 
 
+@pytest.mark.parametrize("weight_dtype", FORMATS)
+@pytest.mark.parametrize("start", ["blank", "empty", "loaded"])
+def test_each_half_may_come_in_its_own_way(start, weight_dtype):
+    source, writes = trained(weight_dtype), (load, replace, copy_into_parameter, copy_into_data, replace_data)
+    expected = source(X)
+    for ways, order, settles in itertools.product(itertools.product(writes, writes), ORDERS, (False, True)):
+        layer = blank(weight_dtype, "meta").to_empty(device="cpu") if start == "empty" else blank(weight_dtype)
+        if start == "loaded":
+            load(layer, WEIGHT, 4 * randn(16, 64, seed=2))
+        for write, name in zip(ways, order, strict=True):
+            write(layer, name, source.get_parameter(name).detach().clone())
+            if settles:
+                layer.eval()
+        assert same_bits(layer(X), expected)
+
+
+@pytest.mark.parametrize("weight_dtype", FORMATS)
+@pytest.mark.parametrize("write", [copy_into_parameter, copy_into_data])
+def test_a_new_layer_takes_another_that_has_the_same_scales(write, weight_dtype):
+    torch.manual_seed(0)
+    source, layer = (nn.Linear(256, 16, False, dtype=torch.bfloat16, weight_dtype=weight_dtype) for _ in range(2))
+    assert torch.equal(source.weight_scale_inv, layer.weight_scale_inv)
+    write(layer, WEIGHT, source.weight)
+    copy_into_data(layer, SCALES, source.weight_scale_inv)
+    assert same_bits(layer(X.repeat(1, 4)), source(X.repeat(1, 4)))
+
+
+def test_slices_of_one_weight_can_be_loaded_again():
+    model, fused = Sequential(blank(), blank()), torch.cat([trained().weight] * 2)
+    state = {f"{i}.{WEIGHT}": part for i, part in enumerate(fused.chunk(2))}
+    state |= {f"{i}.{SCALES}": torch.ones(1, 1, dtype=torch.bfloat16) for i in range(2)}
+    model.load_state_dict(state, assign=True)
+    expected = model[0](X)
+    model.load_state_dict(copy.deepcopy(state))
+    assert same_bits(model[0](X), expected)
+
+
+def test_a_layer_reads_no_values_after_its_first_call(monkeypatch):
+    layers = blank(), trained()
+    layers[0](X)
+    monkeypatch.setattr("anygemm.nn.pairing._sample", None)
+    for layer in layers:
+        layer(X)
+
+
 def test_a_loader_can_inspect_the_state_dict_between_shards():
     layer = blank()
     load(layer, WEIGHT, trained().weight)
@@ -129,13 +184,16 @@ def test_offloading_and_rescaling_leave_a_layer_whole():
         replace(layer, name, layer.get_parameter(name).clone())
     assert same_bits(layer(X), expected)
     layer.weight_scale_inv.mul_(2)
-    assert same_bits(layer(X), 2 * expected)
+    assert same_bits(layer.eval()(X), 2 * expected)
+    load(layer, WEIGHT, blank().weight)
+    assert_lacks(layer, SCALES)
 
 
 @pytest.mark.parametrize("weight_dtype", FORMATS)
 def test_empty_memory_does_not_pass_for_scales(weight_dtype):
     layer = blank(weight_dtype, "meta").to_empty(device="cpu")
-    layer.weight.data.copy_(trained(weight_dtype).weight)  # No version counter sees this.
+    assert not layer(X).isfinite().any()
+    copy_into_data(layer, WEIGHT, trained(weight_dtype).weight)
     assert not layer(X).isfinite().any()
 
 

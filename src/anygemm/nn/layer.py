@@ -11,6 +11,7 @@ from anygemm.core.checks import check_count, check_dtype, check_flag
 from anygemm.core.dtypes import FLOAT_DTYPES, FP8
 from anygemm.core.errors import ArgumentError
 from anygemm.core.views import allocate, row_major
+from anygemm.formats.narrow_floats import can_read
 from anygemm.formats.records import E4M3, ELEMENTS
 from anygemm.nn.checkpoints import check_entries
 from anygemm.nn.dense import linear
@@ -76,7 +77,7 @@ class Linear(torch.nn.Linear):
         weight, scales = self.weight, self.weight_scale_inv
         if scales is None:
             return linear(input, weight, self.bias)
-        if missing := self._pairing.find_missing(weight, scales):
+        if missing := self._pairing.find_missing(weight, scales, is_call=True):
             raise half_loaded(missing)
         return linear(input, (weight, explicit_scales(weight, scales, self.block)), self.bias)
 
@@ -125,9 +126,9 @@ class Linear(torch.nn.Linear):
         pairing.is_blank = self.weight.is_meta
         self._track_frozen()
 
-    def _track_frozen(self) -> None:
+    def _track_frozen(self, resample: bool = False) -> None:
         if self.weight_scale_inv is not None:
-            self._pairing.stamp(self.weight, self.weight_scale_inv)
+            self._pairing.stamp(self.weight, self.weight_scale_inv, resample)
             guard_plain_linears()
             wrap_save_pretrained()
 
@@ -151,11 +152,14 @@ class Linear(torch.nn.Linear):
             # After `to_empty`, scales that no loader writes must not give a number.
             if tensor.is_meta and not moved.is_meta and tensor is self.weight_scale_inv:
                 moved.fill_(torch.nan if moved.is_floating_point() else _UE8M0_NAN)
+            elif tensor.is_meta and can_read(moved):  # Reused memory might already hold the weight that is to come.
+                moved.view(torch.uint8).fill_(_UE8M0_NAN)
             return moved
 
+        was_meta = any(tensor.is_meta for tensor in frozen)
         self._settle()
         super()._apply(move, recurse)  # type: ignore[no-untyped-call]
-        self._track_frozen()
+        self._track_frozen(resample=was_meta)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
