@@ -48,9 +48,10 @@ def filled_allocations():
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_torchs_deterministic_mode_changes_no_result(name):
+def test_torchs_deterministic_mode_gives_the_bits_of_our_own(name):
     usual, filled = CALLS[name](ROWS), CALLS[name](ROWS)
-    expected = usual.function(*usual.args, **usual.kwargs)
+    with anygemm.override(deterministic=True):
+        expected = usual.function(*usual.args, **usual.kwargs)
     with filled_allocations():
         actual = filled.function(*filled.args, **filled.kwargs)
     assert all(same_bits(*pair) for pair in zip(tensors_of(actual), tensors_of(expected), strict=True))

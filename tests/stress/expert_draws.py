@@ -1,12 +1,12 @@
 """Random calls of the MoE layer, of its steps, and of the quantiser."""
 
 import torch
-from quant.test_quantize import assert_pair, by_hand
 
 import anygemm
 from experts.test_activation import assert_activated
 from experts.test_fp4 import MX, for_oracle, weights_of
 from experts.test_permutation import assert_permuted, assert_summed
+from formats.test_quantize import assert_pair, by_hand
 from fp4 import FP4, fp4_values, random_fp4, stored
 from groups import KINDS, grouped_operands
 from layers import assert_layer, random_layer

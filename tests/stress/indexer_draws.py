@@ -6,7 +6,8 @@ import torch
 
 import anygemm
 import indexing
-from indexer import test_attention, test_cache, test_mx
+from attention import test_attention
+from indexer import test_cache, test_mx
 from indexing import UNTOUCHED, Paged, Prefill, clamped, nan_cache, random_keys, random_queries, write_slots
 from oracle import same_bits
 
