@@ -7,11 +7,13 @@ from unittest import mock
 import torch
 from torch.nn.functional import pad
 
+import anygemm
 from anygemm import SiTU, SwiGLU
 from anygemm.gemm.backends import BACKENDS
 from anygemm.runtime import operation
-from oracle import FP8, assert_within, exact_values, random_pair
+from oracle import FP8, Guarded, assert_within, exact_values, random_pair
 
+MARGIN = 4096
 # Each of these parameters changes the result markedly for gates and ups near 1.
 ACTIVATIONS = {
     "silu": SwiGLU(),
@@ -44,6 +46,24 @@ def random_layer(device, tokens=9, top_k=2, experts=4, hidden=160, intermediate=
         for offset, (n, k) in enumerate([(2 * intermediate, hidden), (hidden, intermediate)], 1)
     )
     return Layer(x, w13, w2, ids, weights)
+
+
+def workspace_size(layer, tokens=None):
+    all_tokens, top_k = layer.topk_ids.shape
+    return anygemm.moe_workspace_size(tokens or all_tokens, top_k, *layer.w2[0].shape)
+
+
+def run_guarded(layer, activation=ACTIVATIONS["silu"], chunk=None, dtype=torch.bfloat16, **blocks):
+    """Check a call whose output and workspace are full of NaN and lie between guard bands."""
+    device = layer.topk_ids.device
+    out = Guarded((len(layer.topk_ids), layer.w2[0].shape[1]), dtype, device)
+    memory = torch.full((workspace_size(layer, chunk) + 2 * MARGIN,), 0xFF, dtype=torch.uint8, device=device)
+    assert anygemm.moe(*layer, activation=activation, workspace=memory[MARGIN:-MARGIN], out=out.tensor) is out.tensor
+    out.check()
+    assert (memory[:MARGIN] == 0xFF).all()
+    assert (memory[-MARGIN:] == 0xFF).all()
+    assert_layer(out.tensor, layer, activation, **blocks)
+    return out.tensor
 
 
 def showing_the_activation(layer):

@@ -7,34 +7,14 @@ import anygemm
 import planning
 from anygemm.core.activations import kernel_form
 from anygemm.runtime.kernels import KernelCall
-from layers import ACTIVATIONS, assert_layer, random_layer, showing_the_activation
+from layers import ACTIVATIONS, assert_layer, random_layer, run_guarded, showing_the_activation, workspace_size
 from oracle import FP8, Guarded, random_pair, restride, same_bits
 from planning import empty, plan
-
-MARGIN = 4096
-
-
-def workspace_size(layer, tokens=None):
-    all_tokens, top_k = layer.topk_ids.shape
-    return anygemm.moe_workspace_size(tokens or all_tokens, top_k, *layer.w2[0].shape)
-
-
-def run(layer, activation=ACTIVATIONS["silu"], chunk=None, dtype=torch.bfloat16, **blocks):
-    """Check a call whose output and workspace are full of NaN and lie between guard bands."""
-    device = layer.topk_ids.device
-    out = Guarded((len(layer.topk_ids), layer.w2[0].shape[1]), dtype, device)
-    memory = torch.full((workspace_size(layer, chunk) + 2 * MARGIN,), 0xFF, dtype=torch.uint8, device=device)
-    assert anygemm.moe(*layer, activation=activation, workspace=memory[MARGIN:-MARGIN], out=out.tensor) is out.tensor
-    out.check()
-    assert (memory[:MARGIN] == 0xFF).all()
-    assert (memory[-MARGIN:] == 0xFF).all()
-    assert_layer(out.tensor, layer, activation, **blocks)
-    return out.tensor
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
 def test_each_activation(device, activation):
-    run(showing_the_activation(random_layer(device, tokens=5, top_k=1, experts=2)), activation)
+    run_guarded(showing_the_activation(random_layer(device, tokens=5, top_k=1, experts=2)), activation)
 
 
 def test_the_oracle_tells_the_activations_apart():
@@ -49,23 +29,23 @@ def test_the_oracle_tells_the_activations_apart():
 def test_the_result_has_the_dtype_of_x_and_repeats(device, dtype):
     layer = random_layer(device, tokens=4)
     layer = layer._replace(x=layer.x.to(dtype))
-    assert same_bits(anygemm.moe(*layer), run(layer, dtype=dtype))
+    assert same_bits(anygemm.moe(*layer), run_guarded(layer, dtype=dtype))
 
 
 @pytest.mark.parametrize("x_block", [(1, 128), (4, 128)])
 def test_quantised_tokens_in_chunks(device, x_block):
     layer = random_layer(device, tokens=8, experts=2)._replace(x=random_pair((8, 160), x_block, device, 5))
-    run(layer, chunk=3, x_block=x_block)
+    run_guarded(layer, chunk=3, x_block=x_block)
     assert plan(anygemm.moe, *layer).results[0].dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(("hidden", "intermediate"), [(96, 200), (200, 96), (3584, 128)])
 def test_odd_widths(device, hidden, intermediate):
-    run(random_layer(device, tokens=3, experts=1, hidden=hidden, intermediate=intermediate))
+    run_guarded(random_layer(device, tokens=3, experts=1, hidden=hidden, intermediate=intermediate))
 
 
 def test_fine_scale_blocks_at_odd_widths(device):
-    run(random_layer(device, tokens=3, experts=2, hidden=24, intermediate=24, block=(1, 8)), block=(1, 8))
+    run_guarded(random_layer(device, tokens=3, experts=2, hidden=24, intermediate=24, block=(1, 8)), block=(1, 8))
 
 
 def test_dead_repeated_and_garbage_ids(device):
@@ -73,7 +53,7 @@ def test_dead_repeated_and_garbage_ids(device):
     layer = random_layer(device, tokens=5, top_k=3)._replace(topk_ids=torch.tensor(ids, device=device))
     layer.topk_weights[(layer.topk_ids < 0) | (layer.topk_ids > 3)] = torch.nan
     layer.x[0] = 0
-    assert (run(layer)[[0, 3]] == 0).all()
+    assert (run_guarded(layer)[[0, 3]] == 0).all()
 
 
 def test_a_nan_token_stays_in_its_row(device):
@@ -88,22 +68,22 @@ def test_a_nan_token_stays_in_its_row(device):
 def test_an_expert_map_with_garbage(device):
     expert_map = torch.tensor([-1, 2, -1, 0, 3, 2**31 - 1, -7, 1], dtype=torch.int32, device=device)
     ids = torch.tensor([[1, 3], [0, 2], [7, -1], [4, 5], [6, 8], [7, 1]], dtype=torch.int32, device=device)
-    run(random_layer(device, tokens=6, experts=3)._replace(topk_ids=ids, expert_map=expert_map))
+    run_guarded(random_layer(device, tokens=6, experts=3)._replace(topk_ids=ids, expert_map=expert_map))
 
 
 def test_all_slots_on_one_expert_with_a_large_top_k(device):
     layer = random_layer(device, tokens=4, top_k=19)
-    run(layer._replace(topk_ids=torch.full_like(layer.topk_ids, 3)))
+    run_guarded(layer._replace(topk_ids=torch.full_like(layer.topk_ids, 3)))
 
 
 def test_routing_in_two_launches(device, monkeypatch):
     monkeypatch.setattr("anygemm.experts.backends.portable.routing.ONE_LAUNCH_SLOTS", 128)
-    run(random_layer(device, tokens=3, top_k=43))
+    run_guarded(random_layer(device, tokens=3, top_k=43))
 
 
 def test_more_than_a_thousand_experts(device):
     layer = random_layer(device, tokens=3, experts=1100, hidden=32, intermediate=16)
-    run(layer._replace(topk_ids=torch.tensor([[1099, 0], [1024, 1099], [1100, 513]], device=device)))
+    run_guarded(layer._replace(topk_ids=torch.tensor([[1099, 0], [1024, 1099], [1100, 513]], device=device)))
 
 
 @pytest.mark.parametrize("axis", ["tokens", "top_k", "experts", "hidden", "intermediate"])
@@ -126,9 +106,9 @@ def test_leading_axes_and_strides(device):
 def test_deterministic_bits_do_not_depend_on_chunks_batch_or_sms(device):
     layer = random_layer(device, tokens=7, experts=2)
     with anygemm.override(deterministic=True):
-        whole = run(layer)
+        whole = run_guarded(layer)
         with anygemm.override(num_sms=1):
-            assert same_bits(run(layer, chunk=3), whole)
+            assert same_bits(run_guarded(layer, chunk=3), whole)
         alone = anygemm.moe(layer.x[4], layer.w13, layer.w2, layer.topk_ids[4], layer.topk_weights[4])
     assert same_bits(alone, whole[4])
 
@@ -214,8 +194,8 @@ def test_refusals(change, message):
 def test_many_rows_an_expert(device, activation):
     layer = random_layer(device, tokens=600, experts=8, hidden=400, intermediate=256)
     with anygemm.override(deterministic=True):  # On Hopper, this always fuses the activation into the first GEMM.
-        assert same_bits(run(layer, activation), run(layer, activation, chunk=250))
-        run(showing_the_activation(layer), activation)
+        assert same_bits(run_guarded(layer, activation), run_guarded(layer, activation, chunk=250))
+        run_guarded(showing_the_activation(layer), activation)
 
 
 @pytest.mark.gpu
@@ -228,15 +208,15 @@ def test_wide_busy_experts_get_the_same_bits_from_sorted_rows_as_from_gathered_o
         layer = layer._replace(x=random_pair((1000, 2064), x_block, "cuda", 5))
     assert ("spread_tokens" in kernels(plan(anygemm.moe, *layer))) == (x_block != (4, 128))
     with anygemm.override(deterministic=True):
-        whole = run(layer, **blocks)
-        assert same_bits(whole, run(layer, chunk=400, **blocks))
-        assert same_bits(whole, run(layer, chunk=60, **blocks))  # With so few rows, they are gathered.
+        whole = run_guarded(layer, **blocks)
+        assert same_bits(whole, run_guarded(layer, chunk=400, **blocks))
+        assert same_bits(whole, run_guarded(layer, chunk=60, **blocks))  # With so few rows, they are gathered.
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 40, 150])
 def test_few_rows_an_expert(device, tokens):
-    run(random_layer(device, tokens=tokens, experts=24, hidden=1040, intermediate=144))
+    run_guarded(random_layer(device, tokens=tokens, experts=24, hidden=1040, intermediate=144))
 
 
 @pytest.mark.gpu
@@ -246,7 +226,7 @@ def test_a_graph_follows_new_routing(kernel_device, tokens, pdl):
     layer = random_layer(kernel_device, tokens)
     graph = torch.cuda.CUDAGraph()
     with anygemm.override(pdl=pdl):
-        out = run(layer)
+        out = run_guarded(layer)
         with torch.cuda.graph(graph):
             anygemm.moe(*layer, out=out)
     for ids in (layer.topk_ids - 1, torch.full_like(layer.topk_ids, 2), torch.full_like(layer.topk_ids, -1)):

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from anygemm.core.activations import Activation
 from anygemm.core.views import View
-from anygemm.experts.records import Permutation, RecvTokens, Routing
+from anygemm.experts.records import GemvLayer, Permutation, RecvTokens, Routing
 from anygemm.formats.operands import Operand
 from anygemm.formats.scheme import Scheme
 from anygemm.gemm.problem import Groups
@@ -16,6 +16,13 @@ class ExpertsBackend(Protocol):
 
     def symmetric_memory_refusal(self) -> Refusal | None:
         """Why its steps cannot read a receive buffer in place, by the counts of a `RecvTokens`, if they cannot."""
+
+    def prefers_gemv(self, plan: Plan, routing: Routing, w13: Operand, w2: Operand) -> bool:
+        """Whether `plan_gemv` takes this layer, and is faster than sorting its slots for the grouped GEMMs."""
+        return False
+
+    def plan_gemv(self, plan: Plan, layer: GemvLayer, routing: Routing, activation: Activation) -> None:
+        """The whole layer, as matrix-vector products. Only for a layer that `prefers_gemv`."""
 
     def plan_sort(self, plan: Plan, routing: Routing, permutation: Permutation) -> None:
         """Sort the slots by expert, stably, and fill in `permutation`. There is at least one slot and one expert."""

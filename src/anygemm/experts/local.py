@@ -15,13 +15,13 @@ from anygemm.experts.arguments import (
 )
 from anygemm.experts.backends import BACKENDS
 from anygemm.experts.chunk import plan_chunk
-from anygemm.experts.records import ROW_SCHEME
+from anygemm.experts.records import ROW_SCHEME, GemvLayer
 from anygemm.experts.routing import check_topk_weights, describe_routing
 from anygemm.experts.weights import Experts, describe_experts, prepare_experts, prepare_tokens
-from anygemm.experts.workspace import check_workspace, partition_workspace, plan_workspace
+from anygemm.experts.workspace import BumpAllocator, check_workspace, partition_workspace, plan_workspace
 from anygemm.formats.functions import describe_tokens
-from anygemm.formats.operands import value_shape
-from anygemm.gemm.problem import Unscaled
+from anygemm.formats.operands import Operand, value_shape
+from anygemm.gemm.problem import CHECKPOINT_ORDER, RowOrder, Unscaled
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
@@ -62,6 +62,20 @@ def plan_local_layer(plan: Plan, views: LayerTensors, options: LayerOptions) -> 
     tokens, top_k = routing.topk_ids.shape
     sizes = experts.sizes(top_k)
     workspace, chunk_size = plan_workspace(plan, tokens, sizes, views.workspace)
+    w13, w2 = experts
+    if (
+        chunk_size == tokens
+        and _is_plain(views, options)
+        and isinstance(w13, Operand)
+        and isinstance(w2, Operand)
+        and backend.prefers_gemv(plan, routing, w13, w2)
+    ):
+        activated = BumpAllocator(workspace.slot).take((tokens * top_k, sizes.intermediate), torch.float32)
+        rows, weights = plan.flatten("x", views.x), plan.flatten("topk_weights", views.topk_weights)
+        with plan.as_matrix(result) as out:
+            backend.plan_gemv(plan, GemvLayer(rows, w13, w2, weights, activated, out), routing, options.activation)
+        return results
+
     ready_x = Unscaled(views.x) if experts.is_bf16 else pair  # None if each chunk has to quantise its tokens.
     prepared = prepare_experts(plan, experts, (ready_x or ROW_SCHEME).format)
     x = prepare_tokens(plan, ready_x, prepared) if ready_x else plan.flatten("x", views.x)
@@ -88,6 +102,13 @@ def plan_local_layer(plan: Plan, views: LayerTensors, options: LayerOptions) -> 
                 addend=addend and addend.rows(first, count),
             )
     return results
+
+
+def _is_plain(views: LayerTensors, options: LayerOptions) -> bool:
+    """Whether it has floating-point tokens, and none of the options of Mega MoE or of expert parallelism."""
+    extras = views.x_scales, views.addend, views.statistics, options.expected_tokens
+    orders = {RowOrder(*options.w13_order), RowOrder(*options.w2_order)}
+    return all(extra is None for extra in extras) and orders == {CHECKPOINT_ORDER}
 
 
 local_layer = Operation(

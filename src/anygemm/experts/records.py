@@ -6,6 +6,7 @@ A slot is one of a token's top-k choices of expert. It is dead if its id leads t
 from typing import Any, NamedTuple
 
 from anygemm.core.views import View
+from anygemm.formats.operands import Operand
 from anygemm.formats.scheme import Scheme
 from anygemm.gemm.problem import GATED_BLOCK
 
@@ -67,3 +68,14 @@ class Permutation(NamedTuple):
     first_token: int = 0  # It is added to every entry of `row_tokens`.
     rows_per_expert: int | None = None  # The masked layout: expert g starts at g times this, and `ends` gets counts.
     scratch: View | None = None  # For the sort's histograms. With None, the back end allocates what it needs.
+
+
+class GemvLayer(NamedTuple):
+    """The operands of a layer that has so few tokens that each slot streams its own expert."""
+
+    x: View  # [T, H], in floating point.
+    w13: Operand
+    w2: Operand
+    topk_weights: View
+    activated: View  # Scratch memory: FP32 [slots, I].
+    out: View

@@ -5,6 +5,7 @@ from torch.nn.functional import pad
 
 from anygemm.core.activations import Activation, SiTU, StepSwiGLU
 from anygemm.core.views import MAX_LENGTH, View
+from anygemm.experts.backend import ExpertsBackend
 from anygemm.experts.records import ROW_SCHEME, Permutation, RecvTokens, Routing
 from anygemm.formats.backends.reference import quantize
 from anygemm.formats.functions import plan_quantize
@@ -17,7 +18,7 @@ from anygemm.runtime.plan import Plan, Refusal
 _CHUNK_ROWS = 512  # Bounds the temporaries.
 
 
-class Reference:
+class Reference(ExpertsBackend):
     """It reads the routing on the host, so a CUDA graph cannot capture it."""
 
     def symmetric_memory_refusal(self) -> Refusal:

@@ -1,9 +1,11 @@
 """The portable back end's steps. It refuses nothing."""
 
-from anygemm.experts.backends.portable import activation, permutation, routing
+from anygemm.experts.backends.portable import activation, gemv, permutation, routing
 
 
 class Portable:
+    prefers_gemv = staticmethod(gemv.prefers_gemv)
+    plan_gemv = staticmethod(gemv.plan_gemv)
     plan_sort = staticmethod(routing.plan_sort)
     plan_permute = staticmethod(permutation.plan_permute)
     plan_activate = staticmethod(activation.plan_activate)

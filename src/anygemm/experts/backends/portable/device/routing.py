@@ -120,9 +120,15 @@ def _token_row(routing: RoutingParams, recv: RecvTokens, slot: tl.tensor) -> tl.
 
 @triton.jit
 def _local_experts(routing: RoutingParams, recv: RecvTokens, slot: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """Each slot's expert, or -1 if it is dead or past `end`. Ids are range-checked before the cast to 32 bits."""
-    token, k = _token_row(routing, recv, slot).to(tl.int64), (slot % routing.top_k).to(tl.int64)
-    ids = tl.load(routing.topk_ids + token * routing.token_stride + k * routing.slot_stride, slot < end, other=-1)
+    """Each slot's expert, or -1 if it is dead or past `end`."""
+    return local_expert(routing, _token_row(routing, recv, slot).to(tl.int64), slot % routing.top_k, slot < end)
+
+
+@triton.jit
+def local_expert(routing: RoutingParams, token: tl.tensor, choice: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The expert of a token's choice, or -1. Ids are range-checked before the cast to 32 bits."""
+    token, choice = token.to(tl.int64), choice.to(tl.int64)
+    ids = tl.load(routing.topk_ids + token * routing.token_stride + choice * routing.slot_stride, mask, other=-1)
     if routing.expert_map is not None:
         is_mapped = (ids >= 0) & (ids < routing.id_limit)
         ids = tl.load(routing.expert_map + ids.to(tl.int64) * routing.map_stride, is_mapped, other=-1)
