@@ -46,8 +46,8 @@ def test_dead_repeated_and_garbage_ids(kernel_device):
 
 
 def test_an_expert_map_with_garbage(kernel_device):
-    expert_map = torch.tensor([-1, 2, 2**31 - 1, 0, *[-1] * 60], dtype=torch.int32, device=kernel_device)
-    ids = torch.tensor([[1, 3], [0, 64], [2, 1]], dtype=torch.int32, device=kernel_device)
+    expert_map = torch.tensor([-1, 2, 2**31 - 1, 0, *[-1] * 44], dtype=torch.int32, device=kernel_device)
+    ids = torch.tensor([[1, 3], [0, 48], [2, 1]], dtype=torch.int32, device=kernel_device)
     layer = few_tokens(kernel_device, tokens=3, hidden=16)._replace(topk_ids=ids, expert_map=expert_map)
     assert is_gemv(layer)
     run_guarded(layer)
