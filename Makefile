@@ -73,7 +73,7 @@ wheel-check: $(VENV)/.extra-test
 	); done
 
 # As modules: a tool that lies beside a borrowed torch is not installed again, and so has no script in $(BIN).
-lint: $(VENV)/.extra-test $(VENV)/.extra-lint
+lint: $(VENV)/.extra-lint
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
@@ -111,6 +111,9 @@ $(VENV)/.package: $(VENV)/.torch pyproject.toml
 $(VENV)/.extra-%: $(VENV)/.torch pyproject.toml
 	$(INSTALL) --editable '.[$*]'
 	@touch $@ $(VENV)/.package
+
+# The tests' libraries have types too, and only one pip at a time may write the environment.
+$(VENV)/.extra-lint: $(VENV)/.extra-test
 
 $(VENV)/triton-%/.installed: $(VENV)/.torch
 	$(INSTALL) --no-deps --upgrade --target $(@D) 'triton==$*.*'

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import textwrap
 import venv
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -69,7 +70,8 @@ def borrowed(tmp_path_factory):
 def source(tmp_path_factory):
     """A copy of the working tree, so that no build writes into the real one."""
     for tool in ("build", "hatchling", "pip"):
-        pytest.importorskip(tool)
+        if not any(distributions(name=tool)):  # Importing pip would break setuptools, which Inductor needs.
+            pytest.skip(f"needs {tool}")
     copy = tmp_path_factory.mktemp("source")
     for folder in ("src", "benchmarks"):  # The wheel must leave the second out.
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
