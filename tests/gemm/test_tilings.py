@@ -1,6 +1,7 @@
 """The choice of tiles is plain arithmetic, checked for GPUs that are not at hand. A GPU runs every choice."""
 
 import itertools
+from functools import partial
 
 import hypothesis
 import pytest
@@ -227,3 +228,14 @@ def test_every_tiling_without_fp8(block, tile):
     for splits in (1, 2):
         tiling = tile._replace(splits=splits)
         run_tiling(tiling, (150, 328, 656), block, backend="portable", arch=80)
+
+
+@pytest.mark.parametrize(
+    "planner", [partial(plan_linear, 1, 2112, 7168), partial(plan_grouped, "ends", 64, 1, 1536, 2048, alignment=16)]
+)
+def test_with_dependent_launch_no_two_ctas_of_a_gemm_fit_one_sm(planner):
+    plain, dependent = (planner(pdl=pdl).steps[-1] for pdl in (False, True))
+    device = TARGETS["sm90"]
+    assert 2 * plain.shared_memory < device.shared_memory
+    assert 2 * dependent.shared_memory > device.shared_memory + 1024 > dependent.shared_memory
+    assert compiler.variant(plain, device) == compiler.variant(dependent, device)

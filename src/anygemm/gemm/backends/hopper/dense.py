@@ -70,7 +70,7 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     clusters = m_tiles * n_tiles if split_k > 1 else min(m_tiles * n_tiles, plan.sms // cluster)
     summary = f"{config}, {smem.stages} stages, {'TMA' if by_tma else 'direct'} stores"
     options = {"grid": clusters * cluster, "cluster": cluster, "shared_memory": smem_bytes, "summary": summary}
-    plan.launch(launch.kernel_call("hopper_dense_gemm", arguments, epilogue, spec, **options))
+    plan.launch(launch.kernel_call(plan, "hopper_dense_gemm", arguments, epilogue, spec, **options))
 
 
 def _with_prefetch(args: OperandArgs, weights: GemmOperand, spec: KernelSpec, is_on: bool) -> OperandArgs:

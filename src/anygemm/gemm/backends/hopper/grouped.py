@@ -92,7 +92,7 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
         "shared_memory": smem_bytes,
         "summary": f"{config}, {smem.stages} stages, {'gathered rows, ' * spec.grouping.gathers}{stores}",
     }
-    plan.launch(launch.kernel_call("hopper_grouped_gemm", arguments, epilogue, spec, **options))
+    plan.launch(launch.kernel_call(plan, "hopper_grouped_gemm", arguments, epilogue, spec, **options))
 
 
 def _token_args(plan: Plan, problem: GroupedProblem, spec: KernelSpec) -> OperandArgs:

@@ -46,7 +46,7 @@ def plan_k_grouped(plan: Plan, problem: KGroupedProblem) -> None:
     }
     summary = f"{config}, {smem.stages} stages, {'TMA' if by_tma else 'direct'} stores"
     options = {"grid": grid, "cluster": multicast, "shared_memory": smem_bytes, "summary": summary}
-    plan.launch(launch.kernel_call("hopper_k_grouped_gemm", arguments, epilogue, spec, **options))
+    plan.launch(launch.kernel_call(plan, "hopper_k_grouped_gemm", arguments, epilogue, spec, **options))
 
 
 def _operand_args(symbol: str, operand: GemmOperand, box_rows: int, is_flat: bool) -> OperandArgs:

@@ -15,6 +15,7 @@ from anygemm.gemm.backends.hopper.spec.smem import MN_MAJOR_BOX, PACKED_ROWS
 from anygemm.gemm.backends.hopper.spec.warps import PRODUCER_WARPS
 from anygemm.gemm.problem import K_BLOCK, GemmOperand, HeadSplits, RowOrder, Unscaled, scale_depth
 from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer, TensorMap, cache_policy
+from anygemm.runtime.plan import Plan
 
 
 def tma_store_itemsize(out: View) -> int:
@@ -134,8 +135,13 @@ def output_args(
     return OutputArgs(tensor_map, *strided, *experts, alpha, accumulates, *spacing), epilogue
 
 
-def kernel_call(name: str, arguments: dict[str, Any], epilogue: str, spec: KernelSpec, **launch: Any) -> KernelCall:
+def kernel_call(
+    plan: Plan, name: str, arguments: dict[str, Any], epilogue: str, spec: KernelSpec, **launch: Any
+) -> KernelCall:
     """Triton is told only of the consumer warps, as only they hold tensors."""
+    if plan.settings.pdl and launch["grid"] <= plan.device.sms:
+        # CTAs that start early take the first SMs with room. Two on one SM would leave another idle to the end.
+        launch["shared_memory"] = max(launch["shared_memory"], plan.device.shared_memory // 2 + 1024)
     return KernelCall(
         f"anygemm.gemm.backends.hopper.device.kernels:{name}",
         arguments,
