@@ -23,6 +23,7 @@ class ExpertsBackend(Protocol):
 
     def plan_gemv(self, plan: Plan, layer: GemvLayer, routing: Routing, activation: Activation) -> None:
         """The whole layer, as matrix-vector products. Only for a layer that `prefers_gemv`."""
+        raise AssertionError("a back end that prefers GEMV must plan it")
 
     def plan_sort(self, plan: Plan, routing: Routing, permutation: Permutation) -> None:
         """Sort the slots by expert, stably, and fill in `permutation`. There is at least one slot and one expert."""

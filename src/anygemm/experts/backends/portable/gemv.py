@@ -17,7 +17,6 @@ from anygemm.gemm.problem import GATED_BLOCK
 from anygemm.runtime.kernels import KernelCall, Matrices
 from anygemm.runtime.plan import Plan
 
-_KERNELS = "anygemm.experts.backends.portable.device.gemv"
 # From timings of eight layers on an H200, with uniform routing.
 MAX_SLOTS = 128
 MAX_REREAD_BYTES = 64 << 20
@@ -77,9 +76,10 @@ def _call(
     results: int,
     summary: str,
 ) -> KernelCall:
+    name = f"anygemm.experts.backends.portable.device.gemv:{kernel}"
     constants = {**constants, "ROWS": tile.rows, "BLOCKS": tile.blocks, "ARCH": plan.device.capability}
     warps = tile.blocks * GATED_BLOCK // ALIGNMENT // plan.device.warp_size  # A thread for each vector of a row.
-    return KernelCall(f"{_KERNELS}:{kernel}", arguments, constants, results // tile.rows, warps, summary=summary)
+    return KernelCall(name, arguments, constants, results // tile.rows, warps, summary=summary)
 
 
 def _is_streamable(weight: Operand) -> bool:

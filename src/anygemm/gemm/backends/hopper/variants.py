@@ -68,7 +68,7 @@ def _layers() -> Iterator[Call]:
 
     for activation in (anygemm.SwiGLU(clamp=7), anygemm.SiTU()):
         yield layer(4096, (128, 128), activation=activation)
-    for tokens, block in itertools.product((1, 64, 4096), ((128, 128), (64, 64), (1, 128))):
+    for tokens, block in itertools.product((8, 64, 4096), ((128, 128), (64, 64), (1, 128))):
         yield layer(tokens, block)
     yield from interleaved_layers()
 
