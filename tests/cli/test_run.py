@@ -17,8 +17,10 @@ from anygemm.engines import nvcc
 from anygemm.engines.ownership import SHIM_FOLDER
 from anygemm.engines.transformers import HUB_KERNEL
 from anygemm.engines.transformers.nvcc import PLACEHOLDER_TOOLKIT
+from anygemm.engines.vllm import PLUG_IN
 
 OURS = f"kernels-community/deep-gemm={HUB_KERNEL}"
+OUR_PATH = f"{SHIM_FOLDER}:{PLUG_IN.folder}"
 SMALL_BATCHES = "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER"
 
 
@@ -58,7 +60,8 @@ def start(run, monkeypatch, tmp_path):
 
 def test_it_says_exactly_what_it_sets(start, tmp_path):
     expected = {
-        "PYTHONPATH": str(SHIM_FOLDER),
+        "ANYGEMM_VLLM_PLUGIN": "1",
+        "PYTHONPATH": OUR_PATH,
         "ANYGEMM_CACHE_DIR": str(tmp_path / "anygemm"),
         "ANYGEMM_REPLACE": "1",
         "LOCAL_KERNELS": OURS,
@@ -88,6 +91,9 @@ def test_the_commands_options_are_its_own(start, dashes):
         ("USE_HUB_KERNELS", "NO", "transformers"),
         ("TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR", "1", "transformers"),
         ("ANYGEMM_REPLACE", "0", "another DeepGEMM"),
+        ("ANYGEMM_VLLM_PLUGIN", "0", "vLLM keeps its own experts"),
+        ("VLLM_PLUGINS", "", "add anygemm to that list"),
+        ("VLLM_PLUGINS", "other,anygemm", None),
         ("ANYGEMM_CACHE_DIR", "/kernels", None),
         ("LOCAL_KERNELS", "kernels-community/deep-gemm=/mine", "not anygemm"),
     ],
@@ -101,8 +107,25 @@ def test_a_users_setting_is_kept_and_its_cost_named(start, name, value, cost):
 
 def test_lists_keep_their_entries_and_a_second_run_changes_nothing(start):
     first = start(PYTHONPATH="/a::/b", LOCAL_KERNELS="some/other=/c").set
-    assert (first["PYTHONPATH"], first["LOCAL_KERNELS"]) == (f"{SHIM_FOLDER}:/a::/b", f"some/other=/c:{OURS}")
+    assert (first["PYTHONPATH"], first["LOCAL_KERNELS"]) == (f"{OUR_PATH}:/a::/b", f"some/other=/c:{OURS}")
     assert start(**first).set == first
+
+
+@pytest.mark.parametrize(
+    ("options", "is_on"),
+    [
+        ({"release": None}, True),
+        ({"gpu": None, "ANYGEMM_REPLACE": "1"}, True),
+        ({"gpu": "sm89"}, False),
+        ({"gpu": "sm100", "ANYGEMM_REPLACE": "1"}, False),
+        ({"ANYGEMM_REPLACE": "0"}, False),
+        ({"ANYGEMM_VLLM_PLUGIN": "0"}, False),
+    ],
+)
+def test_the_plug_in_is_for_hopper_with_or_without_nvcc(start, options, is_on):
+    variables = start(**options).set
+    assert (variables.get("ANYGEMM_VLLM_PLUGIN") == "1") == is_on
+    assert variables["PYTHONPATH"] == (OUR_PATH if is_on else str(SHIM_FOLDER))
 
 
 def test_an_unwritable_cache_leaves_the_engine_its_own(start, tmp_path):

@@ -62,6 +62,8 @@ def test_the_wheel_is_pure_python_and_claims_only_its_own_names(wheel):
         "anygemm/engines/transformers/hub_kernel/metadata.json",
         "anygemm/engines/transformers/placeholder_toolkit/bin/nvcc",
         "anygemm/engines/transformers/placeholder_toolkit/version.json",
+        "anygemm/engines/vllm/entry_point/anygemm_run-0.dist-info/METADATA",
+        "anygemm/engines/vllm/entry_point/anygemm_run-0.dist-info/entry_points.txt",
         "anygemm/py.typed",
     }
     always = [requirement.partition(";")[0] for requirement in requirements if "extra ==" not in requirement]

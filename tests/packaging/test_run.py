@@ -31,6 +31,17 @@ def test_a_worker_in_another_environment_gets_ours_ahead_of_every_rival(installe
     assert done.stdout == f"{installed.site / 'anygemm' / 'compat' / '__init__.py'}\n", done.stderr
 
 
+def test_installed_and_not_turned_on_the_entry_point_imports_nothing(installed):
+    script = """
+        import sys
+        from importlib.metadata import entry_points
+        (entry,) = entry_points(group="vllm.general_plugins", name="anygemm")
+        entry.load()()
+        print(sorted({"anygemm", "torch", "vllm"} & sys.modules.keys()))
+    """
+    assert installed.prints(script) == "[]"
+
+
 def test_the_command_has_our_process_with_its_input_and_default_signals():
     command = sys.executable, "-m", "anygemm", "run", "--", "sh", "-c", 'read word; echo "$word" $$; kill -PIPE $$'
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:

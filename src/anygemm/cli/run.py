@@ -16,12 +16,13 @@ from anygemm.core.device import Device
 from anygemm.core.errors import AnygemmError
 from anygemm.engines import ownership, serving
 from anygemm.engines.nvcc import NvccCheck
-from anygemm.engines.record import Engine, HubKernel, Switch
+from anygemm.engines.record import Engine, HubKernel, PlugIn, Switch
 from anygemm.engines.registry import ENGINES
 from anygemm.runtime.disk_cache import cache_dir
 
 _REPLACE = Switch("ANYGEMM_REPLACE", True, "another DeepGEMM comes first")
 _NVCC_CHECKS = {engine.package: engine.environment.nvcc for engine in ENGINES if engine.environment.nvcc}
+_PLUG_INS = [engine.environment.plug_in for engine in ENGINES if engine.environment.plug_in]
 _NvccChoice = enum.Enum("_NvccChoice", {name: name for name in _NVCC_CHECKS}, type=str)  # type: ignore[misc]
 
 
@@ -35,9 +36,12 @@ def run(
     """Start an engine with anygemm as its DeepGEMM: anygemm run -- vllm serve MODEL."""
     variables = dict(os.environ)  # Taken first, as torch adds its own when it looks at the GPUs.
     gpus, skipped = _look_at_gpus(), _NVCC_CHECKS[skip_nvcc_check.value] if skip_nvcc_check else None
-    _put_the_shim_first(variables)
-    _share_the_cache(variables)
     replaces = _should_replace(variables, gpus, skipped)
+    # With no GPU in sight, a plug-in looks for itself.
+    is_suited = replaces and all(gpu.capability == 90 for gpu in gpus)
+    plug_ins = [plug_in for plug_in in _PLUG_INS if _switch_plug_in(variables, plug_in, is_suited)]
+    _put_the_shim_first(variables, [str(plug_in.folder) for plug_in in plug_ins])
+    _share_the_cache(variables)
     _switch(variables, _REPLACE, needed=replaces)
     if replaces:
         _steer_engines(variables, gpus, skipped)
@@ -71,12 +75,25 @@ def _newest(gpus: list[Device]) -> int:
     return max((gpu.capability for gpu in gpus), default=0)
 
 
-def _put_the_shim_first(variables: dict[str, str]) -> None:
+def _switch_plug_in(variables: dict[str, str], plug_in: PlugIn, needed: bool) -> bool:
+    """Return whether it is on."""
+    switch = plug_in.switch
+    _switch(variables, switch, needed)
+    is_on = switch.agrees_with(variables.get(switch.name, ""))
+    if is_on and plug_in.allow_list in variables:
+        is_allowed = plug_in.entry_point in variables[plug_in.allow_list].split(",")
+        cost = f"{switch.otherwise}; add {plug_in.entry_point} to that list"
+        _keep(variables, plug_in.allow_list, None if is_allowed else cost)
+    return is_on
+
+
+def _put_the_shim_first(variables: dict[str, str], after_it: list[str]) -> None:
     shim = str(ownership.SHIM_FOLDER)
     if os.pathsep in shim:
         raise AnygemmError(f"run: PYTHONPATH cannot hold {shim}; install anygemm in a path with no {os.pathsep!r}")
     path = variables["PYTHONPATH"].split(os.pathsep) if variables.get("PYTHONPATH") else []
-    _set(variables, "PYTHONPATH", os.pathsep.join([shim, *(folder for folder in path if folder != shim)]))
+    ours = [shim, *after_it]
+    _set(variables, "PYTHONPATH", os.pathsep.join([*ours, *(folder for folder in path if folder not in ours)]))
     if os.access(Path(ownership.NAME, "__init__.py"), os.F_OK):
         _warn(f"this folder holds a {ownership.NAME}, which its scripts and `python -m` find before anygemm's")
 

@@ -52,7 +52,7 @@ def hand_over() -> ModuleType:
                 raise ModuleNotFoundError(message, name=NAME)
         if _engines_with_a_bundled_copy() and not any(hasattr(finder, "watches_engines") for finder in sys.meta_path):
             sys.meta_path.insert(0, _EngineWatcher())
-    _adopt_own_package()
+    adopt_own_package()
     compat = importlib.import_module(_COMPAT)
     sys.modules.update(_aliases())
     return compat
@@ -73,7 +73,7 @@ def _imports_in_our_place(other: ModuleSpec) -> bool:
     return True
 
 
-def _adopt_own_package() -> None:
+def adopt_own_package() -> None:
     """`anygemm run` may start another environment's Python, which has the shim on its path but not the package."""
     installed = importlib.util.find_spec("anygemm")
     if installed is None or installed.origin is None:

@@ -35,6 +35,15 @@ class HubKernel(NamedTuple):
     folder: Path
 
 
+class PlugIn(NamedTuple):
+    """A plug-in that the engine finds by an entry point, and that does nothing until its switch is on."""
+
+    switch: Switch
+    entry_point: str
+    folder: Path  # On the path, it declares that entry point where anygemm is not installed.
+    allow_list: str  # The variable that, if set, lists the only entry points that the engine loads.
+
+
 class Environment(NamedTuple):
     """What `anygemm run` checks and sets."""
 
@@ -42,6 +51,7 @@ class Environment(NamedTuple):
     tuned_switches: tuple[Switch, ...] = ()  # Set where the calls that they redirect would reach our tuned kernels.
     nvcc: NvccCheck | None = None
     hub_kernel: HubKernel | None = None
+    plug_in: PlugIn | None = None
 
     def has_default_switches(self, variables: Mapping[str, str]) -> bool:
         return all(each.agrees_with(variables.get(each.name, each.value)) for each in self.default_switches)

@@ -1,11 +1,20 @@
 """vLLM 0.26 to 0.36, and its fork Aphrodite, which has its own name in each variable and makes no check for nvcc."""
 
+from pathlib import Path
+
 from anygemm.core.dtypes import FP8
 from anygemm.core.integers import align
 from anygemm.engines.nvcc import NvccCheck
-from anygemm.engines.record import BatchInvariance, Engine, Environment, Limits, Switch, WarmUp
+from anygemm.engines.record import BatchInvariance, Engine, Environment, Limits, PlugIn, Switch, WarmUp
 from anygemm.engines.vllm import nvcc
 from anygemm.models.layouts import EXPERT_ALIGNMENT, ExpertRows, Layouts, Logits, worst_case_rows
+
+PLUG_IN = PlugIn(
+    Switch("ANYGEMM_VLLM_PLUGIN", True, "vLLM keeps its own experts"),
+    entry_point="anygemm",  # vLLM keeps one plug-in of each name, so two declarations of it attach once.
+    folder=Path(__file__).with_name("entry_point"),
+    allow_list="VLLM_PLUGINS",
+)
 
 
 def _expert_rows(tokens: int, top_k: int, experts: int) -> ExpertRows:
@@ -21,7 +30,7 @@ _LAYOUTS = Layouts(
 )
 
 
-def _describe(name: str, nvcc_check: NvccCheck | None) -> Engine:
+def _describe(name: str, nvcc_check: NvccCheck | None, plug_in: PlugIn | None = None) -> Engine:
     prefix = name.upper()
     # Setting this one to its default is not harmless. That forces experts onto DeepGEMM's padded path, which is slower
     # in decode than the engine's own, and stops the engine for LoRA, batch invariance and scales per tensor or row.
@@ -31,7 +40,7 @@ def _describe(name: str, nvcc_check: NvccCheck | None) -> Engine:
         name=name,
         package=name.lower(),
         accepts=lambda gpu: gpu.capability // 10 in (9, 10, 12),
-        environment=Environment((gemms,), (under_32_rows,), nvcc_check),
+        environment=Environment((gemms,), (under_32_rows,), nvcc_check, plug_in=plug_in),
         layouts=_LAYOUTS,
         batch_invariance=BatchInvariance((f"{prefix}_BATCH_INVARIANT",)),
         warm_up=WarmUp(in_compile_mode=False, expert_kinds=("row_experts",)),
@@ -39,5 +48,5 @@ def _describe(name: str, nvcc_check: NvccCheck | None) -> Engine:
     )
 
 
-VLLM = _describe("vLLM", nvcc.CHECK)
+VLLM = _describe("vLLM", nvcc.CHECK, PLUG_IN)
 APHRODITE = _describe("Aphrodite", None)
