@@ -12,9 +12,10 @@ import torch
 
 from anygemm.core.device import TARGETS
 from anygemm.engines.ownership import SHIM_FOLDER
-from anygemm.engines.vllm import PLUG_IN, plugin
+from anygemm.engines.vllm import PLUG_IN, plugin, warmup
 from anygemm.engines.vllm.experts import ExpertsFacts, Sizes, refusal
 from anygemm.engines.vllm.summary import summarise
+from anygemm.models.planning import kernels_of
 
 SIZES = Sizes(max_tokens=8192, top_k=8, experts=128, hidden=2048, intermediate=768)
 TAKEN = ExpertsFacts(SIZES, TARGETS["sm90"])
@@ -114,3 +115,15 @@ def test_any_other_is_left_with_its_reason(field, value, words):
 def test_the_summary_names_the_exceptions_and_counts_the_rest():
     summary = summarise([("a", None), ("b", "one"), *((name, "two") for name in "cdef")])
     assert summary.startswith("anygemm takes 1 of 6 MoE layers. vLLM keeps b: one. vLLM keeps 4: two. Linear")
+
+
+def test_the_warm_up_finds_a_kernel_that_lies_between_its_samples(monkeypatch):
+    monkeypatch.setattr(warmup, "layer_call", lambda _, tokens: tokens)
+    monkeypatch.setattr(warmup, "kernels_of", lambda calls, _: {max(-1, min(calls[0] - 5001, 1)): None})
+    assert warmup.serving_kernels(SIZES, TAKEN.gpu).keys() == {-1, 0, 1}
+
+
+def test_the_warm_up_plans_the_kernels_of_every_token_count():
+    sizes = SIZES._replace(max_tokens=80)
+    every = kernels_of((warmup.layer_call(sizes, tokens) for tokens in range(1, 81)), TAKEN.gpu)
+    assert warmup.serving_kernels(sizes, TAKEN.gpu).keys() == every.keys()

@@ -1,19 +1,23 @@
 """Compile and load every kernel that a layer of experts needs, before the engine captures a graph or serves."""
 
 import functools
-from collections.abc import Iterator
+import itertools
 
 import torch
 
 from anygemm.core import settings
 from anygemm.core.device import Device
 from anygemm.core.errors import SlowPathError
+from anygemm.core.integers import rising
 from anygemm.engines.vllm.experts import BLOCK, ID_DTYPE, WEIGHT_DTYPE, Sizes
 from anygemm.experts.layer import moe
 from anygemm.experts.workspace import moe_workspace_size
+from anygemm.models.calls import Call
 from anygemm.models.planning import Kernels, kernels_of
-from anygemm.models.sample_calls import Call, bf16, empty, pair
+from anygemm.models.sample_calls import bf16, empty, pair
 from anygemm.runtime.explanation import explain
+
+_SAMPLES_AN_OCTAVE = 32  # Neighbours are 2% apart, so every count up to 46 is one.
 
 
 @functools.cache
@@ -33,11 +37,18 @@ def prepare_kernels(sizes: Sizes, gpu: Device, device: torch.device) -> int:
 
 
 def serving_kernels(sizes: Sizes, gpu: Device) -> Kernels:
-    return kernels_of((layer_call(sizes, tokens) for tokens in _token_counts(sizes.max_tokens)), gpu)
-
-
-def _token_counts(most: int) -> Iterator[int]:
-    yield from range(1, most + 1)
+    """Planning every token count would be slow. So sample them, and bisect wherever neighbours' kernels differ."""
+    most = sizes.max_tokens
+    counts = sorted({most, *(min(round(tokens), most) for tokens in rising(1, most, _SAMPLES_AN_OCTAVE))})
+    planned = {tokens: kernels_of([layer_call(sizes, tokens)], gpu) for tokens in counts}
+    gaps = list(itertools.pairwise(counts))
+    while gaps:
+        low, high = gaps.pop()
+        if high - low > 1 and planned[low].keys() != planned[high].keys():
+            middle = (low + high) // 2
+            planned[middle] = kernels_of([layer_call(sizes, middle)], gpu)
+            gaps += [(low, middle), (middle, high)]
+    return {variant: kernel for kernels in planned.values() for variant, kernel in kernels.items()}
 
 
 def layer_call(sizes: Sizes, tokens: int) -> Call:
