@@ -52,7 +52,7 @@ test-engines: $(VENV)/.extra-test $(VENV)/engines/.unpacked
 
 # It needs a Hopper GPU, and vLLM beside the borrowed torch.
 test-servers: $(VENV)/.extra-test
-	ANYGEMM_TEST_SERVERS=1 $(BIN)/python -m pytest -n 5 tests/servers $(PYTEST_ARGS)
+	ANYGEMM_TEST_SERVERS=1 $(BIN)/python -m pytest -n 6 --dist loadgroup tests/servers $(PYTEST_ARGS)
 
 $(VENV)/engines/.unpacked: | $(VENV)/.torch
 	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --dest $(@D) $(ENGINE_WHEELS)

@@ -1,4 +1,4 @@
-"""`anygemm run -- vllm serve`, in configurations that vLLM serves without DeepGEMM's experts."""
+"""`anygemm run -- vllm serve`, in configurations whose experts the plug-in takes, and in some that it leaves."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from checkpoints import VOCABULARY, write_checkpoint
+from checkpoints import LAYERS, VOCABULARY, write_checkpoint
 
 pytestmark = pytest.mark.gpu
 
@@ -22,12 +22,13 @@ START_SECONDS, NEW_TOKENS = 480, 12
 OPTIONS = """--max-model-len 1024 --max-num-seqs 32 --max-num-batched-tokens 1024 --no-enable-prefix-caching
     --kv-cache-memory-bytes 500000000 --gpu-memory-utilization 0.05 --cudagraph-capture-sizes 1 8 32"""
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-CONFIGURATIONS = {  # The weights' scales, options, and variables.
-    "default": ("block", "", {}),
-    "lora": ("block", "--enable-lora", {}),
-    "batch-invariant": ("block", "--attention-backend FLASH_ATTN", {"VLLM_BATCH_INVARIANT": "1"}),
-    "per-tensor": ("tensor", "", {}),
-    "per-channel": ("channel", "", {}),
+TAKEN, LEFT = f"anygemm takes {LAYERS} of {LAYERS} MoE layers.", f"vLLM keeps {LAYERS}: "
+CONFIGURATIONS = {  # The weights' scales, options, variables, and words of the plug-in's summary.
+    "default": ("block", "", {}, TAKEN),
+    "lora": ("block", "--enable-lora", {}, f"{LEFT}LoRA"),
+    "batch-invariant": ("block", "--attention-backend FLASH_ATTN", {"VLLM_BATCH_INVARIANT": "1"}, TAKEN),
+    "per-tensor": ("tensor", "", {}, f"{LEFT}the checkpoint's format"),
+    "per-channel": ("channel", "", {}, f"{LEFT}the checkpoint's format"),
 }
 
 
@@ -56,28 +57,52 @@ def serving(folder, options, variables):
         print((folder / "log").read_text())
 
 
-def complete(address, length):
-    """The log-probabilities of the tokens that follow a prompt of this length."""
+def post(address, length, **options):
     prompt = [(7 * place + length) % VOCABULARY for place in range(length)]
-    body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+    body = {"prompt": prompt, "temperature": 0, "ignore_eos": True, **options}
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{address}/v1/completions", json.dumps(body).encode(), headers)
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as reply:
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120)
+
+
+def complete(address, length):
+    """The log-probabilities of the tokens that follow a prompt of this length."""
+    with post(address, length, max_tokens=NEW_TOKENS, logprobs=0) as reply:
         return json.load(reply)["choices"][0]["logprobs"]["token_logprobs"]
+
+
+def abandon(address, length):
+    """Hang up on a long reply after its first line, which cancels the request."""
+    with post(address, length, max_tokens=1000 - length, stream=True) as reply:
+        assert reply.readline().startswith(b"data: ")
+
+
+def compiled(folder):
+    return {path.name for path in (folder / "kernels").glob("*")}
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_it_serves(tmp_path, name):
-    scaling, options, variables = CONFIGURATIONS[name]
+    scaling, options, variables, summary = CONFIGURATIONS[name]
     write_checkpoint(tmp_path / "model", scaling)
     lengths = range(5, 900, 37)
-    with serving(tmp_path, options, variables) as address, ThreadPoolExecutor(len(lengths)) as clients:
+    with serving(tmp_path, options, variables) as address, ThreadPoolExecutor(2 * len(lengths)) as clients:
+        at_start = compiled(tmp_path)
         alone = complete(address, lengths[0])
+        cancelled = clients.map(lambda length: abandon(address, length), range(1, 600, 61))
         together = list(clients.map(lambda length: complete(address, length), lengths))
-    for reply in (alone, *together):
+        list(cancelled)
+        afterwards = complete(address, lengths[0])
+    for reply in (alone, *together, afterwards):
         assert len(reply) == NEW_TOKENS
-        assert all(-math.log(VOCABULARY) + 1 < each < 0 for each in reply)  # Broken layers give NaN or even odds.
-    assert any((tmp_path / "kernels").glob("hopper_dense_gemm*")) == (scaling == "block")
-    assert "Using DEEPGEMM Fp8 MoE" not in (tmp_path / "log").read_text()
+        assert all(-math.log(VOCABULARY) + 1 < each < 0 for each in reply), (
+            reply
+        )  # Broken layers give NaN or even odds.
+    log = (tmp_path / "log").read_text()
+    (said,) = (line for line in log.splitlines() if "anygemm takes" in line)
+    assert summary in said
+    assert "Using DEEPGEMM Fp8 MoE" not in log
+    assert any(kernel.startswith("hopper_dense_gemm") for kernel in at_start) == (scaling == "block"), at_start
     if name == "batch-invariant":
-        assert together[0] == alone
+        assert together[0] == alone == afterwards
+    assert sorted(compiled(tmp_path) - at_start) == [], "these compiled while serving"
