@@ -1,0 +1,1 @@
+"""Race whole vLLM engines on one GPU, with and without anygemm."""

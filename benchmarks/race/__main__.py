@@ -1,0 +1,3 @@
+from benchmarks.race.command import app
+
+app(prog_name="python -m benchmarks.race")

@@ -1,0 +1,138 @@
+"""`python -m benchmarks.race`: start the engines side by side, and time them in turn once all are ready."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from benchmarks.race.models import CONFIGS
+from benchmarks.race.precompile import DSV32_WEIGHTS
+
+PREFIXES = {  # What comes before each engine's command.
+    "stock": [],
+    "deepgemm": ["env", "VLLM_USE_DEEP_GEMM=1"],
+    "shim": ["env", "ANYGEMM_VLLM_PLUGIN=0", sys.executable, "-m", "anygemm", "run", "--"],
+    "ours": [sys.executable, "-m", "anygemm", "run", "--"],
+}
+_VARIABLES = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_DEEP_GEMM_WARMUP": "skip",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "2",
+}
+_LOG_KEPT, _LOG_SHOWN = 40000, 4000  # Characters from the end.
+_ENTRANT_HELP = f"A model ({', '.join(CONFIGS)}) and an engine ({', '.join(PREFIXES)}), as in qwen:ours."
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command()
+def race(
+    out: Annotated[Path, typer.Argument(metavar="OUT.json", help="Gets each engine's times, profile and log.")],
+    entrants: Annotated[list[str], typer.Argument(metavar="MODEL:ENGINE", help=_ENTRANT_HELP)],
+    patience: Annotated[
+        float, typer.Option(min=0, help="Seconds after which an engine that is not ready is out.")
+    ] = 420,
+    caches: Annotated[Path | None, typer.Option(help="Keep DeepGEMM's and vLLM's compiled code here.")] = None,
+) -> None:
+    """Race whole vLLM engines on one GPU."""
+    for name in entrants:
+        model, _, engine = name.partition(":")
+        if model not in CONFIGS or engine not in PREFIXES:
+            raise typer.BadParameter(f"{name!r} is not an entrant. {_ENTRANT_HELP}")
+    reports: dict[str, dict[str, Any]] = {}
+    out.write_text("{}")  # A bad path must not cost a whole race.
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as processes:
+        folder = Path(scratch)
+        engines, helpers = _start(folder, caches or folder, list(dict.fromkeys(entrants)), processes)
+        _wait_until_ready(folder, engines, patience)
+        for helper in helpers:  # They would use the GPU during the timings.
+            _stop(helper)
+        (folder / "go").touch()
+        for name, process in engines.items():
+            process.wait()
+            result, log = folder / f"{name}.json", (folder / f"{name}.log").read_text(errors="replace")
+            reports[name] = {**(json.loads(result.read_text()) if result.exists() else {}), "log": log[-_LOG_KEPT:]}
+            out.write_text(json.dumps(reports))
+            print("\n".join(describe(name, reports[name], log)), flush=True)
+    for line in compare(reports):
+        print(line)
+    raise typer.Exit(0 if all(map(_jobs, reports.values())) else 1)
+
+
+def _start(
+    folder: Path, caches: Path, names: list[str], processes: contextlib.ExitStack
+) -> tuple[dict[str, subprocess.Popen[bytes]], list[subprocess.Popen[bytes]]]:
+    """The engines, and the processes that compile DeepGEMM's kernels for them."""
+
+    def launch(prefix: list[str], module: str, arguments: list[str], name: str) -> subprocess.Popen[bytes]:
+        variables = os.environ | _VARIABLES
+        variables["DG_JIT_CACHE_DIR"] = str(caches / "deepgemm-cache")
+        variables["VLLM_CACHE_ROOT"] = str(caches / "vllm-cache" / name.replace(":", "-"))
+        command = [*prefix, sys.executable, "-m", f"benchmarks.race.{module}", *arguments]
+        with (folder / f"{name}.log").open("a") as log:
+            process = subprocess.Popen(command, env=variables, stdout=log, stderr=log)
+        processes.callback(_stop, process)
+        return process
+
+    for model, config in CONFIGS.items():
+        (folder / model).mkdir()
+        (folder / model / "config.json").write_text(json.dumps(config))
+    weights = DSV32_WEIGHTS if {"dsv32:stock", "dsv32:deepgemm"} & set(names) else ()
+    helpers = [launch([], "precompile", [str(n), str(k)], "precompile") for n, k in weights]
+    engines = {name: launch(PREFIXES[name.partition(":")[2]], "entrant", [str(folder), name], name) for name in names}
+    return engines, helpers
+
+
+def _wait_until_ready(folder: Path, engines: dict[str, subprocess.Popen[bytes]], patience: float) -> None:
+    def late() -> list[str]:
+        return [name for name in engines if engines[name].poll() is None and not (folder / f"{name}.ready").exists()]
+
+    deadline = time.monotonic() + patience
+    while late() and time.monotonic() < deadline:
+        time.sleep(1)
+    for name in late():
+        print(f"{name} was not ready in {patience:.0f} s", flush=True)
+        _stop(engines[name])
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.wait()
+
+
+def _jobs(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {title: job for title, job in report.items() if isinstance(job, dict)}
+
+
+def describe(name: str, report: dict[str, Any], log: str) -> Iterator[str]:
+    if not _jobs(report):
+        yield f"{name} failed:\n{log[-_LOG_SHOWN:]}"
+        return
+    yield f"{name} started in {report['start_s']:.0f} s"
+    yield from (f"  {line}" for line in log.splitlines() if "anygemm takes" in line or "anygemm's plug-in" in line)
+    for title, job in _jobs(report).items():
+        yield f"  {title:<11}{job['tokens_s']:>9.0f} tokens/s{job['busy_us']:>9} us busy"
+
+
+def compare(reports: dict[str, dict[str, Any]]) -> Iterator[str]:
+    """Each engine beside the stock one of its model."""
+    for name, report in reports.items():
+        stock = reports.get(f"{name.partition(':')[0]}:stock", {})
+        if report is not stock and _jobs(report) and _jobs(stock):
+            ratios = [f"{title} {stock[title]['busy_us'] / job['busy_us']:.2f}" for title, job in _jobs(report).items()]
+            gaps = [abs(one - other) for one, other in zip(report["logprobs"], stock["logprobs"], strict=True)]
+            yield f"{name}: stock's busy time over its own: {', '.join(ratios)}"
+            yield f"{name}: log-probabilities differ from stock's by {sum(gaps) / len(gaps):.3f} on average"

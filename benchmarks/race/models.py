@@ -1,0 +1,60 @@
+"""The models of the race: real layers, fewer of them, and seeded weights."""
+
+import math
+import zlib
+from typing import Any
+
+import torch
+
+VOCABULARY = 8192
+
+_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "torch_dtype": "bfloat16",
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "norm_topk_prob": True,
+    "num_experts_per_tok": 8,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "quantization_config": _FP8,
+}
+CONFIGS: dict[str, dict[str, Any]] = {
+    "qwen": {  # 16 of Qwen3-30B-A3B-FP8's 48 layers.
+        **_COMMON,
+        "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_hidden_layers": 16,
+        "hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768, "num_experts": 128,
+        "head_dim": 128, "num_attention_heads": 32, "num_key_value_heads": 4, "max_position_embeddings": 40960,
+        "rope_theta": 1e6, "decoder_sparse_step": 1, "mlp_only_layers": [],
+    },
+    "dsv32": {  # 7 layers of one rank of DeepSeek-V3.2 at TP=8.
+        **_COMMON,
+        "architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32", "num_hidden_layers": 7,
+        "hidden_size": 7168, "intermediate_size": 2304, "moe_intermediate_size": 256, "n_routed_experts": 256,
+        "n_shared_experts": 1, "first_k_dense_replace": 1, "moe_layer_freq": 1, "n_group": 8, "topk_group": 4,
+        "scoring_func": "sigmoid", "topk_method": "noaux_tc", "routed_scaling_factor": 2.5, "num_attention_heads": 16,
+        "num_key_value_heads": 16, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64, "v_head_dim": 128, "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048,
+        "max_position_embeddings": 163840, "rope_theta": 10000, "num_nextn_predict_layers": 0,
+        "quantization_config": {**_FP8, "scale_fmt": "ue8m0"},
+    },
+}  # fmt: skip
+
+
+def seed_weights(model: torch.nn.Module) -> None:
+    """vLLM's own dummy weights send every token to the same experts."""
+    for name, parameter in model.named_parameters():
+        tensor = parameter.data
+        draw = torch.Generator(tensor.device).manual_seed(zlib.crc32(name.encode()))
+        if tensor.dtype == torch.float8_e4m3fn:
+            for part in tensor.view(-1).split(1 << 26):
+                part.copy_(torch.randn(part.shape, generator=draw, device=part.device).mul_(64).clamp_(-448, 448))
+        elif "scale_inv" in name:
+            tensor.fill_(2.0 ** -round(6 + math.log2(tensor.shape[-1] * 128) / 2))
+        elif "norm" in name or name.endswith("_scale"):
+            tensor.fill_(float(not name.endswith("bias")))
+        elif tensor.is_floating_point():
+            deviation = 0.001 if tensor.ndim < 2 else 1 if "embed" in name else tensor.shape[-1] ** -0.5
+            tensor.normal_(0, deviation, generator=draw)
