@@ -29,7 +29,7 @@ demo: $(VENV)/.package
 	$(BIN)/python -m anygemm demo
 
 test: $(VENV)/.extra-test
-	$(BIN)/python -m pytest -n auto $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n auto --dist worksteal $(PYTEST_ARGS)
 
 stress: $(VENV)/.extra-test
 	$(BIN)/python -m pytest -n auto --dist loadgroup tests/stress --stress $(PYTEST_ARGS)
@@ -82,7 +82,7 @@ lint: $(VENV)/.extra-lint
 compile-check: $(TRITON_RELEASES:%=compile-check-%)
 
 compile-check-%: $(VENV)/.extra-test $(VENV)/triton-%/.installed
-	PYTHONPATH=$(VENV)/triton-$* $(BIN)/python tools/compile_check.py $(PORTABLE_TARGETS_$*)
+	PYTHONPATH=$(VENV)/triton-$* $(BIN)/python tools/compile_check.py $(COMPILE_CHECK_ARGS_$*)
 
 # Between the commit OLD and the commit NEW, or else the working tree. ONLY narrows it, as in ONLY="sm90 hopper_dense".
 OLD ?= HEAD

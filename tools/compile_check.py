@@ -1,8 +1,9 @@
-"""Compile each kernel's variants with no GPU: `python tools/compile_check.py [PORTABLE TARGET ...]`.
+"""Compile each kernel's variants with no GPU: `python tools/compile_check.py [--half 0|1] [PORTABLE TARGET ...]`.
 
 Fails if one does not compile or fit its GPU's shared memory, or if a Hopper kernel spills a register.
 """
 
+import argparse
 import os
 import re
 import subprocess
@@ -42,8 +43,18 @@ def report(call, device):
     return found and f"{device.name}: {call.name} ({call.summary}; {call.constants}): {found}"
 
 
-def main(targets):
-    calls = kernels(targets)
+def half_of_hopper(calls, half):
+    """Every second variant of each Hopper kernel and epilogue, so that both halves have all of those."""
+    hopper = sorted((each for each in calls if each[0].name.startswith("hopper")), key=lambda each: _family(each[0]))
+    return [each for each in calls if not each[0].name.startswith("hopper")] + hopper[half::2]
+
+
+def _family(call):
+    return call.name, call.constants.get("EPILOGUE", "")
+
+
+def main(targets, half):
+    calls = kernels(targets) if half is None else half_of_hopper(kernels(targets), half)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["ANYGEMM_CACHE_DIR"] = cache
         faults = [job.result() for job in run_in_processes(report, calls, default_workers())]
@@ -54,4 +65,7 @@ def main(targets):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or PORTABLE_TARGETS))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="*", default=PORTABLE_TARGETS)
+    parser.add_argument("--half", type=int, choices=(0, 1), help="Compile only this half of the Hopper variants.")
+    sys.exit(main(**vars(parser.parse_args())))
