@@ -38,7 +38,7 @@ def moe(
 
     A slot is one of a token's top-k choices. One whose id leads to no local expert is skipped, whatever its weight,
     so a token with no such expert gives zeros. A repeated id counts twice. Each slot's result is rounded to BF16,
-    and a token's are weighted and added in FP32, in slot order. For a few tokens both may happen in one FP32 sum.
+    and a token's are weighted and added in FP32, in slot order. With a few tokens, one FP32 sum may cover all slots.
 
     Any H and I work, but one that is not a multiple of 16 costs a copy of the weights in each call, with a warning.
     In deterministic mode a token's bits depend neither on its batch nor on the size of the workspace.
