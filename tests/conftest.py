@@ -1,7 +1,10 @@
 """One suite for every back end: the `device` fixture runs a test on each that this machine can run."""
 
+import gc
 import os
 import shutil
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy reads it on import. Its idle threads spin on the other workers' cores.
 
 import hypothesis
 import pytest
@@ -11,11 +14,16 @@ HAS_COMPILER = any(map(shutil.which, ("gcc", "clang")))
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    gc.set_threshold(100_000)  # Fewer walks over torch's objects. On a GPU, garbage would hold on to its memory.
 torch.set_num_threads(1)  # The workers of pytest-xdist already fill the cores.
 
 import anygemm  # noqa: E402
-from anygemm.runtime.backends import describe_device  # noqa: E402
-from interpreter import hasten_interpreter  # noqa: E402
+from anygemm.runtime.backends import describe_device, is_interpreting  # noqa: E402
+
+if is_interpreting():
+    import interpreter
+
+    interpreter.hasten()
 
 hypothesis.settings.register_profile(
     "anygemm",
@@ -46,11 +54,6 @@ def _no_graphs_without_a_memory_pool(monkeypatch):
     """Memory checking turns torch's pool off, and a capture cannot allocate without it."""
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
         monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: pytest.skip("a capture needs torch's memory pool"))
-
-
-@pytest.fixture(autouse=True)
-def _quick_interpreter(monkeypatch):
-    hasten_interpreter(monkeypatch)
 
 
 def pytest_collection_modifyitems(items):

@@ -21,11 +21,10 @@ import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
-import pytest
 import torch
 import torch.distributed as dist
 
-from interpreter import hasten_interpreter
+from anygemm.runtime.backends import is_interpreting
 
 TIMEOUT = 90  # Seconds for one function, in which a rank may have to compile its kernels.
 # Imported once, in the process that all ranks are forked from.
@@ -121,7 +120,10 @@ def _serve(pipe, rank, count, backend, folder, environment):
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    hasten_interpreter(pytest.MonkeyPatch())
+    if is_interpreting():
+        import interpreter
+
+        interpreter.hasten()
     if torch.cuda.is_available():
         torch.cuda.set_device(0)
     timeout = timedelta(seconds=TIMEOUT)
