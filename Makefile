@@ -21,12 +21,15 @@ FIND_TORCH := import pathlib, torch; \
 	print(pathlib.Path(torch.__file__).parents[1] if usable else "", end="")
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo test lint compile-check compare-kernels clean
+.PHONY: setup demo test lint compile-check compare-kernels clean
 .PHONY: stress memcheck synccheck test-without-compiler wheel-check test-engines test-servers
 .SECONDARY:
 
 demo: $(VENV)/.package
 	$(BIN)/python -m anygemm demo
+
+# After it, `test` and `compile-check` install nothing, and so can run side by side.
+setup: $(VENV)/.extra-test $(TRITON_RELEASES:%=$(VENV)/triton-%/.installed)
 
 test: $(VENV)/.extra-test
 	$(BIN)/python -m pytest -n auto --dist worksteal $(PYTEST_ARGS)
@@ -82,7 +85,7 @@ lint: $(VENV)/.extra-lint
 compile-check: $(TRITON_RELEASES:%=compile-check-%)
 
 compile-check-%: $(VENV)/.extra-test $(VENV)/triton-%/.installed
-	PYTHONPATH=$(VENV)/triton-$* $(BIN)/python tools/compile_check.py $(COMPILE_CHECK_ARGS_$*)
+	PYTHONPATH=src:$(VENV)/triton-$* $(BIN)/python tools/compile_check.py $(COMPILE_CHECK_ARGS_$*)
 
 # Between the commit OLD and the commit NEW, or else the working tree. ONLY narrows it, as in ONLY="sm90 hopper_dense".
 OLD ?= HEAD
