@@ -60,7 +60,7 @@ def test_a_fingerprint_keeps_the_settings_of_its_time(monkeypatch):
     taken = settings.fingerprint()
     monkeypatch.setenv("ANYGEMM_ARCH", "89")
     anygemm.configure(pdl=True)
-    assert (settings.current().arch, settings.resolve(taken).arch, settings.resolve(taken).pdl) == (89, 86, False)
+    assert (settings.current().arch, settings.resolve(taken).arch, settings.resolve(taken).pdl) == (89, 86, None)
 
 
 @pytest.mark.parametrize(("word", "is_on"), [("1", True), ("Yes", True), ("on", True), ("0", False), ("OFF", False)])

@@ -74,7 +74,7 @@ def test_the_activation_pads_its_rows_for_fp4_where_they_have_room(intermediate,
 
 def test_a_new_back_end_can_replace_one_step(new_name, monkeypatch):
     class OwnSort(Portable):
-        def plan_sort(self, plan, routing, permutation):
+        def plan_sort(self, plan, routing, permutation, is_independent=False):
             plan.compute("its own sort", torch.Tensor.zero_, permutation.ends)
 
     monkeypatch.setitem(experts_backends.BACKENDS, new_name, OwnSort())

@@ -93,7 +93,8 @@ def test_layers_in_a_chain_with_dependent_launch(kernel_device):
             x = anygemm.moe(y, *layer[1:], workspace=workspace).sign()
         return x
 
-    expected = chain()
+    with anygemm.override(pdl=False):
+        expected = chain()
     graph = torch.cuda.CUDAGraph()
     with anygemm.override(pdl=True):
         chain()

@@ -237,6 +237,49 @@ def test_a_graph_follows_new_routing(kernel_device, tokens, pdl):
         assert_layer(out, layer)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("pdl", [None, True])
+@pytest.mark.parametrize(("tokens", "chunk"), [(12, 12), (40, 40), (40, 14), (300, 300), (1200, 1200)])
+def test_overlapping_kernels_give_the_bits_of_serial_ones(kernel_device, tokens, chunk, pdl):
+    """Each layer has other routing in the same workspace, and every third has no live slot."""
+    layer = random_layer(kernel_device, tokens, top_k=4, experts=64, hidden=1024, intermediate=384)
+    workspace = torch.empty(workspace_size(layer, chunk), dtype=torch.uint8, device=kernel_device)
+    routings = [layer.topk_ids * (step + 1) % (64 - step) - 64 * (step % 3 == 2) for step in range(12)]
+
+    def chain():
+        x, results = layer.x, []
+        for ids in routings:
+            results.append(anygemm.moe(x, layer.w13, layer.w2, ids, layer.topk_weights, workspace=workspace))
+            x = results[-1] if len(results) % 3 == 1 else layer.x
+        return torch.stack(results)
+
+    with anygemm.override(pdl=False):
+        expected, graph = chain(), torch.cuda.CUDAGraph()
+    with anygemm.override(pdl=pdl):
+        assert same_bits(chain(), expected)
+        with torch.cuda.graph(graph):
+            actual = chain()
+    for _ in range(100):
+        graph.replay()
+        assert same_bits(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("pdl", "target", "first", "others"),
+    [
+        (None, "sm90", False, True),
+        (True, "sm90", True, True),
+        (False, "sm90", False, False),
+        (True, "sm89", False, False),
+    ],
+)
+def test_which_kernels_start_early(pdl, target, first, others):
+    layer = random_layer("cpu", tokens=40)
+    starts = [step.starts_early for step in plan(anygemm.moe, *layer, target=target, changes={"pdl": pdl}).steps]
+    assert len(starts) >= 5
+    assert starts == [first] + [others] * (len(starts) - 1)
+
+
 @pytest.mark.parametrize("target", ["sm90", "sm80"])
 @pytest.mark.parametrize("block", [128, 8])
 def test_chunks_do_not_repeat_the_copies_of_odd_operands(target, block):

@@ -51,7 +51,8 @@ def test_a_dependent_chain_reads_what_the_kernel_before_it_wrote(device, m):
         return y
 
     x, weight = torch.randn(m, 1024, device=device).bfloat16(), torch.randn(1024, 1024, device=device) / 32
-    expected, graph = chain(), torch.cuda.CUDAGraph()
+    with anygemm.override(pdl=False):
+        expected, graph = chain(), torch.cuda.CUDAGraph()
     with anygemm.override(pdl=True):
         assert same_bits(chain(), expected)
         with torch.cuda.graph(graph):

@@ -46,7 +46,7 @@ def set_pdl(enabled: bool) -> None:
 
 
 def get_pdl() -> bool:
-    return _settings().pdl
+    return bool(_settings().pdl)
 
 
 def use_deterministic_algorithms(enabled: bool) -> None:

@@ -25,8 +25,11 @@ class ExpertsBackend(Protocol):
         """The whole layer, as matrix-vector products. Only for a layer that `prefers_gemv`."""
         raise AssertionError("a back end that prefers GEMV must plan it")
 
-    def plan_sort(self, plan: Plan, routing: Routing, permutation: Permutation) -> None:
-        """Sort the slots by expert, stably, and fill in `permutation`. There is at least one slot and one expert."""
+    def plan_sort(self, plan: Plan, routing: Routing, permutation: Permutation, is_independent: bool = False) -> None:
+        """Sort the slots by expert, stably, and fill in `permutation`. There is at least one slot and one expert.
+
+        `is_independent` says that the previous step is this call's, and touches none of the sort's tensors.
+        """
 
     def plan_permute(
         self,
@@ -51,10 +54,12 @@ class ExpertsBackend(Protocol):
         groups: Groups | None,
         activation: Activation,
         scheme: Scheme,
+        awaits_only_rows: bool = False,
     ) -> None:
         """Activate the live rows of non-empty batches of matrices. Columns of `data` past the result's get zeros.
 
-        With no `scales`, the result is only rounded to the float type of `data`.
+        With no `scales`, the result is only rounded to the float type of `data`. `awaits_only_rows` says that the
+        layout was complete before the previous kernel started.
         """
 
     def plan_weighted_sum(

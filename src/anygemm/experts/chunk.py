@@ -9,7 +9,7 @@ from anygemm.experts.workspace import ChunkBuffers
 from anygemm.formats.functions import quantize_into
 from anygemm.formats.operands import Operand
 from anygemm.gemm.grouped import plan_grouped
-from anygemm.gemm.problem import GatedEpilogue, GemmOperand, Groups, RowOrder, Unscaled
+from anygemm.gemm.problem import GatedEpilogue, GemmOperand, Groups, RowOrder
 from anygemm.runtime.plan import Plan
 
 
@@ -27,9 +27,8 @@ def plan_chunk(
     A `View` is the chunk's own tokens, which are yet to be quantised. A `GemmOperand` holds the tokens of all chunks.
     """
     (gemm, w13, w2), permutation, activated = experts, buffers.permutation, buffers.activated
-    backend.plan_sort(plan, routing, permutation)
     groups = Groups("ends", permutation.ends, permutation.alignment, routing.expected_rows, routing.has_remote_tokens)
-    x, row_tokens = _plan_gemm_input(plan, backend, x, routing, buffers, gemm.gathers(w13, groups))
+    x, row_tokens = _plan_sorted_input(plan, backend, x, routing, buffers, gemm.gathers(w13, groups))
 
     names, order = ("x", "w13"), RowOrder(*options.w13_order)
     scales = activated.scales if isinstance(activated, Operand) else None
@@ -41,39 +40,42 @@ def plan_chunk(
         activated = _widened(activated, w2.shape[2])
         gate_up, data = (plan.flatten("gate_up", view, 2) for view in (buffers.gate_up, activated.data))
         scales = scales and plan.flatten("gate_up", scales, 2)
-        backend.plan_activate(plan, gate_up, data, scales, groups, options.activation, ROW_SCHEME)
+        backend.plan_activate(
+            plan, gate_up, data, scales, groups, options.activation, ROW_SCHEME, awaits_only_rows=True
+        )
 
     names, order = ("the activation", "w2"), RowOrder(*options.w2_order)
-    plan_grouped(plan, names, activated, w2, buffers.y, groups, order=order, backend=gemm)
+    plan_grouped(plan, names, activated, w2, buffers.y, groups, order=order, backend=gemm, awaits_only_a=True)
 
 
-def _plan_gemm_input(
+def _plan_sorted_input(
     plan: Plan, backend: ExpertsBackend, x: View | GemmOperand, routing: Routing, buffers: ChunkBuffers, gathers: bool
 ) -> tuple[GemmOperand, View | None]:
-    """The first GEMM's A operand: permuted rows and None, or unsorted tokens and the index by which it gathers them.
+    """Sort the slots, and give the first GEMM's A: permuted rows and None, or unsorted tokens and their index.
 
     Quantised tokens that miss the permuted buffer's scale blocks or alignment are gathered, even if that is slower.
     """
     permutation, permuted = buffers.permutation, buffers.permuted_x
     chunk = permutation.first_token, routing.topk_ids.shape[0]
-    if isinstance(permuted, Unscaled):
-        if not gathers:
-            assert isinstance(x, Unscaled)
-            backend.plan_permute(plan, x.data.rows(*chunk), permutation, permuted.data, recv=routing.recv)
-            return permuted, None
-    elif not gathers and permuted.shape[1] % ALIGNMENT == 0:
-        if isinstance(x, View):
-            backend.plan_permute(plan, x, permutation, permuted)
-            return permuted, None
-        if isinstance(x, Operand) and x.block == permuted.block:
-            tokens = Operand.of(x.data.rows(*chunk), x.scales.rows(*chunk), x.block)
-            backend.plan_permute(plan, tokens, permutation, permuted, recv=routing.recv)
-            return permuted, None
-    if isinstance(x, View):
+    if isinstance(permuted, Operand):
+        gathers |= permuted.shape[1] % ALIGNMENT != 0 or (isinstance(x, Operand) and x.block != permuted.block)
+    if gathers and isinstance(x, View):
         assert isinstance(buffers.quantized_x, Operand)
-        quantize_into(plan, x, buffers.quantized_x, ROW_SCHEME)
-        x = buffers.quantized_x
-    return x, permutation.row_tokens
+        quantize_into(plan, x, buffers.quantized_x, ROW_SCHEME)  # First, so that the longer sort can run beside it.
+        backend.plan_sort(plan, routing, permutation, is_independent=True)
+        return buffers.quantized_x, permutation.row_tokens
+    backend.plan_sort(plan, routing, permutation)
+    if isinstance(x, View):
+        backend.plan_permute(plan, x, permutation, permuted if isinstance(permuted, Operand) else permuted.data)
+    elif gathers:
+        return x, permutation.row_tokens
+    elif isinstance(x, Operand):
+        assert isinstance(permuted, Operand)
+        tokens = Operand.of(x.data.rows(*chunk), x.scales.rows(*chunk), x.block)
+        backend.plan_permute(plan, tokens, permutation, permuted, recv=routing.recv)
+    else:
+        backend.plan_permute(plan, x.data.rows(*chunk), permutation, permuted.data, recv=routing.recv)
+    return permuted, None
 
 
 def _widened(activated: GemmOperand, padded_k: int) -> GemmOperand:

@@ -152,6 +152,7 @@ def plan_grouped(
     addend: View | None = None,
     order: RowOrder = CHECKPOINT_ORDER,
     backend: GemmBackend | None = None,
+    awaits_only_a: bool = False,
 ) -> None:
     """Add a `GroupedProblem`, whose shapes have been checked, to a plan. A layer chooses one `backend` for all."""
     if out.numel == 0 or b.data.shape[0] == 0:
@@ -163,13 +164,14 @@ def plan_grouped(
     check_lengths(plan.operation, names[1], b.shape)
     check_order(plan.operation, names[1], b, order)
     backend = backend or choose_backend(plan, Product("grouped", names[0], a.format, b.format))
-    shape, needs = (out.shape[-2], *b.shape[1:]), backend.needs(a.format, b.format)
+    shape, needs, steps = (out.shape[-2], *b.shape[1:]), backend.needs(a.format, b.format), len(plan.steps)
     a, b = merge_leading_axes(plan, names[0], a, a.data.ndim - 1), merge_leading_axes(plan, names[1], b, 2)
     a = loadable(plan, names[0], a, needs, "either" if groups.kind == "counts" else "k_last")
     b = loadable(plan, names[1], b, needs, "k_last" if order.data_run else "either")
     if order.data_run and needs.abutting_experts:
         b = abutting(plan, names[1], b)
-    backend.plan_grouped(plan, GroupedProblem(shape, a, b, out, groups, sources, gating, addend, order))
+    awaits_only_a &= len(plan.steps) == steps  # Else the previous kernel is a copy.
+    backend.plan_grouped(plan, GroupedProblem(shape, a, b, out, groups, sources, gating, addend, order, awaits_only_a))
 
 
 def check_order(operation: str, name: str, weight: GemmOperand, order: RowOrder) -> None:

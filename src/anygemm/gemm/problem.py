@@ -18,7 +18,7 @@ KGroupKind = Literal["sizes", "ends"]
 
 
 class Unscaled(NamedTuple):
-    """BF16 matrices. A GPU back end gets them with aligned rows, or else with aligned columns."""
+    """BF16 matrices, or tokens yet to be quantised. A GPU back end gets them with aligned rows or aligned columns."""
 
     data: View
 
@@ -36,7 +36,7 @@ class Unscaled(NamedTuple):
         return self.data.shape
 
 
-GemmOperand = Operand | Unscaled  # A product's two operands are both quantised or both BF16.
+GemmOperand = Operand | Unscaled  # Both quantised or both BF16, unless a back end `quantises_tokens` itself.
 
 
 class HeadSplits(NamedTuple):
@@ -134,6 +134,7 @@ class GroupedProblem(NamedTuple):
     gating: GatedEpilogue | None = None
     addend: View | None = None  # Like `out`, and may be it. Only with "counts".
     order: RowOrder = CHECKPOINT_ORDER  # Of the rows of `b`. Interleaved matrices are K-major.
+    awaits_only_a: bool = False  # All else that it reads was complete before the previous kernel started.
 
     @property
     def scale_depth(self) -> int:

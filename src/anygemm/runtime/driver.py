@@ -74,6 +74,12 @@ def load_function(index: int, image: bytes, name: str, max_shared_memory: int) -
     return function
 
 
+@functools.cache
+def captures_dependent_launch() -> bool:
+    """CUDA graphs have programmatic dependencies from 12.3."""
+    return bool(check(cuda.cuDriverGetVersion(), "asking the driver for its version") >= 12030)
+
+
 def _describe_driver() -> str:
     major, minor = divmod(cuda.cuDriverGetVersion()[1] // 10, 100)
     return f" (the driver is CUDA {major}.{minor}, and cannot load the code of a ptxas from a later major release)"

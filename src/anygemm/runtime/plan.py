@@ -95,6 +95,12 @@ class Plan:
         """The SMs that this call may use."""
         return min(self.settings.num_sms or self.device.sms, self.device.sms)
 
+    @property
+    def starts_early(self) -> bool:
+        """Whether the next kernel may start while the one before it runs. That needs SM90's `griddepcontrol`."""
+        follows_own_kernel = bool(self.steps) and isinstance(self.steps[-1], KernelCall)
+        return self.device.capability >= 90 and (follows_own_kernel if self.settings.pdl is None else self.settings.pdl)
+
     def grid(self, tiles: int) -> int:
         """CTAs for a kernel that loops over its tiles: one a tile, unless the SM budget is lowered."""
         return min(tiles, self.sms if self.sms < self.device.sms else 1 << 20)
@@ -106,7 +112,7 @@ class Plan:
         return view
 
     def launch(self, call: KernelCall) -> None:
-        self.steps.append(call)
+        self.steps.append(call._replace(starts_early=True) if self.starts_early else call)
 
     def compute(self, summary: str, function: Callable[..., object], *arguments: Any) -> None:
         self.steps.append(TorchCall(function, arguments, summary))

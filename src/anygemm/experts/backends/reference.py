@@ -24,7 +24,7 @@ class Reference(ExpertsBackend):
     def symmetric_memory_refusal(self) -> Refusal:
         return Refusal("a group with symmetric memory needs kernels", 'transport="all_to_all" serves any back end')
 
-    def plan_sort(self, plan: Plan, routing: Routing, permutation: Permutation) -> None:
+    def plan_sort(self, plan: Plan, routing: Routing, permutation: Permutation, is_independent: bool = False) -> None:
         ends, slot_rows, alignment = permutation.ends, permutation.slot_rows, permutation.alignment
         views = routing.topk_ids, routing.expert_map, ends, slot_rows, permutation.row_tokens
         plan.compute("sort the slots in PyTorch", _sort, *views, alignment, permutation.first_token)
@@ -63,6 +63,7 @@ class Reference(ExpertsBackend):
         groups: Groups | None,
         activation: Activation,
         scheme: Scheme,
+        awaits_only_rows: bool = False,
     ) -> None:
         summary = "activate and quantise in PyTorch" if scales else "activate in PyTorch"
         plan.compute(summary, _activate, gate_up, data, scales, groups and groups.layout, groups, activation, scheme)

@@ -26,6 +26,7 @@ def plan_activate(
     groups: Groups | None,
     activation: Activation,
     scheme: Scheme,
+    awaits_only_rows: bool = False,
 ) -> None:
     (batches, rows, _), columns = data.shape, gate_up.shape[2] // 2
     narrowest, widest = WIDTHS
@@ -49,6 +50,7 @@ def plan_activate(
         "beta": beta,
         "clamp": clamp,
         "floor": scheme.floor,
+        "awaits_only_rows": int(awaits_only_rows),
     }
     constants = {
         "KIND": groups and groups.kind,

@@ -11,8 +11,8 @@ from anygemm.runtime.plan import Plan
 ONE_LAUNCH_SLOTS = 2048  # Up to here, each CTA counts all slots itself faster than a separate kernel would.
 MAX_RUNS = 128  # Every CTA reads the histograms of all runs, so their number is bounded.
 RANK_TILE = 128  # Slots that a CTA ranks against each other at a time, one a thread.
-ALL_SLOTS_TILE = 1024  # Slots that a CTA counts at a time, when it counts all of them.
-RUN_TILE = 256  # Slots that a CTA counts at a time, when it counts one run.
+COUNT_TILE = 256  # Slots that a CTA counts at a time.
+LONG_COUNT_TILE = 1024  # Likewise, where it counts all slots and they are many.
 HISTOGRAM_TILE = 16384  # Histogram entries that a CTA sums at a time.
 
 
@@ -21,7 +21,7 @@ def histograms_shape(slots: int, experts: int) -> tuple[int, int] | None:
     return (MAX_RUNS, _bins(experts)) if slots > ONE_LAUNCH_SLOTS else None
 
 
-def plan_sort(plan: Plan, routing: Routing, permutation: Permutation) -> None:
+def plan_sort(plan: Plan, routing: Routing, permutation: Permutation, is_independent: bool = False) -> None:
     slots, bins = permutation.slot_rows.numel, _bins(routing.local_experts)
     run_length = align(ceil_div(slots, MAX_RUNS), RANK_TILE)
     runs = ceil_div(slots, run_length)
@@ -35,7 +35,8 @@ def plan_sort(plan: Plan, routing: Routing, permutation: Permutation) -> None:
         "run_length": RANK_TILE if routing.recv else run_length,
         "runs": runs,
     }
-    constants = {"BINS": bins, "COUNT_TILE": RUN_TILE if histograms else ALL_SLOTS_TILE, "ARCH": plan.device.capability}
+    count_tile = COUNT_TILE if histograms or routing.expected_slots <= 2 * COUNT_TILE else LONG_COUNT_TILE
+    constants = {"BINS": bins, "COUNT_TILE": count_tile, "ARCH": plan.device.capability}
     count = KernelCall(
         "anygemm.experts.backends.portable.device.routing:count_slots",
         arguments,
@@ -53,6 +54,7 @@ def plan_sort(plan: Plan, routing: Routing, permutation: Permutation) -> None:
         "first_token": permutation.first_token,
         "alignment": permutation.alignment,
         "rows_per_expert": permutation.rows_per_expert,
+        "is_independent": int(is_independent and not histograms),
         "statistics": routing.statistics and Matrices.scattered(routing.statistics),
     }
     place = count._replace(

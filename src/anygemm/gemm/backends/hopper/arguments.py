@@ -49,6 +49,18 @@ class OperandArgs(NamedTuple):
     shuffles_scales: Any = None
 
 
+class StreamedWeightArgs(NamedTuple):
+    """The weights of the streaming kernel. Their scales are addressed as in `OperandArgs`."""
+
+    data: Any
+    stride: Any
+    scales: Any
+    scale_row_stride: Any
+    scale_k_stride: Any
+    scale_row_shift: Any
+    scale_k_shift: Any
+
+
 class OutputArgs(NamedTuple):
     """Rows and columns are the accumulator's, so the strides are exchanged with swap-AB."""
 
@@ -98,6 +110,7 @@ class MainloopArgs(NamedTuple):
     k_blocks_per_split: Any
     longer_splits: Any  # This many of the first splits take one more K block.
     multicast: Any
+    early_stages: Any = None  # Stages whose weights are loaded before the previous kernel ends. See `loads.early`.
     # In a K-grouped GEMM:
     tensor_maps: Any = None  # Global memory for `QUEUE_SLOTS` pairs of tensor maps for each CTA.
     min_group_k: Any = None  # A shorter group is skipped: 1 where an empty one would leave the output as it is, else 0.

@@ -48,7 +48,7 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     # TMA zero-fills rows past the end slowly, so no box is higher than its matrix. The stale rows are never stored.
     a_rows, b_rows = min(tile.block_m, rows), min(tile.block_n, columns) if multicast == 1 else tile.block_n // 2
     # Prefetching loses where several CTAs read the same weights, or where the previous kernel may still be running.
-    prefetches = m <= tile.tokens and not plan.settings.pdl
+    prefetches = m <= tile.tokens and not plan.starts_early
     if tile.swap_ab:
         a = _with_prefetch(launch.weight_args(weights, spec, a_rows, n_tiles == 1), weights, spec, prefetches)
         b = launch.operand_args("b_map", tokens, b_rows, read_once=m_tiles == 1)

@@ -47,7 +47,7 @@ def fuses_gating(plan: Plan, a_block: int, b: Operand, groups: Groups) -> bool:
 
 
 def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
-    (_, n, k), a, b, out, groups, sources, gating, addend, _order = problem
+    (_, n, k), a, b, out, groups, sources, gating, addend, _order, awaits_only_a = problem
     device = plan.device
     warps_have_one_expert = groups.kind == "counts" or groups.alignment % 16 == 0  # A TMA store is a warp's 16 rows.
     traits = launch.problem_traits(
@@ -77,12 +77,15 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     )
     tokens, weights = _token_args(plan, problem, spec), _weight_args(problem, spec, multicast)
     k_blocks = ceil_div(k, spec.mainloop.block_k)
+    cluster = multicast if spec.schedule.can_multicast else Hinted(1)
+    loads_early = awaits_only_a and plan.starts_early and multicast == 1
+    early_stages = smem.stages * loads_early if spec.schedule.can_load_early else None
     arguments = {
         "a": weights if tile.swap_ab else tokens,
         "b": tokens if tile.swap_ab else weights,
         "output": output,
         "layout": layout,
-        "mainloop": MainloopArgs(k, Hinted(1), k_blocks, 0, multicast if spec.schedule.can_multicast else Hinted(1)),
+        "mainloop": MainloopArgs(k, Hinted(1), k_blocks, 0, cluster, early_stages),
         "smem": smem,
     }
     stores = f"fused {form}" if gating else "TMA stores" if by_tma else "direct stores"

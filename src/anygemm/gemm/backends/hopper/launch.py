@@ -139,7 +139,7 @@ def kernel_call(
     plan: Plan, name: str, arguments: dict[str, Any], epilogue: str, spec: KernelSpec, **launch: Any
 ) -> KernelCall:
     """Triton is told only of the consumer warps, as only they hold tensors."""
-    if plan.settings.pdl and launch["grid"] <= plan.device.sms:
+    if plan.starts_early and launch["grid"] <= plan.device.sms:
         # CTAs that start early take the first SMs with room. Two on one SM would leave another idle to the end.
         launch["shared_memory"] = max(launch["shared_memory"], plan.device.shared_memory // 2 + 1024)
     return KernelCall(

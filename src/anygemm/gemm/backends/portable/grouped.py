@@ -11,7 +11,7 @@ _BLOCKS_PER_SM = 12  # More than fit at once, so that the GPU's own scheduler ev
 
 
 def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
-    _, a, b, out, groups, sources, _, addend, order = problem
+    _, a, b, out, groups, sources, _, addend, order, _ = problem
     (experts, n, k), scale_depth = b.shape, problem.scale_depth  # K with its padding, as in a dense product.
     tiling = plan.settings.tiling
     if not isinstance(tiling, PortableConfig):

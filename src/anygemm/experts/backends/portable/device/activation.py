@@ -6,7 +6,7 @@ import triton.language as tl
 from anygemm.formats.backends.portable.device.kernels import quantize_tile
 from anygemm.gemm.device.segments import live_ends, read_segment
 from anygemm.gemm.layout import Layout
-from anygemm.primitives.dependent_launch import wait_for_previous_grid
+from anygemm.primitives.dependent_launch import start_next_grid, wait_for_previous_grid
 from anygemm.primitives.gating import gated
 from anygemm.primitives.matrices import address
 from anygemm.runtime.kernels import Matrices
@@ -24,6 +24,7 @@ def activate_rows(
     beta: tl.tensor,
     clamp: tl.tensor,
     floor: tl.tensor,
+    awaits_only_rows: tl.tensor,
     KIND: tl.constexpr,
     FORM: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -37,7 +38,10 @@ def activate_rows(
 
     A segment is one expert's rows, or one aligned block of them. A prefix sum of tile counts finds a tile's own.
     """
-    wait_for_previous_grid(ARCH)
+    if awaits_only_rows != 0:  # It finds its first tile, and the next kernel starts, while the previous one runs.
+        start_next_grid(ARCH)
+    else:
+        wait_for_previous_grid(ARCH)
     index = tl.program_id(0)
     for start in range(0, 1 if KIND is None else layout.segments, SEGMENTS):
         if KIND is None:
@@ -65,6 +69,8 @@ def activate_rows(
             column_tile = within % layout.across
             column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
             gates, mask = address(gate_up, batch, row, column), is_live & (column < columns)
+            if awaits_only_rows != 0:
+                wait_for_previous_grid(ARCH)
             gate = tl.load(gates, mask, other=0.0)
             up = tl.load(gates + tl.cast(columns, tl.int64) * gate_up.column_stride, mask, other=0.0)
             values = gated(gate.to(tl.float32), up.to(tl.float32), alpha, beta, clamp, FORM)
@@ -77,3 +83,5 @@ def activate_rows(
                 tl.store(address(scales, batch, row, block), scale, is_live & (block * BLOCK < columns))
             index += tl.num_programs(0)
         index -= tiles
+    if tl.program_id(0) == 0:  # It may have had no tile, and the next kernel waits only for this one.
+        wait_for_previous_grid(ARCH)

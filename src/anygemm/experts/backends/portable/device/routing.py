@@ -6,7 +6,7 @@ import triton.language as tl
 from anygemm.experts.backends.portable.records import RoutingParams
 from anygemm.experts.device.recv import recv_row, recv_token_count
 from anygemm.experts.records import RecvTokens
-from anygemm.primitives.dependent_launch import wait_for_previous_grid
+from anygemm.primitives.dependent_launch import start_next_grid, wait_for_previous_grid
 from anygemm.primitives.matrices import address
 from anygemm.runtime.kernels import Matrices
 
@@ -44,6 +44,7 @@ def place_slots(
     first_token: tl.tensor,
     alignment: tl.tensor,
     rows_per_expert: tl.tensor,
+    is_independent: tl.tensor,
     statistics: Matrices,
     RANK_TILE: tl.constexpr,
     RUNS: tl.constexpr,
@@ -52,7 +53,10 @@ def place_slots(
     ARCH: tl.constexpr,
 ) -> None:
     """Give each slot its row. Without `histograms` from `count_slots`, each CTA counts all slots itself."""
-    wait_for_previous_grid(ARCH)
+    if is_independent != 0:
+        start_next_grid(ARCH)
+    else:
+        wait_for_previous_grid(ARCH)
     total, run_length, runs = _split_into_runs(routing, recv, run_length, runs)
     bins, lane = tl.arange(0, BINS), tl.arange(0, RANK_TILE)
     for run in range(tl.program_id(0), runs, tl.num_programs(0)):
@@ -92,6 +96,7 @@ def place_slots(
             if start + RANK_TILE < end:
                 cursors += tl.histogram(expert, BINS, is_live)
             experts = next_experts
+    wait_for_previous_grid(ARCH)  # The next kernel waits only for this one.
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from anygemm.gemm.backends.hopper.arguments import MainloopArgs, OperandArgs, SmemArgs
 from anygemm.gemm.backends.hopper.device import pipeline, schedulers
 from anygemm.gemm.backends.hopper.device.fp4 import in_registers, in_smem
-from anygemm.gemm.backends.hopper.device.loads import gather, group_maps, prefetch, scales, tma
+from anygemm.gemm.backends.hopper.device.loads import early, gather, group_maps, prefetch, scales, tma
 from anygemm.gemm.backends.hopper.device.records import WorkTile
 from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
 from anygemm.primitives import sm90
@@ -77,6 +77,9 @@ def _load_operands(
     """The TMA warp's main loop. It starts at phase 1, on which a new empty barrier lets it pass."""
     BLOCK_K: gl.constexpr = SPEC.mainloop.block_k
     stage, phase, iteration, acquired = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0), gl.to_tensor(-1)
+    has_weights = gl.to_tensor(0)  # This many of the next stages have their weights on the way.
+    if mainloop.early_stages is not None:
+        has_weights = early.load_weights(a if SPEC.tile.swap_ab else b, schedule, mainloop, smem, SCHEDULER, SPEC)
     sm90.wait_for_previous_grid()
     while SCHEDULER.has_tile(schedule, smem, iteration):
         tile = schedulers.take_tile(schedule, mainloop, smem, iteration, SCHEDULER, SPEC)
@@ -96,7 +99,9 @@ def _load_operands(
         prefetched = gl.to_tensor(0)
         for k in range(first_k, end_k, BLOCK_K):
             sm90.wait(pipeline.empty_barrier(smem, stage), phase)
-            _load_stage(a, b, maps, a_rows, tile, k, stage, mainloop, smem, SPEC)
+            _load_stage(a, b, maps, a_rows, tile, k, stage, has_weights <= 0, mainloop, smem, SPEC)
+            if mainloop.early_stages is not None:
+                has_weights = gl.maximum(has_weights - 1, 0)
             if output.accumulates is not None:
                 prefetched = prefetch.addend(output, tile, prefetched, end_k - first_k, end_k - k - BLOCK_K, SPEC)
             if SPEC.warps.gathers_a:
@@ -122,6 +127,7 @@ def _load_stage(
     tile: WorkTile,
     k: gl.tensor,
     stage: gl.tensor,
+    needs_weights: gl.tensor,
     mainloop: MainloopArgs,
     smem: SmemArgs,
     SPEC: gl.constexpr,
@@ -147,11 +153,12 @@ def _load_stage(
             tma.load(a_tile + row * ROW_BYTES, a, maps[0], tile, tile.row + row, k, full, A_MN_MAJOR)
     else:
         sm90.arrive_expect_tx(full, (a_rows + b_rows) * ROW_BYTES)
-        tma.load(a_tile, a, maps[0], tile, tile.row, k // SPEC.mainloop.b_tiles, full, A_MN_MAJOR)
+        if not SPEC.tile.swap_ab or needs_weights:
+            tma.load(a_tile, a, maps[0], tile, tile.row, k // SPEC.mainloop.b_tiles, full, A_MN_MAJOR)
 
     if LOADS_B and SPEC.mainloop.expands_in_registers:
         in_registers.load_tokens(b_tile, b, maps[1], tile, token_rows, k, full, SPEC)
-    elif LOADS_B:
+    elif LOADS_B and (SPEC.tile.swap_ab or needs_weights):
         _load_b(b_tile, b, maps[1], tile, b_boxes, k, full, SPEC)
 
 
@@ -205,7 +212,10 @@ def _load_scales(
     GATHERS: gl.constexpr = SPEC.grouping.gathers and (SPEC.mainloop.expands_in_smem or not IS_A)
     LANES: gl.constexpr = 32 if GATHERS else min(COUNT, 32)
     stage, phase, iteration = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
-    sm90.wait_for_previous_grid()
+    if IS_A == SPEC.tile.swap_ab:
+        early.wait_for_weights(mainloop)
+    else:
+        sm90.wait_for_previous_grid()
     while SCHEDULER.has_tile(schedule, smem, iteration):
         tile = schedulers.take_tile(schedule, mainloop, smem, iteration, SCHEDULER, SPEC)
         gathered = gather.find_rows(tokens, tile, 0, SPEC) if GATHERS else ()

@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.backends.hopper.arguments import MainloopArgs, OperandArgs, SmemArgs
+from anygemm.gemm.backends.hopper.device.loads import early
 from anygemm.gemm.backends.hopper.device.records import WorkTile
 from anygemm.gemm.backends.hopper.device.schedulers import tile_queue
 from anygemm.gemm.backends.hopper.spec import schedule as schedule_spec
@@ -50,7 +51,7 @@ def fill_queue(
     TOKENS: gl.constexpr = SPEC.tile.tokens
     BAND: gl.constexpr = schedule_spec.BAND_ROWS // TOKENS
     index, iteration = gl.program_id(0), gl.to_tensor(0)  # `index` counts from the first tile of the 32 segments.
-    sm90.wait_for_previous_grid()
+    early.wait_for_weights(mainloop)
     if layout.entries is not None:
         _prefetch_layout(layout, KIND)
     for start in range(0, layout.segments, 32):
