@@ -7,6 +7,7 @@ from anygemm.core.formats import Quantized
 from anygemm.core.integers import lowest_bit
 from anygemm.core.views import ALIGNMENT, View
 from anygemm.formats.layouts import with_aligned_rows, with_fastest_scales
+from anygemm.formats.operands import Operand
 from anygemm.formats.records import Format
 from anygemm.gemm.problem import (
     K_BLOCK,
@@ -18,6 +19,7 @@ from anygemm.gemm.problem import (
     KGroupedProblem,
     KGroups,
     Problem,
+    Unscaled,
 )
 from anygemm.runtime.plan import Plan, Refusal
 
@@ -74,6 +76,10 @@ class GemmBackend(abc.ABC):
         in those.
         """
         return Quantized(with_aligned_rows(weight.data), with_fastest_scales(weight, weight_format))
+
+    def quantises_tokens(self, plan: Plan, tokens: Unscaled, weight: Operand) -> bool:
+        """Whether `plan_dense` takes these float tokens, to quantise them in blocks of 128, and gains by that."""
+        return False
 
     def fuses_gating(self, plan: Plan, a_block: int, b: GemmOperand, groups: Groups) -> bool:
         """Whether `plan_grouped` takes a `GatedEpilogue` here, and gains by it over a separate activation."""

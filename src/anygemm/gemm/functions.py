@@ -11,7 +11,7 @@ from anygemm.core.formats import Pair, split_pair
 from anygemm.core.integers import align
 from anygemm.core.views import View
 from anygemm.formats.functions import describe_tokens, plan_quantize
-from anygemm.formats.operands import describe_operand, shape_of, value_shape
+from anygemm.formats.operands import Operand, describe_operand, shape_of, value_shape
 from anygemm.formats.records import BF16, ELEMENTS
 from anygemm.formats.scheme import Scheme
 from anygemm.gemm.backend import Product
@@ -20,6 +20,8 @@ from anygemm.gemm.operands import loadable, merge_leading_axes
 from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, GemmOperand, HeadSplits, Problem, Unscaled
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
+
+_NAMES = ("x", "weight")
 
 
 def linear(
@@ -80,9 +82,8 @@ def plan_gemm(
         a, b = merge_leading_axes(plan, names[0], a), merge_leading_axes(plan, names[1], b)
         shape, needs = (a.shape[0], b.shape[0], b.shape[1]), backend.needs(a.format, b.format)
         a, b = loadable(plan, names[0], a, needs), loadable(plan, names[1], b, needs)
-        backend.plan_dense(
-            plan, Problem(shape, a, b, matrix, addend and plan.flatten("out", addend), bias, alpha, gaps)
-        )
+        addend = addend and plan.flatten("out", addend)
+        backend.plan_dense(plan, Problem(shape, a, b, matrix, addend, bias, alpha, gaps))
 
 
 def plan_summed(plan: Plan, names: tuple[str, str], a: View, b: View, out: View, addend: View | None) -> None:
@@ -135,9 +136,8 @@ def _plan_linear(
         raise bad_argument(name, "weight", "have 2 dimensions", f"shape {list(weight_data.shape)}")
     weight = describe_operand(name, "weight", weight_data, weight_scales)
     n, k = weight.shape
-    is_packed = weight.format.values_per_item > 1  # Its scales are folded in, so they leave the tokens' blocks free.
-    depth = K_BLOCK if is_packed else min(max(weight.block[1], MMA_DEPTH), K_BLOCK)
-    a = describe_tokens(name, x, x_scales) or plan_quantize(plan, x, Scheme((1, depth), aligned_rows=True))
+    is_packed = weight.format.values_per_item > 1
+    pair = describe_tokens(name, x, x_scales)
     if value_shape(x)[-1] != k:
         like = f"{ELEMENTS[weight_data.dtype].name} weight {[n, k]}" if is_packed else f"weight {[n, k]}"
         raise bad_argument(name, "x", f"have {k} columns like {like}", shape_of(x))
@@ -147,8 +147,27 @@ def _plan_linear(
             raise bad_argument(name, "bias", f"have shape {[n]}", list(bias.shape))
     default = x.dtype if x_scales is None else torch.bfloat16
     result = plan_result(plan, (*x.shape[:-1], n), default, out, out_dtype, accumulate)
-    plan_gemm(plan, ("x", "weight"), a, weight, result, out if accumulate else None, bias)
+    addend = out if accumulate else None
+    if pair:
+        plan_gemm(plan, _NAMES, pair, weight, result, addend, bias)
+    else:
+        _plan_float_gemm(plan, x, weight, result, addend, bias)
     return (result,) if out is None else ()
+
+
+def _plan_float_gemm(plan: Plan, x: View, weight: Operand, out: View, addend: View | None, bias: View | None) -> None:
+    """Quantise the tokens inside the GEMM where the back end gains by that, and else in a kernel before it."""
+    is_packed = weight.format.values_per_item > 1  # Its scales are folded in, so they leave the tokens' blocks free.
+    scheme = Scheme((1, K_BLOCK if is_packed else min(max(weight.block[1], MMA_DEPTH), K_BLOCK)), aligned_rows=True)
+    rows, results = x.flattened(1), out.flattened(1)
+    if rows and results and x.numel and out.numel:
+        backend = choose_backend(plan, Product("dense", "x", scheme.format, weight.format, out))
+        if backend.quantises_tokens(plan, Unscaled(rows), weight):
+            check_lengths(plan.operation, "weight", weight.shape)
+            shape = rows.shape[0], weight.shape[0], weight.shape[1]
+            backend.plan_dense(plan, Problem(shape, Unscaled(rows), weight, results, addend and results, bias))
+            return
+    plan_gemm(plan, _NAMES, plan_quantize(plan, x, scheme), weight, out, addend, bias)
 
 
 def _results(plan: Plan, x: View, *arguments: Any) -> list[View]:

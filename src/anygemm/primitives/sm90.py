@@ -254,6 +254,21 @@ def store_vector(base: gl.tensor, offset: gl.tensor, words: gl.tuple) -> None:
 
 
 @gluon.jit
+def load_global_vector(pointer: gl.tensor, enabled: gl.tensor, CACHE: gl.constexpr) -> gl.tuple:
+    """Each enabled thread loads 16 aligned bytes with these cache hints, and the others get zeros."""
+    TEXT: gl.constexpr = f""".reg .pred on; setp.ne.b32 on, $5, 0;
+        mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;
+        @on ld.global.{CACHE}.v4.b32 {{$0, $1, $2, $3}}, [$4];"""
+    operands = pointer.to(gl.int64), enabled.to(gl.int32)
+    return gl.inline_asm_elementwise(scoped(TEXT), "=&r,=&r,=&r,=&r,l,r", operands, (gl.int32,) * 4, False, pack=1)
+
+
+@gluon.jit
+def load_global_float(pointer: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.global.f32 $0, [$1];", "=f,l", [pointer.to(gl.int64)], gl.float32, False, 1)
+
+
+@gluon.jit
 def store_global(pointer: gl.tensor, value: gl.tensor, enabled: gl.tensor) -> None:
     """Each enabled thread writes a float of 16 or 32 bits."""
     BITS: gl.constexpr = pointer.dtype.element_ty.primitive_bitwidth

@@ -18,6 +18,7 @@ The host's files:
 
     backend.py                             What the back end refuses and needs.
     dense.py, grouped.py, k_grouped.py     From a problem to a launch, with `launch.py` for what they share.
+    streaming.py                           The launch of a second, simpler kernel: `linear` on up to 8 float tokens.
     heuristics/                            The candidate kernels, the cost model, and the choice of a `HopperConfig`.
     spec/                                  The compile-time `KernelSpec`: tile, formats, warps and shared memory.
     arguments.py                           The run-time arguments.
@@ -31,7 +32,8 @@ The kernel's files under `device`. The first five are the main loop, in the orde
     epilogues.py     TMA stores, direct stores, and the fused activation.
     pipeline.py      Full and empty barriers, and the addresses in a stage.
     schedulers/      The dense, grouped and K-grouped tile schedulers.
-    loads/           TMA boxes, scales, gathered tokens, prefetches, and the K-grouped tensor maps.
+    loads/           TMA boxes, scales, gathered tokens, prefetches, early loads, and the K-grouped tensor maps.
     split_k.py       The reduction within a cluster.
     fp4/             Expanding FP4 weights, in registers or in shared memory.
+    streaming.py     The kernel for a few float tokens, which shares nothing with the others.
 """

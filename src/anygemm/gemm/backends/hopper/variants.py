@@ -48,6 +48,8 @@ def _dense() -> Iterator[Call]:
         yield dense(m, 4096, 7168, **options)
     for m in (64, 4096):
         yield dense(m, 4095, 7168, bias=True, add=True)  # An output that TMA cannot address.
+    for m, (n, k), block in ((1, (2112, 7168), 128), (4, (24576, 1536), 1), (8, (5120, 2048), 128)):
+        yield partial(anygemm.linear, bf16(m, k), pair(n, k, (block, 128)), bf16(n))
     operands = pair(4096, 512, (1, 128)), pair(4096, 512, (128, 128))
     yield partial(compat.fp8_gemm_nt_skip_head_mid, *operands, bf16(4096, 5120), (128, 64, 128))
 
