@@ -224,7 +224,7 @@ def test_a_slow_layout_is_reported():
         ("q", lambda q: q[0], r"q to have shape \[tokens, heads, width\]"),
         ("latent", lambda latent: latent.half(), "latent to have dtype torch.bfloat16"),
         ("latent", lambda latent: latent[:, :512], r"latent to have shape \[slots, 576\].*got \[300, 512\]"),
-        ("latent", lambda latent: latent.view(-1, 2, 576), "latent to have shape"),
+        ("latent", lambda latent: latent.view(-1, 3, 2, 576), "latent to have shape"),
         ("latent", lambda latent: latent[:1].expand(2**31, -1), "latent to have at most"),
         ("indices", lambda indices: indices.short(), "indices to have dtype"),
         ("indices", lambda indices: indices[:1], r"indices to have shape \[2, k\]"),

@@ -13,4 +13,4 @@ class AttentionBackend(abc.ABC):
 
     @abc.abstractmethod
     def plan_attention(self, plan: Plan, problem: Problem) -> None:
-        """For a problem with at least one token, head, index and slot."""
+        """For a problem with at least one token and head, and in each list at least one index and slot."""

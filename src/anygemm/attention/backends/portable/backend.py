@@ -19,12 +19,19 @@ from anygemm.core.checks import check_lengths
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import View
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices, Pointer
-from anygemm.runtime.plan import Plan
+from anygemm.runtime.plan import Plan, Refusal
 
 
 class Portable(AttentionBackend):
+    def refusal(self, problem: Problem) -> Refusal | None:
+        cache, _, lengths = problem.lists[0]
+        is_plain = len(problem.lists) == 1 and not (cache.is_quantized or cache.is_paged or lengths or problem.sinks)
+        return None if is_plain else Refusal("its kernel takes one list of evenly spaced 16-bit slots, and no sinks")
+
     def plan_attention(self, plan: Plan, problem: Problem) -> None:
-        q, latent, indices, out, lse, scale = problem
+        q, ((cache, indices, _),), _, out, lse, scale = problem
+        pages = cache.view(cache.tail, q.dtype)
+        latent = pages._replace(shape=pages.shape[1:], strides=pages.strides[1:])
         (tokens, heads, width), k, value_size = q.shape, indices.shape[1], out.shape[2]
         is_vectorised = _has_vector_rows(latent)
         columns = _columns(plan, width, value_size, is_vectorised)
@@ -86,7 +93,7 @@ class Portable(AttentionBackend):
         )
         plan.launch(call)
         if splits > 1:
-            plan_combine(plan, partial_out, partial_lse, out, lse, splits)
+            plan_combine(plan, partial_out, partial_lse, problem, splits)
 
 
 def _has_vector_rows(latent: View) -> bool:

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from anygemm.attention.backends.portable.device.loads import is_slot, live_end, load_indices, load_rows, prefetch_slots
 from anygemm.primitives.dependent_launch import wait_for_previous_grid
+from anygemm.primitives.matrices import address
 from anygemm.runtime.kernels import Matrices
 
 _MINUS_INF = tl.constexpr(-math.inf)
@@ -139,6 +140,7 @@ def attend_to_slots(
 def combine_splits(
     partial_out: tl.tensor,
     partial_lse: tl.tensor,
+    sinks: Matrices,
     out: tl.tensor,
     lse: tl.tensor,
     heads: tl.tensor,
@@ -172,8 +174,17 @@ def combine_splits(
             weight = tl.exp(lses[split] - _safe_max(max_lse))
             row_sum, accumulator = row_sum + weight, accumulator + values[split].to(tl.float32) * weight
         row_sum = _safe_sum(row_sum)
-        tl.store(out + row * value_size + column, accumulator * (1 / row_sum), column < value_size)
-        tl.store(lse + row, max_lse + tl.log(row_sum), tile % column_tiles == 0)
+        log_sum, factor = max_lse + tl.log(row_sum), 1 / row_sum
+        if sinks is not None:
+            factor *= _share_beside_sink(log_sum, tl.load(address(sinks, 0, 0, head)))
+        tl.store(out + row * value_size + column, accumulator * factor, column < value_size)
+        tl.store(lse + row, log_sum, tile % column_tiles == 0)
+
+
+@triton.jit
+def _share_beside_sink(log_sum: tl.tensor, sink: tl.tensor) -> tl.tensor:
+    """The keys' share of a softmax that includes the sink."""
+    return 1 / (1 + tl.exp(sink - _safe_max(log_sum)))
 
 
 @triton.jit
