@@ -14,9 +14,9 @@ from anygemm.core.formats import Quantized
 from anygemm.core.integers import ceil_div
 from anygemm.core.views import row_major
 from anygemm.engines.sglang import MAX_MASKED_CAPACITY
-from anygemm.models.families import describe_model
 from anygemm.models.layers import Experts, Indexer, Layer, weights_of
 from anygemm.models.layouts import EXPERT_ALIGNMENT, ExpertRows
+from anygemm.models.rank import describe_model
 from anygemm.models.tensors import CACHE_PAGES, Tensors
 
 MAX_CONTEXT = 163840

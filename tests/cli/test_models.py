@@ -20,6 +20,7 @@ SMALL = {"model_type": "qwen3", "hidden_size": 256, "intermediate_size": 384, "n
 SMALL |= {"num_key_value_heads": 2}
 
 NVFP4_EXPERTS = {"quantization_config": {"quant_algo": "NVFP4", "exclude_modules": ["*self_attn*"]}}
+INT4_EXPERTS = {"quantization_config": {"config_groups": {"W4A16": ["re:.*experts"], "FP8_DYNAMIC": ["qkv_proj"]}}}
 
 
 def lines(result):
@@ -38,9 +39,9 @@ def test_doctor_gives_each_layers_shape_and_back_end(run, tmp_path):
     result = run("doctor --model . --tp 8 --ep 8 --target sm90 --target SM_80")
     assert re.findall(r"refuse DeepGEMM's GEMMs on (\w+)", result.output) == ["A100"]
     for backend in ("hopper", "portable"):
-        assert f"q_b | (3072, 1536) | 128x128 | {backend}" in lines(result)
+        assert f"q_b | (3072, 1536) | FP8 128x128 | {backend}" in lines(result)
         assert f"indexer | 64 heads of 128, top 2048 | {backend}" in lines(result)
-        assert f"experts | 32 x (4096, 7168) (7168, 2048), top 8 of 256 | 128x128 | {backend}" in lines(result)
+        assert f"experts | 32 x (4096, 7168) (7168, 2048), top 8 of 256 | FP8 128x128 | {backend}" in lines(result)
 
 
 @pytest.mark.parametrize(
@@ -88,12 +89,12 @@ def test_doctor_passes_a_shared_expert_that_an_engine_pads(run, tmp_path):
 def test_doctor_gives_each_format_with_its_layers(run, tmp_path):
     save(tmp_path, QWEN3_30B | {"quantization_config": configs.FP8 | {"modules_to_not_convert": ["o_proj"]}})
     result = run("doctor --model . --target sm90")
-    assert lines(result)[1:4] == [
+    assert lines(result)[2:5] == [
         "dense weights: FP8 in blocks of 128x128: qkv",
         "not quantised: attention output",
         "experts: | FP8 in blocks of 128x128",
     ]
-    assert "attention output | (2048, 4096) | 128x128 | hopper, once quantised" in lines(result)
+    assert "attention output | (2048, 4096) | BF16 | hopper, once quantised" in lines(result)
     assert "An engine keeps unquantised weights on its own kernels" in result.output
 
 
@@ -101,7 +102,7 @@ def test_doctor_plans_for_the_cpu_where_there_is_no_gpu(run, tmp_path):
     save(tmp_path, QWEN3_30B)
     result = run("doctor --model config.json --tp 8")
     assert result.exit_code == 0
-    assert "experts | 128 x (192, 2048) (2048, 96), top 8 of 128 | 32x128 128x32 | reference" in lines(result)
+    assert "experts | 128 x (192, 2048) (2048, 96), top 8 of 128 | FP8 32x128, FP8 128x32 | reference" in lines(result)
     assert "add --target" in result.output
     assert "This split ends inside the scale blocks of experts." in result.output
 
@@ -112,7 +113,7 @@ def test_doctor_tells_of_a_slow_path(run, tmp_path, strict, verdict):
     with anygemm.override(strict=strict):
         result = run("doctor --model . --tp 16 --target sm90")
     assert result.exit_code == strict
-    assert f"16x128 128x16 | {verdict}" in "\n".join(lines(result))
+    assert f"FP8 16x128, FP8 128x16 | {verdict}" in "\n".join(lines(result))
     assert "experts: scale blocks of 16 along K are too fine" in result.output
 
 
@@ -120,14 +121,47 @@ def test_doctor_finds_a_back_end_for_mxfp4_experts(run, tmp_path):
     save(tmp_path, V4_PRO)
     result = run("doctor --model . --tp 8 --target sm90")
     assert result.exit_code == 0
-    assert "experts | 384 x (768, 7168) (7168, 384), top 6 of 384 | 1x32 | hopper" in lines(result)
+    assert "experts | 384 x (768, 7168) (7168, 384), top 6 of 384 | MXFP4 1x32 | hopper" in lines(result)
 
 
-def test_doctor_fails_on_nvfp4_experts(run, tmp_path):
+def test_doctor_tells_that_nvfp4_is_slow(run, tmp_path):
     save(tmp_path, QWEN3_30B | NVFP4_EXPERTS)
     result = run("doctor --model . --target sm90")
+    assert (result.exit_code, "| NVFP4 1x16 | portable, on a slow path" in "".join(lines(result))) == (0, True)
+
+
+def test_doctor_names_what_moe_lacks(run, tmp_path):
+    save(tmp_path, QWEN3_30B | {"hidden_act": "gelu_pytorch_tanh"})
+    result = run("doctor --model . --target sm90")
+    assert (result.exit_code, "| hopper, GEMMs only" in "".join(lines(result))) == (0, True)
+    assert "experts: anygemm.moe does not have the activation gelu_tanh." in result.output
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--target sm90", "take 29.0 GiB a rank, and fit: 50.0 of 79 GiB are left."),
+        ("--target sm86", "take 29.0 GiB a rank, and do not fit in 22 GiB. They fit with --tp 2."),
+        ("--target sm120", "and leave no room for a KV cache in 31 GiB. They fit with --tp 2."),
+        ("--target sm86 --tp 2", "take 14.5 GiB a rank, and fit"),
+        ("--target sm90 --memory 0.5", "No --tp alone makes them fit."),
+        ("", "take 29.0 GiB a rank.\n"),
+    ],
+)
+def test_doctor_tells_whether_the_weights_fit(run, tmp_path, options, words):
+    save(tmp_path, QWEN3_30B | {"num_hidden_layers": 48})
+    result = run(f"doctor --model . {options}")
+    assert (result.exit_code, words in result.output) == (0, True), result.output
+    assert "parameters: | 30.5 billion, from the config" in lines(result)
+
+
+def test_doctor_fails_on_integer_experts(run, tmp_path):
+    save(tmp_path, QWEN3_30B | INT4_EXPERTS)
+    result = run("doctor --model . --target sm90")
     assert result.exit_code == 1
-    assert "experts | 128 x (1536, 2048) (2048, 768), top 8 of 128 | none: NVFP4 is not supported" in lines(result)
+    assert "experts | 128 x (1536, 2048) (2048, 768), top 8 of 128 | INT4 | none: INT4 is not supported" in lines(
+        result
+    )
     assert result.output.endswith("cannot run this model's experts\n")
 
 
@@ -142,7 +176,8 @@ def test_doctor_fails_on_another_kind_of_fp8(run, tmp_path):
     [
         ("doctor --tp 2", "need --model"),
         ("doctor --model . --tp 3", "--tp 3 --ep 1 is impossible for this model: 32 attention heads"),
-        ("doctor --model org/name", "cannot read org/name"),
+        ("doctor --model ./org/name", "cannot read org/name"),
+        ("doctor --model . --memory nan", "--memory to be a number above 0"),
         ("doctor --model . --target sm75", "--target to be one of sm80"),
         ("warmup --model . --ep 3 --target sm90", "128 experts do not divide"),
         ("warmup --model . --target gfx942", "on AMD, Triton compiles each kernel at first use"),
@@ -179,13 +214,13 @@ def test_warmup_has_nothing_to_do_for_another_format(run, tmp_path, cache):
 
 def test_warmup_leaves_kernels_that_another_process_finds(run, tmp_path, cache, monkeypatch):
     """Every layer that has kernels gets one small one in place of its own."""
-    save(tmp_path, QWEN3_30B | NVFP4_EXPERTS)
+    save(tmp_path, QWEN3_30B | INT4_EXPERTS)
     monkeypatch.setattr(warmup, "serving_calls", lambda *_: [partial(anygemm.quantize, empty(4, 128))])
     result = run("warmup --model . --target sm90")
     assert result.exit_code == 0, result.output
-    assert "No kernels for experts: NVFP4 is not supported." in result.output
+    assert "No kernels for experts: INT4 is not supported." in result.output
     assert f"1 kernels for H100 are in {cache}: 1 new" in result.output
-    assert {"planning: 6 of 6", "compiling in 1 processes: 0 of 1"} <= set(lines(result))
+    assert {"planning: 3 of 3", "compiling in 1 processes: 0 of 1"} <= set(lines(result))
 
     monkeypatch.setattr(compiler, "_compile", lambda *_: pytest.fail("the cache missed"))
     served = plan(anygemm.quantize, empty(777, 7168))

@@ -5,12 +5,13 @@ import json
 import pytest
 
 import anygemm
-from anygemm.models.families import describe_model
 from anygemm.models.layers import unsupported_format, weights_of
+from anygemm.models.rank import describe_model
 from configs import FP8, GLM_5, KIMI_K3, QWEN3_30B, V4_PRO, V32, describe, save, scheme, without
 
 PLAIN = without(QWEN3_30B, "quantization_config") | {"num_hidden_layers": 12}
 NONE, BLOCKS, TENSOR = "not quantised", "FP8 in blocks of 128x128", "FP8 with one scale"
+ROWS = "FP8 with a scale for each row"
 INT4, NVFP4 = {"num_bits": 4, "type": "int"}, {"num_bits": 4, "type": "float", "group_size": 16}
 MLX = {"bits": 4, "group_size": 64}
 
@@ -31,6 +32,10 @@ def modelopt(algorithm, **settings):
     return {"hf_quant_config.json": {"producer": {"name": "modelopt"}, "quantization": quantization}}
 
 
+def quark(**weight):
+    return {"quantization_config": {"quant_method": "quark", "global_quant_config": {"weight": weight}}}
+
+
 def groups(*pairs):
     return {"config_groups": {str(i): {"targets": names, "weights": form} for i, (form, names) in enumerate(pairs)}}
 
@@ -38,13 +43,12 @@ def groups(*pairs):
 @pytest.mark.parametrize(
     ("keys", "files", "label"),
     [
-        ({}, modelopt("NVFP4"), "NVFP4"),
-        ({"quantization_config": FP8}, modelopt("NVFP4"), "NVFP4"),
         ({"quantization_config": {"quant_method": "awq"}}, modelopt("FP8"), "AWQ"),
         ({}, modelopt("MIXED_PRECISION"), "MIXED_PRECISION"),
         ({"compression_config": scheme(**INT4)}, {}, "INT4"),
         ({"compression_config": {"quantization_config": scheme(**INT4)}}, {}, "INT4"),
-        ({"quantization_config": {"config_groups": {"W4A16": ["Linear"]}}}, {}, "the preset 'W4A16'"),
+        ({"quantization_config": {"config_groups": {"W4A16": ["Linear"]}}}, {}, "INT4"),
+        ({"quantization_config": {"config_groups": {"MXFP6A8": ["Linear"]}}}, {}, "MXFP6A8"),
         ({"quantization_config": FP8 | {"sparsity_config": {"format": "sparse-24"}}}, {}, "SPARSE-24"),
         ({"quantization": MLX}, {}, "MLX's 4-bit affine format"),
         ({"quantization": MLX | {"mode": "mxfp4"}, "quantization_config": FP8}, {}, "MLX's 4-bit mxfp4 format"),
@@ -83,6 +87,16 @@ def test_a_format_that_cannot_run_is_named_wherever_it_is_stated(tmp_path, keys,
         ({}, modelopt(None), NONE),
         ({"quantization_config": {"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}}}, {}, NONE),
         ({}, modelopt("FP8"), TENSOR),
+        ({}, modelopt("NVFP4"), "NVFP4"),
+        ({}, modelopt("W4A16_NVFP4"), "NVFP4"),
+        ({"quantization_config": FP8}, modelopt("NVFP4"), "NVFP4"),
+        ({"quantization_config": {"quant_method": "mxfp8"}}, {}, "MXFP8"),
+        ({"quantization_config": {"config_groups": {"FP8_DYNAMIC": ["Linear"]}}}, {}, ROWS),
+        ({"quantization_config": {"config_groups": {"fp8_block": ["Linear"]}}}, {}, BLOCKS),
+        ({"quantization_config": {"config_groups": {"NVFP4A16": ["Linear"]}}}, {}, "NVFP4"),
+        (quark(dtype="fp8_e4m3", qscheme="per_channel"), {}, ROWS),
+        (quark(dtype="fp8_e4m3", qscheme="per_block", block_size=[128, 128]), {}, BLOCKS),
+        (quark(dtype="fp4", qscheme="per_group", group_size=32), {}, "MXFP4"),
         ({"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}, {}, TENSOR),
         ({"quantization_config": FP8 | {"fmt": "float8_e4m3fn"}}, {}, BLOCKS),
         ({"quantization_config": FP8 | {"modules_to_not_convert": ["gate", "model.layers.1.mlp.gate"]}}, {}, BLOCKS),
@@ -172,6 +186,30 @@ def test_v4_with_nvfp4_experts_keeps_its_dense_weights_in_fp8(tmp_path, place):
         with_files(tmp_path, V4_PRO | {"quantization_config": V4_PRO["quantization_config"] | inline}, files)
     )
     assert (found.pop("experts"), set(found.values())) == ("NVFP4", {f"{BLOCKS}, UE8M0 scales"})
+
+
+def test_the_output_head_is_a_layer_only_if_it_is_named(tmp_path):
+    listed = {"lm_head": {"quant_algo": "W4A16_NVFP4"}, "model.layers.0.mlp.experts": {"quant_algo": "FP8"}}
+    head = with_files(tmp_path, PLAIN, modelopt("MIXED_PRECISION", quantized_layers=listed)).layers[-1]
+    assert (head.name, head.weight[:2], head.weight.storage.label) == ("output head", (151936, 2048), "NVFP4")
+    assert "output head" not in formats(with_files(tmp_path, PLAIN, modelopt("NVFP4")))
+
+
+@pytest.mark.parametrize(
+    ("quantization", "inputs"),
+    [
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "static"),
+        ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "dynamic"),
+        (groups(({"num_bits": 8, "type": "float"}, ["Linear"])), "float"),
+    ],
+)
+def test_the_scales_of_the_activations_are_read(tmp_path, quantization, inputs):
+    assert describe(tmp_path, PLAIN | {"quantization_config": quantization}).layers[0].weight.storage.inputs == inputs
+
+
+def test_experts_that_differ_within_a_layer_have_no_format(tmp_path):
+    model = describe(tmp_path, PLAIN | {"quantization_config": FP8 | {"ignored_layers": ["experts.0"]}})
+    assert unsupported_format(model.layers[-1]) == f"a mix of {NONE} and {BLOCKS}"
 
 
 def test_an_unknown_expert_dtype_is_not_taken_for_fp8(tmp_path):

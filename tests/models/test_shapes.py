@@ -7,8 +7,8 @@ import anygemm
 import configs
 from anygemm.formats.records import MXFP4, WHOLE_AXIS
 from anygemm.models.config import MAX_BYTES
-from anygemm.models.families import describe_model
 from anygemm.models.layers import Linear, unsupported_format
+from anygemm.models.rank import describe_model
 from configs import (
     FP8,
     GLM_5,
@@ -120,8 +120,12 @@ def test_blocks_are_those_that_shard_leaves(tmp_path):
         (QWEN3_30B, QWEN3_30B | {"hidden_size": 2048.0, "num_local_experts": 128, "text_config": None}),
         (QWEN3_30B, without(QWEN3_30B, "model_type") | {"architectures": ["Qwen3MoeForCausalLM"]}),
         (V3, V3 | {"quantization_config": {"quant_method": "fp8"}, "time_step_limit": [float("nan"), float("inf")]}),
-        (V32, without(V32, "first_k_dense_replace") | {"mlp_layer_types": ["dense", "sparse"], "head_dim": 64}),
+        (
+            V32,
+            without(V32, "first_k_dense_replace") | {"mlp_layer_types": ["dense"] * 3 + ["sparse"] * 2, "head_dim": 64},
+        ),
         (V32, V32 | {"model_type": "deepseek_v3"}),
+        (V4_FLASH, V4_FLASH | {"model_type": "deepseek_ref", "architectures": ["DeepseekV4ForCausalLM"]}),
         *(
             (V3 | {"quantization_config": usual}, V3 | {"quantization_config": named})
             for usual, named in [
@@ -141,7 +145,7 @@ def test_blocks_are_those_that_shard_leaves(tmp_path):
         ),
         (V4_FLASH | {"swiglu_limit": float("inf")}, V4_FLASH | {"swiglu_limit": {"__float__": "Infinity"}}),
         *(
-            (full, {key: full[key] for key in ("model_type", "quantization_config")})
+            (full, {key: full[key] for key in ("model_type", "num_hidden_layers", "quantization_config")})
             for full in (V3, V32, V4_FLASH, GLM_5)
         ),
     ],
@@ -182,15 +186,14 @@ def test_blocks_follow_the_checkpoint(tmp_path, quantization, block):
 @pytest.mark.parametrize("config", [V4_PRO, KIMI_K3])
 def test_only_the_experts_are_mxfp4(tmp_path, config):
     layers = by_name(describe(tmp_path, config, 8))
-    assert layers["q_b"].weight.storage.format.element == torch.float8_e4m3fn
-    assert layers["experts"].w13.storage == layers["experts"].w2.storage == ("MXFP4", MXFP4)
+    assert layers["q_b"].weight.storage.scheme == ("fp8_block" if config is V4_PRO else "float")
+    assert layers["experts"].w13.storage[:2] == layers["experts"].w2.storage[:2] == ("MXFP4", MXFP4)
 
 
 @pytest.mark.parametrize(
     ("config", "dense", "experts"),
     [
         (V3 | {"quantization_config": {"quant_method": "awq"}}, "AWQ", "AWQ"),
-        (V3 | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4", "NVFP4"),
         (V3 | {"quantization_config": scheme(num_bits=8, type="int")}, "INT8", "INT8"),
     ],
 )
@@ -208,7 +211,6 @@ def test_other_formats_are_never_taken_for_fp8(tmp_path, config, dense, experts)
         (GLM_45, 12, 1, "8 key-value heads do not divide among 12 ranks"),
         (V4_FLASH, 16, 1, "8 output groups"),
         ({"model_type": "qwen3"}, 1, 2, "for --ep 2"),
-        ({"model_type": "mamba"}, 1, 1, "unknown architecture mamba. Shapes can be derived for deepseek_v3"),
         ({"dim": 7168}, 1, 1, "neither model_type nor architectures"),
         (V3 | {"hidden_size": None}, 1, 1, "hidden_size to be .*, got none"),
         (V3 | {"hidden_size": "7168"}, 1, 1, 'hidden_size to be an integer from 1 to 1048576, got "7168"'),
@@ -225,7 +227,7 @@ def test_other_formats_are_never_taken_for_fp8(tmp_path, config, dense, experts)
         (V3 | {"hidden_act": "situ", "activation_situ_beta": float("inf")}, 1, 1, "activation_situ_beta to be"),
         ({"text_config": V3 | {"hidden_size": 0}}, 1, 1, "text_config.hidden_size to be"),
         (V3 | {"num_experts": 64}, 1, 1, "n_routed_experts and num_experts to agree"),
-        (V3 | {"hidden_act": "gelu"}, 1, 1, "hidden_act to be silu or situ"),
+        (V3 | {"hidden_act": 3}, 1, 1, "hidden_act to be a name"),
         (V3 | {"swiglu_limit": "ten"}, 1, 1, "swiglu_limit to be a number"),
         (V3 | {"text_config": "none"}, 1, 1, "text_config to be an object"),
         (V3 | {"quantization_config": FP8 | {"weight_block_size": [96, 128]}}, 1, 1, "weight_block_size to be two"),

@@ -1,18 +1,21 @@
 """`anygemm doctor`."""
 
 import contextlib
+import math
 import os
 import platform
-from pathlib import Path
 from typing import Annotated
 
 import torch
+from typer import Option
 
 import anygemm
 from anygemm.bench.report import installed_version, summarize, triton_version
 from anygemm.cli import selftest
 from anygemm.cli.files import why_unwritable
 from anygemm.cli.gpus import identify_gpus
+from anygemm.cli.layers import print_layers
+from anygemm.cli.memory import print_memory
 from anygemm.cli.model import (
     MODEL_OPTION,
     ExpertRanks,
@@ -20,35 +23,46 @@ from anygemm.cli.model import (
     TensorRanks,
     chosen_devices,
     print_heading,
-    print_layers,
     visible_gpus,
 )
 from anygemm.cli.terminal import say
+from anygemm.core.errors import bad_argument
 from anygemm.engines import serving
 from anygemm.engines.ownership import describe_owner
-from anygemm.models.families import describe_model
+from anygemm.models.checkpoint import read_checkpoint
 from anygemm.models.layers import is_unquantised
+from anygemm.models.rank import describe_rank
 from anygemm.runtime.backends import describe_device
 from anygemm.runtime.disk_cache import cache_dir
 
+_MEMORY_HELP = "A GPU's memory in GiB, if it is not that of the target or of the visible GPU."
+
 
 def doctor(
-    model: Annotated[Path | None, MODEL_OPTION] = None, tp: TensorRanks = 1, ep: ExpertRanks = 1, target: Targets = None
+    model: Annotated[str | None, MODEL_OPTION] = None,
+    tp: TensorRanks = 1,
+    ep: ExpertRanks = 1,
+    target: Targets = None,
+    memory: Annotated[float | None, Option(metavar="GIB", help=_MEMORY_HELP)] = None,
 ) -> None:
-    """Test this installation on every device, or give the back end of each layer of a model."""
+    """Test this installation on every device, or tell what runs each layer of a model, and whether it fits."""
+    if memory is not None and not 0 < memory < math.inf:
+        raise bad_argument("doctor", "--memory", "be a number above 0", memory)
     if model is not None:
-        _check_model(model, tp, ep, target)
-    elif tp > 1 or ep > 1 or target:
-        raise anygemm.AnygemmError("doctor: --tp, --ep and --target need --model")
+        _check_model(model, tp, ep, target, memory)
+    elif tp > 1 or ep > 1 or target or memory:
+        raise anygemm.AnygemmError("doctor: --tp, --ep, --target and --memory need --model")
     else:
         _check_installation()
 
 
-def _check_model(path: Path, tp: int, ep: int, targets: list[str] | None) -> None:
-    model, gpus = describe_model(path, tp, ep), chosen_devices("doctor", targets)
-    print_heading(model, tp, ep)
-    devices = gpus or [describe_device(torch.device("cpu"))]
-    failed = dict.fromkeys(name for device in devices for name in print_layers(model, device))
+def _check_model(name: str, tp: int, ep: int, targets: list[str] | None, memory: float | None) -> None:
+    gpus, checkpoint = chosen_devices("doctor", targets), read_checkpoint(name)
+    model, failed = describe_rank(checkpoint, tp, ep), dict[str, None]()
+    print_heading(checkpoint, model, tp, ep)
+    for device in gpus or [describe_device(torch.device("cpu"))]:
+        failed |= dict.fromkeys(print_layers(model, device))
+        print_memory(checkpoint, model, device, memory, tp)
     for note in filter(None, [*map(serving.gpu_caveat, gpus), serving.split_caveat(model)]):
         say(f"\n{note}.", "yellow")
     say("" if gpus else "\nThere is no GPU here. To plan for one, add --target, such as --target sm90.")

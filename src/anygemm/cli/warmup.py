@@ -9,15 +9,17 @@ from typing import Annotated
 from typer import Option
 
 from anygemm.cli.files import why_unwritable
-from anygemm.cli.model import MODEL_OPTION, ExpertRanks, Targets, TensorRanks, chosen_devices, print_heading, refusal
+from anygemm.cli.layers import refusal
+from anygemm.cli.model import MODEL_OPTION, ExpertRanks, Targets, TensorRanks, chosen_devices, print_heading
 from anygemm.cli.terminal import say, tracked
 from anygemm.core import settings
 from anygemm.core.device import TARGETS, Device
 from anygemm.core.errors import AnygemmError
 from anygemm.core.processes import default_workers, run_in_processes
-from anygemm.models.families import describe_model
-from anygemm.models.layers import Model
+from anygemm.models.checkpoint import read_checkpoint
+from anygemm.models.layers import Model, is_unquantised, weights_of
 from anygemm.models.planning import Kernels, kernels_of
+from anygemm.models.rank import describe_rank
 from anygemm.models.warmup import serving_calls
 from anygemm.runtime import disk_cache
 from anygemm.runtime.backends import is_installed, is_interpreting
@@ -29,7 +31,7 @@ _JOBS_HELP = "Compile in this many processes. By default one a core, up to 16."
 
 
 def warmup(
-    model: Annotated[Path, MODEL_OPTION],
+    model: Annotated[str, MODEL_OPTION],
     tp: TensorRanks = 1,
     ep: ExpertRanks = 1,
     target: Targets = None,
@@ -38,9 +40,10 @@ def warmup(
 ) -> None:
     """Compile every kernel that serving a model needs into the cache. With --target, no GPU is needed."""
     started, folder = time.monotonic(), disk_cache.cache_dir()
-    described, devices = describe_model(model, tp, ep), chosen_devices("warmup", target)
+    devices, checkpoint = chosen_devices("warmup", target), read_checkpoint(model)
+    described = describe_rank(checkpoint, tp, ep)
     _check_can_compile(devices, folder)
-    print_heading(described, tp, ep)
+    print_heading(checkpoint, described, tp, ep)
     for layer in described.layers:
         if reason := refusal(layer):
             say(f"No kernels for {layer.name}: {reason}.", "yellow")
@@ -77,7 +80,10 @@ def _cards(device: Device, is_target: bool) -> list[Device]:
 
 def _plan(model: Model, devices: list[Device]) -> Kernels:
     kernels: Kernels = {}
-    work = [(layer, device) for device in devices for layer in model.layers if not refusal(layer)]
+    # A checkpoint with no quantised weight may be quantised as it loads. In any other, floats stay as they are.
+    is_quantised = any(weight.storage.is_quantised for layer in model.layers for weight in weights_of(layer))
+    layers = [layer for layer in model.layers if not (refusal(layer) or (is_quantised and is_unquantised(layer)))]
+    work = [(layer, device) for device in devices for layer in layers]
     for layer, device in tracked(work, "planning", len(work)):
         kernels |= kernels_of(serving_calls(layer, model.dtype, device), device)
     return kernels

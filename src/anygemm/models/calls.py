@@ -149,6 +149,7 @@ def around_linear(tensors: Tensors, layer: Linear, rows: int) -> Iterator[Call]:
 def whole_moe(
     tensors: Tensors, layer: Experts, weights: Sequence[Quantized], tokens: int, routing: Routing, quantised: bool
 ) -> Call:
+    assert layer.activation
     x, ids, slot_weights, expert_map = _routed_arguments(tensors, layer, tokens, routing, quantised)
     (w13, w2), out = weights, tensors.activations(tokens, layer.w2.n) if quantised else None
     return partial(moe, x, w13, w2, ids, slot_weights, expert_map, activation=layer.activation, out=out)
@@ -165,6 +166,7 @@ def native_grouped_linear(tensors: Tensors, weight: Quantized, rows: ExpertRows)
 
 
 def activate_experts(tensors: Tensors, layer: Experts, rows: ExpertRows, power_of_two: bool) -> Call:
+    assert layer.activation
     gate_up, layout = tensors.activations(*rows.shape, layer.w13.n), _layout_argument(tensors, rows, layer.local)
     return partial(activate, gate_up, activation=layer.activation, power_of_two=power_of_two, **layout)
 

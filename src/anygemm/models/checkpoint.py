@@ -1,115 +1,114 @@
-"""Find everything in a checkpoint's folder that states a format, and give each module's."""
+"""Read a model from a folder or from the Hub, with no weights: `read_checkpoint`."""
 
-import os
-import re
-from collections.abc import Iterator, Sequence
+import contextlib
 from pathlib import Path
+from typing import NamedTuple
 
-from anygemm.models.config import Config, read_config, read_start
-from anygemm.models.modules import Renames, module_at
-from anygemm.models.quantization import Quantization
-from anygemm.models.storage import UNQUANTISED, Storage, expert_storage
+import torch
 
-_SECTIONS = ("quantization_config", "compression_config", "quantization")
-_SIDE_FILES = {  # Each with the label to report if the file names no format.
-    "hf_quant_config.json": "the format of hf_quant_config.json",
-    "quantization_config.json": "the format of quantization_config.json",
-    "quantize_config.json": "GPTQ",
-    "quant_config.json": "AWQ",
-}
-_MARKER_FILES = {
-    "quant_model_description.json": "ModelSlim",
-    "quanto_qmap.json": "Quanto",
-    "quantization_map.json": "Quanto",
-}
-_MARKER_KEY = re.compile(r"quant(?!il|it)|^load_in_\dbit$")
-_NARROW_DTYPE = re.compile(r"INT|F(LOAT|P)[468]")
-_INDEX = "model.safetensors.index.json"
-_QUANTISED_TENSOR = re.compile(rb'[._](qweight|weight_packed|weight_scale\w*|scales?|absmax|SCB)"')
-_TEXT_PREFIXES = ("model.", "language_model.model.", "model.language_model.")
+from anygemm.core.errors import ArgumentError
+from anygemm.models.config import Config, read_config
+from anygemm.models.matrices import Matrix, describe_matrices
+from anygemm.models.modules import Tensor, gather_modules
+from anygemm.models.names import is_in_tower
+from anygemm.models.sources import hub
+from anygemm.models.sources.families import FAMILIES, family_name
+from anygemm.models.sources.headers import HeaderError, read_headers
+from anygemm.models.sources.meta_model import NotBuiltError, build_on_meta
+from anygemm.models.statements.files import FILES, Statements, find_config
+
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 
 
-def find_config(path: Path) -> Path:
-    """`path` is the config, a side file of it, or the folder that holds it as `config.json`."""
-    path = Path(os.path.expanduser(path))
-    if os.path.isdir(path):  # noqa: PTH112 - `is_dir` raises for a closed folder.
-        return path / "config.json"
-    return path.with_name("config.json") if path.name in _SIDE_FILES else path
+class Checkpoint(NamedTuple):
+    """A whole model."""
+
+    family: str
+    config: Config  # Of the language model.
+    dtype: torch.dtype  # Of the activations.
+    method: str  # Its `quant_method`.
+    matrices: list[Matrix]
+    source: str  # Of the shapes.
+    notes: tuple[str, ...]
+
+    @property
+    def parameters(self) -> int:
+        return sum(matrix.parameters for matrix in self.matrices)
 
 
-class Checkpoint:
-    def __init__(self, outer: Config, text: Config, renames: Renames) -> None:
-        """`text` is the `text_config` of `outer`, or `outer` itself."""
-        configs = [outer] if text is outer else [text, outer]
-        folder = outer.path.parent
-        self._prefixes = ("", *(_TEXT_PREFIXES[:1] if text is outer else _TEXT_PREFIXES))
-        self._renames = renames
-        self._sources = [*(source for config in configs for source in _sections(config)), *_side_files(folder)]
-        overrides = [*(source.experts for source in self._sources), *map(expert_storage, configs)]
-        self._experts = _decisive([storage for storage in overrides if storage])
-        label = None if self._sources else next(_markers(configs, folder), None)
-        self._unstated = Storage(label) if label else None
+def read_checkpoint(model: str | Path) -> Checkpoint:
+    """`model` is a folder, a config file or a Hub id. Raises `ArgumentError` if it cannot be described.
 
-    def storage(self, index: int, name: str, only_if_named: bool = False) -> Storage:
-        """The storage of module `name` in decoder layer `index`. `only_if_named` ignores formats for all layers."""
-        module = module_at(index, name, self._prefixes, self._renames)
-        found = [storage for source in self._sources if (storage := source.storage(module, only_if_named))]
-        storage = _decisive(found) or self._unstated or UNQUANTISED
-        return self._experts if module.is_routed and self._experts and storage.format else storage
-
-    def check(self) -> None:
-        for source in self._sources:
-            source.check()
+    The weights' headers come first, as they cannot be stale. Without them, the config gives shapes and formats.
+    """
+    repository = hub.as_repository(model)
+    outer = read_config(find_config(hub.fetch_files(repository, FILES) if repository else Path(model)))
+    text = next((outer.section(key) for key in _TEXT_SECTIONS if outer.get(key)), outer)
+    reader = _Reader(outer, text)
+    try:
+        tensors = _headers(outer.path, repository)
+        return reader.from_headers(tensors) if tensors else reader.from_config(None)
+    except HeaderError as error:
+        return reader.from_config(error)
 
 
-def _decisive(storages: Sequence[Storage]) -> Storage | None:
-    """An unsupported format wins: converters copy their input's sections, so a supported one may be stale."""
-    return min(storages, key=lambda storage: storage.format is not None, default=None)
+def _headers(config: Path, repository: hub.Repository | None) -> dict[str, Tensor]:
+    if config.name != "config.json":  # The weights beside it belong to another config.
+        return {}
+    if repository is None:
+        return read_headers(config.parent)
+    with contextlib.suppress(HeaderError):  # The Hub's cache may hold only some of the files.
+        if tensors := read_headers(config.parent):
+            return tensors
+    return hub.fetch_headers(repository, config.parent)
 
 
-def _sections(config: Config) -> Iterator[Quantization]:
-    mlx = config.get("quantization")
-    if isinstance(mlx, dict) and "bits" in mlx:  # MLX repeats it as `quantization_config`.
-        section = config.section("quantization")
-        label = f"MLX's {section.size('bits')}-bit {section.word('mode').lower() or 'affine'} format"
-        yield Quantization(Config(config.path, {}), label)
-        return
-    for key in _SECTIONS:
-        if key == "quantization" and mlx and not isinstance(mlx, dict):
-            yield Quantization(Config(config.path, {}), f"the format of the key {key}")
-        elif (section := config.section(key)).values:
-            yield Quantization(_unwrapped(section), f"the format of the key {key}")
+class _Reader:
+    def __init__(self, outer: Config, text: Config) -> None:
+        self._outer = outer
+        self._text = text
+        self._name = family_name(text, outer)
+        self._family = FAMILIES.get(self._name)
+        self._statements = Statements(outer, text)
 
+    def from_headers(self, tensors: dict[str, Tensor]) -> Checkpoint:
+        config = self._family.completed(self._text) if self._family else self._text
+        checkpoint = self._describe(tensors, config, "the weights' headers", [])
+        found = max((matrix.layer[1] + 1 for matrix in checkpoint.matrices if matrix.layer), default=0)
+        if found < (depth := self._text.count("num_hidden_layers")):
+            raise HeaderError(f"the safetensors files hold {found} of the model's {depth} layers")
+        return checkpoint
 
-def _side_files(folder: Path) -> Iterator[Quantization]:
-    for name, fallback in _SIDE_FILES.items():
-        if os.path.lexists(folder / name):
-            yield Quantization(_unwrapped(read_config(folder / name)), fallback)
-    for name, label in _MARKER_FILES.items():
-        if os.path.lexists(folder / name):
-            yield Quantization(Config(folder / name, {}), label)
+    def from_config(self, problem: HeaderError | None) -> Checkpoint:
+        notes = [f"The weights' headers were not used: {problem}"] if problem else []
+        if self._family:
+            tensors, config, source = self._family.tensors(self._text), self._family.completed(self._text), "the config"
+            if self._text is not self._outer:
+                notes.append("The sizes are the language model's. The rest is counted only from the safetensors files")
+        else:
+            tensors, config, source = *self._built(problem), "the config, by transformers"
+        checkpoint = self._describe(tensors, config, source, notes)
+        self._statements.check()
+        return checkpoint
 
+    def _built(self, problem: HeaderError | None) -> tuple[dict[str, Tensor], Config]:
+        path, weights = self._outer.path, "give a folder that has the model's safetensors files, or its Hub id"
+        unusable = f". The files here cannot serve: {problem}" if problem else ""
+        if not self._name:
+            raise ArgumentError(f"{path} has neither model_type nor architectures. Add one, or {weights}{unusable}")
+        try:
+            tensors, defaults = build_on_meta(self._outer)
+        except NotBuiltError as error:
+            missing = f"{path} does not give the shapes of {self._name} by itself, and {error}"
+            raise ArgumentError(f"{missing}, or {weights}{unusable}") from error
+        if self._text is self._outer and "vision_config" not in self._outer.values:  # transformers adds a default one.
+            tensors = {name: tensor for name, tensor in tensors.items() if not is_in_tower(name)}
+        return tensors, self._text.with_defaults(defaults)
 
-def _unwrapped(section: Config) -> Config:
-    """ModelOpt, and early compressed-tensors, put their settings one level down."""
-    for key in ("quantization", "quantization_config"):
-        if isinstance(section.get(key), dict):
-            inner = section.section(key)
-            return Config(section.path, {**section.values, **inner.values}, prefix=inner.prefix)
-    return section
-
-
-def _markers(configs: Sequence[Config], folder: Path) -> Iterator[str]:
-    """Signs of quantised weights, for a checkpoint that states no format in any place that we read."""
-    for config in configs:
-        yield from (f"the format of the key {key}" for key in config.values if _is_marker(config, key))
-        if _NARROW_DTYPE.search(dtype := config.word("dtype")):
-            yield f"{dtype} with unstated scales"
-    if os.path.lexists(folder / _INDEX) and _QUANTISED_TENSOR.search(read_start(folder / _INDEX)):
-        yield f"the unstated format of the tensors in {_INDEX}"
-    if any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors")):
-        yield "GGUF"
-
-
-def _is_marker(config: Config, key: str) -> bool:
-    return bool(_MARKER_KEY.search(key) and key.isidentifier() and config.get(key))
+    def _describe(self, tensors: dict[str, Tensor], config: Config, source: str, notes: list[str]) -> Checkpoint:
+        outer, text = self._outer, self._text
+        is_tied = bool(outer.values.get("tie_word_embeddings", text.get("tie_word_embeddings")))
+        matrices = describe_matrices(gather_modules(tensors), config, self._statements, is_tied)
+        is_fp16 = (text.word("dtype") or outer.word("dtype")).removeprefix("TORCH.") == "FLOAT16"
+        dtype = torch.float16 if is_fp16 else torch.bfloat16
+        return Checkpoint(self._name or "model", config, dtype, self._statements.method, matrices, source, tuple(notes))

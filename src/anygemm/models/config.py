@@ -13,15 +13,16 @@ from anygemm.core.errors import ArgumentError, bad_argument
 
 MAX_BYTES = 32 << 20  # Anything larger is a file of weights.
 MAX_LAYERS = 1 << 10
+MAX_EXPERTS = 1 << 16
 _FP32 = torch.finfo(torch.float32)
 # Each is far above any published model's, and keeps the products of sizes small enough to plan.
 _MAX_WIDTH = 1 << 20
 _LIMITS = {
     "num_hidden_layers": MAX_LAYERS,
-    "n_routed_experts": 1 << 16,
+    "n_routed_experts": MAX_EXPERTS,
     "index_topk": 1 << 16,
     "vocab_size": 1 << 24,
-    **dict.fromkeys(("num_bits", "bits", "hc_mult", "n_shared_experts"), 64),
+    **dict.fromkeys(("num_bits", "bits", "w_bit", "hc_mult", "n_shared_experts"), 64),
     **dict.fromkeys(("num_attention_heads", "index_n_heads", "num_heads", "linear_num_heads"), 1 << 10),
     **dict.fromkeys(("head_dim", "v_head_dim", "qk_nope_head_dim", "qk_rope_head_dim"), 1 << 12),
     **dict.fromkeys(("index_head_dim", "linear_head_dim"), 1 << 12),
@@ -32,7 +33,17 @@ _LIMITS = {
 _SYNONYMS = (
     ("n_routed_experts", "num_experts", "num_local_experts"),
     ("n_shared_experts", "num_shared_experts"),
-    ("num_experts_per_tok", "num_experts_per_token"),
+    (
+        "num_experts_per_tok",
+        "num_experts_per_token",
+        "experts_per_token",
+        "top_k_experts",
+        "moe_top_k",
+        "moe_topk",
+        "moe_k",
+    ),
+    ("num_attention_heads", "n_head", "n_heads"),
+    ("num_key_value_heads", "num_attention_groups"),
     ("dtype", "torch_dtype"),
 )
 
@@ -54,7 +65,7 @@ class Config:
     def get(self, key: str) -> Any:
         names = self._spellings(key)
         if not names:
-            return self.defaults.get(key)
+            return next((self.defaults[name] for name in _synonyms(key) if name in self.defaults), None)
         given = {name: self.values[name] for name in names if self.values[name] is not None}
         value = next(iter(given.values()), None)
         if len(given) > 1 and any(other != value for other in given.values()):
@@ -114,8 +125,7 @@ class Config:
 
     def _spellings(self, key: str) -> list[str]:
         """The names under which the file has this key."""
-        names = next((names for names in _SYNONYMS if key in names), (key,))
-        return [name for name in names if name in self.values]
+        return [name for name in _synonyms(key) if name in self.values]
 
     def _integer(self, key: str, least: int) -> int:
         value, most = self.get(key), _LIMITS.get(key, _MAX_WIDTH)
@@ -124,20 +134,24 @@ class Config:
         return int(value)
 
 
-def read_start(path: Path) -> bytes:
-    """The file, or its first `MAX_BYTES + 1` bytes."""
+def _synonyms(key: str) -> tuple[str, ...]:
+    return next((names for names in _SYNONYMS if key in names), (key,))
+
+
+def read_start(path: Path, limit: int = MAX_BYTES) -> bytes:
+    """The file, or its first `limit + 1` bytes."""
     try:
         with path.open("rb") as file:
-            return file.read(MAX_BYTES + 1)
+            return file.read(limit + 1)
     except OSError as error:
-        remedy = "Give a model's folder or its config.json on this machine; nothing is downloaded"
+        remedy = "Give a model's folder, its config.json, or its id on the Hugging Face Hub, as ORG/NAME"
         raise ArgumentError(f"cannot read {path}: {error.strerror}. {remedy}.") from error
 
 
-def read_config(path: Path) -> Config:
-    content = read_start(path)
-    if len(content) > MAX_BYTES:
-        raise ArgumentError(f"{path} is too large for a config: the limit is {MAX_BYTES >> 20} MiB")
+def read_config(path: Path, limit: int = MAX_BYTES) -> Config:
+    content = read_start(path, limit)
+    if len(content) > limit:
+        raise ArgumentError(f"{path} is too large for a config: the limit is {limit >> 20} MiB")
     try:
         values = json.loads(content, parse_int=_parse_int)
     except ValueError as error:

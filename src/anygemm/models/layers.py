@@ -25,6 +25,7 @@ class Linear(NamedTuple):
     activation: Activation | None = None  # Set for a fused gate and up projection.
     cuts_blocks: bool = False  # Whether the split of K ends inside the checkpoint's scale blocks.
     is_expert: bool = False  # A shared expert's down projection, which engines can pad or replicate.
+    repeats: int = 1  # The model's layers that have it.
 
 
 class BatchedLinear(NamedTuple):
@@ -40,8 +41,14 @@ class Experts(NamedTuple):
     top_k: int
     w13: Weight
     w2: Weight
-    activation: Activation
+    activation: Activation | None  # None if anygemm has no such function.
     cuts_blocks: bool = False
+    function: str = "silu"  # The activation's name.
+    is_gated: bool = True  # Otherwise `w13` has only the up projection.
+    bias: bool = False
+    is_interleaved: bool = False  # The rows of gate and up alternate.
+    weights_the_input: bool = False  # The router's weights scale the tokens, and not the experts' results.
+    repeats: int = 1
 
 
 class Prenorm(NamedTuple):
@@ -72,6 +79,9 @@ class Model(NamedTuple):
     family: str
     dtype: torch.dtype  # Of the activations.
     layers: list[Layer]
+    size: int | None = None  # Bytes of all the rank's weights. None if a format's size is unknown.
+    method: str = ""  # The checkpoint's `quant_method`.
+    notes: tuple[str, ...] = ()
 
 
 def weights_of(layer: Layer) -> tuple[Weight, ...]:
@@ -86,3 +96,15 @@ def is_unquantised(layer: Layer) -> bool:
 
 def unsupported_format(layer: Layer) -> str | None:
     return next((weight.storage.label for weight in weights_of(layer) if weight.storage.format is None), None)
+
+
+def missing_from_moe(layer: Experts) -> list[str]:
+    """What these experts have that `moe` lacks. Their GEMMs run all the same, through `grouped_linear`."""
+    needs = (
+        (layer.activation is None, f"the activation {layer.function}"),
+        (not layer.is_gated, "experts with no gate"),
+        (layer.bias, "biases"),
+        (layer.is_interleaved, "interleaved gates"),
+        (layer.weights_the_input, "router weights on the input"),
+    )
+    return [feature for is_missing, feature in needs if is_missing]

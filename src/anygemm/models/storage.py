@@ -1,19 +1,30 @@
-"""The formats in which checkpoints store weights, and the ways in which configs spell them."""
+"""The formats in which checkpoints store weights. One that anygemm runs has a `Format`, and that is said only here."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from anygemm.core.dtypes import UE8M0
-from anygemm.formats.records import BLOCK_FP8, BLOCKS, MX_BLOCK, MXFP4, WHOLE_AXIS, Format
-from anygemm.models.config import Config
+import torch
+
+from anygemm.core.dtypes import FP4, UE8M0
+from anygemm.formats import records
+from anygemm.formats.records import BLOCK_FP8, MX_BLOCK, NVFP4_BLOCK, WHOLE_AXIS, Format
+
+# The kinds of format for which engines have separate kernels.
+Scheme = Literal["float", "fp8_block", "fp8_rows", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4", "integer", "other"]
+# How the checkpoint asks for a layer's input: quantised with scales found at run time or stored, or not at all.
+Inputs = Literal["dynamic", "static", "float"]
 
 
 class Storage(NamedTuple):
     label: str  # For reports.
-    format: Format | None = None  # None if anygemm has no kernels for it.
+    format: Format | None = None  # As anygemm's kernels take it. None if there are none.
+    scheme: Scheme = "other"
+    bits: int = 0  # Of a value. 0 if unknown.
+    scale_bits: float = 0  # A value's share of its block's scale.
+    inputs: Inputs = "dynamic"
 
     @property
     def is_quantised(self) -> bool:
-        return self.label != UNQUANTISED.label
+        return self.scheme != "float"
 
     @property
     def power_of_two(self) -> bool:
@@ -21,78 +32,24 @@ class Storage(NamedTuple):
         return self.format is not None and self.format.scale == UE8M0
 
 
-def _fp8_in_blocks(block: tuple[int, int], power_of_two: bool = False) -> Storage:
-    label, stored = f"FP8 in blocks of {block[0]}x{block[1]}", BLOCK_FP8._replace(block=block)
-    return Storage(f"{label}, UE8M0 scales", stored._replace(scale=UE8M0)) if power_of_two else Storage(label, stored)
+def fp8_in_blocks(block: tuple[int, int], power_of_two: bool = False) -> Storage:
+    if block == (1, MX_BLOCK) and power_of_two:
+        return MXFP8
+    label = f"FP8 in blocks of {block[0]}x{block[1]}" + ", UE8M0 scales" * power_of_two
+    stored = BLOCK_FP8._replace(block=block, scale=UE8M0 if power_of_two else torch.float32)
+    return Storage(label, stored, "fp8_block", 8, 32 / (block[0] * block[1]))
 
 
-UNQUANTISED = Storage("not quantised", BLOCK_FP8)  # With the format that it would be quantised to.
-_MXFP4 = Storage("MXFP4", MXFP4)
-_FP8_TENSOR = Storage("FP8 with one scale", BLOCK_FP8._replace(block=(WHOLE_AXIS, WHOLE_AXIS)))
-_FP8_ROWS = Storage("FP8 with a scale for each row", BLOCK_FP8._replace(block=(1, WHOLE_AXIS)))
-_FP8_BLOCKS = _fp8_in_blocks((128, 128))
-_BY_NAME = {
-    "MXFP4": _MXFP4,
-    "MXFP8": _fp8_in_blocks((1, MX_BLOCK), power_of_two=True),
-    "FP8": _FP8_TENSOR,
-    "FBGEMM_FP8": _FP8_ROWS,
-    "FP8_PER_CHANNEL_PER_TOKEN": _FP8_ROWS,
-    "FP8_PB_WO": _FP8_BLOCKS,
-    "FP8_BLOCK_SCALES": _FP8_BLOCKS,
-    **dict.fromkeys(("BF16", "BFLOAT16", "FP16", "FLOAT16"), UNQUANTISED),
-}
+def integers(bits: int, group: int = 0, label: str = "") -> Storage:
+    """With a 16-bit scale for each `group` values, or with 0 for each row."""
+    return Storage(label or f"INT{bits}", None, "integer", bits, 16 / group if group else 0, "float")
 
 
-def named_storage(name: str) -> Storage:
-    """The storage for a method or algorithm with no options. An unknown one keeps its name, and has no format."""
-    return _BY_NAME.get(name, Storage(name))
-
-
-def fp8_storage(section: Config) -> Storage:
-    """The storage for a section with `"quant_method": "fp8"`."""
-    kind = section.word("fmt").removeprefix("TORCH.").removeprefix("FLOAT8_")
-    if kind not in ("", "E4M3", "E4M3FN"):
-        return Storage(f"FP8 as {kind}")
-    # transformers defaults to 128x128 blocks, but always saves the key. So an activation scheme with no block size
-    # comes from AutoFP8, which has one scale a tensor.
-    defaults = {} if section.get("activation_scheme") else {"weight_block_size": [128, 128]}
-    if not section.with_defaults(defaults).items("weight_block_size"):
-        return _FP8_TENSOR
-    block = _block(section.with_defaults(defaults), "weight_block_size")
-    return _fp8_in_blocks(block, section.word("scale_fmt") == "UE8M0")
-
-
-def expert_storage(section: Config) -> Storage | None:
-    """The routed experts' storage, if DeepSeek-V4's keys say that it is not FP8 like the other weights'."""
-    name = section.word("moe_quant_algo") or section.word("store_dtype") or section.word("expert_dtype")
-    return None if name in ("", "FP8") else named_storage("MXFP4" if name == "FP4" else name)
-
-
-def scheme_storage(weights: Config) -> Storage:
-    """The storage for the `weights` section of a group in compressed-tensors."""
-    bits, strategy = weights.size("num_bits"), weights.word("strategy")
-    group = 0 if weights.get("group_size") == -1 else weights.count("group_size")  # -1 is a whole row.
-    if weights.word("type") != "FLOAT":
-        return Storage(f"INT{bits}")
-    if (bits, group) == (4, 16):
-        return Storage("NVFP4")
-    if strategy == "TENSOR_GROUP":
-        return Storage(f"FP{bits} with two levels of scales")
-    if bits != 8:
-        return _MXFP4 if (bits, group) == (4, MX_BLOCK) else Storage(f"FP{bits}")
-    if strategy == "BLOCK" or weights.get("block_structure"):
-        return _fp8_in_blocks(_block(weights, "block_structure"))
-    if strategy == "CHANNEL" or weights.get("group_size") == -1:
-        return _FP8_ROWS
-    if strategy == "GROUP" or group:
-        if group not in BLOCKS:
-            raise weights.fault("group_size", "be a power of two up to 128")
-        return _fp8_in_blocks((1, group), power_of_two=group == MX_BLOCK)
-    return _FP8_TENSOR if strategy in ("", "TENSOR") else Storage(f"FP8 with scales by {strategy.lower()}")
-
-
-def _block(section: Config, key: str) -> tuple[int, int]:
-    block = section.items(key)
-    if len(block) != 2 or not all(type(length) in (int, float) and length in BLOCKS for length in block):
-        raise section.fault(key, "be two powers of two up to 128")
-    return int(block[0]), int(block[1])
+UNQUANTISED = Storage("not quantised", BLOCK_FP8, "float", 16, 0, "float")  # With the format to quantise it to.
+FP8_BLOCKS = fp8_in_blocks((128, 128))
+FP8_ROWS = Storage("FP8 with a scale for each row", BLOCK_FP8._replace(block=(1, WHOLE_AXIS)), "fp8_rows", 8)
+FP8_TENSOR = Storage("FP8 with one scale", BLOCK_FP8._replace(block=(WHOLE_AXIS, WHOLE_AXIS)), "fp8_tensor", 8)
+MXFP8 = Storage("MXFP8", BLOCK_FP8._replace(block=(1, MX_BLOCK), scale=UE8M0), "mxfp8", 8, 8 / MX_BLOCK)
+MXFP4 = Storage("MXFP4", records.MXFP4, "mxfp4", 4, 8 / MX_BLOCK)
+# `prepare` multiplies its two levels of scales into FP32.
+NVFP4 = Storage("NVFP4", Format(FP4, torch.float32, (1, NVFP4_BLOCK)), "nvfp4", 4, 8 / NVFP4_BLOCK)

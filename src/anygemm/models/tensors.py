@@ -71,7 +71,7 @@ def stored_forms(weight: Weight, device: Device, *leading: int) -> list[Quantize
         if device.capability >= 100 and stored.block[1] == 128:  # Engines pack scales for DeepGEMM on Blackwell.
             forms.append(with_default_block(words))
     else:
-        forms = [exponents, floats]
+        forms = [exponents, floats] if weight.storage.power_of_two else [floats]
         if stored.block[1] == MX_BLOCK and words.shape[-1] > 1:  # A single word a row is ambiguous, and refused.
             forms.append(words)
     return [Quantized(data, scales) for scales in forms]

@@ -16,7 +16,16 @@ from anygemm.core.formats import Quantized
 from anygemm.core.integers import align, rising
 from anygemm.models import calls
 from anygemm.models.calls import Batch, Call, Routing
-from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Prenorm, SparseAttention
+from anygemm.models.layers import (
+    BatchedLinear,
+    Experts,
+    Indexer,
+    Layer,
+    Linear,
+    Prenorm,
+    SparseAttention,
+    missing_from_moe,
+)
 from anygemm.models.layouts import EXPERT_ALIGNMENT, EXPERT_KINDS, hinted_expert_rows, unhinted_expert_rows
 from anygemm.models.tensors import Tensors, stored_forms
 
@@ -24,7 +33,7 @@ _TYPICAL_ROWS = 4096
 _FEW_ROWS = (_TYPICAL_ROWS, 1, 2, 17)
 _ROWS = (*_FEW_ROWS, *range(16, 512, 16), *sorted({align(int(rows), 64) for rows in rising(512, 1 << 18, 24)}))
 _TOKENS = (_TYPICAL_ROWS, *sorted({int(tokens) for tokens in rising(1, 1 << 15, 12)}))
-_MEAN_EXPERT_ROWS = (0, *rising(1 / 64, 1 << 15, 12))
+_MEAN_EXPERT_ROWS = (128, 0, *rising(1 / 64, 1 << 15, 12))
 _PRENORM_SPLITS = (None, 1, 2, 16, 128)
 _PAGE_SIZES = (64, 32)
 _QUERIES = range(1, 9)
@@ -41,7 +50,7 @@ def serving_calls(layer: Layer, dtype: torch.dtype, device: Device) -> Iterator[
             for weight, rows in itertools.product(stored_forms(layer.weight, device, layer.batches), _ROWS):
                 yield calls.batched_gemm(tensors, weight, rows)
         case Experts():
-            yield from _moe_in_one_call(tensors, layer, device)
+            yield from () if missing_from_moe(layer) else _moe_in_one_call(tensors, layer, device)
             yield from _moe_by_steps(tensors, layer, device)
         case Prenorm():
             for rows, splits in itertools.product(_TOKENS, _PRENORM_SPLITS):
@@ -87,7 +96,8 @@ def _moe_by_steps(tensors: Tensors, layer: Experts, device: Device) -> Iterator[
             for rows in () if is_widened else unhinted_expert_rows(kind, experts):
                 yield calls.native_grouped_linear(tensors, weight, rows)
     for power_of_two, kind in itertools.product({False, layer.w13.storage.power_of_two}, EXPERT_KINDS):
-        yield calls.activate_experts(tensors, layer, hinted_expert_rows(kind, experts, 1), power_of_two)
+        if not missing_from_moe(layer):
+            yield calls.activate_experts(tensors, layer, hinted_expert_rows(kind, experts, 1), power_of_two)
     for tokens in _FEW_ROWS:
         yield calls.unpermute_tokens(tensors, layer, tokens, EXPERT_ALIGNMENT)
 

@@ -28,6 +28,10 @@ class Stack:
         found = self._where("indexer_types", "full") or self._where("compress_ratios", 4)
         return found or self._where("layer_types", "compressed_sparse_attention") or list(self.all)
 
+    def with_heavy_compression(self) -> list[int]:
+        """DeepSeek-V4's layers that compress their keys and have no indexer."""
+        return self._where("compress_ratios", 128) or self._where("layer_types", "heavily_compressed_attention")
+
     def with_full_attention(self) -> list[int]:
         """The layers with full attention, in a model whose others have linear attention."""
         listed = self._indices(self._config.section("linear_attn_config"), "full_attn_layers")  # It counts from 1.
@@ -42,11 +46,3 @@ class Stack:
         if not all(type(item) in (int, float) and item in range(MAX_LAYERS + 1) for item in config.items(key)):
             raise config.fault(key, "be a list of layers' numbers")
         return set(config.items(key))
-
-
-def spell_layers(indices: Sequence[int]) -> str:
-    """As "layers 0-2, 7"."""
-    present = set(indices)
-    firsts, lasts = ([index for index in indices if index + step not in present] for step in (-1, 1))
-    runs = [str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)]
-    return f"layer{'s' * (len(indices) > 1)} {', '.join(runs if len(runs) <= 4 else [*runs[:3], '...'])}"

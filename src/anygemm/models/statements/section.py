@@ -5,16 +5,24 @@ from collections.abc import Iterator
 
 from anygemm.core.errors import ArgumentError
 from anygemm.models.config import Config
-from anygemm.models.modules import Module, Patterns
-from anygemm.models.storage import Storage, expert_storage, fp8_storage, named_storage, scheme_storage
+from anygemm.models.statements.patterns import Patterns, Spellings
+from anygemm.models.statements.spellings import (
+    expert_storage,
+    fp8_storage,
+    group_storage,
+    method_storage,
+    named_storage,
+    quark_storage,
+)
+from anygemm.models.storage import Storage
 
 _IGNORE_KEYS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers", "exclude")
 _OUTSIDE_THE_DECODER = re.compile(r"head|embed|vis(ion|ual)|projector|mtp", re.IGNORECASE)
 _ALL = "Linear"  # The target that stands for every linear layer.
 
 
-class Quantization:
-    def __init__(self, section: Config, fallback: str = "an unnamed format") -> None:
+class Section:
+    def __init__(self, section: Config, fallback: str) -> None:
         """`fallback` names the format if the section does not."""
         self._section = section
         self._ignored = Patterns((name for key in _IGNORE_KEYS for name in section.strings(key)), section)
@@ -31,13 +39,14 @@ class Quantization:
         self._targets = {storage: Patterns(names, section) for storage, names in targets.items()}
         self._unmatched = set(targets)
         self.experts = expert_storage(section)
+        self.method = section.word("quant_method").lower() or ("modelopt" if section.get("quant_algo") else "")
 
-    def storage(self, module: Module, only_if_named: bool = False) -> Storage | None:
+    def storage(self, module: Spellings, only_if_named: bool = False) -> Storage | None:
         """The module's storage, or None if this section says nothing about it."""
         found = [storage for storage, targets in self._targets.items() if targets.match(module)]
         self._unmatched.difference_update(found)
         if self._ignored.match(module):
-            return self._source
+            return None if only_if_named else self._source
         if found:  # A plain name comes before a pattern.
             return next((storage for storage in found if self._targets[storage].name(module)), found[0])
         return None if only_if_named else self._default or self._source
@@ -67,18 +76,25 @@ def _schemes(section: Config, fallback: str) -> Iterator[tuple[Storage, list[str
         yield fp8_storage(section) if has_blocks else named_storage(algorithm), [_ALL]
     elif groups.values:
         yield from _groups(groups)
-    elif method == "FP8":
-        yield fp8_storage(section), [_ALL]
+    elif method == "QUARK":
+        yield from _quark_schemes(section)
     elif not _is_only_about_the_cache(section):
-        yield named_storage(method or fallback), [_ALL]
+        yield method_storage(section, method or fallback), [_ALL]
 
 
 def _groups(groups: Config) -> Iterator[tuple[Storage, list[str]]]:
     for name, value in groups.values.items():
         if isinstance(value, list):
-            yield Storage(f"the preset {name!r}"), groups.strings(name)
-        elif (weights := groups.section(name).section("weights")).values:
-            yield scheme_storage(weights), groups.section(name).strings("targets") or [_ALL]
+            yield named_storage(name.upper()), groups.strings(name)
+        elif (group := groups.section(name)).get("weights"):
+            yield group_storage(group), group.strings("targets") or [_ALL]
+
+
+def _quark_schemes(section: Config) -> Iterator[tuple[Storage, list[str]]]:
+    yield quark_storage(section.section("global_quant_config")), [_ALL]
+    layers = section.section("layer_quant_config")
+    for pattern in layers.values:
+        yield quark_storage(layers.section(pattern)), [pattern]
 
 
 def _is_only_about_the_cache(section: Config) -> bool:

@@ -1,0 +1,92 @@
+"""The table of a model's layers on one device: their shapes and formats, and what runs them."""
+
+from typing import NamedTuple
+
+import torch
+
+from anygemm.cli.terminal import say
+from anygemm.core import settings
+from anygemm.core.device import Device
+from anygemm.core.errors import AnygemmError
+from anygemm.models import layers
+from anygemm.models.layers import Layer, Model, Weight, is_unquantised, missing_from_moe, unsupported_format, weights_of
+from anygemm.models.planning import explain_layer
+
+_SHORT_NAMES = {"fp8_rows": "FP8 per row", "fp8_tensor": "FP8 per tensor"}
+
+
+class _Verdict(NamedTuple):
+    text: str  # The back end, or why there is none.
+    runs: bool
+    notes: tuple[str, ...] = ()
+
+
+def refusal(layer: Layer) -> str | None:
+    found = unsupported_format(layer)
+    return found and f"{found} is not supported"
+
+
+def print_layers(model: Model, device: Device) -> list[str]:
+    """Return the names of the layers that anygemm cannot run."""
+    rows, failed, notes = [("layer", "shape on a rank", "format", "anygemm")], [], dict[str, list[str]]()
+    for layer in model.layers:
+        verdict = _verdict(layer, model.dtype, device)
+        rows.append((layer.name, _shape(layer), _format(layer, model.dtype), verdict.text))
+        for note in verdict.notes:
+            notes.setdefault(note, []).append(layer.name)
+        failed += [] if verdict.runs else [layer.name]
+    say(f"\n{device.name}", "bold")
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip(), "red" if row[0] in failed else None)
+    for note, names in notes.items():
+        say(f"  {', '.join(dict.fromkeys(names))}: {note}", "yellow")
+    return failed
+
+
+def _verdict(layer: Layer, dtype: torch.dtype, device: Device) -> _Verdict:
+    if reason := refusal(layer):
+        return _Verdict(f"none: {reason}", False)
+    strict = settings.current().strict
+    try:
+        explanation = explain_layer(layer, dtype, device)
+    except AnygemmError as error:
+        return _Verdict("none", False, (str(error),))
+    notes = explanation.warnings
+    if notes and strict:
+        return _Verdict("none: strict mode refuses its slow path", False, notes)
+    conditions = ", once quantised" * is_unquantised(layer) + ", on a slow path" * bool(notes)
+    if isinstance(layer, layers.Experts) and (missing := missing_from_moe(layer)):
+        conditions += ", GEMMs only"
+        notes += (f"anygemm.moe does not have {' or '.join(missing)}. The GEMMs run through grouped_linear.",)
+    return _Verdict(explanation.backend + conditions, True, notes)
+
+
+def _shape(layer: Layer) -> str:
+    match layer:
+        case layers.Linear():
+            return str(layer.weight)
+        case layers.BatchedLinear():
+            return f"{layer.batches} x {layer.weight}"
+        case layers.Experts():
+            return f"{layer.local} x {layer.w13} {layer.w2}, top {layer.top_k} of {layer.total}"
+        case layers.Prenorm():
+            return f"({layer.n}, {layer.k})"
+        case layers.Indexer():
+            return f"{layer.heads} heads of {layer.head_size}, top {layer.top_k}"
+        case layers.SparseAttention():
+            return f"{layer.heads} heads of {layer.width}"
+
+
+def _format(layer: Layer, dtype: torch.dtype) -> str:
+    return ", ".join(dict.fromkeys(_short_name(weight, dtype) for weight in weights_of(layer)))
+
+
+def _short_name(weight: Weight, dtype: torch.dtype) -> str:
+    """With the block that the split leaves, where the name does not give it."""
+    storage = weight.storage
+    if not storage.is_quantised:
+        return "FP16" if dtype == torch.float16 else "BF16"
+    if storage.format is None or storage.scheme in _SHORT_NAMES:
+        return _SHORT_NAMES.get(storage.scheme, storage.label)
+    return f"{storage.label.split()[0]} {storage.format.block[0]}x{storage.format.block[1]}"

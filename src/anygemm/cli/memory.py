@@ -1,0 +1,50 @@
+"""Whether a rank's weights fit in a GPU's memory."""
+
+import contextlib
+
+import torch
+
+from anygemm.cli.model import visible_gpus
+from anygemm.cli.terminal import say
+from anygemm.core.device import TARGETS, Device
+from anygemm.core.errors import ArgumentError
+from anygemm.models.checkpoint import Checkpoint
+from anygemm.models.layers import Model
+from anygemm.models.rank import describe_rank
+from anygemm.runtime.backends import describe_device
+
+_GIB = 1 << 30
+# What the driver reports for the card of each target, rounded down.
+_TARGET_GIB = {"sm80": 80, "sm86": 22, "sm89": 44, "sm90": 79, "sm100": 179, "sm120": 31, "gfx942": 191}
+_USABLE = 0.9  # Servers keep about a tenth free.
+_RANKS = (2, 4, 8, 16, 32, 64)
+
+
+def print_memory(checkpoint: Checkpoint, model: Model, device: Device, given_gib: float | None, tp: int) -> None:
+    if model.size is None:
+        say("  The size of this format is unknown. With its safetensors files, the weights' memory is counted.")
+        return
+    taken = f"  The weights take {model.size / _GIB:.{1 if model.size >= _GIB else 2}f} GiB a rank"
+    total = given_gib * _GIB if given_gib else _memory_of(device)
+    if total is None:
+        say(f"{taken}.")
+    elif model.size <= _USABLE * total:
+        say(f"{taken}, and fit: {(total - model.size) / _GIB:.1f} of {total / _GIB:.0f} GiB are left.")
+    else:
+        problem = "do not fit in" if model.size > total else "leave no room for a KV cache in"
+        say(f"{taken}, and {problem} {total / _GIB:.0f} GiB. {_remedy(checkpoint, total, tp)}", "yellow")
+
+
+def _memory_of(device: Device) -> float | None:
+    visible = [gpu for gpu in visible_gpus() if describe_device(gpu) == device]
+    sizes = [torch.cuda.get_device_properties(gpu).total_memory for gpu in visible]
+    sizes = sizes or [_TARGET_GIB[name] * _GIB for name, target in TARGETS.items() if target == device]
+    return min(sizes, default=None)
+
+
+def _remedy(checkpoint: Checkpoint, total: float, tp: int) -> str:
+    for ranks in (ranks for ranks in _RANKS if ranks > tp):
+        with contextlib.suppress(ArgumentError):  # The model does not divide among that many.
+            if (describe_rank(checkpoint, ranks, 1).size or 0) <= _USABLE * total:
+                return f"They fit with --tp {ranks}."
+    return "No --tp alone makes them fit."
