@@ -34,7 +34,7 @@ def warmed(model, device):
 )
 def test_serving_needs_no_other_kernel(tmp_path, config, tp, ep, target, deterministic):
     model, device, draws = configs.describe(tmp_path, config, tp, ep), TARGETS[target], random.Random(0)
-    batches = [1, 2, 3, 16, 17, 8192, 100_001, *(int(2 ** draws.uniform(2, 15)) for _ in range(40))]
+    batches = [1, 2, 3, 4, 7, 16, 17, 8192, 100_001, *(int(2 ** draws.uniform(2, 15)) for _ in range(40))]
     with anygemm.override(deterministic=deterministic):
         ready = warmed(model, device)
         for rows in batches:

@@ -31,6 +31,8 @@ from anygemm.models.tensors import Tensors, stored_forms
 
 _TYPICAL_ROWS = 4096
 _FEW_ROWS = (_TYPICAL_ROWS, 1, 2, 17)
+_FLOAT_ROWS = (*_FEW_ROWS, *range(3, 9))  # So few tokens are quantised inside the GEMM, by a kernel for their number.
+_SLOTS = (384, 768, 1536)  # The sort changes its kernels at powers of two.
 _ROWS = (*_FEW_ROWS, *range(16, 512, 16), *sorted({align(int(rows), 64) for rows in rising(512, 1 << 18, 24)}))
 _TOKENS = (_TYPICAL_ROWS, *sorted({int(tokens) for tokens in rising(1, 1 << 15, 12)}))
 _MEAN_EXPERT_ROWS = (128, 0, *rising(1 / 64, 1 << 15, 12))
@@ -66,7 +68,7 @@ def _linear(tensors: Tensors, layer: Linear, device: Device) -> Iterator[Call]:
     for n in dict.fromkeys((layer.weight.n, *layer.parts)):
         forms = stored_forms(layer.weight._replace(n=n), device)
         for weight, bias in itertools.product(forms, (False, True) if layer.bias else (False,)):
-            for rows in _FEW_ROWS:
+            for rows in _FLOAT_ROWS:
                 yield calls.native_linear(tensors, weight, rows, bias, quantised=False)
             for rows in _FEW_ROWS if _has_widened_scales(weight) else _ROWS:
                 yield calls.native_linear(tensors, weight, rows, bias, quantised=True)
@@ -81,7 +83,8 @@ def _moe_in_one_call(tensors: Tensors, layer: Experts, device: Device) -> Iterat
         yield calls.whole_moe(tensors, layer, weights, tokens, Routing(expert_map=expert_map), quantised=False)
     # The routing's dtypes change only the small kernels.
     routings = itertools.product(INDEX_DTYPES, (torch.float32, tensors.dtype), _expert_maps(layer, INDEX_DTYPES))
-    for routing, tokens, quantised in itertools.product(itertools.starmap(Routing, routings), _FEW_ROWS, (False, True)):
+    counts = (*_FEW_ROWS, *(max(slots // layer.top_k, 1) for slots in _SLOTS))
+    for routing, tokens, quantised in itertools.product(itertools.starmap(Routing, routings), counts, (False, True)):
         yield calls.whole_moe(tensors, layer, forms[-1], tokens, routing, quantised)
         yield calls.permute_tokens(tensors, layer, tokens, routing, quantised)
 
