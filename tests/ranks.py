@@ -11,6 +11,7 @@ and there a change of size starts them anew.
 import atexit
 import contextlib
 import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -34,6 +35,7 @@ PRELOADED = [
     "torch.distributed._symmetric_memory",
     "triton.language",
     "triton.runtime.interpreter",
+    *([] if torch.cuda.is_available() else ["torch._dynamo"]),  # Nothing may touch a GPU before the fork.
 ]
 
 
@@ -115,6 +117,7 @@ def _session_ranks():
 
 
 def _serve(pipe, rank, count, backend, folder, environment):
+    gc.freeze()  # A collection would walk, and so copy, all that was preloaded.
     os.environ.clear()
     os.environ.update(environment)
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"

@@ -1,5 +1,6 @@
 """Real installations of the working tree, in throw-away environments that need no network."""
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -11,6 +12,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
+
+from children import FEWER_COLLECTIONS
 
 ROOT = Path(__file__).parents[2]
 NOT_BORROWED = ("anygemm", "deep_gemm", "vllm", "aphrodite", "__pycache__")
@@ -31,7 +34,7 @@ class Environment:
         self.folder = folder
         self.python = folder / "bin" / "python"
         self.site = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": folder}))
-        self.write({"borrowed.pth": str(borrowed)})
+        self.write({"borrowed.pth": f"{borrowed}\n{FEWER_COLLECTIONS}"})
 
     def write(self, files, folder=None):
         for name, text in files.items():
@@ -95,7 +98,18 @@ def empty(tmp_path, borrowed):
     return Environment(tmp_path / "environment", borrowed)
 
 
+@pytest.fixture(scope="session")
+def original(borrowed, wheel, tmp_path_factory):
+    environment = Environment(tmp_path_factory.mktemp("original"), borrowed)
+    environment.install(wheel)
+    compileall.compile_dir(environment.site, quiet=1)
+    return environment
+
+
 @pytest.fixture
-def installed(empty, wheel):
-    empty.install(wheel)
+def installed(empty, original):
+    """A copy of one installation by pip, with its bytecode."""
+    shutil.copytree(original.site, empty.site, dirs_exist_ok=True)
+    command = Path(shutil.copy(original.folder / "bin" / "anygemm", empty.folder / "bin"))
+    command.write_text(command.read_text().replace(str(original.folder), str(empty.folder)))
     return empty

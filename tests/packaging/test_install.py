@@ -29,10 +29,11 @@ def assert_works(environment, location):
     assert "doctor" in environment.run(environment.folder / "bin" / "anygemm", "--help").stdout
 
 
-def test_a_wheel_works_and_uninstalls_cleanly(installed):
-    assert_works(installed, installed.site)
-    installed.pip("uninstall", "--yes", "anygemm")
-    assert [path.name for path in installed.site.iterdir()] == ["borrowed.pth"]
+def test_a_wheel_works_and_uninstalls_cleanly(empty, wheel):
+    empty.install(wheel)
+    assert_works(empty, empty.site)
+    empty.pip("uninstall", "--yes", "anygemm")
+    assert [path.name for path in empty.site.iterdir()] == ["borrowed.pth"]
 
 
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")

@@ -10,6 +10,7 @@ import pytest
 
 import anygemm
 from anygemm.runtime import disk_cache
+from children import FEWER_COLLECTIONS
 
 SOURCE, TESTS = Path(anygemm.__file__).parent, Path(__file__).parents[1]
 KERNELS = "formats/backends/portable/device/kernels.py"
@@ -42,7 +43,8 @@ def start(source=SOURCE, script=COMPILE, **variables):
     environment = {name: value for name, value in os.environ.items() if name not in unset}
     environment["PYTHONPATH"] = os.pathsep.join([str(source.parent), str(TESTS), os.environ.get("PYTHONPATH", "")])
     environment |= {name: str(value) for name, value in variables.items()}
-    return subprocess.Popen([sys.executable, "-c", script], env=environment, stdout=subprocess.PIPE, text=True)
+    command = [sys.executable, "-c", FEWER_COLLECTIONS + script]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
 
 def outcome(process):
