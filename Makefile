@@ -8,6 +8,8 @@ TRITON_RELEASES ?= 3.6 3.9
 ENGINE_WHEELS ?= vllm sglang aphrodite-engine==0.22.0
 # What their DeepGEMM wrappers import. The rest of their requirements need a GPU, or another torch.
 ENGINE_LIBRARIES ?= aiohttp meteorjson msgspec psutil pybase64 pydantic pyzmq regex requests tqdm transformers
+PLUGIN_ENGINES ?= vllm@0.26.0 vllm@0.36.0 aphrodite-engine@0.22.0
+PLUGIN_PYTHON ?= python3.12
 WHEEL_PYTHONS ?= python3.10 python3.14
 SANITIZER ?= compute-sanitizer --tool $@ --error-exitcode 1 --report-api-errors no --kernel-name-exclude kns=_ZN2at
 SANITIZED_TESTS ?= $(addprefix tests/,gemm formats experts indexer attention compat nn)
@@ -22,7 +24,7 @@ FIND_TORCH := import pathlib, torch; \
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
 
 .PHONY: setup demo test lint compile-check compare-kernels clean
-.PHONY: stress memcheck synccheck test-without-compiler wheel-check test-engines test-servers
+.PHONY: stress memcheck synccheck test-without-compiler wheel-check test-engines test-plugin test-servers
 .SECONDARY:
 
 demo: $(VENV)/.package
@@ -55,7 +57,26 @@ test-engines: $(VENV)/.extra-test $(VENV)/engines/.unpacked
 
 # It needs a Hopper GPU, and vLLM beside the borrowed torch.
 test-servers: $(VENV)/.extra-test
-	ANYGEMM_TEST_SERVERS=1 $(BIN)/python -m pytest -n 6 --dist loadgroup tests/servers $(PYTEST_ARGS)
+	ANYGEMM_TEST_SERVERS=1 $(BIN)/python -m pytest -n 8 --dist loadgroup tests/servers $(PYTEST_ARGS)
+
+# The plug-in in each engine's real layers, on the CPU. Each engine gets an environment of about 10 GB.
+test-plugin: $(PLUGIN_ENGINES:%=test-plugin-%)
+
+test-plugin-%: $(VENV)/plugin/%/driver/libcuda.so.1
+	ANYGEMM_TEST_SERVERS=1 CUDA_VISIBLE_DEVICES= LD_LIBRARY_PATH=$(<D) PYTHONPATH=src \
+		$(<D)/../bin/python -m pytest tests/servers $(PYTEST_ARGS)
+
+$(VENV)/plugin/%/.installed:
+	$(PLUGIN_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-cache-dir $(subst @,==,$*) hypothesis pytest pytest-xdist
+	@touch $@
+
+# The engines' extensions link to NVIDIA's driver. In this stand-in, each function that they name finds no device.
+$(VENV)/plugin/%/driver/libcuda.so.1: $(VENV)/plugin/%/.installed
+	mkdir -p $(@D)
+	find $(<D)/lib/*/site-packages/$(firstword $(subst -, ,$(subst @, ,$*))) -name '*.so' | xargs nm -Du \
+		| grep -o '\<cu[A-Z][A-Za-z0-9_]*' | sort -u | sed 's/.*/int &() { return 100; }/' \
+		| $(CC) -shared -fPIC -x c -o $@ -
 
 $(VENV)/engines/.unpacked: | $(VENV)/.torch
 	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --dest $(@D) $(ENGINE_WHEELS)

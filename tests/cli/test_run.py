@@ -91,9 +91,10 @@ def test_the_commands_options_are_its_own(start, dashes):
         ("USE_HUB_KERNELS", "NO", "transformers"),
         ("TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR", "1", "transformers"),
         ("ANYGEMM_REPLACE", "0", "another DeepGEMM"),
-        ("ANYGEMM_VLLM_PLUGIN", "0", "vLLM keeps its own experts"),
+        ("ANYGEMM_VLLM_PLUGIN", "0", "vLLM keeps its own layers"),
         ("VLLM_PLUGINS", "", "add anygemm to that list"),
         ("VLLM_PLUGINS", "other,anygemm", None),
+        ("APHRODITE_PLUGINS", "other", "add anygemm to that list"),
         ("ANYGEMM_CACHE_DIR", "/kernels", None),
         ("LOCAL_KERNELS", "kernels-community/deep-gemm=/mine", "not anygemm"),
     ],
@@ -126,6 +127,7 @@ def test_the_plug_in_is_for_hopper_with_or_without_nvcc(start, options, is_on):
     variables = start(**options).set
     assert (variables.get("ANYGEMM_VLLM_PLUGIN") == "1") == is_on
     assert variables["PYTHONPATH"] == (OUR_PATH if is_on else str(SHIM_FOLDER))
+    assert "--skip-nvcc-check vllm" not in start(**options).warnings
 
 
 def test_an_unwritable_cache_leaves_the_engine_its_own(start, tmp_path):
@@ -198,7 +200,7 @@ def test_a_torch_for_the_cpu_does_not_hide_blackwell(monkeypatch):
     ],
 )
 def test_a_check_for_nvcc_that_would_fail_is_named(start, gpu, release, refusing):
-    started = start(gpu=gpu, release=release, ANYGEMM_REPLACE="1")
+    started = start(gpu=gpu, release=release, ANYGEMM_REPLACE="1", ANYGEMM_VLLM_PLUGIN="0")
     assert [name for name in ("vllm", "transformers") if f"--skip-nvcc-check {name}" in started.warnings] == refusing
     assert (SMALL_BATCHES in started.set) == (gpu == "sm90" and "vllm" not in refusing)
     assert "CUDA_HOME" not in started.set

@@ -5,125 +5,223 @@ import runpy
 import sys
 from importlib import metadata
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from anygemm.core.device import TARGETS
 from anygemm.engines.ownership import SHIM_FOLDER
-from anygemm.engines.vllm import PLUG_IN, plugin, warmup
-from anygemm.engines.vllm.experts import ExpertsFacts, Sizes, refusal
+from anygemm.engines.vllm import PLUG_IN, experts, linear, plugin, warmup, workloads
+from anygemm.engines.vllm.background import BackgroundCompiler
+from anygemm.engines.vllm.deployment import Deployment
+from anygemm.engines.vllm.experts import ExpertsFacts, Sizes
+from anygemm.engines.vllm.linear import LinearFacts
 from anygemm.engines.vllm.summary import summarise
-from anygemm.models.planning import kernels_of
+from anygemm.runtime.compiler import is_cached
 
+GPU = TARGETS["sm90"]
+HOPPER = Deployment(GPU)
 SIZES = Sizes(max_tokens=8192, top_k=8, experts=128, hidden=2048, intermediate=768)
-TAKEN = ExpertsFacts(SIZES, TARGETS["sm90"])
-OFF = "anygemm's plug-in is off, and vLLM keeps its experts: "
+EXPERTS, LINEAR = ExpertsFacts(SIZES, HOPPER), LinearFacts((4096, 512, 512), 2048, HOPPER)
+OFF = "anygemm's plug-in is off, and vllm keeps its layers: "
 
 
 @pytest.fixture
 def register(monkeypatch, tmp_path):
-    """Calls the entry point in a stand-in for vLLM, whose layers are in `their_layers`."""
+    """Calls the entry point in a stand-in for an engine, and gives a function that builds a layer there."""
 
-    def register(version="0.26.0", switch="1", attach="import their_layers; their_layers.attached += 1"):
-        (tmp_path / "their_layers.py").write_text("attached = 0")
-        (tmp_path / "our_release.py").write_text(f"def attach(): {attach}")
+    def register(version="0.26.0", switch="1", engine="vllm", method="build", module="layers", handlers=""):
+        (tmp_path / engine).mkdir(exist_ok=True)
+        (tmp_path / engine / "__init__.py").write_text(f"__version__ = {version!r}")
+        (tmp_path / engine / f"{module}.py").write_text(f"class Layer:\n  def {method}(self, n): return ['stock', n]")
+        (tmp_path / "our_handlers.py").write_text(
+            f"{handlers}\ndef build(stock, *given): return [*stock(*given), 'ours']"
+        )
         monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
         monkeypatch.setenv(PLUG_IN.switch.name, switch)
-        runpy.run_path(SHIM_FOLDER / "anygemm_vllm.py")["register"]()
+        runpy.run_path(SHIM_FOLDER / "anygemm_vllm.py")["register" if engine == "vllm" else f"register_{engine}"]()
+        return lambda: getattr(importlib.import_module(f"{engine}.{module}").Layer(), method)(3)
 
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    monkeypatch.setitem(plugin.RELEASES, "0.26", plugin.Release("our_release", "their_layers"))
+    monkeypatch.setattr(plugin, "HOOKS", [plugin.Hook("layers", "Layer", "build", "build")])
+    monkeypatch.setattr(plugin, "HANDLERS", "our_handlers")
+    monkeypatch.setattr(plugin, "package", plugin.package)
     yield register
-    for name in ("their_layers", "our_release"):
-        sys.modules.pop(name, None)
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("vllm", "aphrodite", "our_handlers")]:
+        del sys.modules[name]
 
 
-def attachments():
-    return importlib.import_module("their_layers").attached
-
-
-@pytest.mark.parametrize("version", ["0.26.0", "0.26.1+cu129"])
-def test_it_attaches_when_vllm_imports_its_layers_and_no_sooner(register, caplog, version):
-    register(version)
-    assert "their_layers" not in sys.modules
-    assert (attachments(), caplog.messages) == (1, [])
+@pytest.mark.parametrize(
+    ("engine", "version"), [("vllm", "0.26.1+cu129"), ("vllm", "0.31.0"), ("vllm", "0.36.0"), ("aphrodite", "0.22.0")]
+)
+def test_it_attaches_when_the_engine_imports_its_layers_and_no_sooner(register, caplog, engine, version):
+    build = register(version, engine=engine)
+    assert f"{engine}.layers" not in sys.modules
+    assert (build(), caplog.messages, plugin.package) == (["stock", 3, "ours"], [], engine)
 
 
 def test_it_attaches_to_layers_that_are_already_imported(register):
-    register(switch="0")
-    assert attachments() == 0
-    register()
-    assert attachments() == 1
+    assert register(switch="0")() == ["stock", 3]
+    assert register()() == ["stock", 3, "ours"]
 
 
 @pytest.mark.parametrize("switch", ["", "0"])
 def test_it_is_silent_when_off(register, caplog, switch):
-    register("0.1.0", switch)
-    assert (attachments(), caplog.messages) == (0, [])
-
-
-@pytest.mark.parametrize("version", ["0.2.6", "0.36.0", "0.26.1.dev3+g1234", "dev"])
-def test_another_release_gets_one_line(register, caplog, version):
-    register(version)
-    assert (attachments(), caplog.messages) == (0, [f"{OFF}it supports vLLM 0.26, and this is {version}"])
-
-
-def test_a_failure_to_attach_does_not_break_vllms_import(register, caplog):
-    register(attach="raise KeyError('moved')")
-    assert (attachments(), caplog.messages) == (0, [f"{OFF}KeyError('moved')"])
-
-
-def test_the_folder_of_run_declares_the_wheels_entry_point():
-    (distribution,) = metadata.distributions(path=[str(PLUG_IN.folder)])
-    (entry,) = distribution.entry_points
-    assert entry.name == PLUG_IN.entry_point
-    declared = f'[project.entry-points."{entry.group}"]\n{entry.name} = "{entry.value}"'
-    assert declared in (Path(__file__).parents[2] / "pyproject.toml").read_text()
-
-
-def test_a_plain_layer_is_taken():
-    assert refusal(TAKEN) is None
+    assert (register("0.1.0", switch)(), caplog.messages) == (["stock", 3], [])
 
 
 @pytest.mark.parametrize(
-    ("field", "value", "words"),
+    ("release", "obstacle"),
     [
-        ("gpu", TARGETS["sm100"], "B200"),
-        ("gpu", TARGETS["gfx942"], "MI300X"),
-        ("sizes", SIZES._replace(intermediate=192), "inside a scale block"),
-        ("sizes", SIZES._replace(hidden=2880), "inside a scale block"),
-        ("sizes", SIZES._replace(experts=5000), "4096 experts"),
-        ("is_block_fp8", False, "128x128"),
-        ("dtype", torch.float16, "float16"),
-        ("activation", "gelu", "gelu"),
-        ("has_lora", True, "LoRA"),
-        ("has_bias", True, "biases"),
-        ("weights_the_input", True, "input"),
-        ("is_parallel_beyond_tp", True, "parallelism"),
-        ("is_offloaded", True, "offloaded"),
-        ("user_choice", "--moe-backend", "--moe-backend is set"),
-        ("stock_backend", "MARLIN", "MARLIN"),
+        *(
+            ({"version": version}, f"it supports vllm 0.26 to 0.36, and this is {version}")
+            for version in ("0.3.6", "0.37.0", "1.26.0", "0.26.1.dev3+g1234", "dev")
+        ),
+        ({"module": "moved"}, "this release has no layers"),
+        ({"method": "renamed"}, "AttributeError(\"type object 'Layer' has no attribute 'build'\")"),
+        ({"handlers": "raise KeyError('moved')"}, "KeyError('moved')"),
     ],
 )
-def test_any_other_is_left_with_its_reason(field, value, words):
-    assert words in refusal(TAKEN._replace(**{field: value}))
+def test_a_release_that_it_does_not_fit_serves_as_stock_with_one_line(register, caplog, release, obstacle):
+    build = register(**release)
+    assert (build(), build(), caplog.messages) == (["stock", 3], ["stock", 3], [OFF + obstacle])
+
+
+def test_the_folder_of_run_declares_the_wheels_entry_points():
+    (distribution,) = metadata.distributions(path=[str(PLUG_IN.folder)])
+    assert distribution.entry_points.groups == {f"{engine}.general_plugins" for engine in plugin.RELEASES}
+    for entry in distribution.entry_points:
+        declared = f'[project.entry-points."{entry.group}"]\n{PLUG_IN.entry_point} = "{entry.value}"'
+        assert declared in (Path(__file__).parents[2] / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"gpu": TARGETS["sm100"]}, "B200"),
+        ({"gpu": TARGETS["gfx942"]}, "MI300X"),
+        ({"dtype": torch.float32}, "float32"),
+        ({"is_offloaded": True}, "offloaded"),
+        ({"shares_weights": True}, "another process"),
+    ],
+)
+def test_a_deployment_can_leave_both_kinds(changes, words):
+    deployment = HOPPER._replace(**changes)
+    assert words in experts.refusal(EXPERTS._replace(deployment=deployment))
+    assert words in linear.refusal(LINEAR._replace(deployment=deployment))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"sizes": SIZES._replace(intermediate=48), "tensor_ranks": 16}, "intermediate size is not a multiple of 32"),
+        ({"sizes": SIZES._replace(hidden=2880), "all_to_all": "deepep_v2"}, "hidden size is not a multiple of 128"),
+        ({"sizes": SIZES._replace(experts=5000)}, "4096 experts"),
+        ({"deployment": HOPPER._replace(architecture="ErgoForCausalLM")}, "its own"),
+        ({"format": None}, "128x128"),
+        ({"activation": "gelu"}, "gelu"),
+        ({"all_to_all": "moonep"}, "moonep"),
+        ({"is_elastic": True}, "elastic"),
+        ({"has_lora": True}, "LoRA"),
+        ({"has_bias": True}, "biases"),
+        ({"weights_the_input": True}, "input"),
+        ({"has_own_class": True}, "its own"),
+        ({"user_choice": "--moe-backend"}, "--moe-backend is set"),
+    ],
+)
+def test_experts_are_left_with_their_reason(changes, words):
+    assert words in experts.refusal(EXPERTS._replace(**changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"k": 200}, "multiple of 16"),
+        ({"k": 48, "split": "k"}, "multiple of 32"),
+        ({"is_block_fp8": False}, "128x128"),
+        ({"user_choice": "--linear-backend"}, "--linear-backend is set"),
+    ],
+)
+def test_a_linear_layer_is_left_with_its_reason(changes, words):
+    assert words in linear.refusal(LINEAR._replace(**changes))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"sizes": SIZES._replace(intermediate=96), "tensor_ranks": 8},
+        {"sizes": SIZES._replace(hidden=2880, intermediate=208)},
+        {"sizes": Sizes(8192, 16, 896, 3584, 384), "format": "mxfp4", "tensor_ranks": 8},
+        {"all_to_all": "deepep_high_throughput", "deployment": HOPPER._replace(dtype=torch.float16)},
+        {"all_to_all": "deepep_low_latency"},
+        {"all_to_all": "deepep_low_latency", "format": "mxfp4"},
+    ],
+)
+def test_experts_that_are_taken_are_on_no_slow_path(changes):
+    facts = EXPERTS._replace(**changes)
+    assert experts.refusal(facts) is None
+    assert warmup.slow_path(workloads.Experts(facts, 2 * facts.sizes.experts, has_map=True), GPU) is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "block"),
+    [
+        ({"split": "n"}, (128, 128)),
+        ({"parts": (1536, 576), "k": 208}, (128, 128)),  # Only the last blocks are partial.
+        ({"parts": (576, 576), "split": "n"}, (64, 128)),
+        ({"parts": (48, 48)}, (16, 128)),
+        ({"parts": (2048,), "k": 96, "split": "k"}, (128, 32)),
+        ({"parts": (3072, 192, 128), "split": "n", "deployment": HOPPER._replace(architecture="MiMoV2")}, (128, 128)),
+    ],
+)
+def test_a_linear_layers_block_is_finer_only_where_a_part_starts_inside_one(changes, block):
+    facts = LINEAR._replace(**changes)
+    assert (linear.refusal(facts), linear.scale_block(facts)) == (None, block)
+    assert warmup.slow_path(workloads.Linear(8192, sum(facts.parts), facts.k, block, torch.bfloat16, True), GPU) is None
 
 
 def test_the_summary_names_the_exceptions_and_counts_the_rest():
-    summary = summarise([("a", None), ("b", "one"), *((name, "two") for name in "cdef")])
-    assert summary.startswith("anygemm takes 1 of 6 MoE layers. vLLM keeps b: one. vLLM keeps 4: two. Linear")
+    kinds = {"linear": [("a", None), ("b", "one")], "MoE": [(name, "two") for name in "cd"]}
+    expected = "anygemm takes 1 of 2 linear layers and 0 of 2 MoE layers. vLLM keeps b: one. vLLM keeps 2 MoE: two."
+    assert summarise("vLLM", kinds) == expected
 
 
 def test_the_warm_up_finds_a_kernel_that_lies_between_its_samples(monkeypatch):
-    monkeypatch.setattr(warmup, "layer_call", lambda _, tokens: tokens)
-    monkeypatch.setattr(warmup, "kernels_of", lambda calls, _: {max(-1, min(calls[0] - 5001, 1)): None})
-    assert warmup.serving_kernels(SIZES, TAKEN.gpu).keys() == {-1, 0, 1}
+    monkeypatch.setattr(warmup, "kernels_at", lambda _, counts, __: {max(-1, min(counts[0] - 5001, 1)): None})
+    _, middle, _ = warmup.covering_counts(SIZES, GPU)
+    assert middle == 5001
 
 
-def test_the_warm_up_plans_the_kernels_of_every_token_count():
-    sizes = SIZES._replace(max_tokens=80)
-    every = kernels_of((warmup.layer_call(sizes, tokens) for tokens in range(1, 81)), TAKEN.gpu)
-    assert warmup.serving_kernels(sizes, TAKEN.gpu).keys() == every.keys()
+@pytest.mark.parametrize(
+    "workload",
+    [
+        workloads.Experts(EXPERTS._replace(sizes=SIZES._replace(max_tokens=80)), 128, has_map=False),
+        workloads.Linear(300, 2112, 7168, (128, 128), torch.bfloat16, has_bias=False),
+        workloads.BatchedLinear(80, 2, 1024, 4096),
+        workloads.PrefillLogits(80, 64, 128, is_compressed=True),
+        workloads.DecodeLogits(80, 64, 128, queries=2),
+    ],
+    ids=lambda workload: type(workload).__name__,
+)
+def test_the_warm_up_plans_the_kernels_of_every_token_count(workload):
+    every = warmup.kernels_at(workload, range(1, workload.max_tokens + 1), GPU)
+    assert every
+    assert warmup.kernels_at(workload, warmup.covering_counts(workload, GPU), GPU).keys() == every.keys()
+
+
+def test_another_process_compiles_into_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    workload, compiler = workloads.DecodeLogits(1, 8, 128, queries=1), BackgroundCompiler(workers=1)
+    compiler.add(workload, GPU)
+    assert compiler.wait() == {workload: [1]}
+    assert {is_cached(*kernel) for kernel in warmup.kernels_at(workload, [1], GPU).values()} == {True}
+
+
+@pytest.mark.parametrize("python", ["/absent", "false"])
+def test_a_process_that_fails_only_answers_nothing(monkeypatch, python):
+    monkeypatch.setattr(sys, "executable", python)
+    workload, compiler = workloads.DecodeLogits(1, 8, 128, queries=1), BackgroundCompiler(workers=1)
+    compiler.add(workload, GPU)
+    assert compiler.wait() == {workload: None}

@@ -1,4 +1,4 @@
-"""Tests that start a real engine on a GPU. Each takes minutes, so they run only with ANYGEMM_TEST_SERVERS=1."""
+"""Tests that need a real engine. They take minutes, so they run only with ANYGEMM_TEST_SERVERS=1."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""`anygemm run -- vllm serve`, in configurations whose experts the plug-in takes, and in some that it leaves."""
+"""`anygemm run -- vllm serve` on a machine with no nvcc, with layers that the plug-in takes and some that it leaves."""
 
 import contextlib
 import json
@@ -11,50 +11,89 @@ import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 
-from checkpoints import LAYERS, VOCABULARY, write_checkpoint
+from servers.checkpoints import DEEPSEEK, QWEN, VOCABULARY, Checkpoint
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("servers")]
 
-START_SECONDS, NEW_TOKENS = 480, 12
-OPTIONS = """--max-model-len 1024 --max-num-seqs 32 --max-num-batched-tokens 1024 --no-enable-prefix-caching
-    --kv-cache-memory-bytes 500000000 --gpu-memory-utilization 0.05 --cudagraph-capture-sizes 1 8 32"""
-OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-TAKEN, LEFT = f"anygemm takes {LAYERS} of {LAYERS} MoE layers.", f"vLLM keeps {LAYERS}: "
-CONFIGURATIONS = {  # The weights' scales, options, variables, and words of the plug-in's summary.
-    "default": ("block", "", {}, TAKEN),
-    "lora": ("block", "--enable-lora", {}, f"{LEFT}LoRA"),
-    "batch-invariant": ("block", "--attention-backend FLASH_ATTN", {"VLLM_BATCH_INVARIANT": "1"}, TAKEN),
-    "per-tensor": ("tensor", "", {}, f"{LEFT}the checkpoint's format"),
-    "per-channel": ("channel", "", {}, f"{LEFT}the checkpoint's format"),
+START_SECONDS = int(os.environ.get("ANYGEMM_TEST_START_SECONDS", "360"))
+REQUEST_SECONDS, NEW_TOKENS, LOG_LINES = 90, 12, 150
+LENGTHS = (*range(5, 900, 37), 2500)  # The last is past the indexer's top-k, and takes several batches.
+OPTIONS = """--max-model-len 4096 --max-num-seqs 32 --max-num-batched-tokens 1024 --no-enable-prefix-caching
+    --kv-cache-memory-bytes 500000000 --gpu-memory-utilization 0.05 --host 127.0.0.1"""
+EAGER, GRAPHS = "--enforce-eager", "--cudagraph-capture-sizes 1 8 32"
+UNCOMPILED_GRAPHS = (
+    '--compilation-config {"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY","cudagraph_capture_sizes":[2,8,32]}'
+)
+NGRAM = '--speculative-config {"method":"ngram","num_speculative_tokens":3,"prompt_lookup_min":1,"prompt_lookup_max":3}'
+MTP = '--speculative-config {"method":"mtp","num_speculative_tokens":1}'
+VARIABLES = {
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "OMP_NUM_THREADS": "1",
+}
+ALL_OF_QWEN = "takes 4 of 4 linear layers and 2 of 2 MoE layers."
+
+
+class Server(NamedTuple):
+    form: str
+    options: str
+    summary: str  # Words of the plug-in's.
+    config: dict = QWEN
+    is_batch_invariant: bool = False
+
+
+SERVERS = {
+    "default": Server("block", GRAPHS, ALL_OF_QWEN),
+    "deepseek": Server("block", GRAPHS, "takes 14 of 14 linear layers and 1 of 1 MoE layers.", DEEPSEEK),
+    "mtp": Server("block", f"{UNCOMPILED_GRAPHS} {MTP}", "takes 21 of 21 linear layers and 2 of 2 MoE", DEEPSEEK),
+    "mxfp4-ngram": Server("mxfp4", f"{EAGER} {NGRAM}", ALL_OF_QWEN),
+    "batch-invariant": Server("compressed", f"{EAGER} --attention-backend FLASH_ATTN", ALL_OF_QWEN, QWEN, True),
+    "lora": Server(
+        "block", f"{EAGER} --enable-lora", "4 of 4 linear layers and 0 of 2 MoE layers. vLLM keeps 2 MoE: LoRA"
+    ),
+    "per-tensor": Server("tensor", EAGER, "takes 0 of 4 linear layers and 0 of 2 MoE layers."),
 }
 
 
 @contextlib.contextmanager
-def serving(folder, options, variables):
-    """Gives the server's address. Its log is printed at the end."""
+def serving(folder, server):
+    """Gives the server's address."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "anygemm", "run", "--", sys.executable, "-m", "vllm.entrypoints.cli.main"]
-    command += ["serve", folder / "model", *f"{OPTIONS} {options} --host 127.0.0.1 --port {port}".split()]
+    command += ["serve", folder / "model", *f"{OPTIONS} {server.options} --port {port}".split()]
     caches = {"ANYGEMM_CACHE_DIR": str(folder / "kernels"), "VLLM_CACHE_ROOT": str(folder / "vllm")}
-    environment = os.environ | OFFLINE | caches | {"VLLM_USE_FLASHINFER_SAMPLER": "0"} | variables
+    mode = {"VLLM_BATCH_INVARIANT": str(int(server.is_batch_invariant))}
+    path = os.pathsep.join(each for each in os.get_exec_path() if not Path(each, "nvcc").exists() or each == "/usr/bin")
+    environment = (
+        os.environ | VARIABLES | caches | mode | {"PATH": path, "DG_JIT_NVCC_COMPILER": str(folder / "absent")}
+    )
     with (folder / "log").open("w") as log:
-        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
     try:
         deadline = time.monotonic() + START_SECONDS
-        while "Application startup complete" not in (folder / "log").read_text():
-            assert server.poll() is None, "the server stopped"
+        while "Application startup complete" not in read_log(folder):
+            assert process.poll() is None, "the server stopped"
             assert time.monotonic() < deadline, "the server did not start"
             time.sleep(1)
         yield f"http://127.0.0.1:{port}"
     finally:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
-        print((folder / "log").read_text())
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def read_log(folder):
+    return (folder / "log").read_text(errors="replace")
 
 
 def post(address, length, **options):
@@ -62,7 +101,7 @@ def post(address, length, **options):
     body = {"prompt": prompt, "temperature": 0, "ignore_eos": True, **options}
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{address}/v1/completions", json.dumps(body).encode(), headers)
-    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120)
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=REQUEST_SECONDS)
 
 
 def complete(address, length):
@@ -81,28 +120,47 @@ def compiled(folder):
     return {path.name for path in (folder / "kernels").glob("*")}
 
 
-@pytest.mark.parametrize("name", CONFIGURATIONS)
-def test_it_serves(tmp_path, name):
-    scaling, options, variables, summary = CONFIGURATIONS[name]
-    write_checkpoint(tmp_path / "model", scaling)
-    lengths = range(5, 900, 37)
-    with serving(tmp_path, options, variables) as address, ThreadPoolExecutor(2 * len(lengths)) as clients:
-        at_start = compiled(tmp_path)
-        alone = complete(address, lengths[0])
+def exercise(folder, server):
+    Checkpoint(folder / "model", server.config, server.form)
+    with serving(folder, server) as address, ThreadPoolExecutor(2 * len(LENGTHS)) as clients:
+        at_start = compiled(folder)
+        alone = complete(address, LENGTHS[0])
         cancelled = clients.map(lambda length: abandon(address, length), range(1, 600, 61))
-        together = list(clients.map(lambda length: complete(address, length), lengths))
+        together = list(clients.map(lambda length: complete(address, length), LENGTHS))
         list(cancelled)
-        afterwards = complete(address, lengths[0])
-    for reply in (alone, *together, afterwards):
+        afterwards = complete(address, LENGTHS[0])
+    return SimpleNamespace(at_start=at_start, alone=alone, together=together, afterwards=afterwards)
+
+
+@pytest.fixture(scope="module")
+def runs(request, tmp_path_factory):
+    """A server takes minutes to start, mostly on one core, so all that are selected start together."""
+    items = (item for item in request.session.items if item.module is request.module)
+    folders = {name: tmp_path_factory.mktemp(name) for name in (item.callspec.params["name"] for item in items)}
+    with ThreadPoolExecutor(len(folders)) as pool:
+        yield {name: (folder, pool.submit(exercise, folder, SERVERS[name])) for name, folder in folders.items()}
+
+
+@pytest.mark.parametrize("name", SERVERS)
+def test_it_serves(runs, name):
+    server, (folder, future) = SERVERS[name], runs[name]
+    future.exception()  # It waits.
+    lines = [line[:300] for line in read_log(folder).splitlines()]
+    first_error = next((index for index, line in enumerate(lines) if "Traceback" in line), len(lines))
+    print(f"From {folder / 'log'}:", *(line for line in lines if "anygemm " in line), "...", sep="\n")
+    print(*lines[max(first_error - 30, 0) : first_error + LOG_LINES], sep="\n")
+    run = future.result()
+    for reply in (run.alone, *run.together, run.afterwards):
         assert len(reply) == NEW_TOKENS
         assert all(-math.log(VOCABULARY) + 1 < each < 0 for each in reply), (
             reply
         )  # Broken layers give NaN or even odds.
-    log = (tmp_path / "log").read_text()
-    (said,) = (line for line in log.splitlines() if "anygemm takes" in line)
-    assert summary in said
-    assert "Using DEEPGEMM Fp8 MoE" not in log
-    assert any(kernel.startswith("hopper_dense_gemm") for kernel in at_start) == (scaling == "block"), at_start
-    if name == "batch-invariant":
-        assert together[0] == alone == afterwards
-    assert sorted(compiled(tmp_path) - at_start) == [], "these compiled while serving"
+    (said,) = (line for line in lines if "anygemm takes" in line)
+    assert server.summary in said
+    assert not [line for line in lines if "anygemm could not" in line or "DeepGEMM warmup" in line]
+    kinds = {kernel.partition("-")[0] for kernel in run.at_start}
+    assert ("hopper_dense_gemm" in kinds) == (server.form != "tensor"), kinds
+    assert ("hopper_logits" in kinds) == (server.config is DEEPSEEK), kinds
+    if server.is_batch_invariant:
+        assert run.together[0] == run.alone == run.afterwards
+    assert sorted(compiled(folder) - run.at_start) == [], "these compiled while serving"

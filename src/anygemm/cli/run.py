@@ -39,8 +39,12 @@ def run(
     replaces = _should_replace(variables, gpus, skipped)
     # With no GPU in sight, a plug-in looks for itself.
     is_suited = replaces and all(gpu.capability == 90 for gpu in gpus)
-    plug_ins = [plug_in for plug_in in _PLUG_INS if _switch_plug_in(variables, plug_in, is_suited)]
-    _put_the_shim_first(variables, [str(plug_in.folder) for plug_in in plug_ins])
+    for switch in dict.fromkeys(plug_in.switch for plug_in in _PLUG_INS):
+        _switch(variables, switch, is_suited)
+    plug_ins = [plug_in for plug_in in _PLUG_INS if _is_on(variables, plug_in)]
+    for plug_in in plug_ins:
+        _check_allow_list(variables, plug_in)
+    _put_the_shim_first(variables, list(dict.fromkeys(str(plug_in.folder) for plug_in in plug_ins)))
     _share_the_cache(variables)
     _switch(variables, _REPLACE, needed=replaces)
     if replaces:
@@ -75,16 +79,15 @@ def _newest(gpus: list[Device]) -> int:
     return max((gpu.capability for gpu in gpus), default=0)
 
 
-def _switch_plug_in(variables: dict[str, str], plug_in: PlugIn, needed: bool) -> bool:
-    """Return whether it is on."""
-    switch = plug_in.switch
-    _switch(variables, switch, needed)
-    is_on = switch.agrees_with(variables.get(switch.name, ""))
-    if is_on and plug_in.allow_list in variables:
+def _is_on(variables: dict[str, str], plug_in: PlugIn) -> bool:
+    return plug_in.switch.agrees_with(variables.get(plug_in.switch.name, ""))
+
+
+def _check_allow_list(variables: dict[str, str], plug_in: PlugIn) -> None:
+    if plug_in.allow_list in variables:
         is_allowed = plug_in.entry_point in variables[plug_in.allow_list].split(",")
-        cost = f"{switch.otherwise}; add {plug_in.entry_point} to that list"
+        cost = f"{plug_in.switch.otherwise}; add {plug_in.entry_point} to that list"
         _keep(variables, plug_in.allow_list, None if is_allowed else cost)
-    return is_on
 
 
 def _put_the_shim_first(variables: dict[str, str], after_it: list[str]) -> None:
@@ -127,7 +130,8 @@ def _steer_engines(variables: dict[str, str], gpus: list[Device], skipped: NvccC
     for engine in ENGINES:
         environment, name = engine.environment, engine.package
         obstacle = environment.nvcc.obstacle(variables, capability) if environment.nvcc else None
-        if obstacle and skipped is None and all(map(engine.accepts, gpus)):
+        has_plug_in = environment.plug_in is not None and _is_on(variables, environment.plug_in)  # It needs no nvcc.
+        if obstacle and skipped is None and not has_plug_in and all(map(engine.accepts, gpus)):
             _warn(f"{name} {obstacle}, so it would run no GEMM on anygemm; to use it, add --skip-nvcc-check {name}")
         reaches_us = not obstacle and environment.has_default_switches(variables)
         for switch in environment.tuned_switches:

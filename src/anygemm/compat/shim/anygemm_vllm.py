@@ -1,5 +1,6 @@
-"""vLLM's entry point. It lies outside the package, so that a vLLM which does not want anygemm never imports it."""
+"""The plug-in's entry points. They lie outside the package, so that anygemm is imported only if it is wanted."""
 
+import functools
 import logging
 import os
 from importlib.machinery import SourceFileLoader
@@ -7,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 
-def register() -> None:
+def register(engine: str = "vllm") -> None:
     """Attach the plug-in if `anygemm run` has turned it on. No failure may stop the engine."""
     if os.environ.get("ANYGEMM_VLLM_PLUGIN", "").strip().lower() not in ("1", "true", "yes", "y", "on"):
         return
@@ -18,10 +19,15 @@ def register() -> None:
         ownership.adopt_own_package()
         from anygemm.engines.vllm.plugin import attach
 
-        attach(_report)
+        attach(engine, functools.partial(_report, engine))
     except Exception as error:  # noqa: BLE001 - the engine's Python may be unable to import anygemm.
-        _report(repr(error))
+        _report(engine, repr(error))
 
 
-def _report(obstacle: str) -> None:
-    logging.getLogger("vllm.anygemm").warning("anygemm's plug-in is off, and vLLM keeps its experts: %s", obstacle)
+def register_aphrodite() -> None:
+    register("aphrodite")
+
+
+def _report(engine: str, obstacle: str) -> None:
+    logger = logging.getLogger(f"{engine}.anygemm")
+    logger.warning("anygemm's plug-in is off, and %s keeps its layers: %s", engine, obstacle)

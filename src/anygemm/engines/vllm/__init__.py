@@ -10,7 +10,7 @@ from anygemm.engines.vllm import nvcc
 from anygemm.models.layouts import EXPERT_ALIGNMENT, ExpertRows, Layouts, Logits, worst_case_rows
 
 PLUG_IN = PlugIn(
-    Switch("ANYGEMM_VLLM_PLUGIN", True, "vLLM keeps its own experts"),
+    Switch("ANYGEMM_VLLM_PLUGIN", True, "vLLM keeps its own layers"),
     entry_point="anygemm",  # vLLM keeps one plug-in of each name, so two declarations of it attach once.
     folder=Path(__file__).with_name("entry_point"),
     allow_list="VLLM_PLUGINS",
@@ -30,11 +30,11 @@ _LAYOUTS = Layouts(
 )
 
 
-def _describe(name: str, nvcc_check: NvccCheck | None, plug_in: PlugIn | None = None) -> Engine:
+def _describe(name: str, nvcc_check: NvccCheck | None, plug_in: PlugIn) -> Engine:
     prefix = name.upper()
     # Setting this one to its default is not harmless. That forces experts onto DeepGEMM's padded path, which is slower
     # in decode than the engine's own, and stops the engine for LoRA, batch invariance and scales per tensor or row.
-    gemms = Switch(f"{prefix}_USE_DEEP_GEMM", True, f"{name} runs no GEMM on anygemm")
+    gemms = Switch(f"{prefix}_USE_DEEP_GEMM", True, f"{name} runs no GEMM on anygemm outside the plug-in")
     under_32_rows = Switch(f"{prefix}_BLOCKSCALE_FP8_GEMM_FLASHINFER", False, f"{name} gives few rows to FlashInfer")
     return Engine(
         name=name,
@@ -49,4 +49,4 @@ def _describe(name: str, nvcc_check: NvccCheck | None, plug_in: PlugIn | None = 
 
 
 VLLM = _describe("vLLM", nvcc.CHECK, PLUG_IN)
-APHRODITE = _describe("Aphrodite", None)
+APHRODITE = _describe("Aphrodite", None, PLUG_IN._replace(allow_list="APHRODITE_PLUGINS"))

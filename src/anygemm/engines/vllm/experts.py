@@ -1,15 +1,25 @@
 """What the plug-in needs to know about a layer of experts, in any release, and whether it takes that layer."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
-from anygemm.core.device import Device
+from anygemm.core.activations import Activation, SwiGLU
+from anygemm.engines.vllm import deployment
+from anygemm.engines.vllm.deployment import BLOCK, FINEST_DEPTH, ROW_BYTES, Deployment
 from anygemm.experts.routing import MAX_EXPERTS
+from anygemm.formats.sharding import finer_block
 
-BLOCK = 128
 # vLLM's routers give these. Any other is cast, so that it needs no kernel of its own.
 ID_DTYPE, WEIGHT_DTYPE = torch.int32, torch.float32
+
+# The all-to-all back ends that deliver FP8 tokens with FP32 scales: with their experts' ids, or batched by expert.
+STANDARD_ALL_TO_ALL = ("allgather_reducescatter", "deepep_high_throughput", "deepep_v2")
+BATCHED_ALL_TO_ALL = ("deepep_low_latency", "nixl_ep", "mooncake_ep")
+
+_OWN_KERNELS = ("Ergo", "Glm5Next", "MuseSpark")  # Their code works inside vLLM's experts, or fuses them with more.
+
+WeightFormat = Literal["fp8", "mxfp4"]  # FP8 is in blocks of 128x128.
 
 
 class Sizes(NamedTuple):
@@ -26,35 +36,46 @@ class ExpertsFacts(NamedTuple):
     """The defaults describe a layer that is taken."""
 
     sizes: Sizes
-    gpu: Device
-    is_block_fp8: bool = True  # Stored in the checkpoint as FP8, in blocks of 128x128.
-    dtype: torch.dtype = torch.bfloat16
-    activation: str = "silu"
+    deployment: Deployment
+    format: WeightFormat | None = "fp8"  # None for any other.
+    activation: Activation | str = SwiGLU()  # The name of one that we lack.
+    tensor_ranks: int = 1  # That split each expert.
+    all_to_all: str | None = None  # The back end, if tokens travel between ranks.
+    is_elastic: bool = False
     has_lora: bool = False
     has_bias: bool = False
     weights_the_input: bool = False  # The router's weights scale the tokens, and not the experts' results.
-    is_parallel_beyond_tp: bool = False
-    is_offloaded: bool = False
+    has_own_class: bool = False  # The model extends vLLM's layer or method, and may store or compute anything.
     user_choice: str | None = None  # An option or variable with which the user has steered vLLM's experts.
-    stock_backend: str = "TRITON"  # The only one that leaves the weights and scales as they are stored.
 
 
 def refusal(layer: ExpertsFacts) -> str | None:
     """Why the layer stays with vLLM, or None."""
-    sizes = layer.sizes
+    sizes, is_fp4 = layer.sizes, layer.format == "mxfp4"
+    hidden_grain = BLOCK if layer.all_to_all else FINEST_DEPTH if is_fp4 else ROW_BYTES
+    grain = FINEST_DEPTH if is_fp4 or layer.tensor_ranks > 1 else ROW_BYTES
+    is_known = layer.all_to_all in (None, *STANDARD_ALL_TO_ALL, *BATCHED_ALL_TO_ALL)
     reasons = (
-        (layer.gpu.capability != 90, f"{layer.gpu.name} is not a Hopper GPU"),
         (layer.has_lora, "LoRA is on"),
-        (not layer.is_block_fp8, f"the checkpoint's format is not `fp8` in blocks of {BLOCK}x{BLOCK}"),
+        (layer.format is None, f"the checkpoint's format is neither FP8 in blocks of {BLOCK}x{BLOCK} nor MXFP4"),
         (layer.user_choice is not None, f"{layer.user_choice} is set"),
-        (layer.is_parallel_beyond_tp, "expert, data, sequence or context parallelism is on"),
-        (layer.is_offloaded, "weights are offloaded"),
-        (layer.dtype != torch.bfloat16, f"the activations are {layer.dtype}"),
-        (layer.activation != "silu", f"the activation is {layer.activation}"),
+        (layer.has_own_class or layer.deployment.architecture.startswith(_OWN_KERNELS), "the model has its own"),
+        (not is_known, f"the all-to-all back end is {layer.all_to_all}"),
+        (layer.is_elastic, "elastic expert parallelism is on"),
+        (isinstance(layer.activation, str), f"the activation is {layer.activation}"),
         (layer.has_bias, "the experts have biases"),
         (layer.weights_the_input, "the router's weights apply to the input"),
-        (sizes.hidden % BLOCK or sizes.intermediate % BLOCK, "the weights end inside a scale block"),
+        (sizes.hidden % hidden_grain, f"the hidden size is not a multiple of {hidden_grain}"),
+        (sizes.intermediate % grain, f"a rank's intermediate size is not a multiple of {grain}"),
         (sizes.experts > MAX_EXPERTS, f"there are more than {MAX_EXPERTS} experts"),
-        (layer.stock_backend != "TRITON", f"vLLM has laid out the weights for {layer.stock_backend}"),
     )
-    return next((reason for applies, reason in reasons if applies), None)
+    return deployment.refusal(layer.deployment) or next((reason for applies, reason in reasons if applies), None)
+
+
+def scale_blocks(layer: ExpertsFacts) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Those of the rank's w13 and w2 in FP8. They are finer than the checkpoint's where a shard starts inside a block.
+
+    Whole blocks for each rank would need no finer ones, but the fullest rank would leave less room for the KV cache.
+    """
+    fine = finer_block(BLOCK, [layer.sizes.intermediate])
+    return (fine, BLOCK), (BLOCK, fine if layer.tensor_ranks > 1 else BLOCK)

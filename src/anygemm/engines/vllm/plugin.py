@@ -1,36 +1,97 @@
-"""Attach to a release of vLLM that the plug-in has run in."""
+"""Hook the few methods of vLLM, or of Aphrodite, through which the plug-in meets each layer."""
 
+import functools
 import importlib
+import re
 from collections.abc import Callable
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from anygemm.engines.imports import after_import
 
+RELEASES = {"vllm": ((0, 26), (0, 36)), "aphrodite": ((0, 22), (0, 22))}  # The oldest and the newest.
+HANDLERS = "anygemm.engines.vllm.handlers"
 
-class Release(NamedTuple):
-    module: str  # Ours. It holds all else that depends on the release, and has an `attach`.
-    trigger: str  # vLLM's, with the class that ours extends.
-
-
-RELEASES = {
-    "0.26": Release("anygemm.engines.vllm.release_0_26", "vllm.model_executor.layers.fused_moe.routed_experts"),
-}
+package = "vllm"  # The one that the plug-in has attached to.
 
 
-def attach(report: Callable[[str], None]) -> None:
+class Hook(NamedTuple):
+    module: str  # In the engine's package.
+    owner: str
+    method: str
+    handler: str  # It is called in the method's place, with that method and then its arguments.
+
+
+_QUANTIZATION = "model_executor.layers.quantization"
+HOOKS = (
+    Hook(f"{_QUANTIZATION}.fp8", "Fp8LinearMethod", "create_weights", "create_linear_weights"),
+    Hook(
+        f"{_QUANTIZATION}.compressed_tensors.schemes.compressed_tensors_w8a8_fp8",
+        "CompressedTensorsW8A8Fp8",
+        "create_weights",
+        "create_linear_weights",
+    ),
+    Hook("model_executor.layers.fused_moe.routed_experts", "RoutedExperts", "_get_quant_method", "choose_experts"),
+    Hook("v1.worker.gpu_worker", "Worker", "load_model", "load_model"),
+)
+
+
+def attach(engine: str, report: Callable[[str], None]) -> None:
     """`report` is told why, if the plug-in does not attach."""
-    version = importlib.import_module("vllm").__version__
-    release = RELEASES.get(".".join(version.split(".")[:2]))
-    # A development build has the number of the next release, and the code of none.
-    if release is None or "dev" in version:
-        report(f"it supports vLLM {', '.join(RELEASES)}, and this is {version}")
+    global package
+    module = importlib.import_module(engine)
+    if obstacle := _unknown_release(engine, module.__version__) or _missing_module(Path(module.__path__[0])):
+        report(obstacle)
         return
-
-    def attach_now() -> None:
-        try:
-            importlib.import_module(release.module).attach()
-        except Exception as error:  # noqa: BLE001 - it would break an import of vLLM's.
-            report(repr(error))
-
+    package, attachment = engine, _Attachment(report)
     # As they are imported, vLLM's layers read variables that it sets only after it has loaded its plug-ins.
-    after_import(release.trigger, attach_now)
+    for hook in HOOKS:
+        after_import(f"{engine}.{hook.module}", functools.partial(attachment.install, hook))
+
+
+def _unknown_release(engine: str, version: str) -> str | None:
+    oldest, newest = RELEASES[engine]
+    # A development build has the number of the next release, and the code of none.
+    if oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= newest and "dev" not in version:
+        return None
+    known = " to ".join(dict.fromkeys("{}.{}".format(*release) for release in (oldest, newest)))
+    return f"it supports {engine} {known}, and this is {version}"
+
+
+def _missing_module(folder: Path) -> str | None:
+    absent = (hook.module for hook in HOOKS if not (folder / f"{hook.module.replace('.', '/')}.py").exists())
+    return next((f"this release has no {module}" for module in absent), None)
+
+
+class _Attachment:
+    def __init__(self, report: Callable[[str], None]) -> None:
+        self._report, self._is_on = report, True
+
+    def install(self, hook: Hook) -> None:
+        try:
+            owner = getattr(importlib.import_module(f"{package}.{hook.module}"), hook.owner)
+            stock = getattr(owner, hook.method)
+        except AttributeError as error:
+            self._turn_off(error)
+            return
+
+        @functools.wraps(stock)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            handler = self._handler(hook)
+            return handler(stock, *args, **kwargs) if handler else stock(*args, **kwargs)
+
+        setattr(owner, hook.method, hooked)
+
+    def _handler(self, hook: Hook) -> Any:
+        """The handlers import and check all that they use of the engine, which by now is past its own imports."""
+        if self._is_on:
+            try:
+                return getattr(importlib.import_module(HANDLERS), hook.handler)
+            except Exception as error:  # noqa: BLE001 - no failure of ours may stop the engine.
+                self._turn_off(error)
+        return None
+
+    def _turn_off(self, error: Exception) -> None:
+        if self._is_on:
+            self._report(repr(error))
+        self._is_on = False

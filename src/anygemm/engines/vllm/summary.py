@@ -1,19 +1,21 @@
 """The line at start-up that says which layers the plug-in took, and why not the others."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 _NAMES_SHOWN = 3
 
+Refusals = Sequence[tuple[str, str | None]]  # Each layer's name, and why it was left or None.
 
-def summarise(refusals: Sequence[tuple[str, str | None]]) -> str:
-    """`refusals` has each layer's name, and why it was left or None."""
-    left: dict[str, list[str]] = {}
-    for name, reason in refusals:
-        if reason is not None:
-            left.setdefault(reason, []).append(name)
-    taken = len(refusals) - sum(map(len, left.values()))
-    sentences = [f"anygemm takes {taken} of {len(refusals)} MoE layers."]
-    for reason, names in left.items():
-        which = ", ".join(names) if len(names) <= _NAMES_SHOWN and len(names) < len(refusals) else len(names)
-        sentences.append(f"vLLM keeps {which}: {reason}.")
-    return " ".join([*sentences, "Linear layers stay vLLM's, and reach anygemm where they call DeepGEMM."])
+
+def summarise(engine: str, kinds: Mapping[str, Refusals]) -> str:
+    counts, sentences = [], []
+    for kind, layers in kinds.items():
+        left: dict[str, list[str]] = {}
+        for name, reason in layers:
+            if reason is not None:
+                left.setdefault(reason, []).append(name)
+        counts.append(f"{len(layers) - sum(map(len, left.values()))} of {len(layers)} {kind} layers")
+        for reason, names in left.items():
+            is_named = len(names) <= _NAMES_SHOWN and len(names) < len(layers)
+            sentences.append(f"{engine} keeps {', '.join(names) if is_named else f'{len(names)} {kind}'}: {reason}.")
+    return " ".join([f"anygemm takes {' and '.join(counts)}.", *sentences])

@@ -1,0 +1,31 @@
+"""The facts that all layers of a model share, and the reasons among them to leave a layer."""
+
+from typing import NamedTuple
+
+import torch
+
+from anygemm.core.device import Device
+
+BLOCK = 128
+FINEST_DEPTH = 32  # Tensor cores cannot apply a finer scale block along K.
+ROW_BYTES = 16  # A weight whose rows are not a multiple of this is copied in each call.
+
+
+class Deployment(NamedTuple):
+    """With the defaults, layers are taken."""
+
+    gpu: Device
+    dtype: torch.dtype = torch.bfloat16
+    architecture: str = ""  # As in config.json.
+    is_offloaded: bool = False
+    shares_weights: bool = False  # With another process, which may expect them in vLLM's layout.
+
+
+def refusal(deployment: Deployment) -> str | None:
+    reasons = (
+        (deployment.gpu.capability != 90, f"{deployment.gpu.name} is not a Hopper GPU"),
+        (deployment.dtype not in (torch.bfloat16, torch.float16), f"the activations are {deployment.dtype}"),
+        (deployment.is_offloaded, "weights are offloaded"),
+        (deployment.shares_weights, "weights are shared with another process"),
+    )
+    return next((reason for applies, reason in reasons if applies), None)

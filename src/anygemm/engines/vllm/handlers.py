@@ -1,0 +1,17 @@
+"""What the hooks call. In a release that the plug-in does not fit, this import fails before any layer is touched."""
+
+from collections.abc import Callable
+from typing import Any
+
+from anygemm.engines.vllm import startup
+from anygemm.engines.vllm.experts_method import choose_experts
+from anygemm.engines.vllm.linear_kernel import create_linear_weights
+
+__all__ = ["choose_experts", "create_linear_weights", "load_model"]
+
+
+def load_model(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A worker loads its model and any draft model."""
+    result = stock(*args, **kwargs)
+    startup.finish_loading()
+    return result

@@ -1,0 +1,93 @@
+"""Our experts as the engine's modular kernel runs them, between an all-to-all's dispatch and its combine."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+
+from anygemm.core.activations import Activation
+from anygemm.core.formats import Pair
+from anygemm.core.integers import ceil_div
+from anygemm.engines.vllm import releases
+from anygemm.engines.vllm.batched import run_batched
+from anygemm.engines.vllm.experts import ID_DTYPE, WEIGHT_DTYPE, ExpertsFacts
+from anygemm.experts.layer import moe
+from anygemm.experts.workspace import moe_workspace_size
+
+Shapes = tuple[tuple[int, ...], ...]  # Two workspaces and the result, which overlaps the first.
+
+_workspace_size = functools.lru_cache(4096)(moe_workspace_size)
+
+
+class AnygemmExperts(releases.ModularExperts):  # type: ignore[misc]
+    """For tokens that arrive in rows, with their experts' global ids."""
+
+    def __init__(self, layer: Any, facts: ExpertsFacts, *args: Any) -> None:
+        super().__init__(*args)
+        assert isinstance(facts.activation, Activation)
+        self._layer, self._sizes, self._activation = weakref.proxy(layer), facts.sizes, facts.activation
+        self._scale_names = [f"{name}_{layer.quant_method.weight_scale_name}" for name in ("w13", "w2")]
+
+    @staticmethod
+    def _supports_current_device(*_: Any) -> bool:
+        return True
+
+    # The engine's selectors never see this class. `refusal` has decided.
+    _supports_no_act_and_mul = _supports_quant_scheme = _supports_current_device
+    _supports_activation = _supports_parallel_config = _supports_batch_invariance = _supports_current_device
+
+    @staticmethod
+    def activation_format() -> Any:
+        return releases.STANDARD_FORMAT
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return releases.AlreadyReduced()
+
+    def workspace_shapes(self, tokens: int, *_: Any) -> Shapes:
+        scratch = ceil_div(_workspace_size(tokens, *self._sizes[1:]), self.moe_config.in_dtype.itemsize)
+        return (0,), (scratch,), (tokens, self._sizes.hidden)
+
+    def apply(self, **given: Any) -> None:
+        x, workspace = (given["hidden_states"], given["a1q_scale"]), given["workspace2"].view(torch.uint8)
+        self.run(x, given["topk_weights"], given["topk_ids"], given["expert_map"], workspace, given["output"])
+
+    def run(
+        self,
+        x: torch.Tensor | Pair,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        expert_map: torch.Tensor | None,
+        workspace: torch.Tensor,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        ids, weights = topk_ids.to(ID_DTYPE).contiguous(), topk_weights.to(WEIGHT_DTYPE).contiguous()
+        w13, w2 = self._weights()
+        return moe(x, w13, w2, ids, weights, expert_map, activation=self._activation, workspace=workspace, out=out)
+
+    def _weights(self) -> tuple[Pair, Pair]:
+        """Read in each call, as reloading may replace them."""
+        layer, (first, second) = self._layer, self._scale_names
+        return (layer.w13_weight, getattr(layer, first)), (layer.w2_weight, getattr(layer, second))
+
+
+class AnygemmBatchedExperts(AnygemmExperts):
+    """For tokens that arrive in a matrix for each expert."""
+
+    @staticmethod
+    def activation_format() -> Any:
+        return releases.BATCHED_FORMAT
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return releases.ReducedByCombine()
+
+    def workspace_shapes(self, capacity: int, *_: Any) -> Shapes:
+        sizes = self._sizes
+        return (sizes.experts, capacity, 2 * sizes.intermediate), (0,), (sizes.experts, capacity, sizes.hidden)
+
+    def apply(self, **given: Any) -> None:
+        x = given["hidden_states"], given["a1q_scale"]
+        counts = given["expert_tokens_meta"].expert_num_tokens[: self._sizes.experts]
+        # As if every rank had sent as many tokens as this one, which holds in a CUDA graph.
+        rows = max(given["topk_ids"].numel(), self._sizes.top_k) * self.num_dispatchers / given["global_num_experts"]
+        run_batched(x, *self._weights(), counts, rows, self._activation, given["workspace13"], given["output"])

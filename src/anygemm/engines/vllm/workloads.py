@@ -1,0 +1,126 @@
+"""The calls that a taken layer makes while serving, on meta tensors and for any number of tokens."""
+
+from dataclasses import dataclass
+
+import torch
+
+from anygemm import compat
+from anygemm.core.activations import Activation
+from anygemm.core.dtypes import FP8, UE8M0
+from anygemm.core.integers import align, ceil_div
+from anygemm.engines.vllm.batched import run_batched
+from anygemm.engines.vllm.deployment import BLOCK
+from anygemm.engines.vllm.experts import BATCHED_ALL_TO_ALL, ID_DTYPE, WEIGHT_DTYPE, ExpertsFacts, scale_blocks
+from anygemm.experts.layer import moe
+from anygemm.experts.workspace import moe_workspace_size
+from anygemm.gemm.functions import linear
+from anygemm.gemm.preparation import prepare
+from anygemm.models.sample_calls import empty, integers, mxfp4, pair
+
+_PAGE_SIZE, _PAGES, _KEYS = 64, 64, 4096  # No kernel depends on the last two.
+
+
+@dataclass(frozen=True)
+class Linear:
+    max_tokens: int
+    n: int
+    k: int
+    block: tuple[int, int]
+    dtype: torch.dtype
+    has_bias: bool
+
+    def run(self, tokens: int) -> None:
+        bias = empty(self.n, dtype=self.dtype) if self.has_bias else None
+        linear(empty(tokens, self.k, dtype=self.dtype), pair(self.n, self.k, self.block), bias)
+
+
+@dataclass(frozen=True)
+class BatchedLinear:
+    """DeepSeek-V4's output projection, which the model gives to `fp8_einsum`."""
+
+    max_tokens: int
+    batches: int
+    n: int
+    k: int
+
+    def run(self, tokens: int) -> None:
+        data, scales = (part.transpose(0, 1) for part in _batched_tokens(self.batches, tokens, self.k))
+        weight = pair(self.n, self.k, (BLOCK, BLOCK), self.batches)
+        out = empty(tokens, self.batches, self.n, dtype=torch.bfloat16)
+        compat.fp8_einsum("bhr,hdr->bhd", (data, scales), weight, out, recipe=(1, BLOCK, BLOCK))
+
+
+@dataclass(frozen=True)
+class Experts:
+    facts: ExpertsFacts
+    all_experts: int
+    has_map: bool
+
+    @property
+    def max_tokens(self) -> int:
+        return self.facts.sizes.max_tokens
+
+    def run(self, tokens: int) -> None:
+        facts, dtype = self.facts, self.facts.deployment.dtype
+        capacity, top_k, experts, hidden, intermediate = facts.sizes
+        activation, shapes = facts.activation, ((2 * intermediate, hidden), (hidden, intermediate))
+        assert isinstance(activation, Activation)
+        w13, w2 = (
+            prepare(mxfp4(experts, *shape, scales=UE8M0)) if facts.format == "mxfp4" else pair(*shape, block, experts)
+            for shape, block in zip(shapes, scale_blocks(facts), strict=True)
+        )
+        if facts.all_to_all in BATCHED_ALL_TO_ALL:
+            scratch, out = (empty(experts, capacity, n, dtype=dtype) for n in (2 * intermediate, hidden))
+            batches, rows = _batched_tokens(experts, capacity, hidden), tokens * top_k / self.all_experts
+            run_batched(batches, w13, w2, integers(experts), rows, activation, scratch, out)
+            return
+        x = empty(tokens, hidden, dtype=dtype)
+        moe(
+            pair(tokens, hidden, (1, BLOCK)) if facts.all_to_all else x,
+            w13,
+            w2,
+            empty(tokens, top_k, dtype=ID_DTYPE),
+            empty(tokens, top_k, dtype=WEIGHT_DTYPE),
+            integers(self.all_experts) if self.has_map else None,
+            activation=activation,
+            workspace=empty(moe_workspace_size(*facts.sizes), dtype=torch.uint8),
+            out=x if facts.all_to_all else None,
+        )
+
+
+@dataclass(frozen=True)
+class PrefillLogits:
+    max_tokens: int
+    heads: int
+    head_size: int
+    is_compressed: bool
+
+    def run(self, tokens: int) -> None:
+        q, keys = empty(tokens, self.heads, self.head_size, dtype=FP8), empty(_KEYS, self.head_size, dtype=FP8)
+        rows = empty(tokens, self.heads), integers(tokens), integers(tokens)
+        width = _KEYS * self.is_compressed
+        compat.fp8_fp4_mqa_logits((q, None), (keys, empty(_KEYS)), *rows, clean_logits=False, max_seqlen_k=width)
+
+
+@dataclass(frozen=True)
+class DecodeLogits:
+    max_tokens: int
+    heads: int
+    head_size: int
+    queries: int  # For each request: its token and the speculated ones.
+
+    def run(self, tokens: int) -> None:
+        requests = ceil_div(tokens, self.queries)
+        q = empty(requests, self.queries, self.heads, self.head_size, dtype=FP8)
+        cache = empty(_PAGES, _PAGE_SIZE, 1, self.head_size + 4, dtype=torch.uint8)
+        weights, lengths = empty(requests * self.queries, self.heads), integers(requests, self.queries)
+        rest = integers(requests, _PAGES), compat.get_paged_mqa_logits_metadata(lengths, _PAGE_SIZE, 1), _KEYS
+        compat.fp8_fp4_paged_mqa_logits((q, None), cache, weights, lengths, *rest, clean_logits=False)
+
+
+Workload = Linear | BatchedLinear | Experts | PrefillLogits | DecodeLogits
+
+
+def _batched_tokens(batches: int, rows: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each matrix's scales are column-major, with aligned columns."""
+    return empty(batches, rows, k, dtype=FP8), empty(batches, ceil_div(k, BLOCK), align(rows, 4)).mT[:, :rows]

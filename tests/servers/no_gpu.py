@@ -1,0 +1,45 @@
+"""Stand in for an H100, as far as an engine needs one to build, load and trace a model on the CPU."""
+
+import sys
+
+import torch
+
+import anygemm
+from anygemm.core.device import TARGETS
+from servers.ranks import PACKAGE, engine
+
+
+def pretend(patch):
+    platforms = engine("platforms")
+    cuda = engine("platforms.cuda").NonNvmlCudaPlatform
+    answers = {
+        "get_device_capability": engine("platforms.interface").DeviceCapability(9, 0),
+        "get_device_name": "H100",
+        "get_device_total_memory": 80 << 30,
+        "num_compute_units": 132,
+        "use_custom_op_collectives": False,
+    }
+    for name, answer in answers.items():
+        patch.setattr(cuda, name, classmethod(lambda *_, answer=answer, **__: answer))
+    patch.setattr(cuda, "dispatch_key", "CPU")
+    patch.setattr(cuda, "device_type", "cpu")
+    # The process groups ask this to choose their device.
+    patch.setattr(cuda, "is_cuda_alike", lambda _: "parallel_state" not in sys._getframe(1).f_code.co_filename)
+    patch.setattr(platforms, "_current_platform", cuda())
+    patch.setenv(f"{PACKAGE.upper()}_DISABLE_SHARED_EXPERTS_STREAM", "1")
+    patch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    patch.setattr(torch.accelerator, "empty_cache", lambda: None)
+    patch.setattr(torch.accelerator, "max_memory_allocated", lambda *_: 0)
+    patch.setattr(engine("utils.torch_utils"), "current_stream", lambda: None)
+
+
+def replace_kernels(patch):
+    """The engine's own CUDA kernels around the experts, and the loading of ours."""
+    from anygemm.engines.vllm import startup, warmup
+
+    def quantise(x, *_, **__):
+        return tuple(part.contiguous() for part in anygemm.quantize(x))
+
+    patch.setattr(engine("model_executor.layers.fused_moe.utils"), "per_token_group_quant_fp8", quantise)
+    patch.setattr(startup, "current_gpu", lambda: TARGETS["sm90"])
+    patch.setattr(warmup, "load", lambda *_: None)

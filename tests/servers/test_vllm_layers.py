@@ -1,0 +1,477 @@
+"""The engine's own models under the plug-in, loaded by its loader. Each rank's layers are compared with float64.
+
+With no GPU, they run on our reference back end, and their calls are planned for an H100.
+"""
+
+import contextlib
+import faulthandler
+import functools
+import inspect
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import anygemm
+from anygemm import SiTU, SwiGLU
+from anygemm.core import settings
+from anygemm.engines.ownership import SHIM_FOLDER
+from anygemm.engines.vllm import PLUG_IN, warmup
+from anygemm.models.planning import kernels_of
+from anygemm.models.sample_calls import paged_tensors, prefill_tensors
+from layers import Layer, assert_layer
+from oracle import FP8, assert_plain_product, random_values, same_bits
+from servers import no_gpu, ranks
+from servers.checkpoints import DEEPSEEK, QWEN, Checkpoint
+from servers.ranks import DEVICE, HAS_GPU, MAX_TOKENS, PACKAGE, engine
+
+# Each group is one process, as importing an engine is slow.
+LINEAR, EXPERTS, FORMATS, PARALLEL, SERVING, MLA = map(pytest.mark.xdist_group, "123456")
+TEST_SECONDS = 240 if HAS_GPU else 900
+HIDDEN, TOP_K = 512, 4
+# At 8 ranks, each has 64 keys, 576 of the dense layer's columns and 96 of an expert's.
+MODELS = {
+    "qwen": QWEN | {"hidden_size": HIDDEN, "num_attention_heads": 16, "head_dim": 64, "attention_bias": True}
+    | {"mlp_only_layers": [0], "intermediate_size": 4608, "num_experts": 8},
+    "deepseek": DEEPSEEK | {"hidden_size": HIDDEN},
+}  # fmt: skip
+TOKENS = (1, 70)
+PREFIX = PACKAGE.upper()
+
+
+@pytest.fixture(autouse=True)
+def _deadline():
+    faulthandler.dump_traceback_later(TEST_SECONDS, exit=True)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.fixture(scope="module")
+def plug_in(tmp_path_factory):
+    """Attach it by its entry point, in a process that is a world of one rank."""
+    scratch = tmp_path_factory.mktemp("engine")
+    variables = {PLUG_IN.switch.name: "1", "ANYGEMM_REPLACE": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (variables | {f"{PREFIX}_HOST_IP": "127.0.0.1", f"{PREFIX}_CACHE_ROOT": scratch}).items():
+            patch.setenv(name, str(value))
+        for folder in (SHIM_FOLDER, PLUG_IN.folder):
+            patch.syspath_prepend(folder)
+        if not HAS_GPU:
+            no_gpu.pretend(patch)
+        engine("plugins").load_general_plugins()
+        engine("utils.torch_utils").current_stream()  # Its first call moves to a new stream, so not inside a test.
+        engine("v1.worker.workspace").init_workspace_manager(DEVICE)
+        engine("distributed").init_distributed_environment(1, 0, (scratch / "store").as_uri(), 0, backend="gloo")
+        from anygemm.engines.vllm import handlers
+
+        if not HAS_GPU:
+            no_gpu.replace_kernels(patch)
+        yield handlers.startup
+        engine("distributed").destroy_model_parallel()
+        engine("distributed").destroy_distributed_environment()
+        settings.assign(pdl=False)
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    @functools.cache
+    def write(model="qwen", form="block", seed=0):
+        return Checkpoint(tmp_path_factory.mktemp(model), MODELS[model], form, seed)
+
+    return write
+
+
+@pytest.fixture
+def build(plug_in, checkpoints, monkeypatch):
+    """Gives a rank, which lasts until the next one is built. Its workloads are noted, and not compiled ahead."""
+    workloads = []
+    noting = SimpleNamespace(is_open=True, add=lambda each, _: workloads.append(each), close=tuple, wait=dict)
+    monkeypatch.setattr(plug_in, "BackgroundCompiler", lambda _: noting)
+    monkeypatch.setattr(plug_in, "_failures", set())
+
+    def build(model="qwen", form="block", rank=0, tp=1, dp=1, ep=False, experts=None, **arguments):
+        contexts.close()
+        plug_in._obstacle.cache_clear()
+        for each in (workloads, plug_in._requested, plug_in.compilers, *plug_in.decisions.values()):
+            each.clear()
+        checkpoint = checkpoints(model, form)
+        config = ranks.configure(checkpoint, **arguments)
+        contexts.enter_context(ranks.as_rank(config, rank, tp, dp, ep))
+        if experts:  # Options that this model does not pass to its MoE layers.
+            module = engine("model_executor.models.qwen3_moe")
+            name = "FusedMoEFactory" if hasattr(module, "FusedMoEFactory") else "FusedMoE"
+            monkeypatch.setattr(module, name, functools.partial(getattr(module, name), **experts))
+        whole = ranks.load(config)
+        return SimpleNamespace(
+            whole=whole,
+            layers=whole.model.layers,
+            checkpoint=checkpoint,
+            config=config,
+            dtype=config.model_config.dtype,
+            workloads=workloads,
+            gpu=plug_in.current_gpu(),
+            left={kind: {why for _, why in layers if why} for kind, layers in plug_in.decisions.items()},
+            rank=rank,
+            tp=tp,
+            size=tp * dp,
+            ep=ep,
+        )
+
+    with contextlib.ExitStack() as contexts, torch.no_grad():
+        yield build
+
+
+def tokens(count, width, dtype=torch.bfloat16, seed=0):
+    """Values that FP8 holds exactly in blocks of any size from 32, so that no rounding of them need be modelled."""
+    values = (random_values((count, width), DEVICE, seed, torch.float32) * 128).clamp(-448, 448).to(FP8).float()
+    values[:, ::32] = 448 * values[:, ::32].sign().add(0.5).sign()
+    return (values / 128).to(dtype)
+
+
+def routing(count, experts, seed=0):
+    weights, ids = random_values((count, experts), DEVICE, seed + 1, torch.float32).sigmoid().topk(TOP_K)
+    return weights, ids.int()
+
+
+def assert_compiled_ahead(built, call, count):
+    """The real call needs only kernels that the plug-in has asked for."""
+    ahead = {variant for each in set(built.workloads) for variant in warmup.kernels_at(each, [count], built.gpu)}
+    needed = kernels_of([call], built.gpu)
+    assert needed
+    assert [kernel.name for variant, (kernel, _) in needed.items() if variant not in ahead] == []
+
+
+def assert_linear(built, layer, weight, bias=None):
+    for count in TOKENS:
+        x = tokens(count, weight.shape[1], built.dtype)
+        out, _ = layer(x)
+        assert out.dtype == built.dtype
+        assert_plain_product(out, x, weight.to(DEVICE), None if bias is None else bias.to(DEVICE, built.dtype))
+        assert_compiled_ahead(built, functools.partial(layer, x), count)
+
+
+def share(built, tensor, dim=0, most=None):
+    """The rank's part. With more ranks than `most` parts, neighbours hold the same one."""
+    parts = min(built.tp, most or built.tp)
+    return tensor.chunk(parts, dim)[built.rank * parts // built.tp]
+
+
+def assert_mlp(built, mlp, name):
+    gate, up, down = (built.checkpoint.exact(f"{name}.{part}_proj") for part in ("gate", "up", "down"))
+    assert_linear(built, mlp.gate_up_proj, torch.cat([share(built, gate), share(built, up)]))
+    assert_linear(built, mlp.down_proj, share(built, down, 1))
+
+
+def assert_qwen_linears(built):
+    assert built.left["linear"] == set()
+    layer, name, checkpoint = built.layers[0], "model.layers.0.self_attn", built.checkpoint
+    heads = {f"{name}.q_proj": 16, f"{name}.k_proj": 4, f"{name}.v_proj": 4}
+    weight = torch.cat([share(built, checkpoint.exact(part), 0, most) for part, most in heads.items()])
+    bias = torch.cat([share(built, checkpoint.tensors[f"{part}.bias"], 0, most) for part, most in heads.items()])
+    assert_linear(built, layer.self_attn.qkv_proj, weight, bias)
+    assert_linear(built, layer.self_attn.o_proj, share(built, checkpoint.exact(f"{name}.o_proj"), 1))
+    assert_mlp(built, layer.mlp, "model.layers.0.mlp")
+
+
+def experts_of(built):
+    return built.layers[1].mlp.experts.routed_experts
+
+
+def assert_routed(built, out, x, weights, ids, activation=SwiGLU()):  # noqa: B008
+    """Against the checkpoint's own values, of which a rank has whole experts or a part of each."""
+    total, (parts, part) = experts_of(built).global_num_experts, (1, 0) if built.ep else (built.size, built.rank)
+    own = torch.arange(total).chunk(built.size)[built.rank] if built.ep else torch.arange(total)
+    expert_map = torch.full((total,), -1).index_put((own,), torch.arange(len(own)))
+    gate, up, down = (
+        torch.stack([built.checkpoint.exact(f"model.layers.1.mlp.experts.{each}.{name}_proj") for each in own.tolist()])
+        .chunk(parts, dim)[part]
+        .to(DEVICE)
+        for name, dim in (("gate", 1), ("up", 1), ("down", 2))
+    )
+    ones = torch.ones(len(own), 1, 1, device=DEVICE)
+    layer = Layer(x, (torch.cat([gate, up], 1), ones), (down, ones), ids, weights, expert_map)
+    assert_layer(out, layer, activation, block=(1 << 20, 1 << 20))
+
+
+def assert_experts(built, activation=SwiGLU()):  # noqa: B008
+    assert built.left["MoE"] == set()
+    experts = experts_of(built)
+    for count in TOKENS:
+        arguments = tokens(count, HIDDEN, built.dtype), *routing(count, experts.global_num_experts)
+        out = experts.forward_modular(*arguments)
+        assert out.dtype == built.dtype
+        assert_routed(built, out, *arguments, activation)
+        assert_compiled_ahead(built, functools.partial(experts.forward_modular, *arguments), count)
+
+
+RANKS = pytest.mark.parametrize(("tp", "rank"), [(1, 0), (2, 1), (8, 0), (8, 3), (8, 7)])
+
+
+@LINEAR
+@RANKS
+def test_linear_layers(build, tp, rank):
+    assert_qwen_linears(build(tp=tp, rank=rank))
+    assert settings.current().pdl
+
+
+@EXPERTS
+@RANKS
+def test_experts(build, tp, rank):
+    assert_experts(build(tp=tp, rank=rank))
+
+
+@LINEAR
+@pytest.mark.parametrize(("tp", "rank"), [(1, 0), (8, 5)])
+def test_compressed_tensors_linear_layers(build, tp, rank):
+    assert_qwen_linears(build(form="compressed", tp=tp, rank=rank))
+
+
+@EXPERTS
+@pytest.mark.parametrize(("tp", "rank"), [(1, 0), (8, 5)])
+def test_compressed_tensors_experts(build, tp, rank):
+    assert_experts(build(form="compressed", tp=tp, rank=rank))
+
+
+@FORMATS
+@pytest.mark.parametrize(("tp", "rank", "ep"), [(1, 0, False), (2, 1, True), (8, 5, False)])
+def test_mxfp4_experts(build, tp, rank, ep):
+    assert_experts(build(form="mxfp4", tp=tp, rank=rank, ep=ep))
+
+
+@MLA
+def test_fp16(build):
+    built = build(dtype="float16")
+    assert_mlp(built, built.layers[0].mlp, "model.layers.0.mlp")
+    assert_experts(built)
+
+
+@PARALLEL
+@pytest.mark.parametrize(
+    ("tp", "dp", "rank", "ep"), [(2, 1, 0, True), (2, 1, 1, True), (1, 2, 1, True), (1, 2, 1, False)]
+)
+def test_expert_and_data_parallelism(build, tp, dp, rank, ep):
+    assert_experts(build(tp=tp, dp=dp, rank=rank, ep=ep))
+
+
+@PARALLEL
+@pytest.mark.parametrize("form", ["block", "mxfp4"])
+def test_tokens_that_are_batched_by_expert(build, monkeypatch, form):
+    """vLLM's plain all-to-all for that layout stands in for DeepEP's."""
+    from anygemm.engines.vllm import releases
+
+    batched = engine("model_executor.layers.fused_moe.prepare_finalize.batched").BatchedPrepareAndFinalize
+    monkeypatch.setattr(releases, "make_dispatcher", lambda *_, **__: batched(MAX_TOKENS, 4, 1, rank=1))
+    monkeypatch.setattr(releases, "all_to_all", lambda _: "deepep_low_latency")
+    built = build(form=form, dp=2, rank=1, ep=True)
+    assert built.left["MoE"] == set()
+    arguments = tokens(70, HIDDEN), *routing(70, 8)
+    assert_routed(built, experts_of(built).forward_modular(*arguments), *arguments)
+
+
+@PARALLEL
+@pytest.mark.parametrize("form", ["block", "mxfp4"])
+def test_eplb_can_swap_experts(build, form):
+    built = build(form=form)
+    experts, (x, (weights, ids)) = experts_of(built), (tokens(70, HIDDEN), routing(70, 8))
+    assert experts.quant_method.supports_eplb
+    for rows in experts.get_expert_weights():
+        rows.view(torch.uint8).copy_(rows.view(torch.uint8).flip(0))
+    assert_routed(built, experts.forward_modular(x, weights, 7 - ids), x, weights, ids)
+
+
+@FORMATS
+@pytest.mark.parametrize(
+    ("options", "activation"),
+    [
+        ({"swiglu_limit": 0.7}, SwiGLU(0.7)),
+        ({"activation": "swigluoai_uninterleave", "swiglu_limit": 1.5, "swiglu_alpha": 1.7, "swiglu_beta": 1.0},
+         SwiGLU(1.5, 1.7, 1.0)),
+        ({"activation": "situ", "activation_situ_beta": 0.8, "activation_situ_linear_beta": 1.2}, SiTU(0.8, 1.2)),
+    ],
+    ids=["clamp", "alpha", "situ"],
+)  # fmt: skip
+def test_activations(build, options, activation):
+    if isinstance(activation, SiTU) and not hasattr(engine("model_executor.layers.fused_moe").MoEActivation, "SITU"):
+        pytest.skip("this release has no SiTU")
+    assert_experts(build(experts=options), activation)
+
+
+@EXPERTS
+def test_padding_is_skipped_whoever_marks_it(build, monkeypatch):
+    from anygemm.engines.vllm import releases
+
+    monkeypatch.setenv(f"{PREFIX}_MOE_SKIP_PADDING", "1")
+    built, x, (weights, ids) = build(), tokens(70, HIDDEN), routing(70, 8)
+    marked = ids.long().index_fill(0, torch.arange(60, 70, device=DEVICE), -1)
+    engine("forward_context").get_forward_context().is_padding = marked[:, 0] < 0
+    out = experts_of(built).forward_modular(x, weights, ids if releases.must_mark_padding() else marked)
+    assert_routed(built, out, x, weights, marked)
+
+
+def indexer_calls():
+    """Through the engine's own wrappers, whose last argument differs between releases."""
+    wrappers, prefill, paged = engine("utils.deep_gemm"), prefill_tensors(70, 64), paged_tensors(1, 64)
+    schedule = wrappers.get_paged_mqa_logits_metadata(paged[3], 64, 132)
+    is_old = "clean_logits" in inspect.signature(wrappers.fp8_fp4_mqa_logits).parameters
+    yield functools.partial(wrappers.fp8_fp4_mqa_logits, (prefill[0], None), *prefill[1:], False if is_old else 3001)
+    last = {"clean_logits": False} if is_old else {}
+    yield functools.partial(wrappers.fp8_fp4_paged_mqa_logits, (paged[0], None), *paged[1:], schedule, 4096, **last)
+
+
+@MLA
+@pytest.mark.parametrize(("tp", "rank"), [(1, 0), (2, 1)])
+def test_deepseek(build, tp, rank):
+    built, name = build("deepseek", tp=tp, rank=rank), "model.layers.1.self_attn"
+    assert built.left == {"linear": set(), "MoE": set()}
+    attention, exact = built.layers[1].self_attn, built.checkpoint.exact
+    fused = torch.cat([exact(f"{name}.q_a_proj"), exact(f"{name}.kv_a_proj_with_mqa")])
+    assert_linear(built, attention.fused_qkv_a_proj, fused)
+    assert_linear(built, attention.indexer.wq_b, exact(f"{name}.indexer.wq_b"))
+    assert_mlp(built, built.layers[1].mlp.shared_experts, "model.layers.1.mlp.shared_experts")
+    assert_experts(built)
+    (absorbed,) = (module.W_UK_T for module in attention.modules() if hasattr(module, "W_UK_T"))
+    keys = share(built, exact(f"{name}.kv_b_proj")).view(-1, 256, 512)[:, :128]
+    assert same_bits(absorbed.cpu(), keys.float().bfloat16())
+    for call in indexer_calls():
+        assert_compiled_ahead(built, call, 70)
+
+
+@LINEAR
+def test_a_batched_weight_is_shaped_for_deepseek_v4s_einsum(build):
+    built = build()
+    layer = built.layers[0].self_attn.o_proj
+    layer.is_bmm, layer.bmm_batch_size = True, 2
+    layer.weight_scale_inv.data = torch.full_like(layer.weight_scale_inv, 2**-10).to(torch.float8_e8m0fnu)
+    layer.quant_method.process_weights_after_loading(layer)
+    x, out = tokens(10, 1024).view(5, 2, 1024), torch.empty(5, 2, 256, dtype=torch.bfloat16, device=DEVICE)
+    operands = anygemm.quantize(x), (layer.weight, layer.weight_scale_inv)
+    engine("utils.deep_gemm").fp8_einsum("bhr,hdr->bhd", *operands, out, recipe=(1, 128, 128))
+    stored = built.checkpoint.tensors["model.layers.0.self_attn.o_proj.weight"].to(DEVICE).double() / 1024
+    assert_plain_product(out.transpose(0, 1), x.transpose(0, 1), stored.view(2, 256, 1024))
+
+
+@EXPERTS
+@pytest.mark.parametrize(("form", "tp"), [("block", 1), ("block", 8), ("mxfp4", 1)])
+def test_reloaded_weights_are_used(build, checkpoints, form, tp):
+    built, reload = build(form=form, tp=tp, rank=tp - 1), engine("model_executor.model_loader.reload")
+    built.checkpoint, places = checkpoints("qwen", form, 7), [each.data_ptr() for each in built.whole.parameters()]
+    with DEVICE:
+        reload.initialize_layerwise_reload(built.whole)
+        built.whole.load_weights(built.checkpoint.tensors.items())
+        reload.finalize_layerwise_reload(built.whole, built.config.model_config)
+    assert [each.data_ptr() for each in built.whole.parameters()] == places  # CUDA graphs hold these.
+    assert_mlp(built, built.layers[0].mlp, "model.layers.0.mlp")
+    assert_experts(built)
+
+
+@LINEAR
+@pytest.mark.parametrize("form", ["block", "mxfp4"])
+def test_weights_are_held_once(build, form):
+    built = build(form=form)
+    held = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in built.whole.parameters()}
+    assert sum(held.values()) <= sum(tensor.nbytes for tensor in built.checkpoint.tensors.values())
+
+
+@LINEAR
+def test_a_linear_layer_traces_to_one_op_for_any_batch(build):
+    built, graphs = build(), []
+    layer = built.layers[0].self_attn.qkv_proj
+    compiled = torch.compile(
+        layer, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    with torch.inference_mode():
+        for count in (70, 5):
+            assert same_bits(compiled(x := tokens(count, HIDDEN))[0], layer(x)[0])
+    (graph,) = graphs
+    assert [node.target for node in graph.graph.nodes if node.op == "call_function"] == [
+        torch.ops.anygemm.engine_linear
+    ]
+
+
+@LINEAR
+def test_compiled_graphs_are_cached_apart_from_stocks(build, monkeypatch, tmp_path):
+    envs = engine("envs")
+    monkeypatch.delitem(envs.environment_variables, PLUG_IN.switch.name, raising=False)
+    stock = envs.compile_factors()
+    built = build(compilation_config={"cache_dir": str(tmp_path)})
+    assert envs.compile_factors() != stock
+    assert built.config.compilation_config.cache_dir == str(tmp_path / "anygemm")
+
+
+@LINEAR
+def test_no_layer_is_swept_by_deep_gemms_warm_up(build):
+    assert engine("model_executor.warmup.deep_gemm_warmup")._count_warmup_iterations(build().whole, MAX_TOKENS) == 0
+
+
+@SERVING
+@pytest.mark.parametrize(
+    ("options", "linear", "experts"),
+    [
+        ({"enable_lora": True}, None, "LoRA"),
+        ({"moe_backend": "triton"}, None, "--moe-backend"),
+        ({"linear_backend": "triton"}, "--linear-backend", None),
+        ({"experts": {"activation": "gelu"}}, None, "gelu"),
+        ({"form": "channel"}, "format", "format"),
+    ],
+    ids=str,
+)
+def test_a_layer_that_is_left_keeps_the_engines_kernel(build, options, linear, experts):
+    built = build(**options)
+    method = built.layers[0].self_attn.o_proj
+    kernels = getattr(method, "scheme", method.quant_method).fp8_linear, experts_of(built).quant_method
+    for left, words, kernel in zip(built.left.values(), (linear, experts), kernels, strict=True):
+        assert [words in reason for reason in left] == [True] * bool(words)
+        assert type(kernel).__module__.startswith(PACKAGE if words else "anygemm")
+
+
+@SERVING
+def test_the_first_call_loads_what_the_background_left_and_one_line_sums_up(build, plug_in, monkeypatch):
+    built, said, loaded = build(), [], {}
+    monkeypatch.setattr(plug_in, "logger", SimpleNamespace(info_once=said.append))
+    monkeypatch.setattr(warmup, "load", lambda kernels, _: loaded.update(kernels))
+    plug_in.compilers[0].wait = lambda: dict.fromkeys(built.workloads)
+    plug_in.finish_loading()
+    assert said == ["anygemm takes 6 of 6 linear layers and 1 of 1 MoE layers."]
+    layer = built.layers[0].mlp.down_proj
+    layer(tokens(1, 4608))
+    assert not plug_in.compilers
+    assert kernels_of([functools.partial(layer, tokens(70, 4608))], built.gpu).keys() <= loaded.keys()
+
+
+@SERVING
+def test_a_kernel_that_does_not_load_leaves_every_layer(build, plug_in, monkeypatch):
+    monkeypatch.setattr(plug_in, "_probed", [])
+    monkeypatch.setattr(warmup, "load", lambda *_: 1 / 0)
+    built = build()
+    assert built.left == {kind: {"preparing them raised ZeroDivisionError"} for kind in ("linear", "MoE")}
+    assert type(experts_of(built).quant_method).__name__ == "Fp8MoEMethod"
+
+
+@SERVING
+@pytest.mark.gpu
+def test_batch_invariant_mode_gives_the_same_bits(build, monkeypatch):
+    built = build()
+    monkeypatch.setenv(f"{PREFIX}_BATCH_INVARIANT", "1")
+    x, (weights, ids), down = tokens(200, 4608), routing(200, 8), built.layers[0].mlp.down_proj
+    narrow, experts = x[:, :HIDDEN].contiguous(), experts_of(built).forward_modular
+    assert same_bits(down(x)[0][:1], down(x[:1])[0])
+    assert same_bits(experts(narrow, weights, ids)[:1], experts(narrow[:1], weights[:1], ids[:1]))
+
+
+@SERVING
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", TOKENS)
+def test_a_graph_replays_on_new_tokens_beside_padding_of_nan(build, count):
+    built, x, (weights, ids) = build(), tokens(count, HIDDEN), routing(count, 8)
+    mlp, experts = built.layers[0].mlp.gate_up_proj, experts_of(built).forward_modular
+    mlp(x), experts(x, weights, ids)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dense, routed = mlp(x)[0], experts(x, weights, ids)
+    live = count // 2 + 1
+    for tensor, values in zip((x, weights, ids), (tokens(count, HIDDEN, seed=5), *routing(count, 8, 5)), strict=True):
+        tensor.copy_(values)
+    x[live:] = torch.nan
+    graph.replay()
+    weight = torch.cat([built.checkpoint.exact(f"model.layers.0.mlp.{part}_proj") for part in ("gate", "up")])
+    assert_plain_product(dense[:live], x[:live], weight.to(DEVICE))
+    assert_routed(built, routed[:live], x[:live], weights[:live], ids[:live])
