@@ -49,7 +49,8 @@ def _compressed(weights, activations):
     return header | {"ignore": ["lm_head", "re:.*mlp.gate$"], "config_groups": {"group_0": group}}
 
 
-_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+_ROUTERS = [f"model.layers.{index}.mlp.gate" for index in range(3)]
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "modules_to_not_convert": _ROUTERS}
 QUANTIZATIONS = {
     "block": {**_FP8, "weight_block_size": [128, 128]},
     "mxfp4": {**_FP8, "weight_block_size": [128, 128], "store_dtype": "mxfp4"},  # Of the routed experts only.

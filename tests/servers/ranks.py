@@ -48,6 +48,7 @@ def configure(checkpoint, **arguments):
         engine("engine.arg_utils").EngineArgs(str(checkpoint.folder), **defaults | arguments).create_engine_config()
     )
     config.device_config.device = DEVICE
+    config.attention_config.sparse_mla_shard_q = False  # It would map the other ranks' memory.
     config.compilation_config.fast_moe_cold_start = False  # It lets each layer run only once in a forward context.
     return config
 

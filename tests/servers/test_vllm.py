@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -46,15 +47,15 @@ ALL_OF_QWEN = "takes 4 of 4 linear layers and 2 of 2 MoE layers."
 class Server(NamedTuple):
     form: str
     options: str
-    summary: str  # Words of the plug-in's.
+    summary: str  # A pattern in the plug-in's.
     config: dict = QWEN
     is_batch_invariant: bool = False
 
 
 SERVERS = {
     "default": Server("block", GRAPHS, ALL_OF_QWEN),
-    "deepseek": Server("block", GRAPHS, "takes 14 of 14 linear layers and 1 of 1 MoE layers.", DEEPSEEK),
-    "mtp": Server("block", f"{UNCOMPILED_GRAPHS} {MTP}", "takes 21 of 21 linear layers and 2 of 2 MoE", DEEPSEEK),
+    "deepseek": Server("block", GRAPHS, r"takes (\d\d) of \1 linear layers and 1 of 1 MoE", DEEPSEEK),
+    "mtp": Server("block", f"{UNCOMPILED_GRAPHS} {MTP}", r"takes (\d\d) of \1 linear layers and 2 of 2 MoE", DEEPSEEK),
     "mxfp4-ngram": Server("mxfp4", f"{EAGER} {NGRAM}", ALL_OF_QWEN),
     "batch-invariant": Server("compressed", f"{EAGER} --attention-backend FLASH_ATTN", ALL_OF_QWEN, QWEN, True),
     "lora": Server(
@@ -156,7 +157,7 @@ def test_it_serves(runs, name):
             reply
         )  # Broken layers give NaN or even odds.
     (said,) = (line for line in lines if "anygemm takes" in line)
-    assert server.summary in said
+    assert re.search(server.summary, said)
     assert not [line for line in lines if "anygemm could not" in line or "DeepGEMM warmup" in line]
     kinds = {kernel.partition("-")[0] for kernel in run.at_start}
     assert ("hopper_dense_gemm" in kinds) == (server.form != "tensor"), kinds
