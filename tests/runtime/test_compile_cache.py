@@ -2,15 +2,13 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import anygemm
 from anygemm.runtime import disk_cache
-from children import FEWER_COLLECTIONS
+from children import forks_of_torch
 
 SOURCE, TESTS = Path(anygemm.__file__).parent, Path(__file__).parents[1]
 KERNELS = "formats/backends/portable/device/kernels.py"
@@ -38,65 +36,64 @@ print(same)
 """
 
 
-def start(source=SOURCE, script=COMPILE, **variables):
-    unset = ("TRITON_INTERPRET", "ANYGEMM_CACHE_DIR", "DG_JIT_CACHE_DIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR")
-    environment = {name: value for name, value in os.environ.items() if name not in unset}
-    environment["PYTHONPATH"] = os.pathsep.join([str(source.parent), str(TESTS), os.environ.get("PYTHONPATH", "")])
-    environment |= {name: str(value) for name, value in variables.items()}
-    command = [sys.executable, "-c", FEWER_COLLECTIONS + script]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+@pytest.fixture(scope="module")
+def run():
+    """What a script prints in each of `count` processes."""
+
+    def outputs(source=SOURCE, script=COMPILE, count=1, **variables):
+        unset = ("TRITON_INTERPRET", "ANYGEMM_CACHE_DIR", "DG_JIT_CACHE_DIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR")
+        environment = {name: value for name, value in os.environ.items() if name not in unset}
+        variables["PYTHONPATH"] = os.pathsep.join([str(source.parent), str(TESTS)])
+        return fork([script] * count, environment | {name: str(value) for name, value in variables.items()})
+
+    with forks_of_torch() as fork:
+        yield outputs
 
 
-def outcome(process):
-    output = process.communicate(timeout=300)[0]
-    assert process.returncode == 0
-    return output.strip()
-
-
-def test_racing_processes_leave_one_file_that_survives_a_move(tmp_path):
-    racers = [start(ANYGEMM_CACHE_DIR=tmp_path / "cache") for _ in range(4)]
-    assert "compiled" in [outcome(racer) for racer in racers]
+def test_racing_processes_leave_one_file_that_survives_a_move(run, tmp_path):
+    assert "compiled" in run(count=4, ANYGEMM_CACHE_DIR=tmp_path / "cache")
     assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".kernel"]
 
     moved, cache = shutil.copytree(SOURCE, tmp_path / "prefix/anygemm"), (tmp_path / "cache").rename(tmp_path / "moved")
-    assert outcome(start(moved, ANYGEMM_CACHE_DIR=cache)) == "cached"
+    assert run(moved, ANYGEMM_CACHE_DIR=cache) == ["cached"]
     with (moved / KERNELS).open("a") as kernels:
         kernels.write("# Edited.\n")
-    assert outcome(start(moved, ANYGEMM_CACHE_DIR=cache)) == "compiled"
+    assert run(moved, ANYGEMM_CACHE_DIR=cache) == ["compiled"]
 
 
-def test_an_upgrade_under_a_running_process_caches_no_kernel_under_either_key(tmp_path):
+def test_an_upgrade_under_a_running_process_caches_no_kernel_under_either_key(run, tmp_path):
     live = shutil.copytree(SOURCE, tmp_path / "prefix/anygemm")
     upgrade = f"import anygemm; open({str(live / KERNELS)!r}, 'a').write('# Upgraded.')"
-    assert outcome(start(live, upgrade + COMPILE, ANYGEMM_CACHE_DIR=tmp_path / "cache")) == "compiled"
+    assert run(live, upgrade + COMPILE, ANYGEMM_CACHE_DIR=tmp_path / "cache") == ["compiled"]
     assert not (tmp_path / "cache").exists()
 
 
-def test_a_temporary_folder_that_takes_no_file_is_named(tmp_path):
+def test_a_temporary_folder_that_takes_no_file_is_named(run, tmp_path):
     """A limit on the size of files fails writes as a full disk does."""
     script = """
-import resource, anygemm, planning
+import resource, sys, anygemm, planning
 from anygemm.runtime import compiler
 plan = planning.plan(anygemm.quantize, planning.empty(4, 128))
+sys.dont_write_bytecode = True  # Python would keep a cut-off file, which breaks every later import.
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 try:
     compiler.compile_call(plan.steps[0], plan.device)
 except anygemm.AnygemmError as error:
     print(error)
 """
-    said = outcome(start(script=script, TMPDIR=tmp_path, ANYGEMM_CACHE_DIR=tmp_path / "cache"))
+    (said,) = run(script=script, TMPDIR=tmp_path, ANYGEMM_CACHE_DIR=tmp_path / "cache")
     assert f"the temporary folder {tmp_path} cannot be written" in said
 
 
-def test_compiling_needs_no_home_and_no_program_on_the_path(tmp_path):
+def test_compiling_needs_no_home_and_no_program_on_the_path(run, tmp_path):
     (tmp_path / "file").touch()  # Not even root can make a folder inside a file.
-    assert outcome(start(HOME=tmp_path / "file", PATH=tmp_path)) == "compiled"
+    assert run(HOME=tmp_path / "file", PATH=tmp_path) == ["compiled"]
 
 
 @pytest.mark.parametrize("folder", ["cache", "file/cache"])
-def test_kernels_compiled_side_by_side_are_the_same_and_are_kept_even_with_no_disk(tmp_path, folder):
+def test_kernels_compiled_side_by_side_are_the_same_and_are_kept_even_with_no_disk(run, tmp_path, folder):
     (tmp_path / "file").touch()
-    assert outcome(start(script=COMPILE_AHEAD, ANYGEMM_CACHE_DIR=tmp_path / folder)) == "True"
+    assert run(script=COMPILE_AHEAD, ANYGEMM_CACHE_DIR=tmp_path / folder) == ["True"]
 
 
 @pytest.fixture
