@@ -26,7 +26,7 @@ START_SECONDS = int(os.environ.get("ANYGEMM_TEST_START_SECONDS", "360"))
 REQUEST_SECONDS, NEW_TOKENS, LOG_LINES = 90, 12, 150
 LENGTHS = (*range(5, 900, 37), 2500)  # The last is past the indexer's top-k, and takes several batches.
 OPTIONS = """--max-model-len 4096 --max-num-seqs 32 --max-num-batched-tokens 1024 --no-enable-prefix-caching
-    --kv-cache-memory-bytes 500000000 --gpu-memory-utilization 0.05 --host 127.0.0.1"""
+    --kv-cache-memory-bytes 500000000 --gpu-memory-utilization 0.05 --host 127.0.0.1 --tokenizer-mode hf"""
 EAGER, GRAPHS = "--enforce-eager", "--cudagraph-capture-sizes 1 8 32"
 UNCOMPILED_GRAPHS = (
     '--compilation-config {"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY","cudagraph_capture_sizes":[2,8,32]}'
