@@ -170,6 +170,18 @@ def pre_dispatch(name, m, scale_dtype):
     return call(getattr(compat, name), floats(m, 256), integers([range(3)] * m), floats(m, 3), *staged, m)
 
 
+def records(pages, record_bytes):
+    """Bytes that are finite as codes, as scales and in BF16."""
+    return (floats(pages, 2, record_bytes).abs() * 8 + 40).to(torch.uint8)
+
+
+def two_lists(m):
+    indices, lengths = integers([range(5)] * m), integers(range(m))
+    extra = {"extra_latent": records(2, 584), "extra_indices": indices + 1, "extra_lengths": lengths + 1}
+    options = {"lengths": lengths, "sinks": floats(4, dtype=torch.float32), **extra}
+    return call(anygemm.sparse_attention, floats(m, 4, 512), records(3, 584), indices, 0.1, **options)
+
+
 def named(make, *names):
     return {name: functools.partial(make, name) for name in names}
 
@@ -212,6 +224,14 @@ NATIVE = {
     "gather_keys, out": lambda m: gather(m, out=pair_out(m)),
     "sparse_attention": lambda m: call(
         anygemm.sparse_attention, floats(m, 16, 576), floats(40, 576), integers([range(32)] * m), 0.1
+    ),
+    "sparse_attention, two lists of records": two_lists,
+    "store_latent": lambda m: call(
+        anygemm.store_latent, floats(m, 512), records(m, 656), integers(range(m)), rope=floats(m, 64)
+    ),
+    "gather_latent": lambda m: call(anygemm.gather_latent, records(m, 584), integers(range(m))),
+    "gather_latent, out": lambda m: call(
+        anygemm.gather_latent, records(m, 656), integers(range(m)), out=floats(m, 576)
     ),
 }
 COMPAT = {

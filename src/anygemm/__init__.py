@@ -4,6 +4,7 @@ import torch as _torch
 
 from anygemm import nn
 from anygemm.attention.functions import Attended, sparse_attention
+from anygemm.attention.latent.functions import gather_latent, store_latent
 from anygemm.core.activations import SiTU, SwiGLU
 from anygemm.core.errors import AnygemmError, ArgumentError, KernelError, SlowPathError
 from anygemm.core.formats import Quantized
@@ -53,6 +54,7 @@ __all__ = [
     "dequantize",
     "explain",
     "gather_keys",
+    "gather_latent",
     "grouped_linear",
     "indexer_logits",
     "indexer_topk",
@@ -71,5 +73,6 @@ __all__ = [
     "shard",
     "sparse_attention",
     "store_keys",
+    "store_latent",
     "unpermute",
 ]

@@ -16,11 +16,10 @@ from anygemm.bench.libraries import Library
 from anygemm.core.device import TARGETS
 from anygemm.core.settings import scoped
 from anygemm.runtime.plan import Refusal
-from oracle import assert_within, restride, same_bits
+from latents import BF16, SCALE, assert_attention
+from oracle import restride, same_bits
 from planning import empty, plan
 
-BF16 = torch.bfloat16
-SCALE = 0.07
 on_cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="each variant would cost a GPU one more kernel")
 
 
@@ -35,26 +34,6 @@ def operands(tokens, heads, k, device, slots=300, width=576, dtype=BF16, seed=0)
     indices[torch.rand(tokens, k, generator=generator, device=device) < 0.2] = -1
     latent[~torch.isin(torch.arange(slots, device=device), indices)] = math.nan
     return q, latent, indices
-
-
-def assert_attention(result, q, latent, indices, scale=SCALE, value_size=512):
-    """Weights are rounded to q's dtype, each by 2^-8 at worst. Their errors add like noise, within 7 deviations."""
-    out, lse = result
-    assert (out.shape, out.dtype) == ((*q.shape[:2], value_size), q.dtype)
-    assert (lse.shape, lse.dtype) == (q.shape[:2], torch.float32)
-    for token, row in enumerate(indices.long()):
-        slots, repeats = row[(row >= 0) & (row < len(latent))].unique(return_counts=True)
-        keys = latent[slots].double()
-        if len(keys) == 0:
-            assert (out[token] == 0).all()
-            assert lse[token].isneginf().all()
-            continue
-        scores = q[token].double() @ keys.T * scale + repeats.double().log()  # Repeats share their rounding error.
-        weights, values = scores.softmax(1), keys[:, :value_size]
-        exact = weights @ values
-        spread = (weights.square() @ values.square()).sqrt()
-        assert_within(out[token], exact, exact.abs() / 128 + 0.012 * spread + 2.0**-24)
-        assert_within(lse[token], scores.logsumexp(1), 2e-5 * (1 + scores.abs().amax(1)))
 
 
 def check(q, latent, indices, scale=SCALE, value_size=512):
@@ -185,16 +164,11 @@ def test_the_reference_joins_its_chunks(monkeypatch):
 @pytest.mark.parametrize("target", TARGETS)
 def test_keys_are_split_only_for_few_tokens(target):
     def kernels(tokens, **changes):
-        return [step.name for step in plan_attention(tokens, 128, target=target, **changes).steps]
+        return [step.name for step in plan_attention(tokens, 128, target=target, backend="portable", **changes).steps]
 
     assert kernels(2) == ["attend_to_slots", "combine_splits"]
     assert kernels(2048) == kernels(2, deterministic=True) == ["attend_to_slots"]
-    assert {step.grid for step in plan_attention(2, 128, target=target, num_sms=3).steps} == {3}
-
-
-def test_hopper_is_told_that_the_portable_kernel_runs():
-    planned = plan_attention(2048, 16, target="sm90")
-    assert (planned.backend, [step.name for step in planned.steps]) == ("portable", ["attend_to_slots"])
+    assert {step.grid for step in plan_attention(2, 128, target=target, backend="portable", num_sms=3).steps} == {3}
 
 
 def test_a_tuned_back_end_serves_what_it_does_not_refuse(monkeypatch):
@@ -213,8 +187,8 @@ def test_a_tuned_back_end_serves_what_it_does_not_refuse(monkeypatch):
 
 def test_a_slow_layout_is_reported():
     assert not plan_attention(8, 16).slow_paths
-    assert "too wide" in plan_attention(8, 16, width=1024).slow_paths[0]
-    assert "one element at a time" in plan_attention(8, 16, width=570).slow_paths[0]
+    assert "too wide" in plan_attention(8, 16, width=1024).slow_paths[-1]
+    assert "one element at a time" in plan_attention(8, 16, width=570).slow_paths[-1]
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from calls import CALLS, UTILITIES, K, N, floats, layer, tensors_of, tokens, wei
 from oracle import same_bits
 
 MESSAGE = r"has no gradient. Train with anygemm\.nn"
-# Their results are integers, or are made in plain PyTorch, which has the gradient.
-NO_FLOATS = ("topk", "store_keys", "gather_keys", "transposed_weight")
+# Their inputs or results are integers, or they run in plain PyTorch, which has the gradient.
+NO_FLOATS = ("topk", "store_keys", "gather_keys", "store_latent", "gather_latent", "transposed_weight")
 NAMES = [name for name in CALLS if name not in UTILITIES and not any(word in name for word in NO_FLOATS)]
 
 

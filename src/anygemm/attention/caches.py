@@ -76,6 +76,12 @@ def _v4_page(memory: View, slots: int, page_size: int, page_stride: int) -> Cach
 _PAGES = {656: _v32_page, 584: _v4_page}  # By the bytes of a record.
 
 
+def record_width(record_bytes: int) -> int:
+    """The columns of a record, or 0 for an unknown one. The size may be symbolic, and so is only compared."""
+    no_memory = View(0, (), (), torch.uint8)
+    return next((page(no_memory, 0, 0, 0).width for size, page in _PAGES.items() if size == record_bytes), 0)
+
+
 def describe_rows(operation: str, name: str, tensor: View) -> Cache:
     """A cache of 16-bit rows, with any strides."""
     pages = _as_pages(operation, name, tensor).as_bytes()

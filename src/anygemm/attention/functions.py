@@ -8,7 +8,7 @@ import torch
 from anygemm.attention.backends import BACKENDS
 from anygemm.attention.checks import check_queries, check_sinks, describe_list
 from anygemm.attention.problem import Problem
-from anygemm.core.checks import check_dtype, is_number
+from anygemm.core.checks import check_dtype, check_lengths, is_number
 from anygemm.core.errors import bad_argument
 from anygemm.core.views import View
 from anygemm.runtime.operation import Operation
@@ -84,6 +84,7 @@ def _plan_sparse_attention(
     if extra_latent and extra_indices:
         check_dtype(name, "extra_latent", extra_latent.dtype, (latent.dtype,))
         lists.append(describe_list(name, "extra_", q, extra_latent, extra_indices, extra_lengths))
+        check_lengths(name, "indices and extra_indices together", [sum(each.indices.shape[1] for each in lists)])
     elif extra_latent or extra_indices or extra_lengths:
         raise bad_argument(
             name, "extra_indices" if extra_latent else "extra_latent", "be given for a second list", None

@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+from anygemm.attention.caches import Cache
 from anygemm.core.device import Device
 from anygemm.core.integers import align, ceil_div, next_power_of_two
 
 MAX_SPLITS = 32
 _MIN_VALUE_COLUMNS = 64
 _MAX_VALUE_COLUMNS = 512
+_MAX_CHUNK = 128  # A wider load would give each thread more slots whose addresses it must compute.
 _MIN_TAIL_COLUMNS = 16
 _MAX_TAIL_COLUMNS = 64
 _SMEM_OVERHEAD = 8192  # Bytes that a CTA needs for the probabilities and the reductions.
@@ -35,26 +37,44 @@ class AttentionConfig(NamedTuple):
 
 
 class SlotColumns(NamedTuple):
-    """Triton's tensors have power-of-two sizes, so a slot is loaded in two parts: 576 is 512 + 64."""
+    """Triton's tensors have power-of-two sizes, so a slot is loaded in equal chunks and a tail: 576 is 4 x 128 + 64."""
 
-    value: int  # The first columns, which serve as key and as value.
-    tail: int  # The rest, which serve as key only: MLA's RoPE part.
+    chunk: int
+    chunks: int  # They serve as key and as value.
+    tail: int  # The rest, which is MLA's RoPE part.
+    tail_is_value: bool = False
+    quantized: bool = False  # Each chunk is then a block of FP8 codes with its own scale.
     # For slots that do not fit those. A CTA then sums the scores `tail` columns at a time, and computes only `value`
     # columns of the output.
     streamed: bool = False
 
+    @property
+    def width(self) -> int:
+        return self.chunk * self.chunks + self.tail
+
+    @property
+    def value(self) -> int:
+        return self.width if self.tail_is_value else self.chunk * self.chunks
+
     def are_exactly(self, width: int) -> bool:
-        return not self.streamed and self.value + self.tail == width
+        return not self.streamed and self.width == width
 
 
-STREAMED = SlotColumns(128, 32, streamed=True)
+STREAMED = SlotColumns(128, 1, 32, streamed=True)
 
 
 def choose_columns(width: int, value_size: int) -> SlotColumns:
+    """For a cache of 16-bit rows."""
     value = max(next_power_of_two(value_size), next_power_of_two(max(width - _MAX_TAIL_COLUMNS, 0)), _MIN_VALUE_COLUMNS)
     if value > _MAX_VALUE_COLUMNS:
         return STREAMED
-    return SlotColumns(value, max(next_power_of_two(width - value), _MIN_TAIL_COLUMNS) if width > value else 0)
+    chunk, tail = min(value, _MAX_CHUNK), max(next_power_of_two(width - value), _MIN_TAIL_COLUMNS)
+    return SlotColumns(chunk, value // chunk, tail if width > value else 0)
+
+
+def record_columns(cache: Cache, value_size: int) -> SlotColumns:
+    codes, block = cache.codes.items, cache.scale_block
+    return SlotColumns(block, codes // block, cache.tail.items, tail_is_value=value_size > codes, quantized=True)
 
 
 def choose_config(
@@ -75,7 +95,15 @@ def _choose_tile(heads: int, columns: SlotColumns, device: Device) -> AttentionC
         return AttentionConfig(16, 32)
     if device.capability == 90 and heads > 32:
         return AttentionConfig(64, 64, warps=8, loads_early=True, splits_scores=True)
-    if heads > 16:
+    if columns.quantized:  # Decoding frees a buffer before the MMAs, so the next tile can load into it during them.
+        options = [AttentionConfig(32, keys, 8, loads_early=True) for keys in (64, 32)]
+        if heads <= 16:
+            options = [
+                AttentionConfig(16, 64, 8, stages=3),
+                AttentionConfig(16, 64, 8, loads_early=True),
+                AttentionConfig(16, 32, 8, stages=3),
+            ]
+    elif heads > 16:
         options = [
             AttentionConfig(32, 64, 8, stages=3),
             AttentionConfig(32, 64, 8, prefetches=True),
@@ -88,8 +116,10 @@ def _choose_tile(heads: int, columns: SlotColumns, device: Device) -> AttentionC
 
 def _smem_bytes(config: AttentionConfig, columns: SlotColumns) -> int:
     """For a kernel that uses mma.sync."""
-    rows = config.block_heads + config.block_keys * (config.stages - 1)
-    return 2 * (columns.value + columns.tail) * rows + _SMEM_OVERHEAD
+    codes = columns.chunk * columns.chunks if columns.quantized else 0
+    loaded = 2 * columns.width - codes + (4 * columns.chunks if codes else 0)
+    key_bytes = loaded * (config.stages - 1) + 2 * codes  # Decoded codes take a buffer of their own.
+    return 2 * columns.width * config.block_heads + key_bytes * config.block_keys + _SMEM_OVERHEAD
 
 
 def _choose_splits(tiles: int, k: int, block_keys: int, resident_ctas: int) -> int:

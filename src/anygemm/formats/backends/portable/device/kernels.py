@@ -85,10 +85,16 @@ def _scale_tile(
     largest = largest.to(tl.float32, bitcast=True)
     scale = tl.div_rn(tl.where(largest < floor, floor, largest), LIMIT)
     if POWER_OF_TWO:
-        bits = tl.minimum(scale.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x7F800000)
-        scale = ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+        scale = round_up_to_power_of_two(scale)
     scaled = blocks * tl.div_rn(1.0, scale)[:, None, :, None]
     return scaled.reshape(ROWS, COLUMNS), scale
+
+
+@triton.jit
+def round_up_to_power_of_two(scale: tl.tensor) -> tl.tensor:
+    """NaN becomes infinity, whose exponent is UE8M0's NaN."""
+    bits = tl.minimum(scale.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x7F800000)
+    return ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Device code that the attention kernels and the cache's kernels share."""

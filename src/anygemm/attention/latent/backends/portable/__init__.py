@@ -1,0 +1,1 @@
+"""The portable back end, in plain Triton."""
