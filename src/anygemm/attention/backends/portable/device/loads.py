@@ -79,6 +79,8 @@ def locate_slots(
     rows = locate_rows(cache, slot, LAYOUT)
     if extra_cache is not None:
         rows = tl.where(is_slot(slot, own_slots), rows, locate_rows(extra_cache, slot - own_slots, EXTRA_LAYOUT))
+        if LAYOUT.slot_stride is not None:  # Triton 3.9 forgets the alignment of the pointers that it selects from.
+            rows = tl.multiple_of(rows, 16)
     return rows
 
 
