@@ -12,9 +12,10 @@ import configs
 from anygemm.cli import terminal, warmup
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
+from anygemm.models.planning import kernels_of
 from anygemm.runtime import compiler
 from configs import QWEN3_30B, V4_PRO, V32, save
-from planning import empty, plan
+from planning import empty, pair, plan
 
 SMALL = {"model_type": "qwen3", "hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 2}
 SMALL |= {"num_key_value_heads": 2}
@@ -38,10 +39,13 @@ def test_doctor_gives_each_layers_shape_and_back_end(run, tmp_path):
     save(tmp_path, V32)
     result = run("doctor --model . --tp 8 --ep 8 --target sm90 --target SM_80")
     assert re.findall(r"refuse DeepGEMM's GEMMs on (\w+)", result.output) == ["A100"]
-    for backend in ("hopper", "portable"):
-        assert f"q_b | (3072, 1536) | FP8 128x128 | {backend}" in lines(result)
-        assert f"indexer | 64 heads of 128, top 2048 | {backend}" in lines(result)
-        assert f"experts | 32 x (4096, 7168) (7168, 2048), top 8 of 256 | FP8 128x128 | {backend}" in lines(result)
+    plug_in = "anygemm's plug-in"
+    for backend, gemms, logits in (("hopper", plug_in, "anygemm as DeepGEMM"), ("portable", "Marlin", "nothing")):
+        assert f"q_b | (3072, 1536) | FP8 128x128 | {backend} | {gemms}" in lines(result)
+        assert f"indexer | 64 heads of 128, top 2048 | {backend} | {logits}" in lines(result)
+        assert f"experts | 32 x (4096, 7168) (7168, 2048), top 8 of 256 | FP8 128x128 | {backend} | {gemms}" in lines(
+            result
+        )
 
 
 @pytest.mark.parametrize(
@@ -52,7 +56,7 @@ def test_doctor_gives_each_layers_shape_and_back_end(run, tmp_path):
         (V4_PRO, "--target sm80", "no engine starts this model on A100, as"),
         (
             configs.V3,
-            "--target sm90 --tp 32 --ep 32",
+            "--target sm80 --tp 32 --ep 32",
             "ends inside the scale blocks of MLP down: lower --tp",
         ),
     ],
@@ -82,8 +86,23 @@ def test_doctor_passes_what_engines_start(run, tmp_path, config, options):
 
 def test_doctor_passes_a_shared_expert_that_an_engine_pads(run, tmp_path):
     save(tmp_path, V4_PRO)
-    result = run("doctor --model . --target sm90 --tp 16 --ep 16")
+    result = run("doctor --model . --target sm100 --tp 16 --ep 16")
     assert (result.exit_code, "scale blocks of shared expert down." in result.output) == (0, True), result.output
+
+
+def test_doctor_passes_a_split_that_only_the_plug_in_loads(run, tmp_path):
+    save(tmp_path, configs.V3)
+    result = run("doctor --model . --target sm90 --tp 32 --ep 32")
+    assert (result.exit_code, "MLP down, shared expert down. On Hopper, vLLM loads" in result.output) == (0, True)
+    assert "The plug-in takes 30 linear and 2 MoE layers." in lines(result)
+
+
+def test_doctor_says_why_the_plug_in_leaves_a_layer(run, tmp_path):
+    save(tmp_path, QWEN3_30B | {"hidden_act": "gelu"})
+    result = run("doctor --model . --target sm90 --target sm89 --tp 4 --ep 2")
+    assert "vLLM keeps experts: the activation is gelu." in lines(result)
+    assert "vLLM keeps qkv, attention output, experts: L40S is not a Hopper GPU." in lines(result)
+    assert "vLLM does not have this split" in result.output
 
 
 def test_doctor_gives_each_format_with_its_layers(run, tmp_path):
@@ -94,7 +113,7 @@ def test_doctor_gives_each_format_with_its_layers(run, tmp_path):
         "not quantised: attention output",
         "experts: | FP8 in blocks of 128x128",
     ]
-    assert "attention output | (2048, 4096) | BF16 | hopper, once quantised" in lines(result)
+    assert "attention output | (2048, 4096) | BF16 | hopper, once quantised | cuBLAS" in lines(result)
     assert "An engine keeps unquantised weights on its own kernels" in result.output
 
 
@@ -104,7 +123,7 @@ def test_doctor_plans_for_the_cpu_where_there_is_no_gpu(run, tmp_path):
     assert result.exit_code == 0
     assert "experts | 128 x (192, 2048) (2048, 96), top 8 of 128 | FP8 32x128, FP8 128x32 | reference" in lines(result)
     assert "add --target" in result.output
-    assert "This split ends inside the scale blocks of experts." in result.output
+    assert "This split ends inside the scale blocks of experts. On Hopper" in result.output
 
 
 @pytest.mark.parametrize(("strict", "verdict"), [(False, "portable, on a slow path"), (True, "none: strict mode")])
@@ -121,7 +140,9 @@ def test_doctor_finds_a_back_end_for_mxfp4_experts(run, tmp_path):
     save(tmp_path, V4_PRO)
     result = run("doctor --model . --tp 8 --target sm90")
     assert result.exit_code == 0
-    assert "experts | 384 x (768, 7168) (7168, 384), top 6 of 384 | MXFP4 1x32 | hopper" in lines(result)
+    assert "experts | 384 x (768, 7168) (7168, 384), top 6 of 384 | MXFP4 1x32 | hopper | anygemm's plug-in" in lines(
+        result
+    )
 
 
 def test_doctor_tells_that_nvfp4_is_slow(run, tmp_path):
@@ -159,8 +180,9 @@ def test_doctor_fails_on_integer_experts(run, tmp_path):
     save(tmp_path, QWEN3_30B | INT4_EXPERTS)
     result = run("doctor --model . --target sm90")
     assert result.exit_code == 1
-    assert "experts | 128 x (1536, 2048) (2048, 768), top 8 of 128 | INT4 | none: INT4 is not supported" in lines(
-        result
+    assert (
+        "experts | 128 x (1536, 2048) (2048, 768), top 8 of 128 | INT4 | none: INT4 is not supported | Humming (Marlin in 0.26)"
+        in lines(result)
     )
     assert result.output.endswith("cannot run this model's experts\n")
 
@@ -246,6 +268,19 @@ def test_warmup_follows_deterministic_mode_and_needs_no_engine(run, tmp_path, ca
     with anygemm.override(deterministic=setting):
         result = run("warmup --model . --target sm80" + " --deterministic" * option)
     assert (result.exit_code, modes) == (0, {setting or option}), result.output
+
+
+def test_warmup_compiles_what_the_plug_in_would(run, tmp_path, cache, monkeypatch):
+    save(tmp_path, SMALL | {"num_hidden_layers": 1, "quantization_config": configs.FP8 | {"ignore": ["mlp", "o_proj"]}})
+    compiled = {}
+    monkeypatch.setattr(warmup, "serving_calls", lambda *_: [])
+    monkeypatch.setattr(warmup, "_OTHER_SM_COUNTS", {})
+    monkeypatch.setattr(warmup, "_compile_missing", lambda kernels, _: compiled.update(kernels))
+    assert run("warmup --model . --target sm90").exit_code == 0
+    for rows in (1, 5, 100, 3000):
+        call = partial(anygemm.linear, empty(rows, 256, dtype=torch.bfloat16), pair(768, 256, (128, 128)))
+        with settings.scoped(pdl=True):
+            assert set() < kernels_of([call], TARGETS["sm90"]).keys() <= compiled.keys()
 
 
 @pytest.mark.parametrize(("total", "shown"), [(3, [0, 1, 2, 3]), (1000, range(0, 1001, 100))])

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import platform
+from collections.abc import Iterator
 from typing import Annotated
 
 import torch
@@ -25,12 +26,14 @@ from anygemm.cli.model import (
     print_heading,
     visible_gpus,
 )
+from anygemm.cli.prediction import under_plug_in
 from anygemm.cli.terminal import say
+from anygemm.core.device import TARGETS
 from anygemm.core.errors import bad_argument
 from anygemm.engines import serving
 from anygemm.engines.ownership import describe_owner
 from anygemm.models.checkpoint import read_checkpoint
-from anygemm.models.layers import is_unquantised
+from anygemm.models.layers import Model, is_unquantised
 from anygemm.models.rank import describe_rank
 from anygemm.runtime.backends import describe_device
 from anygemm.runtime.disk_cache import cache_dir
@@ -59,14 +62,15 @@ def doctor(
 def _check_model(name: str, tp: int, ep: int, targets: list[str] | None, memory: float | None) -> None:
     gpus, checkpoint = chosen_devices("doctor", targets), read_checkpoint(name)
     model, failed = describe_rank(checkpoint, tp, ep), dict[str, None]()
-    print_heading(checkpoint, model, tp, ep)
+    print_heading(checkpoint, model)
     for device in gpus or [describe_device(torch.device("cpu"))]:
         failed |= dict.fromkeys(print_layers(model, device))
-        print_memory(checkpoint, model, device, memory, tp)
-    for note in filter(None, [*map(serving.gpu_caveat, gpus), serving.split_caveat(model)]):
+        print_memory(checkpoint, model, device, memory)
+    served = under_plug_in(model, gpus or [TARGETS["sm90"]])
+    for note in filter(None, [*map(serving.gpu_caveat, gpus), *_split_caveats(model, served)]):
         say(f"\n{note}.", "yellow")
     say("" if gpus else "\nThere is no GPU here. To plan for one, add --target, such as --target sm90.")
-    faults = serving.obstacles(model, gpus)
+    faults = serving.obstacles(served, gpus)
     if failed:
         faults.insert(0, f"anygemm cannot run this model's {', '.join(failed)}")
     elif faults:
@@ -76,6 +80,17 @@ def _check_model(name: str, tp: int, ep: int, targets: list[str] | None, memory:
     if any(map(is_unquantised, model.layers)):
         say("An engine keeps unquantised weights on its own kernels. They reach ours only after anygemm.quantize.")
     say("Every layer has a back end.", "green")
+
+
+def _split_caveats(model: Model, served: Model) -> Iterator[str | None]:
+    if restated := [layer.name for layer in model.layers if layer not in served.layers]:
+        yield (
+            f"This split ends inside the scale blocks of {', '.join(restated)}. "
+            "On Hopper, vLLM loads them through anygemm's plug-in; without it, an engine may not start"
+        )
+    yield serving.split_caveat(served)
+    if 1 < model.ep < model.tp:
+        yield "vLLM does not have this split: its expert parallelism spans all ranks, so --ep is at least --tp"
 
 
 def _check_installation() -> None:

@@ -1,9 +1,11 @@
 """The table of a model's layers on one device: their shapes and formats, and what runs them."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
+from anygemm.cli.prediction import Prediction, predict
 from anygemm.cli.terminal import say
 from anygemm.core import settings
 from anygemm.core.device import Device
@@ -28,20 +30,39 @@ def refusal(layer: Layer) -> str | None:
 
 def print_layers(model: Model, device: Device) -> list[str]:
     """Return the names of the layers that anygemm cannot run."""
-    rows, failed, notes = [("layer", "shape on a rank", "format", "anygemm")], [], dict[str, list[str]]()
-    for layer in model.layers:
-        verdict = _verdict(layer, model.dtype, device)
-        rows.append((layer.name, _shape(layer), _format(layer, model.dtype), verdict.text))
-        for note in verdict.notes:
-            notes.setdefault(note, []).append(layer.name)
-        failed += [] if verdict.runs else [layer.name]
+    verdicts = [(layer, _verdict(layer, model.dtype, device)) for layer in model.layers]
+    predictions = [(layer, predict(layer, model, device)) for layer in model.layers if device.is_gpu]
+    failed = [layer.name for layer, verdict in verdicts if not verdict.runs]
+    rows = [["layer", "shape on a rank", "format", "anygemm", *["vLLM runs it on"] * device.is_gpu]]
+    rows += [[layer.name, _shape(layer), _format(layer, model.dtype), verdict.text] for layer, verdict in verdicts]
+    for row, (_, prediction) in zip(rows[1:], predictions, strict=False):
+        row.append(prediction.kernel)
     say(f"\n{device.name}", "bold")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         say(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip(), "red" if row[0] in failed else None)
-    for note, names in notes.items():
-        say(f"  {', '.join(dict.fromkeys(names))}: {note}", "yellow")
+    for note, names in _grouped((layer, note) for layer, verdict in verdicts for note in verdict.notes).items():
+        say(f"  {names}: {note}", "yellow")
+    if predictions:
+        _print_plug_in(predictions)
     return failed
+
+
+def _print_plug_in(predictions: Sequence[tuple[Layer, Prediction]]) -> None:
+    taken = [layer for layer, prediction in predictions if prediction.workload]
+    linear = sum(layer.repeats for layer in taken if isinstance(layer, (layers.Linear, layers.BatchedLinear)))
+    moe = sum(layer.repeats for layer in taken if isinstance(layer, layers.Experts))
+    say(f"  The plug-in takes {f'{linear} linear and {moe} MoE layers' if taken else 'no layer'}.")
+    for reason, names in _grouped((layer, each.refusal) for layer, each in predictions if each.refusal).items():
+        say(f"  vLLM keeps {names}: {reason}.")
+
+
+def _grouped(notes: Iterable[tuple[Layer, str]]) -> dict[str, str]:
+    """The names of the layers that have each note."""
+    names: dict[str, dict[str, None]] = {}
+    for layer, note in notes:
+        names.setdefault(note, {})[layer.name] = None
+    return {note: ", ".join(found) for note, found in names.items()}
 
 
 def _verdict(layer: Layer, dtype: torch.dtype, device: Device) -> _Verdict:

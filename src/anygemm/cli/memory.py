@@ -20,7 +20,7 @@ _USABLE = 0.9  # Servers keep about a tenth free.
 _RANKS = (2, 4, 8, 16, 32, 64)
 
 
-def print_memory(checkpoint: Checkpoint, model: Model, device: Device, given_gib: float | None, tp: int) -> None:
+def print_memory(checkpoint: Checkpoint, model: Model, device: Device, given_gib: float | None) -> None:
     if model.size is None:
         say("  The size of this format is unknown. With its safetensors files, the weights' memory is counted.")
         return
@@ -32,7 +32,7 @@ def print_memory(checkpoint: Checkpoint, model: Model, device: Device, given_gib
         say(f"{taken}, and fit: {(total - model.size) / _GIB:.1f} of {total / _GIB:.0f} GiB are left.")
     else:
         problem = "do not fit in" if model.size > total else "leave no room for a KV cache in"
-        say(f"{taken}, and {problem} {total / _GIB:.0f} GiB. {_remedy(checkpoint, total, tp)}", "yellow")
+        say(f"{taken}, and {problem} {total / _GIB:.0f} GiB. {_remedy(checkpoint, total, model.tp)}", "yellow")
 
 
 def _memory_of(device: Device) -> float | None:

@@ -35,8 +35,8 @@ def chosen_devices(command: str, targets: list[str] | None) -> list[Device]:
     return list(dict.fromkeys([TARGETS[name] for name in names] or map(describe_device, visible_gpus())))
 
 
-def print_heading(checkpoint: Checkpoint, model: Model, tp: int, ep: int) -> None:
-    say(f"{model.family} with --tp {tp} --ep {ep}", "bold")
+def print_heading(checkpoint: Checkpoint, model: Model) -> None:
+    say(f"{model.family} with --tp {model.tp} --ep {model.ep}", "bold")
     count = checkpoint.parameters
     amount = f"{count / 1e9:.1f} billion" if count >= 1e9 else f"{count / 1e6:.1f} million"
     say(f"{'parameters:':<15}{amount}, from {checkpoint.source}")

@@ -11,6 +11,7 @@ from typer import Option
 from anygemm.cli.files import why_unwritable
 from anygemm.cli.layers import refusal
 from anygemm.cli.model import MODEL_OPTION, ExpertRanks, Targets, TensorRanks, chosen_devices, print_heading
+from anygemm.cli.prediction import plug_in_kernels
 from anygemm.cli.terminal import say, tracked
 from anygemm.core import settings
 from anygemm.core.device import TARGETS, Device
@@ -43,7 +44,7 @@ def warmup(
     devices, checkpoint = chosen_devices("warmup", target), read_checkpoint(model)
     described = describe_rank(checkpoint, tp, ep)
     _check_can_compile(devices, folder)
-    print_heading(checkpoint, described, tp, ep)
+    print_heading(checkpoint, described)
     for layer in described.layers:
         if reason := refusal(layer):
             say(f"No kernels for {layer.name}: {reason}.", "yellow")
@@ -86,6 +87,7 @@ def _plan(model: Model, devices: list[Device]) -> Kernels:
     work = [(layer, device) for device in devices for layer in layers]
     for layer, device in tracked(work, "planning", len(work)):
         kernels |= kernels_of(serving_calls(layer, model.dtype, device), device)
+        kernels |= plug_in_kernels(layer, model, device)
     return kernels
 
 

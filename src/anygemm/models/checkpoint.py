@@ -27,6 +27,7 @@ class Checkpoint(NamedTuple):
     config: Config  # Of the language model.
     dtype: torch.dtype  # Of the activations.
     method: str  # Its `quant_method`.
+    architecture: str  # The name of its class.
     matrices: list[Matrix]
     source: str  # Of the shapes.
     notes: tuple[str, ...]
@@ -111,4 +112,5 @@ class _Reader:
         matrices = describe_matrices(gather_modules(tensors), config, self._statements, is_tied)
         is_fp16 = (text.word("dtype") or outer.word("dtype")).removeprefix("TORCH.") == "FLOAT16"
         dtype = torch.float16 if is_fp16 else torch.bfloat16
-        return Checkpoint(self._name or "model", config, dtype, self._statements.method, matrices, source, tuple(notes))
+        method, architecture = self._statements.method, str(next(iter(outer.items("architectures")), ""))
+        return Checkpoint(self._name or "model", config, dtype, method, architecture, matrices, source, tuple(notes))

@@ -1,6 +1,6 @@
 """One rank's part of a model: the layers that can reach an operation of ours."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -25,6 +25,7 @@ class Linear(NamedTuple):
     activation: Activation | None = None  # Set for a fused gate and up projection.
     cuts_blocks: bool = False  # Whether the split of K ends inside the checkpoint's scale blocks.
     is_expert: bool = False  # A shared expert's down projection, which engines can pad or replicate.
+    split: Literal["n", "k"] | None = None  # The axis that tensor parallelism cuts.
     repeats: int = 1  # The model's layers that have it.
 
 
@@ -32,6 +33,7 @@ class BatchedLinear(NamedTuple):
     name: str
     batches: int
     weight: Weight
+    repeats: int = 1
 
 
 class Experts(NamedTuple):
@@ -79,8 +81,11 @@ class Model(NamedTuple):
     family: str
     dtype: torch.dtype  # Of the activations.
     layers: list[Layer]
+    tp: int = 1
+    ep: int = 1
     size: int | None = None  # Bytes of all the rank's weights. None if a format's size is unknown.
     method: str = ""  # The checkpoint's `quant_method`.
+    architecture: str = ""  # The name of its class.
     notes: tuple[str, ...] = ()
 
 

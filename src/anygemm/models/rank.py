@@ -53,7 +53,8 @@ class _Rank:
             raise ArgumentError(f"this model has no routed experts for --ep {self._split.ep} to split")
         self._split.check()
         notes = (*checkpoint.notes, *self._unknown_splits())
-        return Model(checkpoint.family, checkpoint.dtype, layers, self._size(), checkpoint.method, notes)
+        ranks, stated = (self._split.tp, self._split.ep), (checkpoint.method, checkpoint.architecture)
+        return Model(checkpoint.family, checkpoint.dtype, layers, *ranks, self._size(), *stated, notes)
 
     def _upright(self, matrix: Matrix) -> Matrix:
         return matrix._replace(shape=matrix.shape[::-1]) if self._traits.is_transposed else matrix
@@ -90,12 +91,13 @@ class _Rank:
                 )
             elif role.cut in ("columns", "head columns"):
                 weight, is_expert = row_parallel_shard(sum(parts), k, storage, ranks), role.name.startswith("shared")
-                yield Linear(role.name, weight, (), bias, cuts_blocks=weight.storage != storage, is_expert=is_expert)
+                yield Linear(role.name, weight, (), bias, None, weight.storage != storage, is_expert, split="k")
             else:
-                weight = column_parallel_shard(parts, k, storage, 1 if role.cut in ("whole", "unknown") else ranks)
+                is_split = role.cut not in ("whole", "unknown")
+                weight = column_parallel_shard(parts, k, storage, ranks if is_split else 1)
                 is_gated = role.part and len(parts) == 2
                 activation = activation_of(self._config, self._traits, index, False)[1] if is_gated else None
-                yield Linear(role.name, weight, tuple(parts), bias, activation)
+                yield Linear(role.name, weight, tuple(parts), bias, activation, split="n" if is_split else None)
 
     def _experts(self, index: int, placed: Sequence[_Placed]) -> Experts:
         config, split, traits = self._config, self._split, self._traits
@@ -180,7 +182,7 @@ def _named_apart(found: dict[Layer, list[int]]) -> Iterator[Layer]:
         indices = found[layer]
         is_alone = set(indices) == everywhere[layer.name]
         named = layer._replace(name=layer.name if is_alone else f"{layer.name} ({_spell_layers(indices)})")
-        yield named._replace(repeats=len(indices)) if isinstance(named, (Linear, Experts)) else named
+        yield named._replace(repeats=len(indices)) if isinstance(named, (Linear, BatchedLinear, Experts)) else named
 
 
 def _spell_layers(indices: Sequence[int]) -> str:

@@ -21,6 +21,7 @@ class Storage(NamedTuple):
     bits: int = 0  # Of a value. 0 if unknown.
     scale_bits: float = 0  # A value's share of its block's scale.
     inputs: Inputs = "dynamic"
+    block: tuple[int, int] | None = None  # Of the scheme "fp8_block", as stored. A shard's `format` may be finer.
 
     @property
     def is_quantised(self) -> bool:
@@ -37,7 +38,7 @@ def fp8_in_blocks(block: tuple[int, int], power_of_two: bool = False) -> Storage
         return MXFP8
     label = f"FP8 in blocks of {block[0]}x{block[1]}" + ", UE8M0 scales" * power_of_two
     stored = BLOCK_FP8._replace(block=block, scale=UE8M0 if power_of_two else torch.float32)
-    return Storage(label, stored, "fp8_block", 8, 32 / (block[0] * block[1]))
+    return Storage(label, stored, "fp8_block", 8, 32 / (block[0] * block[1]), block=block)
 
 
 def integers(bits: int, group: int = 0, label: str = "") -> Storage:

@@ -1,0 +1,98 @@
+"""What vLLM does with each layer under `anygemm run`, at its default options. The plug-in's own functions decide."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from anygemm.core import settings
+from anygemm.core.device import Device
+from anygemm.engines.serving import is_blackwell
+from anygemm.engines.vllm import experts, linear, warmup, workloads
+from anygemm.engines.vllm.deployment import BLOCK, Deployment
+from anygemm.engines.vllm.stock_kernels import DEEP_GEMM, runs_in_float, stock_kernel
+from anygemm.models.layers import BatchedLinear, Experts, Layer, Linear, Model
+from anygemm.models.planning import Kernels
+from anygemm.models.storage import Storage
+
+MAX_TOKENS = 16384  # The largest batch that vLLM has by default.
+_CONTEXT_ROWS = 1 << 17  # MLA runs kv_b on chunks of a cached context.
+_DEFAULT_ALL_TO_ALL = "allgather_reducescatter"
+_FP8_METHODS = ("fp8", "compressed-tensors")  # The loaders that the plug-in hooks.
+_MXFP4_METHODS = ("fp8", "mxfp4", "compressed-tensors")
+
+
+class Prediction(NamedTuple):
+    kernel: str
+    workload: workloads.Workload | None = None  # If the plug-in takes the layer.
+    refusal: str | None = None  # If the plug-in leaves a layer of a kind that it takes.
+
+
+def predict(layer: Layer, model: Model, gpu: Device) -> Prediction:
+    deployment = Deployment(gpu, model.dtype, model.architecture)
+    refusal, workload = None, None
+    if isinstance(layer, Experts):
+        refusal, workload = _decide_experts(layer, model, deployment)
+    elif isinstance(layer, (Linear, BatchedLinear)) and not runs_in_float(layer):
+        refusal, workload = _decide_linear(layer, model, deployment)
+    if workload and not (refusal := refusal or warmup.slow_path(workload, gpu)):
+        return Prediction("anygemm's plug-in", workload)
+    kernel = stock_kernel(layer, gpu) or "not known"
+    is_replaced = kernel == DEEP_GEMM and not is_blackwell(gpu)
+    return Prediction(f"anygemm as {DEEP_GEMM}" if is_replaced else kernel, refusal=refusal and refusal.rstrip("."))
+
+
+def plug_in_kernels(layer: Layer, model: Model, gpu: Device) -> Kernels:
+    """Those that the plug-in would compile for the layer as the server starts."""
+    with settings.scoped(pdl=True):
+        workload = predict(layer, model, gpu).workload
+        return warmup.kernels_at(workload, warmup.covering_counts(workload, gpu), gpu) if workload else {}
+
+
+def under_plug_in(model: Model, gpus: Sequence[Device]) -> Model:
+    """The model, with no cut scale blocks in the layers that the plug-in loads on each of these GPUs."""
+
+    def restated(layer: Layer) -> Layer:
+        if not (isinstance(layer, (Linear, Experts)) and layer.cuts_blocks):
+            return layer
+        return layer._replace(cuts_blocks=not all(predict(layer, model, gpu).workload for gpu in gpus))
+
+    return model._replace(layers=list(map(restated, model.layers)))
+
+
+def _is_block_fp8(storage: Storage, model: Model) -> bool:
+    is_block = storage.scheme == "fp8_block" and storage.block == (BLOCK, BLOCK)
+    return is_block and storage.inputs != "float" and model.method in _FP8_METHODS
+
+
+def _decide_linear(
+    layer: Linear | BatchedLinear, model: Model, deployment: Deployment
+) -> tuple[str | None, workloads.Workload]:
+    (n, k, storage), is_split = layer.weight, model.tp > 1
+    is_block_fp8 = _is_block_fp8(storage, model)
+    if isinstance(layer, BatchedLinear):
+        facts = linear.LinearFacts((layer.batches * n,), k, deployment, "n" if is_split else None, is_block_fp8)
+        return linear.refusal(facts), workloads.BatchedLinear(MAX_TOKENS, layer.batches, n, k)
+    facts = linear.LinearFacts(layer.parts or (n,), k, deployment, layer.split if is_split else None, is_block_fp8)
+    tokens = _CONTEXT_ROWS if layer.name.startswith("kv_b") else MAX_TOKENS
+    return linear.refusal(facts), workloads.Linear(tokens, n, k, linear.scale_block(facts), model.dtype, layer.bias)
+
+
+def _decide_experts(layer: Experts, model: Model, deployment: Deployment) -> tuple[str | None, workloads.Workload]:
+    storages = layer.w13.storage, layer.w2.storage
+    stored: experts.WeightFormat | None = None
+    if all(_is_block_fp8(storage, model) for storage in storages):
+        stored = "fp8"
+    elif all(storage.scheme == "mxfp4" for storage in storages) and model.method in _MXFP4_METHODS:
+        stored = "mxfp4"
+    is_data_parallel = model.ep > model.tp
+    tokens = MAX_TOKENS * (model.ep if is_data_parallel else 1)
+    facts = experts.ExpertsFacts(
+        experts.Sizes(tokens, layer.top_k, layer.local, layer.w2.n, layer.w2.k),
+        deployment,
+        format=stored,
+        activation=layer.activation if layer.activation and layer.is_gated else layer.function,
+        tensor_ranks=max(model.tp // model.ep, 1),
+        all_to_all=_DEFAULT_ALL_TO_ALL if is_data_parallel else None,
+        has_bias=layer.bias,
+        weights_the_input=layer.weights_the_input,
+    )
+    return experts.refusal(facts), workloads.Experts(facts, layer.total, has_map=model.ep > 1)

@@ -1,0 +1,54 @@
+"""What `doctor` says that vLLM runs each layer on."""
+
+import pytest
+
+from anygemm.cli.prediction import predict
+from anygemm.core.device import TARGETS
+from configs import FP8, KIMI_K3, QWEN3_30B, describe, scheme
+
+PLUG_IN, HUMMING = "anygemm's plug-in", "Humming (Marlin in 0.26)"
+ROWS = scheme(num_bits=8, type="float", strategy="channel")
+
+
+@pytest.mark.parametrize(
+    ("quantization", "target", "linear", "experts"),
+    [
+        (FP8, "sm90", PLUG_IN, PLUG_IN),
+        (scheme(num_bits=8, type="float", block_structure=[128, 128]), "sm90", PLUG_IN, PLUG_IN),
+        (FP8 | {"store_dtype": "mxfp4"}, "sm90", PLUG_IN, PLUG_IN),
+        ({"quant_algo": "FP8_PB_WO"}, "sm90", "anygemm as DeepGEMM", "Triton"),
+        (FP8, "sm80", "Marlin", "Marlin"),
+        (FP8, "sm89", "Marlin", "Triton"),
+        (FP8, "sm100", "DeepGEMM", "FlashInfer"),
+        (FP8, "gfx942", "not known", "not known"),
+        (ROWS, "sm90", "CUTLASS", "CUTLASS"),
+        (ROWS, "sm89", "CUTLASS", "Triton"),
+        ({"quant_algo": "FP8"}, "sm90", "CUTLASS", "FlashInfer"),
+        ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "sm90", "CUTLASS", "Triton"),
+        ({"quant_algo": "NVFP4"}, "sm90", HUMMING, HUMMING),
+        ({"quant_algo": "NVFP4"}, "sm80", "Marlin", "Marlin"),
+        ({"quant_method": "awq", "bits": 4}, "sm90", "Machete", HUMMING),
+        ({"quant_method": "exl3"}, "sm90", "not known", "not known"),
+        (None, "sm80", "cuBLAS", "Triton"),
+    ],
+)
+def test_each_format_has_its_kernel(tmp_path, quantization, target, linear, experts):
+    model = describe(tmp_path, QWEN3_30B | {"quantization_config": quantization})
+    found = [predict(layer, model, TARGETS[target]) for layer in model.layers]
+    assert [each.kernel for each in found] == [linear, linear, experts]
+    assert [each.kernel == PLUG_IN for each in found] == [each.workload is not None for each in found]
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "ep", "reason"),
+    [
+        (QWEN3_30B, 8, 1, None),
+        (QWEN3_30B, 1, 8, None),
+        (KIMI_K3, 8, 1, None),
+        (QWEN3_30B, 16, 1, "a rank's intermediate size is not a multiple of 32"),
+        (QWEN3_30B | {"architectures": ["ErgoForCausalLM"]}, 1, 1, "the model has its own"),
+    ],
+)
+def test_the_split_and_the_model_reach_the_plug_ins_decision(tmp_path, config, tp, ep, reason):
+    model = describe(tmp_path, config, tp, ep)
+    assert predict(model.layers[-1], model, TARGETS["sm90"]).refusal == reason
