@@ -24,7 +24,7 @@ FIND_TORCH := import pathlib, torch; \
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
 
 .PHONY: setup demo test lint compile-check compare-kernels clean
-.PHONY: stress memcheck synccheck test-without-compiler wheel-check test-engines test-plugin test-servers
+.PHONY: stress memcheck synccheck test-without-compiler wheel-check test-engines test-models test-plugin test-servers
 .SECONDARY:
 
 demo: $(VENV)/.package
@@ -54,6 +54,11 @@ test-without-compiler: $(VENV)/.extra-test
 # Against the engines' wheels, unpacked and not installed. It is meant for Python 3.11 and a CPU build of torch.
 test-engines: $(VENV)/.extra-test $(VENV)/engines/.unpacked
 	ANYGEMM_ENGINES=$(VENV)/engines $(BIN)/python -m pytest tests/wheels $(PYTEST_ARGS)
+
+# Against the libraries that build models and write checkpoints.
+test-models: $(VENV)/.extra-test
+	$(INSTALL) --editable '.[models]' 'compressed-tensors>=0.20'
+	$(BIN)/python -m pytest tests/models $(PYTEST_ARGS)
 
 # It needs a Hopper GPU, and vLLM beside the borrowed torch.
 test-servers: $(VENV)/.extra-test

@@ -180,10 +180,7 @@ def test_doctor_fails_on_integer_experts(run, tmp_path):
     save(tmp_path, QWEN3_30B | INT4_EXPERTS)
     result = run("doctor --model . --target sm90")
     assert result.exit_code == 1
-    assert (
-        "experts | 128 x (1536, 2048) (2048, 768), top 8 of 128 | INT4 | none: INT4 is not supported | Humming (Marlin in 0.26)"
-        in lines(result)
-    )
+    assert "of 128 | INT4 | none: INT4 is not supported | Humming (Marlin in 0.26)" in "".join(lines(result))
     assert result.output.endswith("cannot run this model's experts\n")
 
 

@@ -14,10 +14,12 @@ import torch
 
 import anygemm
 from anygemm import SiTU, SwiGLU
+from anygemm.cli import prediction
 from anygemm.core import settings
 from anygemm.engines.ownership import SHIM_FOLDER
 from anygemm.engines.vllm import PLUG_IN, warmup
 from anygemm.models.planning import kernels_of
+from anygemm.models.rank import describe_model
 from anygemm.models.sample_calls import paged_tensors, prefill_tensors
 from layers import Layer, assert_layer
 from oracle import FP8, assert_plain_product, random_values, same_bits
@@ -475,3 +477,15 @@ def test_a_graph_replays_on_new_tokens_beside_padding_of_nan(build, count):
     weight = torch.cat([built.checkpoint.exact(f"model.layers.0.mlp.{part}_proj") for part in ("gate", "up")])
     assert_plain_product(dense[:live], x[:live], weight.to(DEVICE))
     assert_routed(built, routed[:live], x[:live], weights[:live], ids[:live])
+
+
+@FORMATS
+@pytest.mark.parametrize(
+    ("form", "tp", "ep"), [("block", 8, False), ("compressed", 2, True), ("mxfp4", 1, False), ("channel", 1, False)]
+)
+def test_doctor_predicts_what_is_taken(build, monkeypatch, form, tp, ep):
+    built = build(form=form, tp=tp, ep=ep)
+    monkeypatch.setattr(prediction, "MAX_TOKENS", MAX_TOKENS)
+    model = describe_model(built.checkpoint.folder, tp, tp if ep else 1)
+    predicted = {prediction.predict(layer, model, built.gpu).workload for layer in model.layers}
+    assert predicted - {None} == set(built.workloads)
