@@ -228,6 +228,7 @@ def test_other_formats_are_never_taken_for_fp8(tmp_path, config, dense, experts)
         ({"text_config": V3 | {"hidden_size": 0}}, 1, 1, "text_config.hidden_size to be"),
         (V3 | {"num_experts": 64}, 1, 1, "n_routed_experts and num_experts to agree"),
         (V3 | {"hidden_act": 3}, 1, 1, "hidden_act to be a name"),
+        (V3 | {"hidden_act": "silu."}, 1, 1, "hidden_act to be the name of a function"),
         (V3 | {"swiglu_limit": "ten"}, 1, 1, "swiglu_limit to be a number"),
         (V3 | {"text_config": "none"}, 1, 1, "text_config to be an object"),
         (V3 | {"quantization_config": FP8 | {"weight_block_size": [96, 128]}}, 1, 1, "weight_block_size to be two"),

@@ -40,13 +40,20 @@ _ACTIVATIONS: dict[str, Callable[[Config], Activation]] = {
 }
 
 
+def _stated_function(config: Config) -> str:
+    key = next(filter(config.word, _FUNCTION_KEYS), None)
+    if key and not (config.word(key).isascii() and config.word(key).isidentifier()):
+        raise config.fault(key, "be the name of a function")
+    return config.word(key).lower() if key else "silu"
+
+
 def traits_of(family: str) -> Traits:
     return _TRAITS.get(family, Traits())
 
 
 def activation_of(config: Config, traits: Traits, layer: int, is_routed: bool) -> tuple[str, Activation | None]:
     """The name of a decoder layer's function, and anygemm's form of it if there is one."""
-    given = traits.function or next(filter(None, map(config.word, _FUNCTION_KEYS)), "silu").lower()
+    given = traits.function or _stated_function(config)
     name = _FUNCTION_NAMES.get(given, given)
     key = "swiglu_limits" if is_routed else "swiglu_limits_shared"  # Step's models clamp only some layers.
     if any(limit := config.items(key)[layer : layer + 1]):
