@@ -81,7 +81,7 @@ def test_a_chart_shows_the_named_families(run, saved, tmp_path):
         ("--shape 4x4", "MxNxK"),
         ("--shape 0x4x4", "MxNxK"),
         ("--shape 4x4x9999999999", "MxNxK"),
-        ("--shape 4x4x4 --peer cutlass", "be any of deepgemm"),
+        ("--shape 4x4x4 --peer cudnn", "be any of deepgemm"),
         ("--shape 4x4x4 --peer none --peer bf16", "none alone"),
         ("--shape 4x4x4 --backend fast", "--backend"),
         ("--shape 4x4x4 --arch 80", "needs an NVIDIA GPU"),

@@ -1,4 +1,4 @@
-"""Sparse MLA attention as a benchmark case, against a gather and attention in PyTorch."""
+"""Sparse MLA attention as a benchmark case, against PyTorch, FlashAttention 3 and FlashMLA."""
 
 import functools
 import math
@@ -9,22 +9,26 @@ from typing import ClassVar
 import torch
 
 import anygemm
+from anygemm.bench import vllm_peers
 from anygemm.bench.accuracy import sample, worst_of
-from anygemm.bench.case import Case, Trial, Work, allocating_trial, race_trials
+from anygemm.bench.case import LayerCase, Work
 from anygemm.bench.libraries import Library
-from anygemm.bench.random_data import random_bf16
-from anygemm.bench.report import Result
-from anygemm.bench.timing import MAX_SETS, MIN_CALLS, ROTATED_BYTES
+from anygemm.bench.random_data import PAGE_SIZE, random_bf16
+from anygemm.bench.timing import MAX_SETS, MIN_CALLS, ROTATED_BYTES, Binding, Operands
 from anygemm.core.integers import ceil_div
 
-WIDTH, VALUE_SIZE = 576, 512
+WIDTH, VALUE_SIZE, RECORD_BYTES = 576, 512, 656
 SCALE = WIDTH**-0.5
 _CHECKED_TOKENS = 16
+_DRIFT_TOKENS = 256  # Correlated choices are independent again after twice as many tokens.
+_OWN_SHARE = 0.25  # A token's own part of its ranks. Neighbours then share about 77% of 2048 keys in 16384.
 
 
 @dataclass(frozen=True)
-class SparseAttention(Case):
-    peers: ClassVar[tuple[str, ...]] = ("bf16", "fp32")
+class SparseAttention(LayerCase):
+    """The tokens all choose from the same slots, as in prefill."""
+
+    peers: ClassVar[tuple[str, ...]] = ("bf16", "fp32", "fa3", "flashmla")
 
     tokens: int
     heads: int
@@ -36,33 +40,90 @@ class SparseAttention(Case):
         return f"{self.tokens} tokens, {self.heads} heads, {self.k} of {self.slots}"
 
     @property
-    def work(self) -> Work:
-        chosen_slots = round(self.slots * (1 - (1 - self.k / self.slots) ** self.tokens))
-        head_values = self.tokens * self.heads * (WIDTH + VALUE_SIZE)
-        return Work(2 * head_values * self.k, 2 * (head_values + chosen_slots * WIDTH) + 4 * self.tokens * self.k)
+    def latent_bytes(self) -> int:
+        """Those of the slots that some token chooses."""
+        return 2 * WIDTH * round(self.slots * (1 - (1 - self.k / self.slots) ** self.tokens))
 
-    def input_sets(self, device: torch.device) -> list[Sequence[torch.Tensor]]:
+    @property
+    def work(self) -> Work:
+        head_values = self.tokens * self.heads * (WIDTH + VALUE_SIZE)
+        least_bytes = 2 * head_values + self.latent_bytes + 4 * self.tokens * self.k
+        return Work(2 * head_values * self.k, least_bytes, is_bf16=True)
+
+    def latent(self, generator: torch.Generator) -> torch.Tensor:
+        return random_bf16((self.slots, WIDTH), generator)
+
+    def indices(self, generator: torch.Generator) -> torch.Tensor:
+        return torch.rand(self.tokens, self.slots, generator=generator, device=generator.device).topk(self.k).indices
+
+    def input_sets(self, device: torch.device) -> Sequence[Operands]:
         """Equal copies of q, latent and indices. Few tokens read little of each, so they need more to find L2 cold."""
         generator = torch.Generator(device).manual_seed(0)
-        q, latent = (random_bf16(shape, generator) for shape in ((self.tokens, self.heads, WIDTH), (self.slots, WIDTH)))
-        ranks = torch.rand(self.tokens, self.slots, generator=generator, device=device)
-        first = q, latent, ranks.topk(self.k).indices.int()
-        count = min(max(ceil_div(ROTATED_BYTES, self.work.least_bytes), MIN_CALLS), MAX_SETS) if q.is_cuda else 1
-        return [first, *([tensor.clone() for tensor in first] for _ in range(count - 1))]
+        q = random_bf16((self.tokens, self.heads, WIDTH), generator)
+        first = [q, self.latent(generator), self.indices(generator).int()]
+        if not q.is_cuda:
+            return [first]
+        count = min(ceil_div(ROTATED_BYTES, self.work.least_bytes), MAX_SETS)
+        return [first, *([tensor.clone() for tensor in first] for _ in range(count - 1))] * ceil_div(MIN_CALLS, count)
 
-    def call_once(self, library: Library, device: torch.device) -> None:
-        if library.is_ours:
-            q = torch.empty(self.tokens, self.heads, WIDTH, dtype=torch.bfloat16, device=device)
-            attend(q, q.new_empty(self.slots, WIDTH), q.new_zeros(self.tokens, self.k, dtype=torch.int32))
+    def bind(self, library: Library, sets: Sequence[Operands]) -> Binding:
+        if library.kind in _CALLS:
+            return Binding(_CALLS[library.kind], sets)
+        return (vllm_peers.flash_attention if library.kind == "fa3" else vllm_peers.flashmla)(sets, SCALE, VALUE_SIZE)
 
-    def measure(self, libraries: Sequence[Library], device: torch.device) -> dict[Library, Result]:
-        sets = self.input_sets(device)
-        expected = ExpectedAttention(*sets[0])
+    def worst_error(self, operands: Operands, results: Operands) -> float:
+        return ExpectedAttention(*operands).worst_error(results)
 
-        def prepare(library: Library) -> Trial:
-            return allocating_trial(_CALLS[library.kind], sets, expected.worst_error)
 
-        return race_trials(libraries, prepare, device)
+@dataclass(frozen=True)
+class PrefillAttention(SparseAttention):
+    """A prompt too long for PyTorch to gather. In real models, neighbouring tokens choose largely the same keys."""
+
+    peers = ("fa3", "flashmla")
+
+    is_correlated: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{super().label}, {'correlated' if self.is_correlated else 'uniform'}"
+
+    def indices(self, generator: torch.Generator) -> torch.Tensor:
+        """Correlated ones rank the keys by a vector that drifts slowly, and rise, as `select_topk` gives them."""
+        if not self.is_correlated:
+            return super().indices(generator)
+        anchors = random_bf16((self.tokens // _DRIFT_TOKENS + 2, self.slots), generator).float()
+        token = torch.arange(self.tokens, device=generator.device)
+        span, angle = token // _DRIFT_TOKENS, (token % _DRIFT_TOKENS * (math.pi / 2 / _DRIFT_TOKENS))[:, None]
+        ranks = anchors[span] * angle.cos() + anchors[span + 1] * angle.sin()
+        return ranks.add_(random_bf16(ranks.shape, generator), alpha=_OWN_SHARE).topk(self.k).indices.sort().values
+
+
+@dataclass(frozen=True)
+class DecodeAttention(SparseAttention):
+    """Each token is a request with `slots` keys of its own, in BF16 or in DeepSeek-V3.2's FP8 records."""
+
+    peers = ("fa3", "flashmla")
+
+    is_fp8: bool = False
+
+    def admits(self, library: Library) -> bool:
+        return super().admits(library) and not (self.is_fp8 and library.kind == "fa3")
+
+    @property
+    def latent_bytes(self) -> int:
+        return self.tokens * self.k * (RECORD_BYTES if self.is_fp8 else 2 * WIDTH)
+
+    def latent(self, generator: torch.Generator) -> torch.Tensor:
+        rows = random_bf16((self.tokens * self.slots, WIDTH), generator)
+        if not self.is_fp8:
+            return rows
+        records = rows.new_zeros(ceil_div(len(rows), PAGE_SIZE), PAGE_SIZE, RECORD_BYTES, dtype=torch.uint8)
+        # With powers of two as scales, every library decodes the same keys.
+        anygemm.store_latent(rows, records, torch.arange(len(rows), device=rows.device), power_of_two=True)
+        return records
+
+    def indices(self, generator: torch.Generator) -> torch.Tensor:
+        return super().indices(generator) + self.slots * torch.arange(self.tokens, device=generator.device)[:, None]
 
 
 attend = functools.partial(anygemm.sparse_attention, scale=SCALE, value_size=VALUE_SIZE)
@@ -102,7 +163,7 @@ class ExpectedAttention:
 
     def __init__(self, q: torch.Tensor, latent: torch.Tensor, indices: torch.Tensor) -> None:
         self.tokens = sample(len(q), _CHECKED_TOKENS)
-        keys = latent[indices[self.tokens]].double()
+        keys = _rows(latent, indices[self.tokens]).double()
         scores = q[self.tokens].double() @ keys.mT * SCALE
         weights, values = scores.softmax(2), keys[:, :, :VALUE_SIZE]
         self.out, self.lse = weights @ values, scores.logsumexp(2)
@@ -115,4 +176,8 @@ class ExpectedAttention:
         return worst_of([(results[0][self.tokens] - self.out).abs() / self.allowed, *lse_errors])
 
 
-CASES: list[Case] = [SparseAttention(tokens, heads) for tokens in (8, 128, 2048) for heads in (16, 128)]
+def _rows(latent: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    if latent.is_floating_point():
+        return latent[slots]
+    with anygemm.override(backend="reference"):  # So that no kernel is checked against itself.
+        return anygemm.gather_latent(latent, slots.flatten()).view(*slots.shape, -1)

@@ -14,7 +14,7 @@ import anygemm
 from anygemm.bench.accuracy import as_integers
 from anygemm.bench.libraries import Library
 from anygemm.bench.report import Result, summarize
-from anygemm.bench.timing import Call, Replay, is_captured, race, rotation
+from anygemm.bench.timing import Binding, Call, Operands, Replay, is_captured, race, rotation
 from anygemm.core.integers import ceil_div
 
 _PEER_SLACK = 8  # Multiplies the error allowed to a peer, which has only to show that it did the work.
@@ -82,6 +82,31 @@ class SoloCase(Case):
             return allocating_trial(self.call, sets, functools.partial(self.worst_error, operands))
 
         return race_trials(libraries, prepare, device)
+
+
+class LayerCase(Case):
+    """A call that allocates its result, and that each library takes in its own form. The last call is checked."""
+
+    @abc.abstractmethod
+    def input_sets(self, device: torch.device) -> Sequence[Operands]: ...
+
+    @abc.abstractmethod
+    def bind(self, library: Library, sets: Sequence[Operands]) -> Binding: ...
+
+    @abc.abstractmethod
+    def worst_error(self, operands: Operands, results: Operands) -> float: ...
+
+    def call_once(self, library: Library, device: torch.device) -> None:
+        function, sets = self.bind(library, self.input_sets(device))
+        function(*sets[0])
+
+    def measure(self, libraries: Sequence[Library], device: torch.device) -> dict[Library, Result]:
+        sets = self.input_sets(device)
+
+        def error(results: Operands) -> float:
+            return math.inf if any(each.isnan().any() for each in results) else self.worst_error(sets[-1], results)
+
+        return race_trials(libraries, lambda library: allocating_trial(*self.bind(library, sets), error, 1), device)
 
 
 class Trial(NamedTuple):
@@ -159,8 +184,9 @@ def race_trials(
                 results[library] = Result()
             replays[library] = Replay(_under_settings(library, trial.calls, device), device)
     for library, microseconds in race(replays).items():
-        problem = judge(library, trials[library].check(replays[library].run))
-        results[library] = dataclasses.replace(results[library], microseconds=microseconds, problem=problem)
+        with failure_recorded(results, library):
+            problem = judge(library, trials[library].check(replays[library].run))
+            results[library] = dataclasses.replace(results[library], microseconds=microseconds, problem=problem)
     return results
 
 

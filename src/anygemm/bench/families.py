@@ -5,14 +5,17 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from anygemm.bench import attention, prenorm
+from anygemm.bench import prenorm
+from anygemm.bench.attention import DecodeAttention, PrefillAttention, SparseAttention
 from anygemm.bench.bf16 import DenseBf16, GroupedBf16
 from anygemm.bench.case import Case
 from anygemm.bench.dense import Dense
 from anygemm.bench.fp4 import MaskedFp4
 from anygemm.bench.grouped import Grouped
 from anygemm.bench.indexer import Paged, Prefill
+from anygemm.bench.layers import Experts, Linear, PerChannel
 from anygemm.bench.moe import Moe
+from anygemm.bench.selection import SelectTopk
 from anygemm.bench.weight_gradients import KGrouped, WeightGradient
 from anygemm.core.errors import AnygemmError, bad_argument
 
@@ -48,6 +51,17 @@ _BF16 = ((4096, 4096, 7168), (4096, 7168, 2048), (32, 4096, 7168), (128, 256, 71
 _FP4_DECODE = ((32, 8, 6144, 3584), (32, 20, 3584, 3072), (48, 20, 6144, 7168))
 _FP4_PREFILL = ((8, 1024, 6144, 3584), (32, 192, 7168, 3072))
 _TOP_K = 2048
+_LINEARS = [(m, n, k) for n, k in ((4096, 7168), (7168, 2048)) for m in (1, 32, 512, 4096)]
+_FP8_EXPERTS = ((128, 2048, 768), (256, 7168, 256))  # Qwen3-30B-A3B, and one of 8 ranks of DeepSeek-V3.
+_DECODE_ATTENTION = [(tokens, heads, _TOP_K, 8192) for tokens in (1, 32, 256) for heads in (16, 128)]
+_SELECTIONS = (
+    (1, 8192, True),
+    (4, 131072, True),
+    (32, 32768, True),
+    (256, 8192, True),
+    (4096, 16384, False),
+    (1024, 131072, False),
+)
 
 
 def _dense(*row_counts: int) -> list[Case]:
@@ -75,7 +89,16 @@ FAMILIES: dict[str, list[Case]] = {
     "paged": [Paged(*shape) for shape in _PAGED],
     "prefill-topk": [Prefill(*shape, top_k=_TOP_K) for shape in _PREFILL],
     "paged-topk": [Paged(*shape, top_k=_TOP_K) for shape in _PAGED],
-    "sparse-attention": attention.CASES,
+    "linear": [Linear(*shape) for shape in _LINEARS],
+    "per-channel": [PerChannel(*shape) for shape in _LINEARS],
+    "fp8-experts": [Experts(tokens, *layer) for layer in _FP8_EXPERTS for tokens in (1, 8, 64, 512, 8192)],
+    "mxfp4-experts": [Experts(tokens, 64, 3584, 3072, is_mxfp4=True) for tokens in (1, 8, 64, 512, 4096)],
+    "select-topk": [SelectTopk(*shape) for shape in _SELECTIONS],
+    "attention-prefill": [PrefillAttention(4096, heads, _TOP_K, 16384) for heads in (16, 64, 128)],
+    "attention-correlated": [PrefillAttention(4096, heads, _TOP_K, 16384, True) for heads in (16, 64, 128)],
+    "attention-decode": [DecodeAttention(*shape) for shape in _DECODE_ATTENTION],
+    "attention-fp8": [DecodeAttention(*shape, is_fp8=True) for shape in _DECODE_ATTENTION],
+    "sparse-attention": [SparseAttention(tokens, heads) for tokens in (8, 128, 2048) for heads in (16, 128)],
 }
 
 

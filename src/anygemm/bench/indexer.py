@@ -5,7 +5,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
@@ -15,21 +14,12 @@ from anygemm.bench.case import Case, Trial, Work, allocating_trial, kept_outputs
 from anygemm.bench.libraries import Library
 from anygemm.bench.random_data import HEAD_SIZE, PAGE_SIZE, random_keys, random_pages, random_queries, varied_counts
 from anygemm.bench.report import Result
-from anygemm.bench.timing import rotation
+from anygemm.bench.timing import Binding, Operands, rotation
 from anygemm.core.dtypes import FP8
 
 KEY_BYTES = HEAD_SIZE + 4
 _CHECKED_ROWS = 12
 _PEER_QUERIES = 2  # The most queries that DeepGEMM takes for one request.
-
-Operands = Sequence[torch.Tensor]
-
-
-class Binding(NamedTuple):
-    """A library's call, and the sets of operands in the form that it takes."""
-
-    function: Callable[..., Sequence[torch.Tensor]]
-    sets: Sequence[Operands]
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from types import ModuleType
 import torch
 
 import anygemm
+from anygemm.bench import vllm_peers
 from anygemm.bench.report import summarize
 from anygemm.core import settings
 from anygemm.core.backends import BACKENDS
 from anygemm.core.errors import AnygemmError, bad_argument
-from anygemm.runtime.backends import eligible_backends, planning_device
+from anygemm.runtime.backends import describe_device, eligible_backends, planning_device
 
 PEERS = {
     "deepgemm": "DeepGEMM",
@@ -21,6 +22,7 @@ PEERS = {
     "bf16": "torch BF16",
     "fp32": "torch FP32 scores",
     "local": "local layer",  # Our MoE layer with no `ExpertGroup`.
+    **vllm_peers.NAMES,
 }
 
 
@@ -84,6 +86,8 @@ def peer_kinds(names: Sequence[str]) -> list[str]:
 def why_unavailable(peer: Library, device: torch.device) -> str | None:
     if peer.kind not in ("bf16", "fp32", "local") and (device.type != "cuda" or torch.version.hip):
         return "it needs an NVIDIA GPU"
+    if peer.kind in vllm_peers.NAMES:
+        return vllm_peers.why_unavailable(peer.kind, describe_device(device).capability)
     return why_no_deepgemm() if peer.kind == "deepgemm" else None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from anygemm.compat import get_mn_major_tma_aligned_tensor, transform_sf_into_required_layout
-from anygemm.core.dtypes import FP4, FP8
+from anygemm.core.dtypes import FP4, FP8, UE8M0
 from anygemm.core.formats import Quantized
 from anygemm.core.integers import ceil_div
 from anygemm.formats.functions import quantize
@@ -33,16 +33,33 @@ def random_weights(experts: int, n: int, k: int, generator: torch.Generator) -> 
     return Quantized(_random_fp8((experts, n, k), generator), scales)
 
 
-def random_fp4_weights(experts: int, n: int, k: int, generator: torch.Generator) -> Quantized:
-    """MXFP4 of normal values whose rows differ up to threefold, with the scales laid out as engines load them."""
+def random_scaled_rows(rows: int, k: int, generator: torch.Generator) -> Quantized:
+    """Values of about 1, with one scale for each row."""
+    return Quantized(_random_fp8((rows, k), generator), _random_scales((rows, 1), 1, generator))
+
+
+def random_exact_tokens(tokens: int, k: int, generator: torch.Generator) -> torch.Tensor:
+    """BF16 of about 1 that loses nothing in FP8, so that one result is right whether a library quantises it or not."""
+    codes = _random_fp8((tokens, k), generator).bfloat16()
+    codes[:, ::MX_BLOCK] = codes[:, ::MX_BLOCK].sign().add_(0.5).sign_() * FP8_MAX  # Every block gets the same scale.
+    return codes / 128
+
+
+def random_mxfp4(experts: int, n: int, k: int, generator: torch.Generator) -> Quantized:
+    """MXFP4 of normal values whose rows differ up to threefold, as a checkpoint holds it."""
     data, exponents = [], []
     for _ in range(experts):
         sizes = _random_scales((n, 1), _DEVIATION * k**-0.5, generator)
         pair = quantize(random_bf16((n, k), generator) * sizes, dtype=FP4)
         data.append(pair.data.view(torch.int8))
         exponents.append(pair.scales.view(torch.uint8))
-    scales = transform_sf_into_required_layout(torch.stack(exponents), n, k, (1, MX_BLOCK), experts)
-    return Quantized(torch.stack(data), scales)
+    return Quantized(torch.stack(data), torch.stack(exponents).view(UE8M0))
+
+
+def random_fp4_weights(experts: int, n: int, k: int, generator: torch.Generator) -> Quantized:
+    """`random_mxfp4`, with the scales laid out as engines load them."""
+    data, scales = random_mxfp4(experts, n, k, generator)
+    return Quantized(data, transform_sf_into_required_layout(scales.view(torch.uint8), n, k, (1, MX_BLOCK), experts))
 
 
 def random_queries(rows: int, heads: int, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 import torch
 
 import anygemm
+from anygemm.bench import vllm_peers
 from anygemm.bench.case import Case
 from anygemm.bench.libraries import Library, why_unavailable
 from anygemm.bench.limits import measure_limits
-from anygemm.bench.report import Report, Result, Row, summarize, triton_version
+from anygemm.bench.report import Report, Result, Row, installed_version, summarize, triton_version
 from anygemm.runtime.backends import describe_device
 
 
@@ -23,7 +24,7 @@ class Run:
         self.device = device
         self.cases = [case for cases in families.values() for case in cases]
         pdl = ours[0].pdl
-        wanted = [Library(kind, pdl) for kind in peers if any(kind in case.peers for case in self.cases)]
+        wanted = [Library(kind, pdl) for kind in peers if any(case.admits(Library(kind)) for case in self.cases)]
         absent = {peer.name: reason for peer in wanted if (reason := why_unavailable(peer, device))}
         present = [peer for peer in wanted if peer.name not in absent]
         self.libraries = [*ours, *present]
@@ -32,6 +33,8 @@ class Run:
         for peer in present:
             if peer.kind == "deepgemm":
                 versions[peer.name] = str(getattr(peer.module, "__version__", "of unknown version"))
+            elif peer.kind in vllm_peers.NAMES:
+                versions["vLLM"] = installed_version("vllm")
         names = [library.name for library in ours], [peer.name for peer in present]
         self.report = Report(describe_device(device).name, versions, pdl, *names, absent, None, [])
 

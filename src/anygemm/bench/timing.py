@@ -10,7 +10,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -26,7 +26,15 @@ REST_SECONDS = 0.002  # Before each replay, so that the clock of one does not de
 _HEAD_START_CYCLES = 300_000  # About 0.15 ms.
 
 Call = Callable[[], object]
+Operands = Sequence[torch.Tensor]
 Key = TypeVar("Key", bound=Hashable)
+
+
+class Binding(NamedTuple):
+    """A library's call, and the sets of operands in the form that it takes."""
+
+    function: Callable[..., Sequence[torch.Tensor]]
+    sets: Sequence[Operands]
 
 
 def default_device() -> torch.device:
