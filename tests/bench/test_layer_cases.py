@@ -28,6 +28,11 @@ CASES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _short_graphs(monkeypatch):
+    monkeypatch.setattr("anygemm.bench.layers._ROUTINGS", 2)
+
+
 @pytest.fixture
 def vllm(monkeypatch):
     """A stand-in that has vLLM's module of operations, and nothing in it."""

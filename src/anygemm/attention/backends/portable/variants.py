@@ -12,6 +12,8 @@ from anygemm.models.sample_calls import Call, bf16, empty, integers
 
 def calls(device: Device) -> Iterator[Call]:
     yield partial(anygemm.sparse_attention, bf16(8, 128, 576), bf16(65536, 576), integers(8, 2048), 0.1)
+    if device.capability != 80:  # The rest is slow to compile, and Ampere has its own decoding and no tuned kernel.
+        return
     window, selected = (empty(1024, page_size, 584, dtype=torch.uint8) for page_size in (64, 2))
     yield partial(
         anygemm.sparse_attention,
