@@ -250,6 +250,35 @@ def test_a_prefill_goes_in_chunks_through_one_buffer(device):
 
 
 @pytest.mark.usefixtures("little_memory")
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_prefill_gives_slots_of_the_pages_that_its_keys_came_from(device, is_shared):
+    call = random_prefill([(0, 60), (5, 50), (9, 40), (30, 33), (8, 8)], 60, device)
+    table = torch.arange(15, device=device).flip(0).view(5, 3)
+    table = table[:1].expand(5, 3) if is_shared else table
+    offsets = anygemm.indexer_topk(*call, 7, max_length=48).long()
+    slots = table.gather(1, offsets.clamp(min=0) // 16) * 16 + offsets % 16
+    assert (
+        anygemm.indexer_topk(*call, 7, page_table=table, page_size=16).tolist()
+        == slots.where(offsets >= 0, -1).tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"page_table": torch.zeros(3, 1, dtype=torch.int32)}, r"page_table to have shape \[2, pages\]"),
+        ({"page_table": torch.zeros(2, 1)}, "page_table to have dtype"),
+        ({"page_size": 0}, "page_size to be at least 1"),
+        ({"as_slots": True}, "as_slots to be false with a page_table"),
+    ],
+)
+def test_a_prefills_page_table_is_checked(changes, message):
+    options = {"page_table": torch.zeros(2, 1, dtype=torch.int32)} | changes
+    with pytest.raises(ValueError, match=message):
+        anygemm.indexer_topk(*random_prefill([(0, 5), (3, 9)], 9, "cpu"), 4, **options)
+
+
+@pytest.mark.usefixtures("little_memory")
 @pytest.mark.parametrize(("table_columns", "expected"), [(2, 2), (5, 3), (17, 6)], ids=["4 rows", "2 rows", "no row"])
 def test_requests_go_in_chunks_through_one_buffer(device, table_columns, expected):
     call = random_paged([[59, 60], [0, 0], [3, 20]], device)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from anygemm.core.checks import check_dtype, check_flag, check_lengths, check_output
-from anygemm.core.dtypes import FLOAT_DTYPES
+from anygemm.core.dtypes import FLOAT_DTYPES, INDEX_DTYPES
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, split_pair
-from anygemm.core.views import View
+from anygemm.core.views import MAX_LENGTH, View
 from anygemm.indexer.checks import (
     PAGED_TENSORS,
     PREFILL_TENSORS,
@@ -67,6 +67,8 @@ def indexer_topk(
     *,
     max_length: int | None = None,
     as_slots: bool = False,
+    page_table: torch.Tensor | None = None,
+    page_size: int = 64,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`select_topk` of `indexer_logits`, of which it holds at most 512 MiB at a time, unless one row needs more.
@@ -77,9 +79,12 @@ def indexer_topk(
     Args:
         max_length: Cut each range to this many keys, which lets more rows share that memory.
         as_slots: Give rows of `keys`, rather than offsets from `starts`.
+        page_table: [queries, pages], int32 or int64, with any strides: the pages that each query's keys were gathered
+            from. With it the result is `page * page_size + position in the page`, which `sparse_attention` takes as
+            it is, and each range is cut to the keys that a row of the table reaches.
     """
     tensors = *split_queries("indexer_topk", q), *split_pair("indexer_topk", "keys", keys), weights, starts, ends
-    return _prefill.into(out, tensors, k, max_length, as_slots)
+    return _prefill.into(out, (*tensors, page_table), page_size, k, max_length, as_slots)
 
 
 def paged_indexer_topk(
@@ -137,8 +142,14 @@ def _plan_select(
     return (result,) if out is None else ()
 
 
-def _plan_from_queries(plan: Plan, problem: Problem, out: View | None, k: int, as_slots: bool) -> tuple[View, ...]:
-    """Score and select in even chunks of rows, which reuse one buffer of logits."""
+def _plan_from_queries(
+    plan: Plan, problem: Problem, out: View | None, k: int, as_slots: bool, origin: tuple[View, int] | None = None
+) -> tuple[View, ...]:
+    """Score and select in even chunks of rows, which reuse one buffer of logits.
+
+    Args:
+        origin: For gathered keys, a page table with a row for each query, and its page size.
+    """
     name = plan.operation
     result, as_slots = _result(plan, out, problem.rows, k), check_flag(name, "as_slots", as_slots)
     pages, page_size, _ = problem.keys.data.shape
@@ -156,6 +167,9 @@ def _plan_from_queries(plan: Plan, problem: Problem, out: View | None, k: int, a
             selection = Selection(
                 logits, chunk.bounds, chunk.queries_per_request, indices, as_slots, table, (pages, page_size)
             )
+            if origin:
+                cache_shape = MAX_LENGTH // origin[1], origin[1]
+                selection = selection._replace(page_table=origin[0].rows(first, rows), cache_shape=cache_shape)
             select = select or plan.choose(BACKENDS).selector(plan, selection)
             launch_logits(plan, logits_backend, chunk, logits)
             select(selection)
@@ -172,13 +186,26 @@ def _plan_prefill(
     weights: View,
     starts: View,
     ends: View,
+    page_table: View | None,
     out: View | None,
+    page_size: int,
     k: int,
     max_length: int | None,
     as_slots: bool,
 ) -> tuple[View, ...]:
     problem = describe_prefill(plan, q, q_scales, data, scales, weights, starts, ends, max_length)
-    return _plan_from_queries(plan, problem, out, k, as_slots)
+    if page_table is None:
+        return _plan_from_queries(plan, problem, out, k, as_slots)
+    name = plan.operation
+    check_dtype(name, "page_table", page_table.dtype, INDEX_DTYPES)
+    if page_table.ndim != 2 or page_table.shape[0] != problem.rows:
+        raise bad_argument(name, "page_table", f"have shape [{problem.rows}, pages]", list(page_table.shape))
+    if not (page_size := check_length(name, "page_size", page_size)):
+        raise bad_argument(name, "page_size", "be at least 1", page_size)
+    if check_flag(name, "as_slots", as_slots):
+        raise bad_argument(name, "as_slots", "be false with a page_table", as_slots)
+    bounds = problem.bounds._replace(max_length=min(problem.bounds.max_length, page_table.shape[1] * page_size))
+    return _plan_from_queries(plan, problem._replace(bounds=bounds), out, k, False, (page_table, page_size))
 
 
 def _plan_paged(
@@ -215,9 +242,9 @@ _select = Operation(
 )
 _prefill = Operation(
     "indexer_topk",
-    PREFILL_TENSORS + _OUT,
+    (*PREFILL_TENSORS, "page_table", *_OUT),
     _plan_prefill,
-    optional=_OPTIONAL,
+    optional=(*_OPTIONAL, "page_table"),
     writes=_OUT,
     results=_results_from_queries,
 )
