@@ -73,7 +73,7 @@ test-plugin-%: $(VENV)/plugin/%/driver/libcuda.so.1
 
 $(VENV)/plugin/%/.installed:
 	$(PLUGIN_PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-cache-dir $(subst @,==,$*) hypothesis pytest pytest-xdist
+	$(@D)/bin/python -m pip install --quiet --no-cache-dir $(subst @,==,$*) hypothesis pytest pytest-xdist "numpy<2.4"
 	@touch $@
 
 # The engines' extensions link to NVIDIA's driver. In this stand-in, each function that they name finds no device.

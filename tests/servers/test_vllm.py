@@ -42,6 +42,9 @@ VARIABLES = {
     "OMP_NUM_THREADS": "1",
 }
 ALL_OF_QWEN = "takes 4 of 4 linear layers and 2 of 2 MoE layers."
+ALL_OF_DEEPSEEK = (
+    r"takes (\d\d) of \1 linear layers.* (\d) of \2 MoE layers.* (\d) of \3 indexer layers and \3 of \3 att"
+)
 
 
 class Server(NamedTuple):
@@ -54,8 +57,10 @@ class Server(NamedTuple):
 
 SERVERS = {
     "default": Server("block", GRAPHS, ALL_OF_QWEN),
-    "deepseek": Server("block", GRAPHS, r"takes (\d\d) of \1 linear layers and 1 of 1 MoE", DEEPSEEK),
-    "mtp": Server("block", f"{UNCOMPILED_GRAPHS} {MTP}", r"takes (\d\d) of \1 linear layers and 2 of 2 MoE", DEEPSEEK),
+    "deepseek": Server("block", GRAPHS, ALL_OF_DEEPSEEK, DEEPSEEK),
+    "mtp": Server("block", f"{UNCOMPILED_GRAPHS} {MTP}", ALL_OF_DEEPSEEK, DEEPSEEK),
+    "fp8-cache": Server("block", f"{GRAPHS} --kv-cache-dtype fp8_ds_mla", ALL_OF_DEEPSEEK, DEEPSEEK),
+    "sparse-invariant": Server("block", EAGER, ALL_OF_DEEPSEEK, DEEPSEEK, True),
     "mxfp4-ngram": Server("mxfp4", f"{EAGER} {NGRAM}", ALL_OF_QWEN),
     "batch-invariant": Server("compressed", f"{EAGER} --attention-backend FLASH_ATTN", ALL_OF_QWEN, QWEN, True),
     "lora": Server(
@@ -130,7 +135,8 @@ def exercise(folder, server):
         together = list(clients.map(lambda length: complete(address, length), LENGTHS))
         list(cancelled)
         afterwards = complete(address, LENGTHS[0])
-    return SimpleNamespace(at_start=at_start, alone=alone, together=together, afterwards=afterwards)
+        longest = [complete(address, LENGTHS[-1]) for _ in range(2)]
+    return SimpleNamespace(at_start=at_start, alone=alone, together=together, afterwards=afterwards, longest=longest)
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +168,9 @@ def test_it_serves(runs, name):
     kinds = {kernel.partition("-")[0] for kernel in run.at_start}
     assert ("hopper_dense_gemm" in kinds) == (server.form != "tensor"), kinds
     assert ("hopper_logits" in kinds) == (server.config is DEEPSEEK), kinds
+    if server.config is DEEPSEEK:
+        assert {"hopper_attention", "hopper_topk"} <= kinds
+        assert run.longest[0] == run.longest[1]
     if server.is_batch_invariant:
         assert run.together[0] == run.alone == run.afterwards
     assert sorted(compiled(folder) - run.at_start) == [], "these compiled while serving"

@@ -94,8 +94,9 @@ def build(plug_in, checkpoints, monkeypatch):
     def build(model="qwen", form="block", rank=0, tp=1, dp=1, ep=False, experts=None, **arguments):
         contexts.close()
         plug_in._obstacle.cache_clear()
-        for each in (workloads, plug_in._requested, plug_in.compilers, *plug_in.decisions.values()):
+        for each in (workloads, plug_in._requested, plug_in.compilers):
             each.clear()
+        monkeypatch.setattr(plug_in, "decisions", {"linear": [], "MoE": []})
         checkpoint = checkpoints(model, form)
         config = ranks.configure(checkpoint, **arguments)
         contexts.enter_context(ranks.as_rank(config, rank, tp, dp, ep))
@@ -324,7 +325,7 @@ def indexer_calls():
 @pytest.mark.parametrize(("tp", "rank"), [(1, 0), (2, 1)])
 def test_deepseek(build, tp, rank):
     built, name = build("deepseek", tp=tp, rank=rank), "model.layers.1.self_attn"
-    assert built.left == {"linear": set(), "MoE": set()}
+    assert built.left == {kind: set() for kind in ("linear", "MoE", "indexer", "attention")}
     attention, exact = built.layers[1].self_attn, built.checkpoint.exact
     fused = torch.cat([exact(f"{name}.q_a_proj"), exact(f"{name}.kv_a_proj_with_mqa")])
     assert_linear(built, attention.fused_qkv_a_proj, fused)

@@ -32,6 +32,8 @@ HOOKS = (
         "create_linear_weights",
     ),
     Hook("model_executor.layers.fused_moe.routed_experts", "RoutedExperts", "_get_quant_method", "choose_experts"),
+    Hook("model_executor.layers.attention.mla_attention", "MLAAttention", "__init__", "build_attention"),
+    Hook("model_executor.layers.sparse_attn_indexer", "SparseAttnIndexer", "__init__", "build_indexer"),
     Hook("v1.worker.gpu_worker", "Worker", "load_model", "load_model"),
 )
 

@@ -57,7 +57,7 @@ def decide(kind: str, name: str, refusal: str | None, workload: Workload | None)
                 _set_up(releases.current_config())
         except Exception as error:  # noqa: BLE001 - it leaves the layer to the engine.
             refusal = blame(name, error)
-    decisions[kind].append((name, refusal))
+    decisions.setdefault(kind, []).append((name, refusal))
     return refusal is None
 
 

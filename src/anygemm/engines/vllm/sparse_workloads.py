@@ -1,0 +1,69 @@
+"""The calls that sparse attention and its indexer make while serving, on meta tensors and for any number of tokens."""
+
+from dataclasses import dataclass
+
+import torch
+
+from anygemm.attention.functions import sparse_attention
+from anygemm.core.dtypes import FP8
+from anygemm.core.integers import ceil_div
+from anygemm.engines.vllm.sparse import LATENT_SIZE, ROPE_SIZE
+from anygemm.indexer.keys import SCALE_BYTES
+from anygemm.indexer.selection.functions import LOGITS_BYTES, indexer_topk, paged_indexer_topk
+from anygemm.models.sample_calls import empty, integers
+
+_PAGE_SIZE, _PAGES = 64, 64  # No kernel depends on the second.
+_RECORD_BYTES = 656
+_NATIVE_QUERIES = (1, 2, 4)  # With any other number for each request, vLLM gives the indexer one at a time.
+
+
+@dataclass(frozen=True)
+class Attention:
+    max_tokens: int
+    heads: tuple[int, ...]  # The rank's, and all of them where ranks may split a prompt by tokens instead.
+    top_k: int
+    dtype: torch.dtype
+    has_fp8_cache: bool
+
+    def run(self, tokens: int) -> None:
+        width = LATENT_SIZE + ROPE_SIZE
+        slot, dtype = (_RECORD_BYTES, torch.uint8) if self.has_fp8_cache else (width, self.dtype)
+        cache = empty(_PAGES, _PAGE_SIZE, slot, dtype=dtype)
+        for heads in self.heads:
+            sparse_attention(empty(tokens, heads, width, dtype=self.dtype), cache, integers(tokens, self.top_k), 1.0)
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Whether it gives slots or positions is known only once every layer is built, so this does both."""
+
+    max_tokens: int
+    max_requests: int
+    max_queries: int  # For each request in decode: its token and the speculated ones.
+    max_length: int
+    heads: int
+    head_size: int
+    top_k: int
+
+    def run(self, tokens: int) -> None:
+        for as_slots in (False, True):
+            for length in {min(self.top_k, self.max_length), self.max_length}:
+                self._prefill(min(tokens, ceil_div(LOGITS_BYTES, 4 * length)), length, as_slots)
+            for queries in (each for each in _NATIVE_QUERIES if each <= self.max_queries):
+                requests = min(ceil_div(tokens, queries), self.max_requests * self.max_queries)
+                self._decode(requests, queries, as_slots)
+
+    def _prefill(self, tokens: int, length: int, as_slots: bool) -> None:
+        q = empty(tokens, self.heads, self.head_size, dtype=FP8)
+        keys = empty(length, self.head_size, dtype=FP8), empty(length)
+        rows = empty(tokens, self.heads), integers(tokens), integers(tokens)
+        indexer_topk(q, keys, *rows, self.top_k, page_table=self._table(tokens) if as_slots else None)
+
+    def _decode(self, requests: int, queries: int, as_slots: bool) -> None:
+        q = empty(requests, queries, self.heads, self.head_size, dtype=FP8)
+        cache = empty(_PAGES, _PAGE_SIZE, self.head_size + SCALE_BYTES, dtype=torch.uint8)
+        rows = empty(requests * queries, self.heads), integers(requests, queries), self._table(requests)
+        paged_indexer_topk(q, cache, *rows, self.top_k, max_length=self.max_length, as_slots=as_slots)
+
+    def _table(self, rows: int) -> torch.Tensor:
+        return integers(rows, ceil_div(self.max_length, _PAGE_SIZE))
