@@ -163,12 +163,13 @@ def _plan_from_queries(
         buffer, select, first = plan.allocate((chunks[0].rows, columns), torch.float32), None, 0
         for chunk in chunks:
             rows, table = chunk.rows, chunk.keys.page_table if as_slots else None
-            if origin:
-                table, page_size, pages = origin[0].rows(first, rows), origin[1], MAX_LENGTH // origin[1]
             logits, indices = Logits(buffer.rows(0, rows), compressed=True), result.rows(first, rows)
             selection = Selection(
                 logits, chunk.bounds, chunk.queries_per_request, indices, as_slots, table, (pages, page_size)
             )
+            if origin:
+                cache_shape = MAX_LENGTH // origin[1], origin[1]
+                selection = selection._replace(page_table=origin[0].rows(first, rows), cache_shape=cache_shape)
             select = select or plan.choose(BACKENDS).selector(plan, selection)
             launch_logits(plan, logits_backend, chunk, logits)
             select(selection)
