@@ -28,11 +28,11 @@ PADDING = Span(0, 0, 0)
 class Runner:
     """Each request has its own pages, in random order. A slot that no token has written holds NaN."""
 
-    def __init__(self, config, seed=0):
+    def __init__(self, config, seed=0, names=None, compression=1):
         self.config, base = config, engine("model_executor.layers.attention_layer_base").AttentionLayerBase
-        config.cache_config.block_size = PAGE_SIZE
+        config.cache_config.block_size = PAGE_SIZE * compression
         context = config.compilation_config.static_forward_context
-        self.layers = {name: layer for name, layer in context.items() if isinstance(layer, base)}
+        self.layers = {name: context[name] for name in names or context if isinstance(context[name], base)}
         order = torch.randperm(PAGES - 1, generator=torch.Generator().manual_seed(seed))
         self.table = (order + 1).int().view(REQUESTS, REQUEST_PAGES)
         self.builders = {name: self._set_up(name, layer) for name, layer in self.layers.items()}
@@ -43,8 +43,9 @@ class Runner:
             spec = layer.get_kv_cache_config(self.config).spec
         else:
             spec = layer.get_kv_cache_spec(self.config)
-        shape = PAGES, PAGE_SIZE, spec.page_size_bytes // PAGE_SIZE
-        layer.kv_cache = torch.full(shape, 0xFF, dtype=torch.uint8, device=DEVICE).view(spec.dtype)
+        pages = torch.full((PAGES, spec.page_size_bytes), 0xFF, dtype=torch.uint8, device=DEVICE)
+        slot_bytes = getattr(layer, "head_dim", spec.page_size_bytes // PAGE_SIZE)  # An indexer's may be padded.
+        layer.kv_cache = pages[:, : PAGE_SIZE * slot_bytes].unflatten(1, (PAGE_SIZE, -1)).view(spec.dtype)
         builder = layer.get_attn_backend().get_builder_cls()
         width = {"block_table_width": REQUEST_PAGES} if getattr(builder, "requires_block_table_width", False) else {}
         return builder(spec, [name], self.config, DEVICE, **width)

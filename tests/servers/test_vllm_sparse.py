@@ -123,14 +123,19 @@ def exact_choice(built, spans, as_slots):
 
 
 def assert_layer(built, spans, inputs, out, as_slots=True):
-    slots, cache = exact_choice(built, spans, True), built.attention.kv_cache
+    slots = exact_choice(built, spans, True)
     live = len(slots)
     assert torch.equal(built.indexer.topk_indices_buffer[:live].long(), exact_choice(built, spans, as_slots))
+    assert_output(built.attention, out[:live], torch.cat([inputs.absorbed, inputs.rotated], 2)[:live], slots)
+
+
+def assert_output(layer, out, q, slots):
+    """The engine asks for no log-sum-exp, so the exact one stands in."""
+    cache, scale = layer.kv_cache, layer.scale
     rows = decode_records(cache) if cache.dtype == torch.uint8 else cache.flatten(0, 1)
-    q, scale = torch.cat([inputs.absorbed, inputs.rotated], 2)[:live], built.attention.scale
     lse = (q.double() @ rows.double()[slots].mT * scale).masked_fill(slots[:, None] < 0, -torch.inf).logsumexp(2)
     key_error = 2**-8 * (cache.dtype == torch.uint8)  # The engine's scales are no powers of two.
-    assert_attention((out[:live], lse.float()), q, rows, slots, scale, key_error=key_error)
+    assert_attention((out, lse.float()), q, rows, slots, scale, key_error=key_error)
 
 
 def check_step(built, spans, padded_tokens=0, as_slots=True):
@@ -195,6 +200,26 @@ def test_positions_are_given_if_the_caches_have_other_pages(serve):
     cache = built.runner.layers["model.layers.1.self_attn.indexer.k_cache"]
     cache.kv_cache = cache.kv_cache[1:]
     check_step(built, following(1, 40), as_slots=False)
+
+
+def test_a_rank_attends_with_all_heads_for_its_share_of_the_tokens(serve):
+    built, spans = serve(tp=2, rank=1), following(1, 1, 70, 9, 20, 140)
+    if not hasattr(built.attention, "use_shardq"):
+        pytest.skip("this release has no ShardQ")
+    built.config.attention_config.sparse_mla_shard_q_min_tokens = 1
+    built.attention.use_shardq = built.indexer.k_cache.use_shardq = True
+    built.attention.num_heads *= 2
+    built.runner = Runner(built.config)
+    write_contexts(built)
+    inputs, layer = layer_inputs(built, spans), built.attention
+    with built.runner.step(spans):
+        run_layer(built, inputs)
+        share = built.runner.metadata[layer.layer_name].shardq
+        tokens = share.local_token_ids + share.num_decode_tokens
+        q = torch.cat([inputs.absorbed, inputs.rotated], 2)[tokens]
+        out, _ = layer.impl.forward_mqa(q, layer.kv_cache, share.attn_metadata, layer)
+    assert 100 < len(tokens) < 140
+    assert_output(layer, out, q, exact_choice(built, spans, True)[tokens])
 
 
 def test_a_back_end_that_the_user_chose_is_kept(build):  # noqa: F811

@@ -6,9 +6,16 @@ from typing import Any
 from anygemm.engines.vllm import startup
 from anygemm.engines.vllm.experts_method import choose_experts
 from anygemm.engines.vllm.linear_kernel import create_linear_weights
-from anygemm.engines.vllm.sparse_layers import build_attention, build_indexer
+from anygemm.engines.vllm.sparse_layers import build_attention, build_indexer, build_window_attention
 
-__all__ = ["build_attention", "build_indexer", "choose_experts", "create_linear_weights", "load_model"]
+__all__ = [
+    "build_attention",
+    "build_indexer",
+    "build_window_attention",
+    "choose_experts",
+    "create_linear_weights",
+    "load_model",
+]
 
 
 def load_model(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -34,6 +34,7 @@ HOOKS = (
     Hook("model_executor.layers.fused_moe.routed_experts", "RoutedExperts", "_get_quant_method", "choose_experts"),
     Hook("model_executor.layers.attention.mla_attention", "MLAAttention", "__init__", "build_attention"),
     Hook("model_executor.layers.sparse_attn_indexer", "SparseAttnIndexer", "__init__", "build_indexer"),
+    Hook("models.deepseek_v4.nvidia.flashmla", "DeepseekV4FlashMLAAttention", "__init__", "build_window_attention"),
     Hook("v1.worker.gpu_worker", "Worker", "load_model", "load_model"),
 )
 

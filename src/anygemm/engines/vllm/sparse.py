@@ -29,6 +29,15 @@ class AttentionFacts(NamedTuple):
     other_option: str | None = None  # One that the model gives the layer, and that the plug-in does not know.
 
 
+class WindowFacts(NamedTuple):
+    """Likewise, of DeepSeek-V4's attention over a window and over compressed keys. Only its decode can be taken."""
+
+    deployment: Deployment
+    compression: int = 4  # Tokens for each compressed key, or 1 in a layer with only the window.
+    is_context_parallel: bool = False
+    user_choice: str | None = None
+
+
 class IndexerFacts(NamedTuple):
     """Likewise."""
 
@@ -51,6 +60,15 @@ def attention_refusal(layer: AttentionFacts) -> str | None:
     return _shared_refusal(layer) or next((reason for applies, reason in reasons if applies), None)
 
 
+def window_refusal(layer: WindowFacts) -> str | None:
+    reasons = (
+        (layer.deployment.dtype != torch.bfloat16, f"the activations are {layer.deployment.dtype}"),
+        # Those lists are sized for the longest context. FlashMLA splits them by their lengths, and we by that size.
+        (layer.compression > 4, "FlashMLA balances lists of all compressed keys better"),
+    )
+    return _shared_refusal(layer) or next((reason for applies, reason in reasons if applies), None)
+
+
 def indexer_refusal(layer: IndexerFacts) -> str | None:
     reasons = (
         (layer.has_fp4_cache, "the indexer's cache is FP4"),
@@ -59,7 +77,7 @@ def indexer_refusal(layer: IndexerFacts) -> str | None:
     return _shared_refusal(layer) or next((reason for applies, reason in reasons if applies), None)
 
 
-def _shared_refusal(layer: AttentionFacts | IndexerFacts) -> str | None:
+def _shared_refusal(layer: AttentionFacts | WindowFacts | IndexerFacts) -> str | None:
     weightless = layer.deployment._replace(is_offloaded=False, shares_weights=False)
     reasons = (
         (weightless.architecture not in _ARCHITECTURES, "the model is not DeepSeek-V3.2, DeepSeek-V4 or GLM-5"),

@@ -7,8 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from anygemm.engines.vllm import releases, sparse_workloads, startup
-from anygemm.engines.vllm.sparse import FP8_CACHES, AttentionFacts, IndexerFacts, attention_refusal, indexer_refusal
+from anygemm.engines.vllm import releases, sparse, sparse_workloads, startup, window_attention
 
 _KNOWN_OPTIONS = frozenset(
     [
@@ -49,6 +48,30 @@ def build_attention(stock: Callable[..., None], layer: Any, *args: Any, **kwargs
         layer.prefill_backend = None  # Whether a prompt is attended to densely depends on the others in its batch.
 
 
+def build_window_attention(stock: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+    stock(layer, *args, **kwargs)
+    workload = method = None
+    try:
+        from anygemm.engines.vllm import sparse_releases
+
+        config = releases.current_config()
+        facts = sparse.WindowFacts(
+            startup.describe_deployment(),
+            layer.compress_ratio,
+            sparse_releases.is_context_parallel(config),
+            sparse_releases.attention_choice(config),
+        )
+        if (reason := sparse.window_refusal(facts)) is None:
+            tokens, model = config.scheduler_config.max_num_batched_tokens, config.model_config.hf_text_config
+            top_k = model.index_topk if facts.compression > 1 else 0
+            workload = sparse_workloads.WindowAttention(tokens, layer.n_local_heads, layer.window_size, top_k)
+            method = window_attention.decode_method(layer)
+    except Exception as error:  # noqa: BLE001 - it leaves the layer to the engine.
+        reason = startup.blame(layer.prefix, error)
+    if startup.decide("decode attention", layer.prefix, reason, workload):
+        layer._forward_decode = method
+
+
 def build_indexer(stock: Callable[..., None], indexer: Any, *args: Any, **kwargs: Any) -> None:
     stock(indexer, *args, **kwargs)
     name, workload = getattr(indexer.k_cache, "prefix", "indexer").removesuffix(".k_cache"), None
@@ -56,14 +79,14 @@ def build_indexer(stock: Callable[..., None], indexer: Any, *args: Any, **kwargs
         from anygemm.engines.vllm import indexer_op, slots, sparse_releases
 
         config = releases.current_config()
-        facts = IndexerFacts(
+        facts = sparse.IndexerFacts(
             startup.describe_deployment(),
             indexer.topk_tokens,
             indexer.use_fp4_cache,
             sparse_releases.is_context_parallel(config),
             sparse_releases.indexer_choice(config),
         )
-        if (reason := indexer_refusal(facts)) is None:
+        if (reason := sparse.indexer_refusal(facts)) is None:
             workload = _indexer_workload(indexer, config)
             indexer_op.install()
     except Exception as error:  # noqa: BLE001 - it leaves the layer to the engine.
@@ -82,7 +105,7 @@ def _choose_backend(call: inspect.BoundArguments) -> Any:
 
         config, parameters = releases.current_config(), call.signature.parameters
         changed = (option for option, value in given.items() if value is not parameters[option].default)
-        facts = AttentionFacts(
+        facts = sparse.AttentionFacts(
             startup.describe_deployment(),
             _cache_dtype(given),
             (given["kv_lora_rank"], given["qk_rope_head_dim"]),
@@ -90,14 +113,14 @@ def _choose_backend(call: inspect.BoundArguments) -> Any:
             sparse_releases.attention_choice(config),
             next((option for option in changed if option not in _KNOWN_OPTIONS), None),
         )
-        if (reason := attention_refusal(facts)) is None:
+        if (reason := sparse.attention_refusal(facts)) is None:
             heads, ranks = given["num_heads"], config.parallel_config.tensor_parallel_size
             workload = sparse_workloads.Attention(
                 config.scheduler_config.max_num_batched_tokens,
                 (heads, heads * ranks) if ranks > 1 and sparse_releases.may_split_tokens(config) else (heads,),
                 config.model_config.hf_text_config.index_topk,
                 facts.deployment.dtype,
-                facts.cache_dtype in FP8_CACHES,
+                facts.cache_dtype in sparse.FP8_CACHES,
             )
             backend = AnygemmSparseBackend
     except Exception as error:  # noqa: BLE001 - it leaves the layer to the engine.

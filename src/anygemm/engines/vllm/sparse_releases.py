@@ -15,7 +15,6 @@ ops = importlib.import_module(f"{package}._custom_ops")
 forward_context = _find("forward_context", "get_forward_context")
 layer_name = _find("utils.torch_utils", "_resolve_layer_name")
 outside_graphs = _find("compilation.breakable_cudagraph", "eager_break_during_capture")
-_require(ops.concat_mla_q, "ql_nope q_pe q_out")
 
 CachingLayer = _find("model_executor.layers.attention_layer_base", "AttentionLayerBase")
 FlashMLABackend = _find(f"{_MLA}.flashmla_sparse", "FlashMLASparseBackend")

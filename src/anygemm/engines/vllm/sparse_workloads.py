@@ -1,6 +1,7 @@
 """The calls that sparse attention and its indexer make while serving, on meta tensors and for any number of tokens."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from anygemm.indexer.selection.functions import LOGITS_BYTES, indexer_topk, page
 from anygemm.models.sample_calls import empty, integers
 
 _PAGE_SIZE, _PAGES = 64, 64  # No kernel depends on the second.
-_RECORD_BYTES = 656
+_RECORD_BYTES, _V4_RECORD_BYTES, _V4_PAGE_BYTES = 656, 584, 37440  # The last is padded.
 _NATIVE_QUERIES = (1, 2, 4)  # With any other number for each request, vLLM gives the indexer one at a time.
 
 
@@ -31,6 +32,22 @@ class Attention:
         cache = empty(_PAGES, _PAGE_SIZE, slot, dtype=dtype)
         for heads in self.heads:
             sparse_attention(empty(tokens, heads, width, dtype=self.dtype), cache, integers(tokens, self.top_k), 1.0)
+
+
+@dataclass(frozen=True)
+class WindowAttention:
+    max_tokens: int
+    heads: int
+    window: int
+    top_k: int  # 0 in a layer with only the window.
+
+    def run(self, tokens: int) -> None:
+        pages = empty(_PAGES, _V4_PAGE_BYTES, dtype=torch.uint8)[:, : _PAGE_SIZE * _V4_RECORD_BYTES]
+        cache, lengths = pages.unflatten(1, (_PAGE_SIZE, -1)), integers(tokens)
+        extra = {"extra_latent": cache, "extra_indices": integers(tokens, self.top_k), "extra_lengths": lengths}
+        q, indices = empty(tokens, self.heads, LATENT_SIZE, dtype=torch.bfloat16), integers(tokens, self.window)
+        options: dict[str, Any] = extra if self.top_k else {}
+        sparse_attention(q, cache, indices, 1.0, lengths=lengths, sinks=empty(self.heads), **options)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from anygemm.core.integers import align, ceil_div
 from anygemm.engines.vllm.batched import run_batched
 from anygemm.engines.vllm.deployment import BLOCK
 from anygemm.engines.vllm.experts import BATCHED_ALL_TO_ALL, ID_DTYPE, WEIGHT_DTYPE, ExpertsFacts, scale_blocks
-from anygemm.engines.vllm.sparse_workloads import Attention, Indexer
+from anygemm.engines.vllm.sparse_workloads import Attention, Indexer, WindowAttention
 from anygemm.experts.layer import moe
 from anygemm.experts.workspace import moe_workspace_size
 from anygemm.gemm.functions import linear
@@ -119,7 +119,7 @@ class DecodeLogits:
         compat.fp8_fp4_paged_mqa_logits((q, None), cache, weights, lengths, *rest, clean_logits=False)
 
 
-Workload = Linear | BatchedLinear | Experts | PrefillLogits | DecodeLogits | Attention | Indexer
+Workload = Linear | BatchedLinear | Experts | PrefillLogits | DecodeLogits | Attention | WindowAttention | Indexer
 
 
 def _batched_tokens(batches: int, rows: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
