@@ -4,7 +4,7 @@ import pytest
 
 from anygemm.cli.prediction import predict
 from anygemm.core.device import TARGETS
-from configs import FP8, KIMI_K3, QWEN3_30B, describe, scheme
+from configs import FP8, GLM_5, KIMI_K3, QWEN3_30B, V4_PRO, V32, describe, scheme
 
 PLUG_IN, HUMMING = "anygemm's plug-in", "Humming (Marlin in 0.26)"
 ROWS = scheme(num_bits=8, type="float", strategy="channel")
@@ -52,3 +52,19 @@ def test_each_format_has_its_kernel(tmp_path, quantization, target, linear, expe
 def test_the_split_and_the_model_reach_the_plug_ins_decision(tmp_path, config, tp, ep, reason):
     model = describe(tmp_path, config, tp, ep)
     assert predict(model.layers[-1], model, TARGETS["sm90"]).refusal == reason
+
+
+@pytest.mark.parametrize(
+    ("config", "architecture", "target", "indexer", "attention"),
+    [
+        (V32, "DeepseekV32ForCausalLM", "sm90", PLUG_IN, PLUG_IN),
+        (GLM_5, "GlmMoeDsaForCausalLM", "sm90", PLUG_IN, PLUG_IN),
+        (V4_PRO, "DeepseekV4ForCausalLM", "sm90", PLUG_IN, f"{PLUG_IN}, in decode"),
+        (V32, "OtherForCausalLM", "sm90", "anygemm as DeepGEMM", "FlashMLA or FlashAttention"),
+        (V32, "DeepseekV32ForCausalLM", "sm80", "nothing", "nothing"),
+    ],
+)
+def test_sparse_attention_and_its_indexer(tmp_path, config, architecture, target, indexer, attention):
+    model = describe(tmp_path, config | {"architectures": [architecture]}, 8, 8)
+    layers = (layer for layer in model.layers if layer.name in ("indexer", "sparse attention"))
+    assert [predict(layer, model, TARGETS[target]).kernel for layer in layers] == [indexer, attention]

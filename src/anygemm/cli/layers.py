@@ -52,7 +52,10 @@ def _print_plug_in(predictions: Sequence[tuple[Layer, Prediction]]) -> None:
     taken = [layer for layer, prediction in predictions if prediction.workload]
     linear = sum(layer.repeats for layer in taken if isinstance(layer, (layers.Linear, layers.BatchedLinear)))
     moe = sum(layer.repeats for layer in taken if isinstance(layer, layers.Experts))
-    say(f"  The plug-in takes {f'{linear} linear and {moe} MoE layers' if taken else 'no layer'}.")
+    sparse = [
+        f", and the {layer.name}" for layer in taken if isinstance(layer, (layers.Indexer, layers.SparseAttention))
+    ]
+    say(f"  The plug-in takes {f'{linear} linear and {moe} MoE layers' if taken else 'no layer'}{''.join(sparse)}.")
     for reason, names in _grouped((layer, each.refusal) for layer, each in predictions if each.refusal).items():
         say(f"  vLLM keeps {names}: {reason}.")
 

@@ -6,15 +6,16 @@ from typing import NamedTuple
 from anygemm.core import settings
 from anygemm.core.device import Device
 from anygemm.engines.serving import is_blackwell
-from anygemm.engines.vllm import experts, linear, warmup, workloads
+from anygemm.engines.vllm import experts, linear, sparse, sparse_workloads, warmup, workloads
 from anygemm.engines.vllm.deployment import BLOCK, Deployment
 from anygemm.engines.vllm.stock_kernels import DEEP_GEMM, runs_in_float, stock_kernel
-from anygemm.models.layers import BatchedLinear, Experts, Layer, Linear, Model
+from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Model, SparseAttention
 from anygemm.models.planning import Kernels
 from anygemm.models.storage import Storage
 
 MAX_TOKENS = 16384  # The largest batch that vLLM has by default.
 _CONTEXT_ROWS = 1 << 17  # MLA runs kv_b on chunks of a cached context.
+_MAX_REQUESTS, _MAX_LENGTH, _V4_WINDOW = 1024, 1 << 17, 128
 _DEFAULT_ALL_TO_ALL = "allgather_reducescatter"
 _FP8_METHODS = ("fp8", "compressed-tensors")  # The loaders that the plug-in hooks.
 _MXFP4_METHODS = ("fp8", "mxfp4", "compressed-tensors")
@@ -33,8 +34,11 @@ def predict(layer: Layer, model: Model, gpu: Device) -> Prediction:
         refusal, workload = _decide_experts(layer, model, deployment)
     elif isinstance(layer, (Linear, BatchedLinear)) and not runs_in_float(layer):
         refusal, workload = _decide_linear(layer, model, deployment)
+    elif isinstance(layer, (Indexer, SparseAttention)):
+        refusal, workload = _decide_sparse(layer, model, deployment)
     if workload and not (refusal := refusal or warmup.slow_path(workload, gpu)):
-        return Prediction("anygemm's plug-in", workload)
+        is_partial = isinstance(workload, sparse_workloads.WindowAttention)
+        return Prediction("anygemm's plug-in" + ", in decode" * is_partial, workload)
     kernel = stock_kernel(layer, gpu) or "not known"
     is_replaced = kernel == DEEP_GEMM and not is_blackwell(gpu)
     return Prediction(f"anygemm as {DEEP_GEMM}" if is_replaced else kernel, refusal=refusal and refusal.rstrip("."))
@@ -74,6 +78,23 @@ def _decide_linear(
     facts = linear.LinearFacts(layer.parts or (n,), k, deployment, layer.split if is_split else None, is_block_fp8)
     tokens = _CONTEXT_ROWS if layer.name.startswith("kv_b") else MAX_TOKENS
     return linear.refusal(facts), workloads.Linear(tokens, n, k, linear.scale_block(facts), model.dtype, layer.bias)
+
+
+def _decide_sparse(
+    layer: Indexer | SparseAttention, model: Model, deployment: Deployment
+) -> tuple[str | None, workloads.Workload]:
+    if isinstance(layer, Indexer):
+        sizes = _MAX_LENGTH, layer.heads, layer.head_size, layer.top_k
+        refusal = sparse.indexer_refusal(sparse.IndexerFacts(deployment, layer.top_k))
+        return refusal, sparse_workloads.Indexer(MAX_TOKENS, _MAX_REQUESTS, 1, *sizes)
+    if layer.width == layer.value_size:  # DeepSeek-V4's keys are also its values.
+        refusal = sparse.window_refusal(sparse.WindowFacts(deployment))
+        return refusal, sparse_workloads.WindowAttention(MAX_TOKENS, layer.heads, _V4_WINDOW, layer.top_k)
+    facts = sparse.AttentionFacts(deployment, sizes=(layer.value_size, layer.width - layer.value_size))
+    heads = tuple(dict.fromkeys((layer.heads, layer.heads * model.tp)))
+    return sparse.attention_refusal(facts), sparse_workloads.Attention(
+        MAX_TOKENS, heads, layer.top_k, model.dtype, False
+    )
 
 
 def _decide_experts(layer: Experts, model: Model, deployment: Deployment) -> tuple[str | None, workloads.Workload]:
