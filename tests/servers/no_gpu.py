@@ -4,8 +4,9 @@ import sys
 
 import torch
 
-import anygemm
 from anygemm.core.device import TARGETS
+from layers import block_maxima
+from oracle import FP8
 from servers.ranks import PACKAGE, engine
 
 
@@ -38,7 +39,8 @@ def replace_kernels(patch):
     from anygemm.engines.vllm import startup, warmup
 
     def quantise(x, *_, **__):
-        return tuple(part.contiguous() for part in anygemm.quantize(x))
+        largest = block_maxima(x.float()).clamp(min=1e-10)
+        return (x * (448 / largest)).to(FP8), largest[:, ::128] / 448
 
     patch.setattr(engine("model_executor.layers.fused_moe.utils"), "per_token_group_quant_fp8", quantise)
     patch.setattr(startup, "current_gpu", lambda: TARGETS["sm90"])

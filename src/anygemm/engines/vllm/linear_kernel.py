@@ -52,6 +52,7 @@ class AnygemmLinearKernel(releases.LinearKernel):  # type: ignore[misc]
         return layer.weight, getattr(layer, self._scale_name)
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        startup.unused.discard(layer.prefix)
         weight, scales = (parameter.data for parameter in self._get_layer_params(layer))
         scales = scales.float()  # UE8M0 widens exactly.
         if getattr(layer, "is_bmm", False):
@@ -84,6 +85,7 @@ def create_linear_weights(stock: Callable[..., None], method: Any, *args: Any, *
     for dim, block in enumerate(workload.block):
         repeat_on_load(getattr(layer, scale_name), dim, block)
     method.fp8_linear = AnygemmLinearKernel(method.fp8_linear.config, scale_name, workload.max_tokens)
+    startup.unused.add(layer.prefix)
     method.use_marlin = False
     # With this flag, MLA reads kv_b_proj by running it. Without, it dequantises directly, but only whole blocks.
     method.use_deep_gemm = bool(workload.n % workload.block[0] or workload.k % workload.block[1])
@@ -92,7 +94,7 @@ def create_linear_weights(stock: Callable[..., None], method: Any, *args: Any, *
 
 def _runs(method: Any, layer: Any) -> bool:
     """Other methods borrow these to load weights that they then transform."""
-    outer = getattr(layer, "quant_method", None)
+    outer = layer.quant_method if isinstance(layer, releases.LinearLayer) else None
     if type(outer).__name__ == "CompressedTensorsLinearMethod":
         return getattr(layer, "scheme", None) is method
     return outer is method and type(method) is releases.Fp8LinearMethod
@@ -100,7 +102,7 @@ def _runs(method: Any, layer: Any) -> bool:
 
 def _decide(method: Any, layer: Any, given: Mapping[str, Any]) -> workloads.Linear | None:
     """The layer's workload, if it is taken."""
-    name, workload = getattr(layer, "prefix", type(layer).__name__), None
+    name, workload = layer.prefix, None
     try:
         config = releases.current_config()
         facts = _describe(method, config, given)

@@ -34,6 +34,7 @@ compile_factors = _envs.environment_variables  # Each function's result is hashe
 replace_parameter = _find("model_executor.utils", "replace_parameter")
 current_workspace_manager = _find("v1.worker.workspace", "current_workspace_manager")
 
+LinearLayer = _find("model_executor.layers.linear", "LinearBase")
 LinearKernel = _find("model_executor.kernels.linear.base", "MMLinearKernel")
 Fp8LinearMethod = _find(f"{_QUANTIZATION}.fp8", "Fp8LinearMethod")
 _require(Fp8LinearMethod.create_weights, "layer input_size_per_partition output_partition_sizes input_size output_size")

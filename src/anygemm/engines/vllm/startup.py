@@ -24,6 +24,7 @@ from anygemm.runtime.backends import describe_device
 _NATIVE_QUERIES = (1, 2, 4)  # With any other number for each request, vLLM gives the indexer one at a time.
 
 decisions: dict[str, list[tuple[str, str | None]]] = {"linear": [], "MoE": []}  # Since the last summary.
+unused: set[str] = set()  # Taken layers whose weights have not reached us. A model may drop or dequantise one.
 compilers: list[BackgroundCompiler] = []  # Not yet waited for.
 
 _requested: set[Workload] = set()
@@ -80,9 +81,10 @@ def compile_soon(workload: Workload) -> None:
 
 
 def finish_loading() -> None:
-    logger.info_once(summarise(releases.NAME, decisions))
-    for layers in decisions.values():
-        layers.clear()
+    kept = {kind: [layer for layer in layers if layer[0] not in unused] for kind, layers in decisions.items()}
+    logger.info_once(summarise(releases.NAME, kept))
+    for each in (unused, *decisions.values()):
+        each.clear()
     for compiler in compilers:
         compiler.close()
 
