@@ -103,7 +103,8 @@ def build(plug_in, checkpoints, monkeypatch):
         if experts:  # Options that this model does not pass to its MoE layers.
             module = engine("model_executor.models.qwen3_moe")
             name = "FusedMoEFactory" if hasattr(module, "FusedMoEFactory") else "FusedMoE"
-            monkeypatch.setattr(module, name, functools.partial(getattr(module, name), **experts))
+            factory = getattr(module, name)
+            monkeypatch.setattr(module, name, lambda **given: factory(**given | experts))
         whole = ranks.load(config)
         return SimpleNamespace(
             whole=whole,
@@ -297,6 +298,19 @@ def test_activations(build, options, activation):
     if isinstance(activation, SiTU) and not hasattr(engine("model_executor.layers.fused_moe").MoEActivation, "SITU"):
         pytest.skip("this release has no SiTU")
     assert_experts(build(experts=options), activation)
+
+
+@PARALLEL
+@pytest.mark.parametrize("dp", [1, 2])
+@pytest.mark.parametrize("count", [70, MAX_TOKENS + 1])  # Shared experts have a stream of their own for few tokens.
+def test_shared_experts_are_added_once(build, dp, count):
+    built = build(dp=dp, ep=True, experts={"shared_experts": torch.nn.Tanh()})
+    runner, x, routed = built.layers[1].mlp.experts, tokens(count, HIDDEN), routing(count, 8)
+    runner.router.select_experts = lambda **_: routed
+    alone = experts_of(built).forward_modular(x, *routed)
+    assert built.left["MoE"] == set()
+    assert_routed(built, alone, x, *routed)
+    assert same_bits(runner(x, x), x.tanh() + alone)
 
 
 @EXPERTS
