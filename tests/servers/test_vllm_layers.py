@@ -385,7 +385,8 @@ def test_reloaded_weights_are_used(build, checkpoints, form, tp):
 @pytest.mark.parametrize("form", ["block", "mxfp4"])
 def test_weights_are_held_once(build, form):
     built = build(form=form)
-    held = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in built.whole.parameters()}
+    storages = [each.untyped_storage() for each in built.whole.parameters() if each.ndim]  # Attention adds scalars.
+    held = {storage.data_ptr(): storage.nbytes() for storage in storages}
     assert sum(held.values()) <= sum(tensor.nbytes for tensor in built.checkpoint.tensors.values())
 
 
