@@ -83,8 +83,9 @@ def compile_soon(workload: Workload) -> None:
 def finish_loading() -> None:
     kept = {kind: [layer for layer in layers if layer[0] not in unused] for kind, layers in decisions.items()}
     logger.info_once(summarise(releases.NAME, kept))
-    for each in (unused, *decisions.values()):
-        each.clear()
+    unused.clear()
+    for layers in decisions.values():
+        layers.clear()
     for compiler in compilers:
         compiler.close()
 
