@@ -188,6 +188,14 @@ def test_a_prefill_that_the_engine_cuts_into_chunks(serve, monkeypatch):
     assert len(built.runner.metadata[built.indexer.k_cache.prefix].prefill.chunks) > 1
 
 
+def test_attention_follows_its_indexer_to_the_buffer_of_a_target_model(serve):
+    built = serve()
+    shared = torch.empty_like(built.indexer.topk_indices_buffer.fill_(-1))
+    for module in (each for each in built.whole.modules() if hasattr(each, "topk_indices_buffer")):
+        module.topk_indices_buffer = shared
+    check_step(built, following(1, 1))
+
+
 def test_positions_are_given_if_a_layer_is_not_ours(serve):
     built = serve()
     del built.runner.layers["model.layers.1.self_attn.attn"].anygemm_as_slots

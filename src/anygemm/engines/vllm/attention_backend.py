@@ -16,11 +16,14 @@ class AnygemmSparseImpl(sparse_releases.AttentionImpl):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.supports_quant_query_input = False
+        self._own_indexer = kwargs.get("indexer")
 
     def record_logical_topk_ready(self) -> None:
         """No other stream waits to convert the indices."""
 
     def forward_mqa(self, q: Any, cache: torch.Tensor, metadata: Any, layer: Any) -> tuple[torch.Tensor, None]:
+        if self._own_indexer is not None:  # A draft model's indexer is given the target's buffer after it is built.
+            self.topk_indices_buffer = self._own_indexer.topk_indices_buffer
         if startup.compilers:
             startup.load_kernels()
         q = _join(*q) if isinstance(q, tuple) else q
