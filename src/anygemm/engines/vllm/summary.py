@@ -18,4 +18,5 @@ def summarise(engine: str, kinds: Mapping[str, Refusals]) -> str:
         for reason, names in left.items():
             is_named = len(names) <= _NAMES_SHOWN and len(names) < len(layers)
             sentences.append(f"{engine} keeps {', '.join(names) if is_named else f'{len(names)} {kind}'}: {reason}.")
-    return " ".join([f"anygemm takes {' and '.join(counts)}.", *sentences])
+    listed = " and ".join(filter(None, (", ".join(counts[:-1]), counts[-1])))
+    return " ".join([f"anygemm takes {listed}.", *sentences])
