@@ -287,6 +287,7 @@ def run_model(built, spans):
 
 @pytest.mark.parametrize(("model", "cache"), [("deepseek", "auto"), ("shared", "fp8")])
 def test_the_whole_model_gives_the_same_bits_in_any_pages_by_slots_or_positions(serve, model, cache):
+    engine("model_executor.layers.rotary_embedding")._ROPE_DICT.clear()  # Those of other tests call CUDA kernels.
     built, runs = serve(model, kv_cache_dtype=cache, **{} if HAS_GPU else PYTORCH_OPS), []
     for seed, as_slots in enumerate((True, False)):
         built.runner = Runner(built.config, seed)
