@@ -42,7 +42,7 @@ def test_each_parameter_has_its_type_and_reaches_the_driver_in_order(monkeypatch
     monkeypatch.setattr(cuda, "cuCtxGetCurrent", lambda: (cuda.CUresult.CUDA_SUCCESS, 1))
     monkeypatch.setattr(cuda, "cuLaunchKernelEx", launch)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 7, raising=False)
-    prepared = driver_launch.DriverLaunch(call, TARGETS["sm90"], torch.device("cuda", 0), dependent=False)
+    prepared = driver_launch.DriverLaunch(call, TARGETS["sm90"], torch.device("cuda", 0))
     for scales, x in (1 << 44, 1 << 45), (256, 512):
         prepared.run((), (scales, x))
         assert launched.pop() == (3, 7, struct.pack("<3qifqi3q", x + 32, 0, 50, 1, 0.5, 1 << 40, 48, scales, 0, 0))

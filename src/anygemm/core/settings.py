@@ -37,7 +37,7 @@ class Settings(NamedTuple):
     arch: int | None = None
     strict: bool = False
     num_sms: int = 0
-    pdl: bool | None = None  # None: only between the kernels of one call.
+    pdl: bool | None = None  # None: where it is known to gain.
     deterministic: bool = False
     compile_ahead: bool | None = None  # None: only inside an engine.
     compile_only: bool = False  # Check, plan and compile each call, but launch nothing. See `set_compile_mode`.
@@ -117,7 +117,7 @@ def configure(**changes: Unpack[Changes]) -> None:
         strict: Raise `SlowPathError` where a call would log a slow-path warning.
         num_sms: Use at most this many SMs; 0 uses the whole GPU.
         pdl: Programmatic dependent launch: a kernel may start while the one before it finishes (SM90 and later).
-            None uses it between the kernels of one call, and True before the first of them too.
+            None uses it between the kernels of one call and for those that latency bounds, and True for the others too.
         deterministic: Make a row's bits independent of the other rows in its batch. Torch's deterministic mode and
             the engines' batch-invariant modes do so too, even where this is False.
         compile_ahead: After 16 different calls of a DeepGEMM function on one weight, compile at once the kernels that

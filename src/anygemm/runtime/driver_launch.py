@@ -100,7 +100,7 @@ class _Arguments:
 class DriverLaunch:
     __slots__ = ("_context", "_function", "_geometry", "_idle", "_index", "_name", "_parameters")
 
-    def __init__(self, call: KernelCall, target: Device, device: torch.device, dependent: bool | None) -> None:
+    def __init__(self, call: KernelCall, target: Device, device: torch.device) -> None:
         self._name = call.name
         self._index = device.index
         self._context = int(driver.primary_context(device.index))
@@ -114,7 +114,7 @@ class DriverLaunch:
             binary.threads,
             max(binary.shared_memory, call.shared_memory),
             call.cluster if call.cluster > 1 else None,
-            bool(dependent) and driver.captures_dependent_launch(),
+            call.starts_early and driver.captures_dependent_launch(),
         )
         self._idle: list[_Arguments] = []  # A thread takes one for a launch, so none is ever shared.
 

@@ -89,7 +89,7 @@ class KernelCall(NamedTuple):
     shared_memory: int = 0
     extra_warps: int = 0
     summary: str = ""  # For `explain`.
-    starts_early: bool = False  # By programmatic dependent launch. `Plan.launch` sets it.
+    starts_early: bool = False  # By programmatic dependent launch. `Plan.launch` has the last word.
 
     @property
     def name(self) -> str:

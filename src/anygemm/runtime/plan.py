@@ -14,10 +14,13 @@ from anygemm.core.backends import REFERENCE, Backend
 from anygemm.core.device import Device
 from anygemm.core.errors import bad_argument
 from anygemm.core.settings import Settings
-from anygemm.core.views import View, row_major
+from anygemm.core.views import MAX_LENGTH, View, row_major
 from anygemm.runtime.kernels import KernelCall
 
 Implementation = TypeVar("Implementation")
+
+_MAX_GRID = (1 << 31) - MAX_LENGTH  # So that a step past the last tile fits 32 bits.
+_MOST_EARLY_CTAS = 32  # For each SM.
 
 
 class TorchCall(NamedTuple):
@@ -103,7 +106,7 @@ class Plan:
 
     def grid(self, tiles: int) -> int:
         """CTAs for a kernel that loops over its tiles: one a tile, unless the SM budget is lowered."""
-        return min(tiles, self.sms if self.sms < self.device.sms else 1 << 20)
+        return min(tiles, self.sms if self.sms < self.device.sms else _MAX_GRID)
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> View:
         """An uninitialised tensor that each call gets anew, so that no two streams share it."""
@@ -112,7 +115,11 @@ class Plan:
         return view
 
     def launch(self, call: KernelCall) -> None:
-        self.steps.append(call._replace(starts_early=True) if self.starts_early else call)
+        """A call that already `starts_early` does so by default even as the first step."""
+        is_early = self.starts_early or (call.starts_early and self.settings.pdl is None)
+        # A kernel of many waves gains nothing by it, and can slow a whole MoE layer by 2%.
+        is_early = is_early and call.grid <= _MOST_EARLY_CTAS * self.device.sms
+        self.steps.append(call if call.starts_early == is_early else call._replace(starts_early=is_early))
 
     def compute(self, summary: str, function: Callable[..., object], *arguments: Any) -> None:
         self.steps.append(TorchCall(function, arguments, summary))

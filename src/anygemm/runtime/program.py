@@ -52,7 +52,7 @@ def _prepare(step: KernelCall | TorchCall, plan: Plan, device: torch.device, thr
     if through_driver:
         from anygemm.runtime.driver_launch import DriverLaunch
 
-        return DriverLaunch(step, plan.device, device, step.starts_early).run
+        return DriverLaunch(step, plan.device, device).run
     from anygemm.runtime.triton_launch import TritonLaunch
 
     return TritonLaunch(step, device).run

@@ -50,4 +50,4 @@ def load(kernels: Kernels, gpu: Device) -> None:
 
     compiler.compile_ahead([call for call, _ in kernels.values()], gpu)
     for call, planned_for in kernels.values():
-        DriverLaunch(call, planned_for, torch.device("cuda", torch.cuda.current_device()), settings.current().pdl)
+        DriverLaunch(call, planned_for, torch.device("cuda", torch.cuda.current_device()))

@@ -53,7 +53,7 @@ def choose_spec(plan: Plan, tokens: View, weight: Operand) -> StreamingSpec | No
     if tokens.shape[0] > MAX_TOKENS or plan.settings.deterministic or not _is_streamable(tokens, weight):
         return None
     if forced is not None:
-        return forced if isinstance(forced, StreamingSpec) else None
+        return forced if isinstance(forced, StreamingSpec) and tokens.shape[0] <= forced.tokens else None
     # Higher tiles quantise less often. That pays for 8 tokens, if most SMs still get one.
     is_wide = 3 * n >= 64 * plan.device.sms
     for most_tokens, rows in ((4, 16), (8, 32)) if tokens.shape[0] <= 4 else ((8, 32 if is_wide else 16),):
@@ -93,6 +93,7 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
         {"SPEC": spec},
         grid=plan.grid(ceil_div(n, spec.rows)),
         warps=spec.warps,
+        starts_early=True,
         registers=spec.registers,
         shared_memory=4 * spec.warps * spec.tokens * spec.rows,
         summary=f"quantise and multiply, {spec.tokens}x{spec.rows} tiles, K split over {spec.warps} warps",

@@ -86,7 +86,7 @@ def _widen(plan: Plan, data: View, tile_rows: int, depth: int) -> View:
             "rows": rows,
             "k": Hinted(k, False),
         },
-        {"ROWS": tile_rows, "DEPTH": depth},
+        {"ROWS": tile_rows, "DEPTH": depth, "ARCH": plan.device.capability},
         grid=plan.grid(tiles),
         summary="decode one operand to FP16",
     )

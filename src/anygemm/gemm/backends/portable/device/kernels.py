@@ -76,12 +76,14 @@ def widen_tiles(
     k: tl.tensor,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
     """Decode aligned rows to FP16 in the order in which they are multiplied, padded with zeros to whole tiles.
 
     Each ROWS x DEPTH tile is stored as a matrix of its even columns, then one of its odd columns.
     """
     PAIRS: tl.constexpr = DEPTH // 2
+    wait_for_previous_grid(ARCH)
     across = tl.cdiv(k, DEPTH)
     row, pair = tl.arange(0, ROWS)[:, None], tl.arange(0, PAIRS)[None, :]
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
