@@ -27,7 +27,8 @@ def plan_chunk(
     A `View` is the chunk's own tokens, which are yet to be quantised. A `GemmOperand` holds the tokens of all chunks.
     """
     (gemm, w13, w2), permutation, activated = experts, buffers.permutation, buffers.activated
-    groups = Groups("ends", permutation.ends, permutation.alignment, routing.expected_rows, routing.has_remote_tokens)
+    layout = permutation.ends, permutation.alignment, routing.expected_rows
+    groups = Groups("ends", *layout, is_guess=routing.has_remote_tokens, zeroes_padding=False)
     x, row_tokens = _plan_sorted_input(plan, backend, x, routing, buffers, gemm.gathers(w13, groups))
 
     names, order = ("x", "w13"), RowOrder(*options.w13_order)

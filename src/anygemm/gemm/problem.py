@@ -92,6 +92,7 @@ class Groups(NamedTuple):
     expected_rows: float  # The mean live rows of an expert. It only picks the tiles.
     is_guess: bool = False  # Other ranks may send many times `expected_rows`.
     is_capacity: bool = False  # Nobody gave a hint, so `expected_rows` is an expert's share of the buffer.
+    zeroes_padding: bool = True  # Else the results of dead rows may be left unwritten.
 
     def segments(self, rows: int, experts: int) -> int:
         """How many runs of rows the tile scheduler walks: blocks with "row_experts", else experts."""

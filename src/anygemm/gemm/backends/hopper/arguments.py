@@ -111,6 +111,7 @@ class MainloopArgs(NamedTuple):
     longer_splits: Any  # This many of the first splits take one more K block.
     multicast: Any
     early_stages: Any = None  # Stages whose weights are loaded before the previous kernel ends. See `loads.early`.
+    zeroes_padding: Any = None  # 1 or 0, in a grouped GEMM with swap-AB. Padding may be most of its output.
     # In a K-grouped GEMM:
     tensor_maps: Any = None  # Global memory for `QUEUE_SLOTS` pairs of tensor maps for each CTA.
     min_group_k: Any = None  # A shorter group is skipped: 1 where an empty one would leave the output as it is, else 0.

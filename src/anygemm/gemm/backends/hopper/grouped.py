@@ -80,12 +80,13 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     cluster = multicast if spec.schedule.can_multicast else Hinted(1)
     loads_early = awaits_only_a and plan.starts_early and multicast == 1
     early_stages = smem.stages * loads_early if spec.schedule.can_load_early else None
+    zeroes_padding = int(groups.zeroes_padding) if tile.swap_ab else None
     arguments = {
         "a": weights if tile.swap_ab else tokens,
         "b": tokens if tile.swap_ab else weights,
         "output": output,
         "layout": layout,
-        "mainloop": MainloopArgs(k, Hinted(1), k_blocks, 0, cluster, early_stages),
+        "mainloop": MainloopArgs(k, Hinted(1), k_blocks, 0, cluster, early_stages, zeroes_padding),
         "smem": smem,
     }
     stores = f"fused {form}" if gating else "TMA stores" if by_tma else "direct stores"

@@ -41,7 +41,7 @@ def plan_k_grouped(plan: Plan, problem: KGroupedProblem) -> None:
         "b": _operand_args("b_map", b, b_rows, k_groups.is_flat),
         "output": output,
         "layout": KGroupLayout.of(problem),
-        "mainloop": MainloopArgs(k, Hinted(1), 0, 0, multicast, None, Pointer(tensor_maps), int(addend == out)),
+        "mainloop": MainloopArgs(k, Hinted(1), 0, 0, multicast, None, None, Pointer(tensor_maps), int(addend == out)),
         "smem": smem,
     }
     summary = f"{config}, {smem.stages} stages, {'TMA' if by_tma else 'direct'} stores"

@@ -83,6 +83,8 @@ def fill_queue(
                 row_end = gl.minimum(lanes.shuffle(ends, owner), padded_end)
             # Tiles with the same weights skip no MMAs: one that ran ahead would not share its loads in L2.
             mma_end = row_end if SPEC.tile.stacked else gl.where((m_tiles > 1) & (row_end > row), row + TOKENS, row_end)
+            if mainloop.zeroes_padding is not None:
+                padded_end = gl.where(mainloop.zeroes_padding != 0, padded_end, row_end)
             column = n_tile * SPEC.features
             fields = lanes.shuffle(experts, owner), row, column, row_end, padded_end, mma_end, multicast
             tile_queue.push(smem, iteration, fields)
