@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import anygemm
 from anygemm.core.settings import scoped
 from anygemm.indexer.selection import functions
+from anygemm.indexer.selection.backends.hopper.launch import HistogramConfig
 from anygemm.indexer.selection.backends.portable.config import TopKConfig
 from anygemm.runtime import operation
 from anygemm.runtime.program_cache import ProgramCache
@@ -93,7 +94,7 @@ def check(logits, k, ranges=None, index=torch.int32):
 
 def assert_sliced(function, *args, **options):
     told = anygemm.explain(function, *args, **options)
-    assert told.backend == "reference" or any(step.startswith("select_in_slices") for step in told.steps)
+    assert any(step.startswith(("select_in_slices", "hopper_topk", "sort")) for step in told.steps)
 
 
 def test_ties_go_to_the_earliest_and_nan_is_minus_infinity(device):
@@ -144,6 +145,27 @@ def test_every_pattern_at_full_size(device, k, columns, is_sliced):
         if is_sliced:
             assert_sliced(anygemm.select_topk, logits, k)
         check(logits, k)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("warps", "cluster"), [(8, 1), (16, 1), (16, 2), (16, 4), (16, 8)])
+@pytest.mark.parametrize("k", [1, 2048, 8192])
+def test_every_pattern_in_every_cluster(card, warps, cluster, k):
+    """Each cluster takes several rows: some for all its CTAs, some for the first alone, and some shorter than k."""
+    ranges = [(0, 70001), (1, 16386), (2, 16386), (3, 40000), (5, 5 + k), (69000, 70001), (6, 69999)]
+    for turn in range(3):
+        logits = rows_of(PATTERNS, 70001 + turn, "cuda")
+        with scoped(tiling=HistogramConfig(warps, cluster), num_sms=0 if turn == 0 else 2 * cluster):
+            assert "hopper_topk" in anygemm.explain(anygemm.select_topk, logits, k).steps[0]
+            check(logits, k, [ranges[(row + 3 * turn) % len(ranges)] for row in range(len(logits))])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 140])
+def test_rows_of_a_million_logits(device, rows):
+    logits = rows_of(["normal"], 1 << 20, device).repeat(rows, 1)
+    with scoped(tiling=None):
+        assert torch.equal(select(logits, 2048), sorted_topk(logits[:1], 2048, [(0, 1 << 20)]).expand(rows, -1))
 
 
 @pytest.mark.gpu
@@ -239,7 +261,9 @@ def little_memory(monkeypatch):
 
 
 def chunks(function, *args):
-    return sum(step.startswith(("select_in_rows", "sort")) for step in anygemm.explain(function, *args).steps)
+    return sum(
+        step.startswith(("select_in_rows", "hopper_topk", "sort")) for step in anygemm.explain(function, *args).steps
+    )
 
 
 @pytest.mark.usefixtures("little_memory")

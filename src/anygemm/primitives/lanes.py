@@ -40,6 +40,11 @@ def first_lane(mask: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def count_bits(mask: gl.tensor) -> gl.tensor:
+    return _exchange("popc.b32 $0, $1;", "=r,r", (mask,))
+
+
+@gluon.jit
 def reduce_sum(value: gl.tensor) -> gl.tensor:
     return _exchange("redux.sync.add.s32 $0, $1, 0xffffffff;", "=r,r", (value,))
 

@@ -55,3 +55,11 @@ def unpack(word: gl.tensor, DTYPE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
         TEXT: gl.constexpr = ".reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high;"
         low, high = gl.inline_asm_elementwise(scoped(TEXT), "=f,=f,r", [word], (gl.float32,) * 2, is_pure=True, pack=1)
     return low, high
+
+
+@gluon.jit
+def pack(low: gl.tensor, high: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """The inverse of `unpack`, rounding to the nearest."""
+    KIND: gl.constexpr = "bf16x2" if DTYPE.is_bf16() else "f16x2"
+    TEXT: gl.constexpr = f"cvt.rn.{KIND}.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,f,f", [low, high], gl.int32, is_pure=True, pack=1)

@@ -2,7 +2,7 @@
 
 Gluon's own forms differ between releases, lack clusters in 3.6, and make a warpgroup's warps wait for each other.
 Here a shared-memory address is a plain 32-bit integer. A scalar that derives from `lane()` differs between
-threads: it may feed these functions, but never a branch or one of Gluon's own memory operations.
+threads. It may feed these functions and loads, but not Gluon's own stores, nor a branch around a warp-wide instruction.
 """
 
 from triton.experimental import gluon
@@ -57,6 +57,14 @@ def pinned(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def divide(x: gl.tensor, reciprocal: gl.tensor) -> gl.tensor:
+    """`x * reciprocal >> 62`, for one from `core.integers.reciprocal`. A true division is some 30 instructions."""
+    wide = x.to(gl.uint32).to(gl.uint64)
+    low = (wide * reciprocal.to(gl.uint32).to(gl.uint64)) >> 32
+    return ((wide * (reciprocal >> 32).to(gl.uint32).to(gl.uint64) + low) >> 30).to(gl.int32)
+
+
+@gluon.jit
 def cluster_rank() -> gl.tensor:
     return read("%cluster_ctarank")
 
@@ -84,6 +92,12 @@ def set_registers(COUNT: gl.constexpr, MORE: gl.constexpr) -> None:
     DIRECTION: gl.constexpr = "inc" if MORE else "dec"
     TEXT: gl.constexpr = f"setmaxnreg.{DIRECTION}.sync.aligned.u32 {COUNT};"
     execute(TEXT, "", ())
+
+
+@gluon.jit
+def sync_cluster() -> None:
+    """A barrier for all threads of the cluster, which then see each other's writes."""
+    execute("barrier.cluster.arrive; barrier.cluster.wait;", "", ())
 
 
 @gluon.jit
@@ -181,6 +195,20 @@ def cp_async_vector(
 
 
 @gluon.jit
+def cp_async_or_zeros(
+    destination: gl.tensor,
+    source: gl.tensor,
+    PAST_DESTINATION: gl.constexpr,
+    PAST_SOURCE: gl.constexpr,
+    zero: gl.tensor,
+) -> None:
+    """Like `cp_async_vector`, at constant distances from two addresses. For zeros, the source is not read."""
+    TEXT: gl.constexpr = f""".reg .pred zero; setp.ne.b32 zero, $3, 0;
+        cp.async.cg.shared.global [$1+{PAST_DESTINATION}], [$2+{PAST_SOURCE}], 16, zero;"""
+    execute(TEXT, ",r,l,r", (destination, source, zero.to(gl.int32)))
+
+
+@gluon.jit
 def cp_async_arrive(barrier: gl.tensor, enabled: gl.tensor) -> None:
     """Each enabled thread arrives once the `cp.async` copies that it has issued complete."""
     TEXT: gl.constexpr = """.reg .pred on; setp.ne.b32 on, $2, 0;
@@ -241,6 +269,53 @@ def store_integer(address: gl.tensor, value: gl.tensor) -> None:
 
 
 @gluon.jit
+def store_byte(address: gl.tensor, value: gl.tensor) -> None:
+    execute("st.shared.u8 [$1], $2;", ",r,r", (address, value))
+
+
+@gluon.jit
+def store_half_word(address: gl.tensor, value: gl.tensor) -> None:
+    execute("st.shared.u16 [$1], $2;", ",r,r", (address, value))
+
+
+@gluon.jit
+def load_long(address: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.shared.b64 $0, [$1];", "=l,r", [address], gl.int64, is_pure=False, pack=1)
+
+
+@gluon.jit
+def store_long(address: gl.tensor, value: gl.tensor) -> None:
+    """The address may be in any CTA of the cluster."""
+    execute("st.shared::cluster.b64 [$1], $2;", ",r,l", (address, value))
+
+
+@gluon.jit
+def count_in_smem(address: gl.tensor) -> None:
+    execute("red.shared.add.u32 [$1], 1;", ",r", (address,))
+
+
+@gluon.jit
+def take_number(address: gl.tensor) -> gl.tensor:
+    """Like `count_in_smem`, and give the count before."""
+    return gl.inline_asm_elementwise("atom.shared.add.u32 $0, [$1], 1;", "=r,r", [address], gl.int32, False, pack=1)
+
+
+@gluon.jit
+def set_bits(address: gl.tensor, bits: gl.tensor) -> None:
+    execute("red.shared.or.b32 [$1], $2;", ",r,r", (address, bits))
+
+
+@gluon.jit
+def load_cluster_vector(address: gl.tensor, rank: gl.tensor, enabled: gl.tensor) -> gl.tuple:
+    """16 bytes at this address in another CTA, or zeros."""
+    TEXT: gl.constexpr = """.reg .pred on; .reg .b32 remote; setp.ne.b32 on, $6, 0;
+        mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;
+        @on mapa.shared::cluster.u32 remote, $4, $5; @on ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [remote];"""
+    operands = address, rank, enabled.to(gl.int32)
+    return gl.inline_asm_elementwise(scoped(TEXT), "=&r,=&r,=&r,=&r,r,r,r", operands, (gl.int32,) * 4, False, pack=1)
+
+
+@gluon.jit
 def load_vector(address: gl.tensor) -> gl.tuple:
     TEXT: gl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
     return gl.inline_asm_elementwise(TEXT, "=r,=r,=r,=r,r", [address], (gl.int32,) * 4, is_pure=False, pack=1)
@@ -264,16 +339,33 @@ def load_global_vector(pointer: gl.tensor, enabled: gl.tensor, CACHE: gl.constex
 
 
 @gluon.jit
+def load_global_index(pointer: gl.tensor, enabled: gl.tensor) -> gl.tensor:
+    """An integer of 32 or 64 bits, or -1. Unlike a masked `gl.load`, it is issued here and not where it is used."""
+    BITS: gl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
+    TEXT: gl.constexpr = f".reg .pred on; setp.ne.b32 on, $2, 0; mov.b{BITS} $0, -1; @on ld.global.b{BITS} $0, [$1];"
+    CONSTRAINTS: gl.constexpr = "=&r,l,r" if BITS == 32 else "=&l,l,r"
+    operands = pointer.to(gl.int64), enabled.to(gl.int32)
+    return gl.inline_asm_elementwise(scoped(TEXT), CONSTRAINTS, operands, pointer.dtype.element_ty, False, pack=1)
+
+
+@gluon.jit
+def store_global_words(pointer: gl.tensor, words: gl.tuple, enabled: gl.tensor) -> None:
+    """Each enabled thread writes 8 aligned bytes."""
+    TEXT: gl.constexpr = ".reg .pred on; setp.ne.b32 on, $4, 0; @on st.global.v2.b32 [$1], {$2, $3};"
+    execute(TEXT, ",l,r,r,r", (pointer.to(gl.int64),) + words + (enabled.to(gl.int32),))
+
+
+@gluon.jit
 def load_global_float(pointer: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ld.global.f32 $0, [$1];", "=f,l", [pointer.to(gl.int64)], gl.float32, False, 1)
 
 
 @gluon.jit
 def store_global(pointer: gl.tensor, value: gl.tensor, enabled: gl.tensor) -> None:
-    """Each enabled thread writes a float of 16 or 32 bits."""
+    """Each enabled thread writes a float of 16 bits, or any number of 32."""
     BITS: gl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
     TEXT: gl.constexpr = f".reg .pred on; setp.ne.b32 on, $3, 0; @on st.global.b{BITS} [$1], $2;"
-    CONSTRAINTS: gl.constexpr = ",l,f,r" if BITS == 32 else ",l,h,r"
+    CONSTRAINTS: gl.constexpr = ",l,r,r" if pointer.dtype.element_ty.is_int() else ",l,f,r" if BITS == 32 else ",l,h,r"
     execute(TEXT, CONSTRAINTS, (pointer.to(gl.int64), gl.cast(value, pointer.dtype.element_ty), enabled.to(gl.int32)))
 
 

@@ -24,7 +24,7 @@ def _constraints(outputs: str, output_count: int, floats: int, integers: int) ->
 
 
 @gluon.constexpr_function
-def _tied_constraints(count: int, integers: int) -> str:
+def tied_constraints(count: int, integers: int) -> str:
     return ",".join(["=f"] * count + [str(index) for index in range(count)] + ["r"] * integers)
 
 
@@ -118,7 +118,7 @@ def _multiply(
 ) -> gl.tuple:
     PACK: gl.constexpr = 8 if len(results[0].shape) else 1
     TEXT: gl.constexpr = _multiply_text(2 * PACK * len(results), BYTES, PACK, OVERWRITES, TRANSPOSES)
-    CONSTRAINTS: gl.constexpr = _tied_constraints(PACK * len(results), 2 * PACK)
+    CONSTRAINTS: gl.constexpr = tied_constraints(PACK * len(results), 2 * PACK)
     return gl.inline_asm_elementwise(
         TEXT, CONSTRAINTS, results + (right, left), (gl.float32,) * len(results), is_pure=False, pack=PACK
     )
@@ -128,7 +128,7 @@ def _multiply(
 def finish(pending: gl.tuple, LATER: gl.constexpr) -> gl.tuple:
     """Wait for an MMA, while the LATER ones that were issued after it stay in flight."""
     PACK: gl.constexpr = 8 if len(pending[0].shape) else 1
-    CONSTRAINTS: gl.constexpr = _tied_constraints(PACK * len(pending), 0)
+    CONSTRAINTS: gl.constexpr = tied_constraints(PACK * len(pending), 0)
     TEXT: gl.constexpr = f"wgmma.wait_group.sync.aligned {LATER};"
     return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, pending, (gl.float32,) * len(pending), is_pure=False, pack=PACK)
 

@@ -23,7 +23,7 @@ from anygemm.indexer.checks import (
 )
 from anygemm.indexer.planning import choose_backend, launch_logits, padded_columns
 from anygemm.indexer.problem import Bounds, Logits, Problem
-from anygemm.indexer.selection.backends import BACKENDS
+from anygemm.indexer.selection.backends import choose_selector
 from anygemm.indexer.selection.chunks import split_rows
 from anygemm.indexer.selection.problem import MAX_TOP_K, Selection
 from anygemm.runtime.operation import Operation
@@ -135,10 +135,9 @@ def _plan_select(
     rows, columns = logits.shape
     starts, ends = starts and row_bounds(name, "starts", starts, rows), ends and row_bounds(name, "ends", ends, rows)
     bounds, result = Bounds(starts, ends, columns, columns), _result(plan, out, rows, k)
-    backend = plan.choose(BACKENDS)
     if not _plan_if_empty(plan, result, bounds):
         selection = Selection(Logits(logits, compressed=False), bounds, 1, result)
-        backend.selector(plan, selection)(selection)
+        choose_selector(plan, selection)(selection)
     return (result,) if out is None else ()
 
 
@@ -170,7 +169,7 @@ def _plan_from_queries(
             if origin:
                 cache_shape = MAX_LENGTH // origin[1], origin[1]
                 selection = selection._replace(page_table=origin[0].rows(first, rows), cache_shape=cache_shape)
-            select = select or plan.choose(BACKENDS).selector(plan, selection)
+            select = select or choose_selector(plan, selection)
             launch_logits(plan, logits_backend, chunk, logits)
             select(selection)
             first += rows

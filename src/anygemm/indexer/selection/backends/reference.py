@@ -7,6 +7,10 @@ from anygemm.indexer.selection.problem import Selection, Selector
 from anygemm.runtime.plan import Plan
 
 
+def refusal(plan: Plan, largest: Selection) -> None:
+    return None
+
+
 def selector(plan: Plan, largest: Selection) -> Selector:
     def select(selection: Selection) -> None:
         views = selection.logits.view, selection.bounds.starts, selection.bounds.ends, selection.page_table

@@ -9,6 +9,10 @@ from anygemm.runtime.kernels import KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
 
+def refusal(plan: Plan, largest: Selection) -> None:
+    return None
+
+
 def selector(plan: Plan, largest: Selection) -> Selector:
     (max_rows, k), max_length = largest.out.shape, largest.bounds.max_length
     config = plan.settings.tiling

@@ -18,9 +18,9 @@ def get_tile(
     schedule: DenseScheduleArgs, mainloop: MainloopArgs, smem: SmemArgs, iteration: gl.tensor, SPEC: gl.constexpr
 ) -> WorkTile:
     index = _tile_index(iteration)
-    band = _divide(index, schedule.band_tiles_reciprocal)
+    band = sm90.divide(index, schedule.band_tiles_reciprocal)
     within, is_full = index - band * schedule.band_tiles, band < schedule.full_bands
-    n_tile = _divide(within, gl.where(is_full, schedule.band_height_reciprocal, schedule.last_band_reciprocal))
+    n_tile = sm90.divide(within, gl.where(is_full, schedule.band_height_reciprocal, schedule.last_band_reciprocal))
     m_tile = (
         band * schedule.band_height
         + within
@@ -42,11 +42,3 @@ def tile_at(
 @gluon.jit
 def _tile_index(iteration: gl.tensor) -> gl.tensor:
     return sm90.read("%clusterid.x") + iteration * sm90.read("%nclusterid.x")
-
-
-@gluon.jit
-def _divide(x: gl.tensor, reciprocal: gl.tensor) -> gl.tensor:
-    """`x * reciprocal >> 62`. A true division is some 30 instructions, which would delay the first load."""
-    wide = x.to(gl.uint32).to(gl.uint64)
-    low = (wide * reciprocal.to(gl.uint32).to(gl.uint64)) >> 32
-    return ((wide * (reciprocal >> 32).to(gl.uint32).to(gl.uint64) + low) >> 30).to(gl.int32)
