@@ -271,3 +271,13 @@ def test_offsets_past_two_to_the_31(device):
     out, lse = anygemm.sparse_attention(all_q, all_latent, all_indices, SCALE)
     assert_attention((out[-2:], lse[-2:]), q, latent, indices)
     assert lse[:-2].isneginf().all()
+
+
+@pytest.mark.parametrize(("split", "shift"), [(512, 0), (512, 1), (100, 0)])
+def test_queries_in_two_parts_as_mla_leaves_them(device, split, shift):
+    q, latent, indices = operands(3, 5, 20, device)
+    first = q[..., :split].transpose(0, 1).contiguous().transpose(0, 1)
+    tail = torch.nn.functional.pad(q[..., split:], (128 + shift, 0), value=math.nan)[..., 128 + shift :]
+    assert_attention(anygemm.sparse_attention((first, tail), latent, indices, SCALE), q, latent, indices)
+    with pytest.raises(ValueError, match=r"the second part of q to have shape \[3, 5, columns\]"):
+        anygemm.sparse_attention((first, tail[:2]), latent, indices, SCALE)

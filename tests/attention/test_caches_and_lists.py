@@ -145,7 +145,9 @@ def test_a_million_slots_are_read_in_place_with_no_warning(target, kind):
     cache = empty(16384, 66, kind, dtype=BF16 if kind == 576 else torch.uint8)[:, :64]
     q, indices = empty(4096, 16, WIDTHS[kind], dtype=BF16), empty(4096, 2048, dtype=torch.int32)
     planned = plan(anygemm.sparse_attention, q, cache, indices, SCALE, target=target)
-    assert (planned.buffers, planned.slow_paths) == (list(planned.results), [])
+    scratch = sum(view.numel * view.dtype.itemsize for view in planned.buffers if view not in planned.results)
+    assert scratch <= (indices.nbytes + 4 * len(q) if target == "sm90" else 0)  # Hopper merges neighbours' lists.
+    assert planned.slow_paths == []
 
 
 @pytest.mark.parametrize(

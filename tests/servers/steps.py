@@ -101,7 +101,6 @@ def replace_cache_kernels(patch):
 
     kernels = {
         "concat_and_cache_mla": store_latent,
-        "concat_mla_q": lambda first, last, out: torch.cat([first, last], 2, out=out),
         "cp_gather_indexer_k_quant_cache": gather_keys,
         "indexer_k_quant_and_cache": lambda *tensors: anygemm.store_keys(*tensors[:3], power_of_two=True),
     }

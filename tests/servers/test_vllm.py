@@ -127,7 +127,6 @@ def compiled(folder):
 
 
 def exercise(folder, server):
-    Checkpoint(folder / "model", server.config, server.form)
     with serving(folder, server) as address, ThreadPoolExecutor(2 * len(LENGTHS)) as clients:
         at_start = compiled(folder)
         alone = complete(address, LENGTHS[0])
@@ -144,6 +143,8 @@ def runs(request, tmp_path_factory):
     """A server takes minutes to start, mostly on one core, so all that are selected start together."""
     items = (item for item in request.session.items if item.module is request.module)
     folders = {name: tmp_path_factory.mktemp(name) for name in (item.callspec.params["name"] for item in items)}
+    for name, folder in folders.items():  # Not in the threads, as transformers' lazy imports race.
+        Checkpoint(folder / "model", SERVERS[name].config, SERVERS[name].form)
     with ThreadPoolExecutor(len(folders)) as pool:
         yield {name: (folder, pool.submit(exercise, folder, SERVERS[name])) for name, folder in folders.items()}
 

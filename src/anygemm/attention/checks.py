@@ -7,14 +7,24 @@ from anygemm.attention.problem import KeyList
 from anygemm.core.checks import check_dtype, check_lengths
 from anygemm.core.dtypes import INDEX_DTYPES
 from anygemm.core.errors import bad_argument
-from anygemm.core.views import View
+from anygemm.core.views import View, row_major
+
+TAIL = "the second part of q"
 
 
-def check_queries(operation: str, q: View) -> None:
+def describe_queries(operation: str, q: View, tail: View | None) -> View:
+    """With a `tail`, what the two would be if they were joined."""
     check_dtype(operation, "q", q.dtype, (torch.bfloat16, torch.float16))
     if q.ndim != 3:
         raise bad_argument(operation, "q", "have shape [tokens, heads, width]", list(q.shape))
+    if tail:
+        check_dtype(operation, TAIL, tail.dtype, (q.dtype,))
+        if tail.ndim != 3 or tail.shape[:2] != q.shape[:2]:
+            raise bad_argument(operation, TAIL, f"have shape [{q.shape[0]}, {q.shape[1]}, columns]", list(tail.shape))
+        shape = (*q.shape[:2], q.shape[2] + tail.shape[2])
+        q = View(q.slot, shape, row_major(shape), q.dtype)
     check_lengths(operation, "q", (q.shape[0] * q.shape[1], q.shape[2]))
+    return q
 
 
 def check_sinks(operation: str, sinks: View, q: View) -> None:

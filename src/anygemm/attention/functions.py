@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anygemm.attention.backends import BACKENDS
-from anygemm.attention.checks import check_queries, check_sinks, describe_list
+from anygemm.attention.checks import TAIL, check_sinks, describe_list, describe_queries
 from anygemm.attention.problem import Problem
 from anygemm.core.checks import check_dtype, check_lengths, is_number
 from anygemm.core.errors import bad_argument
@@ -25,7 +25,7 @@ class Attended(NamedTuple):
 
 
 def sparse_attention(
-    q: torch.Tensor,
+    q: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
     latent: torch.Tensor,
     indices: torch.Tensor,
     scale: float,
@@ -43,7 +43,7 @@ def sparse_attention(
     aligned slots whose width and strides are multiples of 16. Other calls log a warning.
 
     Args:
-        q: [tokens, heads, width] in BF16 or FP16.
+        q: [tokens, heads, width] in BF16 or FP16, or its first and its last columns apart, as MLA makes them.
         latent: [slots, width] or [pages, page size, width] in q's dtype, with or without an axis of 1 before the last.
             Or, for BF16 queries, FP8 records in uint8, as `store_latent` writes them: 656 bytes for a width of 576,
             or 584 for 512. It is read in place. All heads share it, and a slot that is not chosen may hold anything.
@@ -61,13 +61,15 @@ def sparse_attention(
         `out` in q's dtype and `lse` in FP32, both contiguous. `lse` leaves the sink out, as FlashMLA's does. A token
         with no keys gets zeros and -inf.
     """
-    tensors = q, latent, indices, lengths, sinks, extra_latent, extra_indices, extra_lengths
+    first, tail = q if isinstance(q, tuple) and len(q) == 2 else (q, None)
+    tensors = first, tail, latent, indices, lengths, sinks, extra_latent, extra_indices, extra_lengths
     return Attended(*_sparse_attention(tensors, scale, value_size))
 
 
 def _plan_sparse_attention(
     plan: Plan,
-    q: View,
+    first: View,
+    tail: View | None,
     latent: View,
     indices: View,
     lengths: View | None,
@@ -79,7 +81,7 @@ def _plan_sparse_attention(
     value_size: int,
 ) -> tuple[View, View]:
     name = plan.operation
-    check_queries(name, q)
+    q = describe_queries(name, first, tail)
     lists, width = [describe_list(name, "", q, latent, indices, lengths)], q.shape[2]
     if extra_latent and extra_indices:
         check_dtype(name, "extra_latent", extra_latent.dtype, (latent.dtype,))
@@ -96,18 +98,26 @@ def _plan_sparse_attention(
     if not (is_number(value_size) and 0 <= value_size <= width and value_size == int(value_size)):
         raise bad_argument(name, "value_size", f"be an integer from 0 to the width of {width}", repr(value_size))
 
-    out, lse = _results(plan, q, int(value_size))
+    out, lse = _results(plan, first, int(value_size))
     filled = tuple(each for each in lists if each.indices.numel and each.cache.slots)
     problem = Problem(q, filled or tuple(lists), sinks, out, lse, float(scale))
     backend = plan.choose(BACKENDS, lambda each: each.refusal(problem) if filled else None)
     if lse.numel == 0:
         return out, lse
-    if filled:
-        backend.plan_attention(plan, problem)
+    if filled and tail and backend.reads_parts(first, tail):
+        backend.plan_attention(plan, problem._replace(q=first, q_tail=tail))
+    elif filled:
+        backend.plan_attention(plan, problem._replace(q=_plan_join(plan, q, first, tail)) if tail else problem)
     else:
         plan.compute("write zeros, as there are no keys", torch.Tensor.zero_, out)
         plan.compute("write -inf as their log-sum-exp", torch.Tensor.fill_, lse, -math.inf)
     return out, lse
+
+
+def _plan_join(plan: Plan, q: View, first: View, tail: View) -> View:
+    joined = plan.allocate(q.shape, q.dtype)
+    plan.compute("join the parts of q", lambda out, *parts: torch.cat(parts, 2, out=out), joined, first, tail)
+    return joined
 
 
 def _results(plan: Plan, q: View, *rest: Any) -> tuple[View, View]:
@@ -117,5 +127,9 @@ def _results(plan: Plan, q: View, *rest: Any) -> tuple[View, View]:
 
 _OPTIONAL = ("lengths", "sinks", "extra_latent", "extra_indices", "extra_lengths")
 _sparse_attention = Operation(
-    "sparse_attention", ("q", "latent", "indices", *_OPTIONAL), _plan_sparse_attention, _OPTIONAL, results=_results
+    "sparse_attention",
+    ("q", TAIL, "latent", "indices", *_OPTIONAL),
+    _plan_sparse_attention,
+    (TAIL, *_OPTIONAL),
+    results=_results,
 )

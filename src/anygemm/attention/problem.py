@@ -27,3 +27,4 @@ class Problem(NamedTuple):
     out: View  # [tokens, heads, value size], contiguous.
     lse: View  # [tokens, heads], contiguous: the natural log of the sum of exp(score).
     scale: float
+    q_tail: View | None = None  # Only for a back end that `reads_parts`: the columns that follow those of `q`.

@@ -19,7 +19,7 @@ _LIST_ARGUMENTS = 6  # A step's arguments cannot nest, so each list is passed as
 
 class Reference(AttentionBackend):
     def plan_attention(self, plan: Plan, problem: Problem) -> None:
-        q, lists, sinks, out, lse, scale = problem
+        q, lists, sinks, out, lse, scale, _ = problem
         flat: list[object] = []
         for cache, indices, lengths in lists:
             flat += (indices, lengths, *field_views(cache, q.dtype), cache.scale_block)

@@ -26,8 +26,7 @@ class AnygemmSparseImpl(sparse_releases.AttentionImpl):  # type: ignore[misc]
             self.topk_indices_buffer = self._own_indexer.topk_indices_buffer
         if startup.compilers:
             startup.load_kernels()
-        q = _join(*q) if isinstance(q, tuple) else q
-        tokens, first = q.shape[0], sparse_releases.first_row(metadata)
+        tokens, first = len(q[0] if isinstance(q, tuple) else q), sparse_releases.first_row(metadata)
         indices = self.topk_indices_buffer[first : first + tokens]
         if not slots.as_slots(layer):
             tables = metadata.req_id_per_token[:tokens], metadata.block_table
@@ -54,9 +53,3 @@ class AnygemmSparseBackend(sparse_releases.FlashMLABackend):  # type: ignore[mis
 
 if inspect.isabstract(AnygemmSparseImpl):
     raise TypeError(f"sparse attention needs {sorted(AnygemmSparseImpl.__abstractmethods__)}")
-
-
-def _join(absorbed: torch.Tensor, rotated: torch.Tensor) -> torch.Tensor:
-    q = absorbed.new_empty((*absorbed.shape[:2], absorbed.shape[2] + rotated.shape[2]))
-    sparse_releases.ops.concat_mla_q(absorbed, rotated, q)
-    return q

@@ -37,7 +37,7 @@ class _List(NamedTuple):
 
 class Portable(AttentionBackend):
     def plan_attention(self, plan: Plan, problem: Problem) -> None:
-        q, lists, sinks, out, lse, scale = problem
+        q, lists, sinks, out, lse, scale, _ = problem
         (tokens, heads, width), value_size = q.shape, out.shape[2]
         k = sum(each.indices.shape[1] for each in lists)
         is_vectorised = all(_has_vector_rows(each.cache) for each in lists)
