@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,7 @@ _VARIABLES = {
     "OMP_NUM_THREADS": "2",
 }
 _LOG_KEPT, _LOG_SHOWN = 40000, 4000  # Characters from the end.
+_PLUG_IN_LINE = re.compile("anygemm( takes| loaded| could not|'s plug-in)")
 _ENTRANT_HELP = f"A model ({', '.join(CONFIGS)}) and an engine ({', '.join(PREFIXES)}), as in qwen:ours."
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -121,8 +123,8 @@ def describe(name: str, report: dict[str, Any], log: str) -> Iterator[str]:
     if not _jobs(report):
         yield f"{name} failed:\n{log[-_LOG_SHOWN:]}"
         return
-    yield f"{name} started in {report['start_s']:.0f} s"
-    yield from (f"  {line}" for line in log.splitlines() if "anygemm takes" in line or "anygemm's plug-in" in line)
+    yield f"{name} started in {report['start_s']:.0f} s, and held at most {report['peak_bytes'] / 2**20:.0f} MiB"
+    yield from (f"  {line}" for line in log.splitlines() if _PLUG_IN_LINE.search(line))
     for title, job in _jobs(report).items():
         yield f"  {title:<11}{job['tokens_s']:>9.0f} tokens/s{job['busy_us']:>9} us busy"
 

@@ -14,6 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks.race import timing
 from benchmarks.race.models import VOCABULARY, seed_weights
 from benchmarks.race.timing import Measure
@@ -89,8 +91,10 @@ def race(folder: Path, name: str) -> None:
     jobs: dict[str, tuple[int, Callable[[Measure], Any]]] = {"prefill": (PREFILL_TOKENS, engine.prefill)}
     for requests, context in DECODES:
         jobs[f"decode-{requests}"] = DECODE_STEPS * requests, functools.partial(engine.decode, requests, context)
+    torch.cuda.reset_peak_memory_stats()
     for _, job in jobs.values():
         job(timing.seconds)
+    report["peak_bytes"] = torch.cuda.max_memory_allocated()  # What an engine takes beyond stock, its KV cache loses.
     report["warm_s"] = time.monotonic() - began
     (folder / f"{name}.ready").touch()
     while not (folder / "go").exists():

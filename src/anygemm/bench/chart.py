@@ -9,9 +9,9 @@ from anygemm.bench.report import Report
 from anygemm.core.errors import AnygemmError, bad_argument
 
 # Mid-tones on a transparent ground read on light and dark pages alike.
-_INK, _WIN, _LOSS = "#7a828c", "#2f8fdd", "#e07b28"
-_STYLE: dict[Any, Any] = {
-    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
+INK, WIN, LOSS = "#7a828c", "#2f8fdd", "#e07b28"
+STYLE: dict[Any, Any] = {
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
     "font.size": 11,
     "svg.hashsalt": "anygemm",  # The same report gives the same file.
 }
@@ -44,17 +44,17 @@ def draw_chart(report: Report, image_format: str) -> bytes:
     every_ratio = [ratio for family in families for ratio in family.ratios(ours, peer).values()]
     low, high = min(*every_ratio, 0.9) / 1.08, max(*every_ratio, 1.25) * 1.08
 
-    with mpl.rc_context(_STYLE):
+    with mpl.rc_context(STYLE):
         figure = Figure(figsize=(8.5, 1.6 + 0.55 * len(families)), layout="constrained")
         axes = figure.add_subplot(xscale="log", xlim=(low, high), ylim=(len(families) - 0.5, -0.5))
-        axes.axvline(1, color=_INK, linewidth=1.2)
+        axes.axvline(1, color=INK, linewidth=1.2)
         for line, family in enumerate(families):
             ratios, mean = sorted(family.ratios(ours, peer).values()), family.mean(ours, peer) or 1
             # Neighbours alternate between three heights, so that close dots stay apart.
             heights = [line + (0, -0.16, 0.16)[index % 3] for index in range(len(ratios))]
-            colours = [_WIN if ratio >= 1 else _LOSS for ratio in ratios]
+            colours = [WIN if ratio >= 1 else LOSS for ratio in ratios]
             axes.scatter(ratios, heights, s=42, c=colours, alpha=0.85, linewidths=0, zorder=3)
-            axes.vlines(mean, line - 0.32, line + 0.32, color=_INK, linewidth=3, zorder=2)
+            axes.vlines(mean, line - 0.32, line + 0.32, color=INK, linewidth=3, zorder=2)
             place = axes.get_yaxis_transform()
             axes.text(1.02, line, f"{mean:.2f}x", transform=place, va="center", weight="bold")
         ticks = [tick for tick in (_FINE_TICKS if high / low < 5 else _TICKS) if low <= tick <= high]
@@ -62,7 +62,7 @@ def draw_chart(report: Report, image_format: str) -> bytes:
         axes.set_yticks(range(len(families)), [family.name for family in families])
         axes.minorticks_off()
         axes.tick_params(length=0, pad=6)
-        axes.grid(axis="x", color=_INK, alpha=0.2)
+        axes.grid(axis="x", color=INK, alpha=0.2)
         axes.spines[:].set_visible(False)
         axes.set_title(f"Speed of {ours} relative to {peer}", loc="left", weight="bold")
         axes.set_xlabel(f"{peer}'s time over ours. A dot is a shape; a bar is the geometric mean.", size=10, labelpad=8)
