@@ -203,6 +203,13 @@ def test_positions_are_given_if_a_layer_is_not_ours(serve):
     check_step(built, following(1, 1), as_slots=False)
 
 
+def test_positions_are_given_in_a_pipeline(serve, monkeypatch):
+    built = serve()
+    with monkeypatch.context() as patch:
+        patch.setattr(engine("distributed").get_pp_group(), "world_size", 2)
+        check_step(built, following(1, 40), as_slots=False)
+
+
 def test_positions_are_given_if_the_caches_have_other_pages(serve):
     built = serve()
     cache = built.runner.layers["model.layers.1.self_attn.indexer.k_cache"]

@@ -13,6 +13,7 @@ _ATTENTION, _MLA = "model_executor.layers.attention", "v1.attention.backends.mla
 
 ops = importlib.import_module(f"{package}._custom_ops")
 forward_context = _find("forward_context", "get_forward_context")
+pipeline_group = _find("distributed", "get_pp_group")
 layer_name = _find("utils.torch_utils", "_resolve_layer_name")
 outside_graphs = _find("compilation.breakable_cudagraph", "eager_break_during_capture")
 
