@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from anygemm.core import settings
 from anygemm.core.device import TARGETS
 from anygemm.engines.ownership import SHIM_FOLDER
-from anygemm.engines.vllm import PLUG_IN, experts, linear, plugin, warmup, workloads
+from anygemm.engines.vllm import PLUG_IN, background, experts, linear, plugin, warmup, workloads
 from anygemm.engines.vllm.background import BackgroundCompiler
 from anygemm.engines.vllm.deployment import Deployment
 from anygemm.engines.vllm.experts import ExpertsFacts, Sizes
@@ -217,6 +218,17 @@ def test_another_process_compiles_into_the_cache(monkeypatch, tmp_path):
     compiler.add(workload, GPU)
     assert compiler.wait() == {workload: [1]}
     assert {is_cached(*kernel) for kernel in warmup.kernels_at(workload, [1], GPU).values()} == {True}
+
+
+def test_nothing_is_compiled_for_a_cache_that_cannot_be_written(monkeypatch, tmp_path, capfd):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path / "file"))
+    request = workloads.DecodeLogits(1, 8, 128, queries=1), GPU, settings.current()
+    monkeypatch.setattr(background, "_requests", lambda: [request])
+    monkeypatch.setattr(background.os, "nice", lambda _: None)
+    monkeypatch.setattr(background.ProcessPoolExecutor, "submit", lambda *_: pytest.fail("it would be lost"))
+    background._serve(1)
+    assert capfd.readouterr().out == "\n[[1]]"
 
 
 @pytest.mark.parametrize("python", ["/absent", "false"])

@@ -13,7 +13,6 @@ from typer import Option
 import anygemm
 from anygemm.bench.report import installed_version, summarize, triton_version
 from anygemm.cli import selftest
-from anygemm.cli.files import why_unwritable
 from anygemm.cli.gpus import identify_gpus
 from anygemm.cli.layers import print_layers
 from anygemm.cli.memory import print_memory
@@ -36,7 +35,7 @@ from anygemm.models.checkpoint import read_checkpoint
 from anygemm.models.layers import Model, is_unquantised
 from anygemm.models.rank import describe_rank
 from anygemm.runtime.backends import describe_device
-from anygemm.runtime.disk_cache import cache_dir
+from anygemm.runtime.disk_cache import cache_dir, why_unwritable
 
 _MEMORY_HELP = "A GPU's memory in GiB, if it is not that of the target or of the visible GPU."
 

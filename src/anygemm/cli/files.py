@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,16 +12,6 @@ from anygemm.core.errors import AnygemmError
 def check_writable(path: Path) -> None:
     with _draft_of(path) as (draft, _):
         draft.touch()
-
-
-def why_unwritable(folder: Path) -> str | None:
-    """Why files cannot be written in the folder, or None. It need not exist yet, and is not created."""
-    try:
-        nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
-        with tempfile.TemporaryFile(dir=nearest):
-            return None
-    except OSError as error:
-        return error.strerror or str(error)
 
 
 def write_whole(path: Path, content: bytes) -> None:

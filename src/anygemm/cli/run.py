@@ -9,7 +9,6 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from anygemm.cli.files import why_unwritable
 from anygemm.cli.gpus import identify_gpus
 from anygemm.cli.terminal import remark
 from anygemm.core.device import Device
@@ -18,7 +17,7 @@ from anygemm.engines import ownership, serving
 from anygemm.engines.nvcc import NvccCheck
 from anygemm.engines.record import Engine, HubKernel, PlugIn, Switch
 from anygemm.engines.registry import ENGINES
-from anygemm.runtime.disk_cache import cache_dir
+from anygemm.runtime.disk_cache import cache_dir, why_unwritable
 
 _REPLACE = Switch("ANYGEMM_REPLACE", True, "another DeepGEMM comes first")
 _NVCC_CHECKS = {engine.package: engine.environment.nvcc for engine in ENGINES if engine.environment.nvcc}

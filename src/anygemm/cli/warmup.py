@@ -8,7 +8,6 @@ from typing import Annotated
 
 from typer import Option
 
-from anygemm.cli.files import why_unwritable
 from anygemm.cli.layers import refusal
 from anygemm.cli.model import MODEL_OPTION, ExpertRanks, Targets, TensorRanks, chosen_devices, print_heading
 from anygemm.cli.prediction import plug_in_kernels
@@ -24,6 +23,7 @@ from anygemm.models.rank import describe_rank
 from anygemm.models.warmup import serving_calls
 from anygemm.runtime import disk_cache
 from anygemm.runtime.backends import is_installed, is_interpreting
+from anygemm.runtime.disk_cache import why_unwritable
 from anygemm.runtime.kernels import KernelCall
 
 # Tiles depend on the SM count, so a --target also covers other cards of its architecture: A30, A40, L4, H20 and more.

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import re
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -20,6 +21,16 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 def cache_dir() -> Path:
     """Read anew each time, as engines set these variables after importing us."""
     return _folders()[0]
+
+
+def why_unwritable(folder: Path) -> str | None:
+    """Why files cannot be written in the folder, or None. It need not exist yet, and is not created."""
+    try:
+        nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+        with tempfile.TemporaryFile(dir=nearest):
+            return None
+    except OSError as error:
+        return error.strerror or str(error)
 
 
 def read(key: str) -> bytes | None:

@@ -21,6 +21,7 @@ from anygemm.core import settings
 from anygemm.core.device import Device
 from anygemm.engines.vllm import warmup
 from anygemm.engines.vllm.workloads import Workload
+from anygemm.runtime.disk_cache import cache_dir, why_unwritable
 
 _PATIENCE_SECONDS = 300  # For a process that hangs. The engine then compiles what is left.
 
@@ -87,6 +88,8 @@ def _serve(workers: int) -> None:
             with settings.scoped(**current._asdict()):
                 answers.append(warmup.covering_counts(workload, gpu))
                 kernels = warmup.kernels_at(workload, answers[-1], gpu)
+            if why_unwritable(cache_dir()):
+                continue  # The engine would wait for these kernels, and then compile them again.
             missing = [kernel for variant, kernel in kernels.items() if variant not in seen and not is_cached(*kernel)]
             seen |= kernels.keys()
             random.shuffle(missing)  # Ranks share the cache, so each starts on different kernels.
