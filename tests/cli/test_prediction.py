@@ -1,9 +1,13 @@
 """What `doctor` says that vLLM runs each layer on."""
 
 import pytest
+import torch
 
-from anygemm.cli.prediction import predict
+from anygemm.cli.prediction import plug_in_kernels, predict
+from anygemm.core import settings
 from anygemm.core.device import TARGETS
+from anygemm.engines.vllm import sparse_workloads, warmup
+from anygemm.models.layers import Experts
 from configs import FP8, GLM_5, KIMI_K3, QWEN3_30B, V4_PRO, V32, describe, scheme
 
 PLUG_IN, HUMMING = "anygemm's plug-in", "Humming (Marlin in 0.26)"
@@ -44,14 +48,18 @@ def test_each_format_has_its_kernel(tmp_path, quantization, target, linear, expe
     [
         (QWEN3_30B, 8, 1, None),
         (QWEN3_30B, 1, 8, None),
-        (KIMI_K3, 8, 1, None),
+        (KIMI_K3 | {"architectures": ["KimiK3ForConditionalGeneration"]}, 8, 1, None),
+        (KIMI_K3, 8, 1, "the checkpoint's format is neither FP8 in blocks of 128x128 nor MXFP4"),
+        (V4_PRO | {"architectures": ["DeepseekV4ForCausalLM"]}, 8, 1, None),
+        (V4_PRO | {"architectures": ["DeepseekV41ForCausalLM"]}, 8, 1, "the model has its own"),
         (QWEN3_30B, 16, 1, "a rank's intermediate size is not a multiple of 32"),
         (QWEN3_30B | {"architectures": ["ErgoForCausalLM"]}, 1, 1, "the model has its own"),
     ],
 )
 def test_the_split_and_the_model_reach_the_plug_ins_decision(tmp_path, config, tp, ep, reason):
     model = describe(tmp_path, config, tp, ep)
-    assert predict(model.layers[-1], model, TARGETS["sm90"]).refusal == reason
+    (experts,) = (layer for layer in model.layers if isinstance(layer, Experts))
+    assert predict(experts, model, TARGETS["sm90"]).refusal == reason
 
 
 @pytest.mark.parametrize(
@@ -68,3 +76,20 @@ def test_sparse_attention_and_its_indexer(tmp_path, config, architecture, target
     model = describe(tmp_path, config | {"architectures": [architecture]}, 8, 8)
     layers = (layer for layer in model.layers if layer.name in ("indexer", "sparse attention"))
     assert [predict(layer, model, TARGETS[target]).kernel for layer in layers] == [indexer, attention]
+
+
+@pytest.mark.parametrize(
+    ("config", "architecture", "name", "served"),
+    [
+        (V32, "DeepseekV32", "sparse attention", sparse_workloads.Attention(256, (16,), 2048, torch.bfloat16, True)),
+        (V4_PRO, "DeepseekV4", "sparse attention", sparse_workloads.WindowAttention(256, 16, 128, top_k=0)),
+        (V32, "DeepseekV32", "indexer", sparse_workloads.Indexer(256, 64, 4, 163840, 64, 128, 2048)),
+    ],
+    ids=["an FP8 cache", "only a window", "speculated tokens"],
+)
+def test_warmup_covers_each_way_to_serve_a_sparse_layer(tmp_path, config, architecture, name, served):
+    model, gpu = describe(tmp_path, config | {"architectures": [f"{architecture}ForCausalLM"]}, 8, 8), TARGETS["sm90"]
+    (layer,) = (layer for layer in model.layers if layer.name == name)
+    with settings.scoped(pdl=True):
+        needed = warmup.kernels_at(served, (1, 40, 256), gpu)
+    assert set() < needed.keys() <= plug_in_kernels(layer, model, gpu).keys()

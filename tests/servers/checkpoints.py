@@ -54,6 +54,8 @@ _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "modules_to_not_c
 QUANTIZATIONS = {
     "block": {**_FP8, "weight_block_size": [128, 128]},
     "mxfp4": {**_FP8, "weight_block_size": [128, 128], "store_dtype": "mxfp4"},  # Of the routed experts only.
+    "bf16 scales": {**_FP8, "weight_block_size": [128, 128]},  # As Qwen's are.
+    "v4": {**_FP8, "weight_block_size": [128, 128], "scale_fmt": "ue8m0"},  # MXFP4 experts, and UE8M0 scales.
     "compressed": _compressed(
         {"strategy": "block", "block_structure": [128, 128]}, {"strategy": "group", "group_size": 128}
     ),
@@ -86,7 +88,7 @@ class Checkpoint:
         scales = self.tensors.get(f"{name}.weight_scale", self.tensors.get(f"{name}.weight_scale_inv"))
         if data.dtype == torch.uint8:
             return fp4_values((data, scales.view(torch.float8_e8m0fnu)))
-        return exact_values((data, scales), (128, 128))
+        return exact_values((data, scales.float()), (128, 128))
 
     def _normal(self, *shape):
         return torch.randn(shape, generator=self._generator)
@@ -100,17 +102,17 @@ class Checkpoint:
     def _linear(self, name, n, k, bias=False):
         if bias:
             self.tensors[f"{name}.bias"] = self._normal(n).bfloat16()
-        if self.form == "mxfp4" and ".experts." in name:
+        if self.form in ("mxfp4", "v4") and ".experts." in name:
             middle, options = 127 - round(math.log2(3 * k**0.5)), {"generator": self._generator, "dtype": torch.uint8}
             self.tensors[f"{name}.weight"] = torch.randint(256, (n, k // 2), **options)
             self.tensors[f"{name}.weight_scale"] = torch.randint(middle - 1, middle + 2, (n, k // 32), **options)
             return
         shape = {"tensor": (), "channel": (n, 1)}.get(self.form, (-(-n // 128), -(-k // 128)))
-        suffix = "_inv" * (self.form in ("block", "mxfp4"))
+        suffix = "_inv" * (self.form in ("block", "mxfp4", "bf16 scales", "v4"))
         self.tensors[f"{name}.weight"] = (self._normal(n, k) * 64).clamp(-448, 448).to(FP8)
-        self.tensors[f"{name}.weight_scale{suffix}"] = (
-            (0.5 + torch.rand(shape, generator=self._generator)) / 64 / k**0.5
-        )
+        scales = (0.5 + torch.rand(shape, generator=self._generator)) / 64 / k**0.5
+        dtype = {"bf16 scales": torch.bfloat16, "v4": torch.float8_e8m0fnu}.get(self.form, torch.float32)
+        self.tensors[f"{name}.weight_scale{suffix}"] = scales.to(dtype)
 
     def _mlp(self, name, width):
         hidden = self.config["hidden_size"]

@@ -98,7 +98,9 @@ def build(plug_in, checkpoints, monkeypatch):
             each.clear()
         monkeypatch.setattr(plug_in, "decisions", {"linear": [], "MoE": []})
         checkpoint = checkpoints(model, form)
-        config = ranks.configure(checkpoint, **arguments)
+        config = ranks.configure(
+            checkpoint, **arguments | ({"quantization": "deepseek_v4_fp8"} if form == "v4" else {})
+        )
         contexts.enter_context(ranks.as_rank(config, rank, tp, dp, ep))
         if experts:  # Options that this model does not pass to its MoE layers.
             module = engine("model_executor.models.qwen3_moe")
@@ -242,6 +244,38 @@ def test_mxfp4_experts(build, tp, rank, ep):
     assert_experts(build(form="mxfp4", tp=tp, rank=rank, ep=ep))
 
 
+@FORMATS
+@pytest.mark.parametrize(("form", "tp"), [("bf16 scales", 8), ("v4", 1), ("v4", 8)])
+def test_scales_as_published_checkpoints_store_them(build, form, tp):
+    built = build(form=form, tp=tp, rank=tp - 1)
+    assert_qwen_linears(built)
+    assert_experts(built)
+
+
+@LINEAR
+def test_a_mamba_projection_whose_scales_would_be_cut_unlike_its_rows_is_left(build, plug_in):
+    built, mixer = build(tp=2, rank=1), engine("model_executor.layers.mamba.mamba_mixer2").MambaMixer2
+    options = {"n_groups": 1, "num_heads": 16, "quant_config": built.config.quant_config, "prefix": "layers.0.mixer"}
+    in_bf16 = engine("utils.torch_utils").set_default_torch_dtype(torch.bfloat16)
+    with pytest.raises(ValueError, match="not divisible by weight quantization block_n"), DEVICE, in_bf16:
+        mixer(HIDDEN, 128, 4, 1024, True, False, **options)
+    assert "Mamba" in dict(plug_in.decisions["linear"])["layers.0.mixer.in_proj"]
+
+
+@EXPERTS
+@pytest.mark.parametrize("dp", [1, 2])
+def test_no_tokens_and_tokens_with_odd_strides(build, dp):
+    built, x, (weights, ids) = build(dp=dp, ep=True), tokens(70, HIDDEN), routing(70, 8)
+    layer, experts = built.layers[0].mlp.gate_up_proj, experts_of(built).forward_modular
+    assert layer(x[:0])[0].shape == (0, 9216)
+    assert experts(x[:0], weights[:0], ids[:0]).shape == (0, HIDDEN)
+    odd = x.new_empty(70, HIDDEN + 3)[:, 3:].copy_(x)
+    weight = torch.cat([built.checkpoint.exact(f"model.layers.0.mlp.{part}_proj") for part in ("gate", "up")])
+    assert_plain_product(layer(odd.view(2, 35, -1))[0].flatten(0, 1), x, weight.to(DEVICE))
+    if dp == 1:  # The engine's own quantiser, before an all-to-all, may not take them.
+        assert_routed(built, experts(odd, weights.T.contiguous().T, ids), x, weights, ids)
+
+
 @MLA
 def test_fp16(build):
     built = build(dtype="float16")
@@ -368,14 +402,21 @@ def test_a_batched_weight_is_shaped_for_deepseek_v4s_einsum(build):
 
 
 @EXPERTS
-@pytest.mark.parametrize(("form", "tp"), [("block", 1), ("block", 8), ("mxfp4", 1)])
-def test_reloaded_weights_are_used(build, checkpoints, form, tp):
+@pytest.mark.parametrize(("form", "tp"), [("block", 1), ("block", 8), ("mxfp4", 1), ("v4", 2)])
+@pytest.mark.parametrize("mode", ["layerwise", "direct"])
+def test_reloaded_weights_are_used(build, checkpoints, monkeypatch, form, tp, mode):
+    if mode == "direct" and f"{PREFIX}_RELOAD_MODE" not in engine("envs").environment_variables:
+        pytest.skip("this release reloads only layer by layer")
+    monkeypatch.setenv(f"{PREFIX}_RELOAD_MODE", mode)
     built, reload = build(form=form, tp=tp, rank=tp - 1), engine("model_executor.model_loader.reload")
     built.checkpoint, places = checkpoints("qwen", form, 7), [each.data_ptr() for each in built.whole.parameters()]
     with DEVICE:
-        reload.initialize_layerwise_reload(built.whole)
+        (reload.start_reload if mode == "direct" else reload.initialize_layerwise_reload)(built.whole)
         built.whole.load_weights(built.checkpoint.tensors.items())
-        reload.finalize_layerwise_reload(built.whole, built.config.model_config)
+        if mode == "direct":
+            reload.finish_reload(built.whole, built.config.model_config, DEVICE)
+        else:
+            reload.finalize_layerwise_reload(built.whole, built.config.model_config)
     assert [each.data_ptr() for each in built.whole.parameters()] == places  # CUDA graphs hold these.
     assert_mlp(built, built.layers[0].mlp, "model.layers.0.mlp")
     assert_experts(built)

@@ -1,6 +1,7 @@
 """What vLLM does with each layer under `anygemm run`, at its default options. The plug-in's own functions decide."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from anygemm.core import settings
@@ -11,6 +12,7 @@ from anygemm.engines.vllm.deployment import BLOCK, Deployment
 from anygemm.engines.vllm.stock_kernels import DEEP_GEMM, runs_in_float, stock_kernel
 from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Model, SparseAttention
 from anygemm.models.planning import Kernels
+from anygemm.models.roles import MAMBA_INPUT
 from anygemm.models.storage import Storage
 
 MAX_TOKENS = 16384  # The largest batch that vLLM has by default.
@@ -18,7 +20,8 @@ _CONTEXT_ROWS = 1 << 17  # MLA runs kv_b on chunks of a cached context.
 _MAX_REQUESTS, _MAX_LENGTH, _V4_WINDOW = 1024, 1 << 17, 128
 _DEFAULT_ALL_TO_ALL = "allgather_reducescatter"
 _FP8_METHODS = ("fp8", "compressed-tensors")  # The loaders that the plug-in hooks.
-_MXFP4_METHODS = ("fp8", "mxfp4", "compressed-tensors")
+_MXFP4_METHODS = ("fp8", "mxfp4")
+_MOST_QUERIES = 4  # For each request in decode. More speculated tokens need no other kernel.
 
 
 class Prediction(NamedTuple):
@@ -46,9 +49,12 @@ def predict(layer: Layer, model: Model, gpu: Device) -> Prediction:
 
 def plug_in_kernels(layer: Layer, model: Model, gpu: Device) -> Kernels:
     """Those that the plug-in would compile for the layer as the server starts."""
+    kernels: Kernels = {}
     with settings.scoped(pdl=True):
         workload = predict(layer, model, gpu).workload
-        return warmup.kernels_at(workload, warmup.covering_counts(workload, gpu), gpu) if workload else {}
+        for each in _served_forms(workload, model) if workload else ():
+            kernels |= warmup.kernels_at(each, warmup.covering_counts(each, gpu), gpu)
+    return kernels
 
 
 def under_plug_in(model: Model, gpus: Sequence[Device]) -> Model:
@@ -60,6 +66,22 @@ def under_plug_in(model: Model, gpus: Sequence[Device]) -> Model:
         return layer._replace(cuts_blocks=not all(predict(layer, model, gpu).workload for gpu in gpus))
 
     return model._replace(layers=list(map(restated, model.layers)))
+
+
+def _served_forms(workload: workloads.Workload, model: Model) -> Iterator[workloads.Workload]:
+    """The workload, and those that come with it in a server: also with an FP8 cache, or with speculated tokens."""
+    yield workload
+    match workload:
+        case sparse_workloads.Attention():
+            yield replace(workload, has_fp8_cache=True)
+        case sparse_workloads.WindowAttention():
+            yield replace(workload, top_k=0)
+        case sparse_workloads.Indexer(tokens, heads=heads, head_size=head_size):
+            yield replace(workload, max_queries=_MOST_QUERIES)
+            for is_compressed in (False, True):
+                yield from workloads.logits(tokens, heads, head_size, _MOST_QUERIES, is_compressed)
+        case workloads.BatchedLinear(tokens, batches, n, k):  # vLLM builds it as a linear layer.
+            yield workloads.Linear(tokens, batches * n, k, (BLOCK, BLOCK), model.dtype, has_bias=False)
 
 
 def _is_block_fp8(storage: Storage, model: Model) -> bool:
@@ -76,6 +98,7 @@ def _decide_linear(
         facts = linear.LinearFacts((layer.batches * n,), k, deployment, "n" if is_split else None, is_block_fp8)
         return linear.refusal(facts), workloads.BatchedLinear(MAX_TOKENS, layer.batches, n, k)
     facts = linear.LinearFacts(layer.parts or (n,), k, deployment, layer.split if is_split else None, is_block_fp8)
+    facts = facts._replace(is_mamba_input=layer.name.startswith(MAMBA_INPUT.name))
     tokens = _CONTEXT_ROWS if layer.name.startswith("kv_b") else MAX_TOKENS
     return linear.refusal(facts), workloads.Linear(tokens, n, k, linear.scale_block(facts), model.dtype, layer.bias)
 
@@ -99,10 +122,12 @@ def _decide_sparse(
 
 def _decide_experts(layer: Experts, model: Model, deployment: Deployment) -> tuple[str | None, workloads.Workload]:
     storages = layer.w13.storage, layer.w2.storage
+    # vLLM reads Kimi K3's compressed-tensors checkpoint as `mxfp4`. Other models' go to a method that is not hooked.
+    is_k3 = model.method == "compressed-tensors" and model.architecture.startswith("KimiK3")
     stored: experts.WeightFormat | None = None
     if all(_is_block_fp8(storage, model) for storage in storages):
         stored = "fp8"
-    elif all(storage.scheme == "mxfp4" for storage in storages) and model.method in _MXFP4_METHODS:
+    elif all(storage.scheme == "mxfp4" for storage in storages) and (model.method in _MXFP4_METHODS or is_k3):
         stored = "mxfp4"
     is_data_parallel = model.ep > model.tp
     tokens = MAX_TOKENS * (model.ep if is_data_parallel else 1)

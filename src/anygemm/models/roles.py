@@ -71,7 +71,8 @@ _LINEAR_ATTENTION = {
     **_each("g_proj g_b_proj", Role("linear-attention gate", "rows")),
     **_each("o_proj out_proj", Role("linear-attention output", "columns")),
 }
-_MAMBA = {"in_proj": Role("Mamba input", "mamba"), "out_proj": Role("Mamba output", "columns")}
+MAMBA_INPUT = Role("Mamba input", "mamba")
+_MAMBA = {"in_proj": MAMBA_INPUT, "out_proj": Role("Mamba output", "columns")}
 INDEXER_KEY, INDEXER_QUERY = Role("indexer key", "whole"), Role("indexer query", "whole")
 _INDEXER = {
     "wk": INDEXER_KEY,

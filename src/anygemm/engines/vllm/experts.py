@@ -17,7 +17,8 @@ ID_DTYPE, WEIGHT_DTYPE = torch.int32, torch.float32
 STANDARD_ALL_TO_ALL = ("allgather_reducescatter", "deepep_high_throughput", "deepep_v2")
 BATCHED_ALL_TO_ALL = ("deepep_low_latency", "nixl_ep", "mooncake_ep")
 
-_OWN_KERNELS = ("Ergo", "Glm5Next", "MuseSpark")  # Their code works inside vLLM's experts, or fuses them with more.
+# Their code works inside vLLM's experts, or fuses them with more.
+_OWN_KERNELS = ("DeepseekV41", "DSparkV41", "Ergo", "Glm5Next", "MuseSpark")
 
 WeightFormat = Literal["fp8", "mxfp4"]  # FP8 is in blocks of 128x128.
 

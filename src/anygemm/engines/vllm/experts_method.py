@@ -25,6 +25,7 @@ _FORMATS: dict[str, WeightFormat] = {
     "Fp8MoEMethod": "fp8",
     "CompressedTensorsW8A8Fp8MoEMethod": "fp8",
     "Mxfp4MoEMethod": "mxfp4",
+    "MarlinMxfp4MoEMethod": "mxfp4",  # DeepSeek-V4's in later releases. It differs only in what Marlin would do.
 }
 _STEP_LIMIT = 7.0
 

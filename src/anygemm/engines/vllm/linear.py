@@ -15,16 +15,19 @@ class LinearFacts(NamedTuple):
     deployment: Deployment
     split: Literal["n", "k"] | None = None  # The axis along which tensor parallelism cuts it.
     is_block_fp8: bool = True  # Stored in the checkpoint as FP8, in blocks of 128x128.
+    is_mamba_input: bool = False  # The mixer may cut its rows by a loader of its own, and its scales evenly.
     user_choice: str | None = None  # An option or variable with which the user has steered vLLM's linear layers.
 
 
 def refusal(layer: LinearFacts) -> str | None:
     """Why the layer stays with vLLM, or None."""
+    rows, depth = scale_block(layer)
     reasons = (
         (not layer.is_block_fp8, f"the checkpoint's format is not FP8 in blocks of {BLOCK}x{BLOCK}"),
         (layer.user_choice is not None, f"{layer.user_choice} is set"),
         (layer.k % ROW_BYTES, f"K is not a multiple of {ROW_BYTES}"),
-        (scale_block(layer)[1] < FINEST_DEPTH, f"a rank's share of K is not a multiple of {FINEST_DEPTH}"),
+        (depth < FINEST_DEPTH, f"a rank's share of K is not a multiple of {FINEST_DEPTH}"),
+        (layer.is_mamba_input and layer.split and rows < BLOCK, "ranks split a Mamba projection inside a scale block"),
     )
     return deployment.refusal(layer.deployment) or next((reason for applies, reason in reasons if applies), None)
 

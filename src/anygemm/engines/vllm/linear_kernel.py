@@ -126,5 +126,6 @@ def _describe(method: Any, config: Any, given: Mapping[str, Any]) -> LinearFacts
         startup.describe_deployment()._replace(dtype=given["params_dtype"]),
         split="k" if k != given["input_size"] else "n" if sum(parts) != given["output_size"] else None,
         is_block_fp8=list(method.weight_block_size or ()) == [BLOCK, BLOCK],
+        is_mamba_input=given["layer"].prefix.endswith(".in_proj"),
         user_choice=backend or variable or releases.model_wide_choice(config),
     )

@@ -15,7 +15,7 @@ from anygemm.models.sample_calls import empty, integers
 
 _PAGE_SIZE, _PAGES = 64, 64  # No kernel depends on the second.
 _RECORD_BYTES, _V4_RECORD_BYTES, _V4_PAGE_BYTES = 656, 584, 37440  # The last is padded.
-_NATIVE_QUERIES = (1, 2, 4)  # With any other number for each request, vLLM gives the indexer one at a time.
+NATIVE_QUERIES = (1, 2, 4)  # With any other number for each request, vLLM gives the indexer one at a time.
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Indexer:
         for as_slots in (False, True):
             for length in {min(self.top_k, self.max_length), self.max_length}:
                 self._prefill(min(tokens, ceil_div(LOGITS_BYTES, 4 * length)), length, as_slots)
-            for queries in (each for each in _NATIVE_QUERIES if each <= self.max_queries):
+            for queries in (each for each in NATIVE_QUERIES if each <= self.max_queries):
                 requests = min(ceil_div(tokens, queries), self.max_requests * self.max_queries)
                 self._decode(requests, queries, as_slots)
 

@@ -16,12 +16,10 @@ from anygemm.engines.vllm.background import BackgroundCompiler
 from anygemm.engines.vllm.deployment import Deployment
 from anygemm.engines.vllm.releases import logger
 from anygemm.engines.vllm.summary import summarise
-from anygemm.engines.vllm.workloads import DecodeLogits, PrefillLogits, Workload
+from anygemm.engines.vllm.workloads import Workload, logits
 from anygemm.models.planning import Kernels
 from anygemm.runtime import sources
 from anygemm.runtime.backends import describe_device
-
-_NATIVE_QUERIES = (1, 2, 4)  # With any other number for each request, vLLM gives the indexer one at a time.
 
 decisions: dict[str, list[tuple[str, str | None]]] = {"linear": [], "MoE": []}  # Since the last summary.
 unused: set[str] = set()  # Taken layers whose weights have not reached us. A model may drop or dequantise one.
@@ -147,6 +145,5 @@ def _indexer_workloads(config: Any) -> Iterator[Workload]:
     heads, head_size = getattr(model, "index_n_heads", None), getattr(model, "index_head_dim", None)
     if heads and head_size:
         tokens = config.scheduler_config.max_num_batched_tokens
-        yield PrefillLogits(tokens, heads, head_size, releases.COMPRESSES_LOGITS)
         most = 1 + (speculation.num_speculative_tokens if speculation else 0)
-        yield from (DecodeLogits(tokens, heads, head_size, queries) for queries in _NATIVE_QUERIES if queries <= most)
+        yield from logits(tokens, heads, head_size, most, releases.COMPRESSES_LOGITS)

@@ -1,5 +1,6 @@
 """The calls that a taken layer makes while serving, on meta tensors and for any number of tokens."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,7 @@ from anygemm.core.integers import align, ceil_div
 from anygemm.engines.vllm.batched import run_batched
 from anygemm.engines.vllm.deployment import BLOCK
 from anygemm.engines.vllm.experts import BATCHED_ALL_TO_ALL, ID_DTYPE, WEIGHT_DTYPE, ExpertsFacts, scale_blocks
-from anygemm.engines.vllm.sparse_workloads import Attention, Indexer, WindowAttention
+from anygemm.engines.vllm.sparse_workloads import NATIVE_QUERIES, Attention, Indexer, WindowAttention
 from anygemm.experts.layer import moe
 from anygemm.experts.workspace import moe_workspace_size
 from anygemm.gemm.functions import linear
@@ -120,6 +121,12 @@ class DecodeLogits:
 
 
 Workload = Linear | BatchedLinear | Experts | PrefillLogits | DecodeLogits | Attention | WindowAttention | Indexer
+
+
+def logits(tokens: int, heads: int, head_size: int, max_queries: int, is_compressed: bool) -> Iterator[Workload]:
+    """An indexer's calls of `deep_gemm`."""
+    yield PrefillLogits(tokens, heads, head_size, is_compressed)
+    yield from (DecodeLogits(tokens, heads, head_size, each) for each in NATIVE_QUERIES if each <= max_queries)
 
 
 def _batched_tokens(batches: int, rows: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
