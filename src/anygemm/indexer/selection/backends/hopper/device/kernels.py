@@ -59,7 +59,7 @@ def hopper_topk(
                     index = gl.minimum(batch + step * 32 * WARPS + thread, count - 1)
                     offsets += (sm90.load_integer(base + smem.HISTOGRAM + 4 * index) if length > k else index,)
                 for step in gl.static_range(_STORES):
-                    index, key = batch + step * 32 * WARPS + thread, offsets[step]
+                    index, key = batch + step * 32 * WARPS + thread, gl.to_tensor(offsets[step])
                     if table is None:
                         key += start * adds_start
                     elif key < length:
