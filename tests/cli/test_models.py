@@ -53,7 +53,11 @@ def test_doctor_gives_each_layers_shape_and_back_end(run, tmp_path):
     [
         (V32, "--target sm90 --target sm80", "no engine starts this model on A100, as their sparse attention needs"),
         (configs.GLM_5, "--target sm86 --target sm89", "no engine starts this model on A10, L40S, as"),
-        (V4_PRO, "--target sm80", "no engine starts this model on A100, as"),
+        (
+            V4_PRO | {"architectures": ["DeepseekV4ForCausalLM"]},
+            "--target sm80",
+            "no engine starts this model on A100, as",
+        ),
         (
             configs.V3,
             "--target sm80 --tp 32 --ep 32",
@@ -73,6 +77,8 @@ def test_doctor_fails_where_no_engine_starts(run, tmp_path, config, options, wor
     ("config", "options"),
     [
         (V32, "--target sm90 --target sm100 --target sm120 --target gfx942"),
+        (V32 | {"architectures": ["DeepseekV32ForCausalLM"]}, "--target sm80"),
+        (configs.GLM_5 | {"architectures": ["GlmMoeDsaForCausalLM"]}, "--target sm86 --target sm89"),
         (configs.V3, "--target sm80 --tp 16"),
         (configs.without(configs.V3, "quantization_config"), "--target sm90 --tp 32"),
     ],

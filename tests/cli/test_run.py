@@ -117,13 +117,15 @@ def test_lists_keep_their_entries_and_a_second_run_changes_nothing(start):
     [
         ({"release": None}, True),
         ({"gpu": None, "ANYGEMM_REPLACE": "1"}, True),
-        ({"gpu": "sm89"}, False),
+        ({"gpu": "sm80"}, True),
+        ({"gpu": "sm89"}, True),
+        ({"gpu": "gfx942"}, False),
         ({"gpu": "sm100", "ANYGEMM_REPLACE": "1"}, False),
         ({"ANYGEMM_REPLACE": "0"}, False),
         ({"ANYGEMM_VLLM_PLUGIN": "0"}, False),
     ],
 )
-def test_the_plug_in_is_for_hopper_with_or_without_nvcc(start, options, is_on):
+def test_the_plug_in_is_for_ampere_to_hopper_with_or_without_nvcc(start, options, is_on):
     variables = start(**options).set
     assert (variables.get("ANYGEMM_VLLM_PLUGIN") == "1") == is_on
     assert variables["PYTHONPATH"] == (OUR_PATH if is_on else str(SHIM_FOLDER))

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import pytest
 
+from anygemm.core.device import TARGETS
 from servers.checkpoints import DEEPSEEK, QWEN, VOCABULARY, Checkpoint
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("servers")]
@@ -33,6 +34,9 @@ UNCOMPILED_GRAPHS = (
 )
 NGRAM = '--speculative-config {"method":"ngram","num_speculative_tokens":3,"prompt_lookup_min":1,"prompt_lookup_max":3}'
 MTP = '--speculative-config {"method":"mtp","num_speculative_tokens":1}'
+FP8_CACHE = "--kv-cache-dtype fp8_ds_mla"
+ALWAYS_SPARSE = '--attention-config {"sparse_mla_force_mqa":true}'  # So that FlashAttention 2 need not be installed.
+AS_SM80 = Path(__file__).parents[1] / "as_sm80"
 VARIABLES = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -45,6 +49,7 @@ ALL_OF_QWEN = "takes 4 of 4 linear layers and 2 of 2 MoE layers."
 ALL_OF_DEEPSEEK = (
     r"takes (\d\d) of \1 linear layers.* (\d) of \2 MoE layers.* (\d) of \3 indexer layers and \3 of \3 att"
 )
+ONLY_ATTENTION = r"takes 0 of \d+ linear layers, 0 of \d MoE layers.* (\d) of \1 indexer layers and \1 of \1 att"
 
 
 class Server(NamedTuple):
@@ -53,14 +58,19 @@ class Server(NamedTuple):
     summary: str  # A pattern in the plug-in's.
     config: dict = QWEN
     is_batch_invariant: bool = False
+    is_sm80: bool = False  # As far as it is told.
 
 
 SERVERS = {
     "default": Server("block", GRAPHS, ALL_OF_QWEN),
     "deepseek": Server("block", GRAPHS, ALL_OF_DEEPSEEK, DEEPSEEK),
     "mtp": Server("block", f"{UNCOMPILED_GRAPHS} {MTP}", ALL_OF_DEEPSEEK, DEEPSEEK),
-    "fp8-cache": Server("block", f"{GRAPHS} --kv-cache-dtype fp8_ds_mla", ALL_OF_DEEPSEEK, DEEPSEEK),
+    "fp8-cache": Server("block", f"{GRAPHS} {FP8_CACHE}", ALL_OF_DEEPSEEK, DEEPSEEK),
     "sparse-invariant": Server("block", EAGER, ALL_OF_DEEPSEEK, DEEPSEEK, True),
+    "sm80": Server("block", f"{GRAPHS} {ALWAYS_SPARSE}", ONLY_ATTENTION, DEEPSEEK, is_sm80=True),
+    "sm80-mtp-fp8": Server(
+        "block", f"{UNCOMPILED_GRAPHS} {MTP} {FP8_CACHE} {ALWAYS_SPARSE}", ONLY_ATTENTION, DEEPSEEK, is_sm80=True
+    ),
     "mxfp4-ngram": Server("mxfp4", f"{EAGER} {NGRAM}", ALL_OF_QWEN),
     "batch-invariant": Server("compressed", f"{EAGER} --attention-backend FLASH_ATTN", ALL_OF_QWEN, QWEN, True),
     "lora": Server(
@@ -83,6 +93,9 @@ def serving(folder, server):
     environment = (
         os.environ | VARIABLES | caches | mode | {"PATH": path, "DG_JIT_NVCC_COMPILER": str(folder / "absent")}
     )
+    if server.is_sm80:
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(AS_SM80), os.environ.get("PYTHONPATH")]))
+        environment["TRITON_CACHE_DIR"] = str(folder / "triton")
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
     try:
@@ -149,6 +162,13 @@ def runs(request, tmp_path_factory):
         yield {name: (folder, pool.submit(exercise, folder, SERVERS[name])) for name, folder in folders.items()}
 
 
+def assert_triton_kernels_fit_ampere(folder):
+    """The engine's own and Inductor's, by the records in Triton's caches."""
+    records = [json.loads(path.with_suffix(".json").read_text()) for path in folder.rglob("*.ttgir")]
+    assert {record["arch"] for record in records} == {"sm80"}
+    assert max(record["shared"] for record in records) <= TARGETS["sm86"].shared_memory
+
+
 @pytest.mark.parametrize("name", SERVERS)
 def test_it_serves(runs, name):
     server, (folder, future) = SERVERS[name], runs[name]
@@ -167,10 +187,14 @@ def test_it_serves(runs, name):
     assert re.search(server.summary, said)
     assert not [line for line in lines if "anygemm could not" in line or "DeepGEMM warmup" in line]
     kinds = {kernel.partition("-")[0] for kernel in run.at_start}
-    assert ("hopper_dense_gemm" in kinds) == (server.form != "tensor"), kinds
-    assert ("hopper_logits" in kinds) == (server.config is DEEPSEEK), kinds
+    if server.is_sm80:
+        assert kinds
+        assert not [kind for kind in kinds if kind.startswith("hopper")]
+        assert_triton_kernels_fit_ampere(folder)
+    else:
+        assert ("hopper_dense_gemm" in kinds) == (server.form != "tensor"), kinds
+        assert ({"hopper_logits", "hopper_attention", "hopper_topk"} <= kinds) == (server.config is DEEPSEEK), kinds
     if server.config is DEEPSEEK:
-        assert {"hopper_attention", "hopper_topk"} <= kinds
         assert run.longest[0] == run.longest[1]
     if server.is_batch_invariant:
         assert run.together[0] == run.alone == run.afterwards

@@ -25,7 +25,7 @@ from anygemm.cli.model import (
     print_heading,
     visible_gpus,
 )
-from anygemm.cli.prediction import under_plug_in
+from anygemm.cli.prediction import takes_attention, under_plug_in
 from anygemm.cli.terminal import say
 from anygemm.core.device import TARGETS
 from anygemm.core.errors import bad_argument
@@ -69,7 +69,7 @@ def _check_model(name: str, tp: int, ep: int, targets: list[str] | None, memory:
     for note in filter(None, [*map(serving.gpu_caveat, gpus), *_split_caveats(model, served)]):
         say(f"\n{note}.", "yellow")
     say("" if gpus else "\nThere is no GPU here. To plan for one, add --target, such as --target sm90.")
-    faults = serving.obstacles(served, gpus)
+    faults = serving.obstacles(served, [gpu for gpu in gpus if not takes_attention(model, gpu)])
     if failed:
         faults.insert(0, f"anygemm cannot run this model's {', '.join(failed)}")
     elif faults:

@@ -84,6 +84,12 @@ def _served_forms(workload: workloads.Workload, model: Model) -> Iterator[worklo
             yield workloads.Linear(tokens, batches * n, k, (BLOCK, BLOCK), model.dtype, has_bias=False)
 
 
+def takes_attention(model: Model, gpu: Device) -> bool:
+    """Whether the plug-in takes each sparse attention layer and each indexer."""
+    sparse_layers = (layer for layer in model.layers if isinstance(layer, (Indexer, SparseAttention)))
+    return all(predict(layer, model, gpu).workload for layer in sparse_layers)
+
+
 def _is_block_fp8(storage: Storage, model: Model) -> bool:
     is_block = storage.scheme == "fp8_block" and storage.block == (BLOCK, BLOCK)
     return is_block and storage.inputs != "float" and model.method in _FP8_METHODS

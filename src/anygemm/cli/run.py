@@ -37,9 +37,8 @@ def run(
     gpus, skipped = _look_at_gpus(), _NVCC_CHECKS[skip_nvcc_check.value] if skip_nvcc_check else None
     replaces = _should_replace(variables, gpus, skipped)
     # With no GPU in sight, a plug-in looks for itself.
-    is_suited = replaces and all(gpu.capability == 90 for gpu in gpus)
-    for switch in dict.fromkeys(plug_in.switch for plug_in in _PLUG_INS):
-        _switch(variables, switch, is_suited)
+    for switch, capabilities in {plug_in.switch: plug_in.capabilities for plug_in in _PLUG_INS}.items():
+        _switch(variables, switch, replaces and all(gpu.capability in capabilities for gpu in gpus))
     plug_ins = [plug_in for plug_in in _PLUG_INS if _is_on(variables, plug_in)]
     for plug_in in plug_ins:
         _check_allow_list(variables, plug_in)

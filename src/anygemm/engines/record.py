@@ -42,6 +42,7 @@ class PlugIn(NamedTuple):
     entry_point: str
     folder: Path  # On the path, it declares that entry point where anygemm is not installed.
     allow_list: str  # The variable that, if set, lists the only entry points that the engine loads.
+    capabilities: tuple[int, ...]  # Those on which it may take a layer.
 
 
 class Environment(NamedTuple):

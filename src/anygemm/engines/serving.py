@@ -32,11 +32,14 @@ def gpu_caveat(gpu: Device) -> str | None:
         refusal += f" ({family}, SM{gpu.arch})" if family else f" (SM{gpu.arch})"
     if gpu.kind == "nvidia" and gpu.capability < 80:
         return f"{refusal}, and anygemm has no kernels for it either"
-    return f"{refusal}; here anygemm's kernels are reached through its native interface and anygemm.nn"
+    caveat = f"{refusal}; here anygemm's kernels are reached through its native interface and anygemm.nn"
+    plug_ins = filter(None, (engine.environment.plug_in for engine in ENGINES))
+    has_plug_in = any(gpu.capability in plug_in.capabilities for plug_in in plug_ins)
+    return caveat + ", and its sparse attention through the plug-in" * has_plug_in
 
 
 def obstacles(model: Model, gpus: Sequence[Device]) -> list[str]:
-    """Why no server starts the model, on one of these GPUs or with its split."""
+    """Why no server starts the model, with its split or on one of these GPUs, where no plug-in takes its attention."""
     found = []
     oldest = min(limits.sparse_attention_from for limits in _LIMITS)
     too_old = ", ".join(gpu.name for gpu in gpus if gpu.kind == "nvidia" and gpu.capability < oldest)

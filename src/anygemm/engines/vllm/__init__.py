@@ -7,6 +7,7 @@ from anygemm.core.integers import align
 from anygemm.engines.nvcc import NvccCheck
 from anygemm.engines.record import BatchInvariance, Engine, Environment, Limits, PlugIn, Switch, WarmUp
 from anygemm.engines.vllm import nvcc
+from anygemm.engines.vllm.deployment import AMPERE_TO_HOPPER
 from anygemm.models.layouts import EXPERT_ALIGNMENT, ExpertRows, Layouts, Logits, worst_case_rows
 
 PLUG_IN = PlugIn(
@@ -14,6 +15,7 @@ PLUG_IN = PlugIn(
     entry_point="anygemm",  # vLLM keeps one plug-in of each name, so two declarations of it attach once.
     folder=Path(__file__).with_name("entry_point"),
     allow_list="VLLM_PLUGINS",
+    capabilities=AMPERE_TO_HOPPER,
 )
 
 

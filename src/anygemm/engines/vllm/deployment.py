@@ -1,11 +1,13 @@
 """The facts that all layers of a model share, and the reasons among them to leave a layer."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 
 from anygemm.core.device import Device
 
+HOPPER, AMPERE_TO_HOPPER = (90,), (80, 86, 89, 90)
 BLOCK = 128
 FINEST_DEPTH = 32  # Tensor cores cannot apply a finer scale block along K.
 ROW_BYTES = 16  # A weight whose rows are not a multiple of this is copied in each call.
@@ -21,9 +23,9 @@ class Deployment(NamedTuple):
     shares_weights: bool = False  # With another process, which may expect them in vLLM's layout.
 
 
-def refusal(deployment: Deployment) -> str | None:
+def refusal(deployment: Deployment, capabilities: Collection[int] = HOPPER) -> str | None:
     reasons = (
-        (deployment.gpu.capability != 90, f"{deployment.gpu.name} is not a Hopper GPU"),
+        (deployment.gpu.capability not in capabilities, f"{deployment.gpu.name} is not a Hopper GPU"),
         (deployment.dtype not in (torch.bfloat16, torch.float16), f"the activations are {deployment.dtype}"),
         (deployment.is_offloaded, "weights are offloaded"),
         (deployment.shares_weights, "weights are shared with another process"),

@@ -5,17 +5,15 @@ from typing import NamedTuple
 import torch
 
 from anygemm.engines.vllm import deployment
-from anygemm.engines.vllm.deployment import Deployment
+from anygemm.engines.vllm.deployment import AMPERE_TO_HOPPER, HOPPER, Deployment
 from anygemm.indexer.selection.problem import MAX_TOP_K
 
 LATENT_SIZE, ROPE_SIZE = 512, 64
 FP8_CACHES = ("fp8", "fp8_ds_mla")  # vLLM reads the first as the second.
 
 # Other models borrow these layers, and read the chosen keys or the caches in ways of their own.
-_ARCHITECTURES = (
-    *("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepSeekMTPModel", "DeepseekV32MTPModel"),
-    *("DeepseekV4ForCausalLM", "DeepSeekV4MTPModel"),
-)
+_V32 = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepSeekMTPModel", "DeepseekV32MTPModel")
+_V4 = ("DeepseekV4ForCausalLM", "DeepSeekV4MTPModel")  # Its prefill needs FlashMLA, and so Hopper.
 
 
 class AttentionFacts(NamedTuple):
@@ -80,8 +78,11 @@ def indexer_refusal(layer: IndexerFacts) -> str | None:
 def _shared_refusal(layer: AttentionFacts | WindowFacts | IndexerFacts) -> str | None:
     weightless = layer.deployment._replace(is_offloaded=False, shares_weights=False)
     reasons = (
-        (weightless.architecture not in _ARCHITECTURES, "the model is not DeepSeek-V3.2, DeepSeek-V4 or GLM-5"),
+        (weightless.architecture not in _V32 + _V4, "the model is not DeepSeek-V3.2, DeepSeek-V4 or GLM-5"),
         (layer.is_context_parallel, "context parallelism is on"),
         (layer.user_choice is not None, f"{layer.user_choice} is set"),
     )
-    return deployment.refusal(weightless) or next((reason for applies, reason in reasons if applies), None)
+    capabilities = AMPERE_TO_HOPPER if weightless.architecture in _V32 else HOPPER
+    return deployment.refusal(weightless, capabilities) or next(
+        (reason for applies, reason in reasons if applies), None
+    )

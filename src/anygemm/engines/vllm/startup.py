@@ -13,7 +13,7 @@ from anygemm.core.device import Device
 from anygemm.core.processes import default_workers
 from anygemm.engines.vllm import PLUG_IN, releases, warmup
 from anygemm.engines.vllm.background import BackgroundCompiler
-from anygemm.engines.vllm.deployment import Deployment
+from anygemm.engines.vllm.deployment import HOPPER, Deployment
 from anygemm.engines.vllm.releases import logger
 from anygemm.engines.vllm.summary import summarise
 from anygemm.engines.vllm.workloads import Workload, logits
@@ -37,8 +37,9 @@ def current_gpu() -> Device:
 def describe_deployment() -> Deployment:
     config = releases.current_config()
     offload, model = config.offload_config, config.model_config
+    gpu, arch = current_gpu(), settings.current().arch
     return Deployment(
-        current_gpu(),
+        gpu._replace(name=f"SM{arch}", arch=arch) if arch and arch < gpu.capability else gpu,
         model.dtype,
         architecture=next(iter(model.architectures), ""),
         is_offloaded=bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
@@ -137,6 +138,10 @@ def _set_up(config: Any) -> None:
         config.compilation_config.cache_dir = str(Path(folder, "anygemm"))  # A folder of the user's has no key.
     for workload in _indexer_workloads(config):
         compile_soon(workload)
+    if describe_deployment().gpu.capability not in HOPPER:
+        from anygemm.primitives import software_casts
+
+        software_casts.install()  # The engine's own kernels quantise the indexer's queries and fill the caches.
 
 
 def _indexer_workloads(config: Any) -> Iterator[Workload]:
