@@ -487,7 +487,7 @@ def test_a_layer_that_is_left_keeps_the_engines_kernel(build, options, linear, e
 def test_the_first_call_loads_what_the_background_left_and_one_line_sums_up(build, plug_in, monkeypatch):
     built, said, loaded = build(), [], {}
     monkeypatch.setattr(plug_in, "logger", SimpleNamespace(info_once=said.append))
-    monkeypatch.setattr(warmup, "load", lambda kernels, _: loaded.update(kernels))
+    monkeypatch.setattr(warmup, "load", loaded.update)
     plug_in.compilers[0].wait = lambda: dict.fromkeys(built.workloads)
     plug_in.finish_loading()
     assert said == ["anygemm takes 6 of 6 linear layers and 1 of 1 MoE layers."]

@@ -97,7 +97,7 @@ def load_kernels() -> None:
         while compilers:
             for workload, counts in compilers.pop().wait().items():
                 kernels |= warmup.kernels_at(workload, counts or warmup.covering_counts(workload, gpu), gpu)
-        warmup.load(kernels, gpu)
+        warmup.load(kernels)
     except Exception:  # noqa: BLE001 - the call that needs such a kernel falls back to another.
         logger.warning("anygemm could not load all its kernels ahead", exc_info=True)
     else:
@@ -123,7 +123,7 @@ def _probe(workload: Workload) -> None:
     kernels = warmup.kernels_at(workload, [workload.max_tokens], gpu)
     largest = max(kernels, key=lambda variant: kernels[variant][0].shared_memory)
     try:
-        warmup.load({largest: kernels[largest]}, gpu)
+        warmup.load({largest: kernels[largest]})
     except Exception as error:  # noqa: BLE001 - it leaves every layer to the engine.
         _probed.append(blame("any layer", error))
     else:

@@ -43,11 +43,12 @@ def slow_path(workload: Workload, gpu: Device) -> str | None:
         return next(iter(explain(functools.partial(workload.run, workload.max_tokens)).warnings), None)
 
 
-def load(kernels: Kernels, gpu: Device) -> None:
+def load(kernels: Kernels) -> None:
     """Onto the current GPU, compiling any that the cache lacks. Raises if one does not compile or load."""
     from anygemm.runtime import compiler  # It imports Triton.
     from anygemm.runtime.driver_launch import DriverLaunch
 
-    compiler.compile_ahead([call for call, _ in kernels.values()], gpu)
+    for target in {planned_for for _, planned_for in kernels.values()}:
+        compiler.compile_ahead([call for call, planned_for in kernels.values() if planned_for == target], target)
     for call, planned_for in kernels.values():
         DriverLaunch(call, planned_for, torch.device("cuda", torch.cuda.current_device()))
