@@ -28,8 +28,9 @@ OFF = "anygemm's plug-in is off, and vllm keeps its layers: "
 
 
 @pytest.fixture
-def register(monkeypatch, tmp_path):
+def register(monkeypatch, tmp_path, caplog):
     """Calls the entry point in a stand-in for an engine, and gives a function that builds a layer there."""
+    caplog.set_level("WARNING", "vllm")  # `bench` quietens it for the rest of the process.
 
     def register(version="0.26.0", switch="1", engine="vllm", method="build", module="layers", handlers=""):
         (tmp_path / engine).mkdir(exist_ok=True)

@@ -21,9 +21,10 @@ CACHE, TABLE, SLOTS = PAGED[1], PAGED[4], empty(33, dtype=torch.int32)
     [
         (anygemm.indexer_logits, prefill_tensors(8, 64), {}, "hopper", "hopper_logits"),
         (anygemm.indexer_topk, (*prefill_tensors(8, 64), 5), {}, "hopper", "hopper_logits"),
-        (anygemm.indexer_topk, (*prefill_tensors(8, 300), 5), {}, "portable", "portable_logits"),
+        (anygemm.indexer_logits, prefill_tensors(8, 300), {}, "portable", "portable_logits"),
+        (anygemm.indexer_topk, (*prefill_tensors(8, 300), 5), {}, "hopper", "portable_logits"),  # For its top-k.
         (anygemm.paged_indexer_topk, (*PAGED, 5), {}, "hopper", "hopper_logits"),
-        (anygemm.select_topk, (empty(8, 100), 5), {}, "portable", "select_in_rows"),
+        (anygemm.select_topk, (empty(8, 100), 5), {}, "hopper", "hopper_topk"),
         (anygemm.store_keys, (empty(33, 128), CACHE, SLOTS), {}, "portable", "store_in_slots"),
         (anygemm.gather_keys, (CACHE, TABLE, SLOTS), {"total": 99}, "portable", "gather_from_pages"),
     ],
