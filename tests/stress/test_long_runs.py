@@ -179,4 +179,4 @@ class TestMemory:
     def test_a_leak_is_noticed(self):
         kept = []
         with pytest.raises(AssertionError):
-            assert_no_growth([lambda: kept.append(object())], 300)
+            assert_no_growth([lambda: kept.append(object())], 100_000)  # What earlier tests free would hide a few.
