@@ -1,6 +1,6 @@
 """The facts that all layers of a model share, and the reasons among them to leave a layer."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
@@ -30,4 +30,9 @@ def refusal(deployment: Deployment, capabilities: Collection[int] = HOPPER) -> s
         (deployment.is_offloaded, "weights are offloaded"),
         (deployment.shares_weights, "weights are shared with another process"),
     )
+    return first_reason(reasons)
+
+
+def first_reason(reasons: Iterable[tuple[object, str]]) -> str | None:
+    """Each is whether it applies, and its words."""
     return next((reason for applies, reason in reasons if applies), None)

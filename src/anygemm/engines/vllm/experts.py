@@ -6,7 +6,7 @@ import torch
 
 from anygemm.core.activations import Activation, SwiGLU
 from anygemm.engines.vllm import deployment
-from anygemm.engines.vllm.deployment import BLOCK, FINEST_DEPTH, ROW_BYTES, Deployment
+from anygemm.engines.vllm.deployment import BLOCK, FINEST_DEPTH, ROW_BYTES, Deployment, first_reason
 from anygemm.experts.routing import MAX_EXPERTS
 from anygemm.formats.sharding import finer_block
 
@@ -70,7 +70,7 @@ def refusal(layer: ExpertsFacts) -> str | None:
         (sizes.intermediate % grain, f"a rank's intermediate size is not a multiple of {grain}"),
         (sizes.experts > MAX_EXPERTS, f"there are more than {MAX_EXPERTS} experts"),
     )
-    return deployment.refusal(layer.deployment) or next((reason for applies, reason in reasons if applies), None)
+    return deployment.refusal(layer.deployment) or first_reason(reasons)
 
 
 def scale_blocks(layer: ExpertsFacts) -> tuple[tuple[int, int], tuple[int, int]]:

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from anygemm.engines.vllm import deployment
-from anygemm.engines.vllm.deployment import BLOCK, FINEST_DEPTH, ROW_BYTES, Deployment
+from anygemm.engines.vllm.deployment import BLOCK, FINEST_DEPTH, ROW_BYTES, Deployment, first_reason
 from anygemm.formats.sharding import finer_block
 
 
@@ -29,7 +29,7 @@ def refusal(layer: LinearFacts) -> str | None:
         (depth < FINEST_DEPTH, f"a rank's share of K is not a multiple of {FINEST_DEPTH}"),
         (layer.is_mamba_input and layer.split and rows < BLOCK, "ranks split a Mamba projection inside a scale block"),
     )
-    return deployment.refusal(layer.deployment) or next((reason for applies, reason in reasons if applies), None)
+    return deployment.refusal(layer.deployment) or first_reason(reasons)
 
 
 def scale_block(layer: LinearFacts) -> tuple[int, int]:

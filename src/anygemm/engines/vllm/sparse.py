@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from anygemm.engines.vllm import deployment
-from anygemm.engines.vllm.deployment import AMPERE_TO_HOPPER, HOPPER, Deployment
+from anygemm.engines.vllm.deployment import AMPERE_TO_HOPPER, HOPPER, Deployment, first_reason
 from anygemm.indexer.selection.problem import MAX_TOP_K
 
 LATENT_SIZE, ROPE_SIZE = 512, 64
@@ -55,7 +55,7 @@ def attention_refusal(layer: AttentionFacts) -> str | None:
         (layer.sizes != (LATENT_SIZE, ROPE_SIZE), f"a cached token is not {LATENT_SIZE} + {ROPE_SIZE} values"),
         (layer.other_option is not None, f"the model sets {layer.other_option}"),
     )
-    return _shared_refusal(layer) or next((reason for applies, reason in reasons if applies), None)
+    return _shared_refusal(layer) or first_reason(reasons)
 
 
 def window_refusal(layer: WindowFacts) -> str | None:
@@ -64,7 +64,7 @@ def window_refusal(layer: WindowFacts) -> str | None:
         # Those lists are sized for the longest context. FlashMLA splits them by their lengths, and we by that size.
         (layer.compression > 4, "FlashMLA balances lists of all compressed keys better"),
     )
-    return _shared_refusal(layer) or next((reason for applies, reason in reasons if applies), None)
+    return _shared_refusal(layer) or first_reason(reasons)
 
 
 def indexer_refusal(layer: IndexerFacts) -> str | None:
@@ -72,7 +72,7 @@ def indexer_refusal(layer: IndexerFacts) -> str | None:
         (layer.has_fp4_cache, "the indexer's cache is FP4"),
         (layer.top_k > MAX_TOP_K, f"it selects more than {MAX_TOP_K} keys"),
     )
-    return _shared_refusal(layer) or next((reason for applies, reason in reasons if applies), None)
+    return _shared_refusal(layer) or first_reason(reasons)
 
 
 def _shared_refusal(layer: AttentionFacts | WindowFacts | IndexerFacts) -> str | None:
@@ -83,6 +83,4 @@ def _shared_refusal(layer: AttentionFacts | WindowFacts | IndexerFacts) -> str |
         (layer.user_choice is not None, f"{layer.user_choice} is set"),
     )
     capabilities = AMPERE_TO_HOPPER if weightless.architecture in _V32 else HOPPER
-    return deployment.refusal(weightless, capabilities) or next(
-        (reason for applies, reason in reasons if applies), None
-    )
+    return deployment.refusal(weightless, capabilities) or first_reason(reasons)

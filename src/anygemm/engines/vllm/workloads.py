@@ -17,6 +17,7 @@ from anygemm.experts.layer import moe
 from anygemm.experts.workspace import moe_workspace_size
 from anygemm.gemm.functions import linear
 from anygemm.gemm.preparation import prepare
+from anygemm.indexer.keys import SCALE_BYTES
 from anygemm.models.sample_calls import empty, integers, mxfp4, pair
 
 _PAGE_SIZE, _PAGES, _KEYS = 64, 64, 4096  # No kernel depends on the last two.
@@ -114,7 +115,7 @@ class DecodeLogits:
     def run(self, tokens: int) -> None:
         requests = ceil_div(tokens, self.queries)
         q = empty(requests, self.queries, self.heads, self.head_size, dtype=FP8)
-        cache = empty(_PAGES, _PAGE_SIZE, 1, self.head_size + 4, dtype=torch.uint8)
+        cache = empty(_PAGES, _PAGE_SIZE, 1, self.head_size + SCALE_BYTES, dtype=torch.uint8)
         weights, lengths = empty(requests * self.queries, self.heads), integers(requests, self.queries)
         rest = integers(requests, _PAGES), compat.get_paged_mqa_logits_metadata(lengths, _PAGE_SIZE, 1), _KEYS
         compat.fp8_fp4_paged_mqa_logits((q, None), cache, weights, lengths, *rest, clean_logits=False)
