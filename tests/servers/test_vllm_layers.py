@@ -3,8 +3,6 @@
 With no GPU, they run on our reference back end, and their calls are planned for an H100.
 """
 
-import contextlib
-import faulthandler
 import functools
 import inspect
 from types import SimpleNamespace
@@ -16,115 +14,19 @@ import anygemm
 from anygemm import SiTU, SwiGLU
 from anygemm.cli import prediction
 from anygemm.core import settings
-from anygemm.engines.ownership import SHIM_FOLDER
 from anygemm.engines.vllm import PLUG_IN, warmup
 from anygemm.models.planning import kernels_of
 from anygemm.models.rank import describe_model
 from anygemm.models.sample_calls import paged_tensors, prefill_tensors
 from layers import Layer, assert_layer
 from oracle import FP8, assert_plain_product, random_values, same_bits
-from servers import no_gpu, ranks
-from servers.checkpoints import DEEPSEEK, QWEN, Checkpoint
+from servers.building import HIDDEN, PREFIX
 from servers.ranks import DEVICE, HAS_GPU, MAX_TOKENS, PACKAGE, engine
 
+pytestmark = pytest.mark.usefixtures("deadline")
 # Each group is one process, as importing an engine is slow.
 LINEAR, EXPERTS, FORMATS, PARALLEL, SERVING, MLA = map(pytest.mark.xdist_group, "123456")
-TEST_SECONDS = 240 if HAS_GPU else 900
-HIDDEN, TOP_K = 512, 4
-# At 8 ranks, each has 64 keys, 576 of the dense layer's columns and 96 of an expert's.
-MODELS = {
-    "qwen": QWEN | {"hidden_size": HIDDEN, "num_attention_heads": 16, "head_dim": 64, "attention_bias": True}
-    | {"mlp_only_layers": [0], "intermediate_size": 4608, "num_experts": 8},
-    "deepseek": DEEPSEEK | {"hidden_size": HIDDEN},
-}  # fmt: skip
-TOKENS = (1, 70)
-PREFIX = PACKAGE.upper()
-
-
-@pytest.fixture(autouse=True)
-def _deadline():
-    faulthandler.dump_traceback_later(TEST_SECONDS, exit=True)
-    yield
-    faulthandler.cancel_dump_traceback_later()
-
-
-@pytest.fixture(scope="module")
-def plug_in(tmp_path_factory):
-    """Attach it by its entry point, in a process that is a world of one rank."""
-    scratch = tmp_path_factory.mktemp("engine")
-    variables = {PLUG_IN.switch.name: "1", "ANYGEMM_REPLACE": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in (variables | {f"{PREFIX}_HOST_IP": "127.0.0.1", f"{PREFIX}_CACHE_ROOT": scratch}).items():
-            patch.setenv(name, str(value))
-        for folder in (SHIM_FOLDER, PLUG_IN.folder):
-            patch.syspath_prepend(folder)
-        if not HAS_GPU:
-            no_gpu.pretend(patch)
-        engine("plugins").load_general_plugins()
-        engine("utils.torch_utils").current_stream()  # Its first call moves to a new stream, so not inside a test.
-        engine("v1.worker.workspace").init_workspace_manager(DEVICE)
-        engine("distributed").init_distributed_environment(1, 0, (scratch / "store").as_uri(), 0, backend="gloo")
-        from anygemm.engines.vllm import handlers
-
-        if not HAS_GPU:
-            no_gpu.replace_kernels(patch)
-        yield handlers.startup
-        engine("distributed").destroy_model_parallel()
-        engine("distributed").destroy_distributed_environment()
-        settings.assign(pdl=False)
-
-
-@pytest.fixture(scope="module")
-def checkpoints(tmp_path_factory):
-    @functools.cache
-    def write(model="qwen", form="block", seed=0):
-        return Checkpoint(tmp_path_factory.mktemp(model), MODELS[model], form, seed)
-
-    return write
-
-
-@pytest.fixture
-def build(plug_in, checkpoints, monkeypatch):
-    """Gives a rank, which lasts until the next one is built. Its workloads are noted, and not compiled ahead."""
-    workloads = []
-    noting = SimpleNamespace(is_open=True, add=lambda each, _: workloads.append(each), close=tuple, wait=dict)
-    monkeypatch.setattr(plug_in, "BackgroundCompiler", lambda _: noting)
-    monkeypatch.setattr(plug_in, "_failures", set())
-
-    def build(model="qwen", form="block", rank=0, tp=1, dp=1, ep=False, experts=None, **arguments):
-        contexts.close()
-        plug_in._obstacle.cache_clear()
-        for each in (workloads, plug_in._requested, plug_in.compilers):
-            each.clear()
-        monkeypatch.setattr(plug_in, "decisions", {"linear": [], "MoE": []})
-        checkpoint = checkpoints(model, form)
-        config = ranks.configure(
-            checkpoint, **arguments | ({"quantization": "deepseek_v4_fp8"} if form == "v4" else {})
-        )
-        contexts.enter_context(ranks.as_rank(config, rank, tp, dp, ep))
-        if experts:  # Options that this model does not pass to its MoE layers.
-            module = engine("model_executor.models.qwen3_moe")
-            name = "FusedMoEFactory" if hasattr(module, "FusedMoEFactory") else "FusedMoE"
-            factory = getattr(module, name)
-            monkeypatch.setattr(module, name, lambda **given: factory(**given | experts))
-        whole = ranks.load(config)
-        return SimpleNamespace(
-            whole=whole,
-            layers=whole.model.layers,
-            checkpoint=checkpoint,
-            config=config,
-            dtype=config.model_config.dtype,
-            workloads=workloads,
-            gpu=plug_in.current_gpu(),
-            left={kind: {why for _, why in layers if why} for kind, layers in plug_in.decisions.items()},
-            rank=rank,
-            tp=tp,
-            size=tp * dp,
-            ep=ep,
-        )
-
-    with contextlib.ExitStack() as contexts, torch.no_grad():
-        yield build
+TOP_K, TOKENS = 4, (1, 70)
 
 
 def tokens(count, width, dtype=torch.bfloat16, seed=0):

@@ -12,12 +12,12 @@ from anygemm.models.planning import kernels_of
 from latents import assert_attention, decode_records
 from oracle import FP8, same_bits
 from servers import steps
+from servers.building import PREFIX
 from servers.checkpoints import DEEPSEEK, Checkpoint
 from servers.ranks import DEVICE, HAS_GPU, engine
 from servers.steps import PADDING, Runner, Span
-from servers.test_vllm_layers import PREFIX, _deadline, build, plug_in  # noqa: F401 - fixtures.
 
-pytestmark = pytest.mark.xdist_group("sparse")
+pytestmark = [pytest.mark.xdist_group("sparse"), pytest.mark.usefixtures("deadline")]
 TOP_K, HIDDEN, INDEX_HEADS, LENGTH = 128, 512, 64, steps.PAGE_SIZE * steps.REQUEST_PAGES
 MODEL = DEEPSEEK | {"hidden_size": HIDDEN, "index_topk": TOP_K, "first_k_dense_replace": 2, "n_routed_experts": 4}
 MODELS = {"deepseek": MODEL, "shared": MODEL | {"index_topk_pattern": "FS"}}
@@ -44,7 +44,7 @@ def checkpoints(tmp_path_factory):
 
 
 @pytest.fixture
-def serve(build, monkeypatch):  # noqa: F811
+def serve(build, monkeypatch):
     def serve(model="deepseek", **options):
         built = build(model, max_model_len=LENGTH, max_num_batched_tokens=1024, **options)
         layers = [each for each in built.whole.modules() if hasattr(each, "prefill_backend")]
@@ -237,7 +237,7 @@ def test_a_rank_attends_with_all_heads_for_its_share_of_the_tokens(serve):
     assert_output(layer, out, q, exact_choice(built, spans, True)[tokens])
 
 
-def test_a_back_end_that_the_user_chose_is_kept(build):  # noqa: F811
+def test_a_back_end_that_the_user_chose_is_kept(build):
     built = build("deepseek", attention_backend="FLASH_ATTN_MLA_SPARSE")
     assert (built.left["attention"], built.left["indexer"]) == ({"--attention-backend is set"}, set())
     layer = built.config.compilation_config.static_forward_context["model.layers.0.self_attn.attn"]

@@ -10,12 +10,12 @@ import latents
 from configs import V4_FLASH
 from oracle import FP8
 from servers import ranks, steps
+from servers.building import PREFIX
 from servers.ranks import DEVICE, HAS_GPU, engine
 from servers.steps import Runner, Span
-from servers.test_vllm_layers import PREFIX, _deadline, plug_in  # noqa: F401 - fixtures.
 from servers.test_vllm_sparse import whole_numbers
 
-pytestmark = pytest.mark.xdist_group("sparse")
+pytestmark = [pytest.mark.xdist_group("sparse"), pytest.mark.usefixtures("deadline")]
 TOP_K, HEADS, WINDOW, COMPRESSIONS = 32, 16, 128, (1, 4, 128)
 MODEL = V4_FLASH | {
     "architectures": ["DeepseekV4ForCausalLM"], "torch_dtype": "bfloat16", "vocab_size": 1024, "hidden_size": 512,
@@ -27,7 +27,7 @@ MODEL = V4_FLASH | {
 
 
 @pytest.fixture
-def built(plug_in, tmp_path, monkeypatch):  # noqa: F811
+def built(plug_in, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(MODEL))
     monkeypatch.setenv(f"{PREFIX}_USE_BREAKABLE_CUDAGRAPH", "1")  # The engine would set it for good.
     monkeypatch.setattr(plug_in, "compile_soon", lambda _: None)
