@@ -40,10 +40,10 @@ def test_doctor_gives_each_layers_shape_and_back_end(run, tmp_path):
     result = run("doctor --model . --tp 8 --ep 8 --target sm90 --target SM_80")
     assert re.findall(r"refuse DeepGEMM's GEMMs on (\w+)", result.output) == ["A100"]
     plug_in = "anygemm's plug-in"
-    for backend, gemms, logits in (("hopper", plug_in, "anygemm as DeepGEMM"), ("portable", "Marlin", "nothing")):
-        assert f"q_b | (3072, 1536) | FP8 128x128 | {backend} | {gemms}" in lines(result)
-        assert f"indexer | 64 heads of 128, top 2048 | {backend} | {logits}" in lines(result)
-        assert f"experts | 32 x (4096, 7168) (7168, 2048), top 8 of 256 | FP8 128x128 | {backend} | {gemms}" in lines(
+    for gemms, indexer in (("hopper", "hopper | anygemm as DeepGEMM"), ("portable", "portable | nothing")):
+        assert f"q_b | (3072, 1536) | FP8 128x128 | {gemms} | {plug_in}" in lines(result)
+        assert f"indexer | 64 heads of 128, top 2048 | {indexer}" in lines(result)
+        assert f"experts | 32 x (4096, 7168) (7168, 2048), top 8 of 256 | FP8 128x128 | {gemms} | {plug_in}" in lines(
             result
         )
 
@@ -60,7 +60,7 @@ def test_doctor_gives_each_layers_shape_and_back_end(run, tmp_path):
         ),
         (
             configs.V3,
-            "--target sm80 --tp 32 --ep 32",
+            "--target sm100 --tp 32 --ep 32",
             "ends inside the scale blocks of MLP down: lower --tp",
         ),
     ],
@@ -96,18 +96,19 @@ def test_doctor_passes_a_shared_expert_that_an_engine_pads(run, tmp_path):
     assert (result.exit_code, "scale blocks of shared expert down." in result.output) == (0, True), result.output
 
 
-def test_doctor_passes_a_split_that_only_the_plug_in_loads(run, tmp_path):
+@pytest.mark.parametrize("target", ["sm80", "sm90"])
+def test_doctor_passes_a_split_that_only_the_plug_in_loads(run, tmp_path, target):
     save(tmp_path, configs.V3)
-    result = run("doctor --model . --target sm90 --tp 32 --ep 32")
-    assert (result.exit_code, "MLP down, shared expert down. On Hopper, vLLM loads" in result.output) == (0, True)
+    result = run(f"doctor --model . --target {target} --tp 32 --ep 32")
+    assert (result.exit_code, "MLP down, shared expert down. vLLM loads" in result.output) == (0, True)
     assert "The plug-in takes 30 linear and 2 MoE layers." in lines(result)
 
 
 def test_doctor_says_why_the_plug_in_leaves_a_layer(run, tmp_path):
     save(tmp_path, QWEN3_30B | {"hidden_act": "gelu"})
-    result = run("doctor --model . --target sm90 --target sm89 --tp 4 --ep 2")
+    result = run("doctor --model . --target sm90 --target sm100 --tp 4 --ep 2")
     assert "vLLM keeps experts: the activation is gelu." in lines(result)
-    assert "vLLM keeps qkv, attention output, experts: L40S is not a Hopper GPU." in lines(result)
+    assert "vLLM keeps qkv, attention output, experts: the plug-in does not take them on B200." in lines(result)
     assert "vLLM does not have this split" in result.output
 
 
@@ -129,7 +130,7 @@ def test_doctor_plans_for_the_cpu_where_there_is_no_gpu(run, tmp_path):
     assert result.exit_code == 0
     assert "experts | 128 x (192, 2048) (2048, 96), top 8 of 128 | FP8 32x128, FP8 128x32 | reference" in lines(result)
     assert "add --target" in result.output
-    assert "This split ends inside the scale blocks of experts. On Hopper" in result.output
+    assert "This split ends inside the scale blocks of experts. vLLM loads" in result.output
 
 
 @pytest.mark.parametrize(("strict", "verdict"), [(False, "portable, on a slow path"), (True, "none: strict mode")])

@@ -11,6 +11,8 @@ from anygemm.models.layers import Experts
 from configs import FP8, GLM_5, KIMI_K3, QWEN3_30B, V4_PRO, V32, describe, scheme
 
 PLUG_IN, HUMMING = "anygemm's plug-in", "Humming (Marlin in 0.26)"
+ON_ADA = f"{PLUG_IN} (Triton in 0.26)"
+BLOCKS = scheme(num_bits=8, type="float", block_structure=[128, 128])
 ROWS = scheme(num_bits=8, type="float", strategy="channel")
 
 
@@ -18,11 +20,16 @@ ROWS = scheme(num_bits=8, type="float", strategy="channel")
     ("quantization", "target", "linear", "experts"),
     [
         (FP8, "sm90", PLUG_IN, PLUG_IN),
-        (scheme(num_bits=8, type="float", block_structure=[128, 128]), "sm90", PLUG_IN, PLUG_IN),
+        (BLOCKS, "sm90", PLUG_IN, PLUG_IN),
         (FP8 | {"store_dtype": "mxfp4"}, "sm90", PLUG_IN, PLUG_IN),
         ({"quant_algo": "FP8_PB_WO"}, "sm90", "anygemm as DeepGEMM", "Triton"),
-        (FP8, "sm80", "Marlin", "Marlin"),
-        (FP8, "sm89", "Marlin", "Triton"),
+        (FP8, "sm80", PLUG_IN, PLUG_IN),
+        (FP8 | {"store_dtype": "mxfp4"}, "sm86", PLUG_IN, PLUG_IN),
+        (BLOCKS, "sm80", "Humming", PLUG_IN),
+        (ROWS, "sm86", "Humming", "Marlin"),
+        (FP8, "sm89", ON_ADA, "Triton"),
+        (BLOCKS, "sm89", ON_ADA, "Triton"),
+        (FP8 | {"store_dtype": "mxfp4"}, "sm89", ON_ADA, PLUG_IN),
         (FP8, "sm100", "DeepGEMM", "FlashInfer"),
         (FP8, "gfx942", "not known", "not known"),
         (ROWS, "sm90", "CUTLASS", "CUTLASS"),
@@ -40,7 +47,7 @@ def test_each_format_has_its_kernel(tmp_path, quantization, target, linear, expe
     model = describe(tmp_path, QWEN3_30B | {"quantization_config": quantization})
     found = [predict(layer, model, TARGETS[target]) for layer in model.layers]
     assert [each.kernel for each in found] == [linear, linear, experts]
-    assert [each.kernel == PLUG_IN for each in found] == [each.workload is not None for each in found]
+    assert [each.kernel.startswith(PLUG_IN) for each in found] == [each.workload is not None for each in found]
 
 
 @pytest.mark.parametrize(

@@ -14,14 +14,14 @@ from anygemm.core.device import TARGETS
 from anygemm.engines.ownership import SHIM_FOLDER
 from anygemm.engines.vllm import PLUG_IN, background, experts, linear, plugin, warmup, workloads
 from anygemm.engines.vllm.background import BackgroundCompiler
-from anygemm.engines.vllm.deployment import Deployment
+from anygemm.engines.vllm.deployment import TAKEN_FROM_MARLIN, Deployment
 from anygemm.engines.vllm.experts import ExpertsFacts, Sizes
 from anygemm.engines.vllm.linear import LinearFacts
 from anygemm.engines.vllm.summary import summarise
 from anygemm.runtime.compiler import is_cached
 
 GPU = TARGETS["sm90"]
-HOPPER = Deployment(GPU)
+HOPPER, AMPERE = Deployment(GPU), Deployment(TARGETS["sm80"])
 SIZES = Sizes(max_tokens=8192, top_k=8, experts=128, hidden=2048, intermediate=768)
 EXPERTS, LINEAR = ExpertsFacts(SIZES, HOPPER), LinearFacts((4096, 512, 512), 2048, HOPPER)
 OFF = "anygemm's plug-in is off, and vllm keeps its layers: "
@@ -123,6 +123,7 @@ def test_a_deployment_can_leave_both_kinds(changes, words):
         ({"format": None}, "128x128"),
         ({"activation": "gelu"}, "gelu"),
         ({"all_to_all": "moonep"}, "moonep"),
+        ({"all_to_all": "deepep_low_latency", "deployment": AMPERE}, "deepep_low_latency"),
         ({"is_elastic": True}, "elastic"),
         ({"has_lora": True}, "LoRA"),
         ({"has_bias": True}, "biases"),
@@ -158,12 +159,21 @@ def test_a_linear_layer_is_left_with_its_reason(changes, words):
         {"all_to_all": "deepep_high_throughput", "deployment": HOPPER._replace(dtype=torch.float16)},
         {"all_to_all": "deepep_low_latency"},
         {"all_to_all": "deepep_low_latency", "format": "mxfp4"},
+        {"deployment": AMPERE},
+        {"deployment": AMPERE, "sizes": SIZES._replace(intermediate=96), "tensor_ranks": 8},
+        {
+            "deployment": AMPERE._replace(dtype=torch.float16),
+            "all_to_all": "allgather_reducescatter",
+            "format": "mxfp4",
+        },
     ],
 )
 def test_experts_that_are_taken_are_on_no_slow_path(changes):
     facts = EXPERTS._replace(**changes)
     assert experts.refusal(facts) is None
-    assert warmup.slow_path(workloads.Experts(facts, 2 * facts.sizes.experts, has_map=True), GPU) is None
+    assert (
+        warmup.slow_path(workloads.Experts(facts, 2 * facts.sizes.experts, has_map=True), facts.deployment.gpu) is None
+    )
 
 
 @pytest.mark.parametrize(
@@ -181,6 +191,29 @@ def test_a_linear_layers_block_is_finer_only_where_a_part_starts_inside_one(chan
     facts = LINEAR._replace(**changes)
     assert (linear.refusal(facts), linear.scale_block(facts)) == (None, block)
     assert warmup.slow_path(workloads.Linear(8192, sum(facts.parts), facts.k, block, torch.bfloat16, True), GPU) is None
+
+
+def refusals_by_kind(deployment, stock_kernel="Marlin"):
+    changes = {"deployment": deployment, "stock_kernel": stock_kernel}
+    return {
+        "FP8 linear layers": linear.refusal(LINEAR._replace(**changes)),
+        "FP8 experts": experts.refusal(EXPERTS._replace(**changes)),
+        "MXFP4 experts": experts.refusal(EXPERTS._replace(format="mxfp4", **changes)),
+    }
+
+
+@pytest.mark.parametrize("card", ["sm80", "sm86", "sm89"])
+def test_before_hopper_only_marlin_is_replaced(card):
+    deployment = Deployment(TARGETS[card])
+    assert set(refusals_by_kind(deployment).values()) == set(refusals_by_kind(HOPPER, "Triton").values()) == {None}
+    assert all("only Marlin, and not Triton" in each for each in refusals_by_kind(deployment, "Triton").values())
+
+
+@pytest.mark.parametrize("kind", TAKEN_FROM_MARLIN)
+def test_a_kind_that_is_not_in_the_table_stays_with_marlin(monkeypatch, kind):
+    monkeypatch.setitem(TAKEN_FROM_MARLIN, kind, (86,))
+    left = {name: reason for name, reason in refusals_by_kind(AMPERE).items() if reason}
+    assert left == {kind: f"on A100 the plug-in leaves {kind} to Marlin"}
 
 
 def test_the_summary_names_the_exceptions_and_counts_the_rest():
@@ -226,7 +259,6 @@ def test_nothing_is_compiled_for_a_cache_that_cannot_be_written(monkeypatch, tmp
     monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path / "file"))
     request = workloads.DecodeLogits(1, 8, 128, queries=1), GPU, settings.current()
     monkeypatch.setattr(background, "_requests", lambda: [request])
-    monkeypatch.setattr(background.os, "nice", lambda _: None)
     monkeypatch.setattr(background.ProcessPoolExecutor, "submit", lambda *_: pytest.fail("it would be lost"))
     background._serve(1)
     assert capfd.readouterr().out == "\n[[1]]"

@@ -37,8 +37,8 @@ def test_older_gpus_serve_v32_but_not_v4(card):
     v32 = V32._replace(gpu=TARGETS[card])
     v4 = v32._replace(architecture="DeepseekV4ForCausalLM")
     assert sparse.attention_refusal(AttentionFacts(v32, "fp8")) is sparse.indexer_refusal(IndexerFacts(v32)) is None
-    assert "not a Hopper GPU" in sparse.window_refusal(WindowFacts(v4))
-    assert "not a Hopper GPU" in sparse.indexer_refusal(IndexerFacts(v4))
+    assert "does not take them on" in sparse.window_refusal(WindowFacts(v4))
+    assert "does not take them on" in sparse.indexer_refusal(IndexerFacts(v4))
 
 
 @pytest.mark.parametrize(

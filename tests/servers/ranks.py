@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 from types import SimpleNamespace
 
 import torch
@@ -10,6 +11,8 @@ PACKAGE = "vllm" if importlib.util.find_spec("vllm") else "aphrodite"
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 MAX_TOKENS = 256
+ARCH = int(os.environ.get("ANYGEMM_ARCH", "90"))  # With no GPU, that of the card that is pretended.
+IS_HOPPER = ARCH == 90
 
 
 def engine(module):

@@ -49,7 +49,6 @@ ALL_OF_QWEN = "takes 4 of 4 linear layers and 2 of 2 MoE layers."
 ALL_OF_DEEPSEEK = (
     r"takes (\d\d) of \1 linear layers.* (\d) of \2 MoE layers.* (\d) of \3 indexer layers and \3 of \3 att"
 )
-ONLY_ATTENTION = r"takes 0 of \d+ linear layers, 0 of \d MoE layers.* (\d) of \1 indexer layers and \1 of \1 att"
 
 
 class Server(NamedTuple):
@@ -67,9 +66,9 @@ SERVERS = {
     "mtp": Server("block", f"{UNCOMPILED_GRAPHS} {MTP}", ALL_OF_DEEPSEEK, DEEPSEEK),
     "fp8-cache": Server("block", f"{GRAPHS} {FP8_CACHE}", ALL_OF_DEEPSEEK, DEEPSEEK),
     "sparse-invariant": Server("block", EAGER, ALL_OF_DEEPSEEK, DEEPSEEK, True),
-    "sm80": Server("block", f"{GRAPHS} {ALWAYS_SPARSE}", ONLY_ATTENTION, DEEPSEEK, is_sm80=True),
+    "sm80": Server("block", f"{GRAPHS} {ALWAYS_SPARSE}", ALL_OF_DEEPSEEK, DEEPSEEK, is_sm80=True),
     "sm80-mtp-fp8": Server(
-        "block", f"{UNCOMPILED_GRAPHS} {MTP} {FP8_CACHE} {ALWAYS_SPARSE}", ONLY_ATTENTION, DEEPSEEK, is_sm80=True
+        "block", f"{UNCOMPILED_GRAPHS} {MTP} {FP8_CACHE} {ALWAYS_SPARSE}", ALL_OF_DEEPSEEK, DEEPSEEK, is_sm80=True
     ),
     "mxfp4-ngram": Server("mxfp4", f"{EAGER} {NGRAM}", ALL_OF_QWEN),
     "batch-invariant": Server("compressed", f"{EAGER} --attention-backend FLASH_ATTN", ALL_OF_QWEN, QWEN, True),

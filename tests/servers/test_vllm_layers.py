@@ -1,6 +1,7 @@
 """The engine's own models under the plug-in, loaded by its loader. Each rank's layers are compared with float64.
 
-With no GPU, they run on our reference back end, and their calls are planned for an H100.
+With no GPU, they run on our reference back end, and their calls are planned for an H100. With ANYGEMM_ARCH=80
+that is an A100, and on a GPU tests/as_sm80 sets it.
 """
 
 import functools
@@ -14,19 +15,20 @@ import anygemm
 from anygemm import SiTU, SwiGLU
 from anygemm.cli import prediction
 from anygemm.core import settings
-from anygemm.engines.vllm import PLUG_IN, warmup
+from anygemm.engines.vllm import PLUG_IN, sparse, warmup, workloads
 from anygemm.models.planning import kernels_of
 from anygemm.models.rank import describe_model
 from anygemm.models.sample_calls import paged_tensors, prefill_tensors
 from layers import Layer, assert_layer
 from oracle import FP8, assert_plain_product, random_values, same_bits
 from servers.building import HIDDEN, PREFIX
-from servers.ranks import DEVICE, HAS_GPU, MAX_TOKENS, PACKAGE, engine
+from servers.ranks import DEVICE, HAS_GPU, IS_HOPPER, MAX_TOKENS, PACKAGE, engine
 
 pytestmark = pytest.mark.usefixtures("deadline")
 # Each group is one process, as importing an engine is slow.
 LINEAR, EXPERTS, FORMATS, PARALLEL, SERVING, MLA = map(pytest.mark.xdist_group, "123456")
 TOP_K, TOKENS = 4, (1, 70)
+ON_HOPPER = pytest.mark.skipif(not IS_HOPPER, reason="the engine gives it to other kernels before Hopper")
 
 
 def tokens(count, width, dtype=torch.bfloat16, seed=0):
@@ -129,15 +131,16 @@ def test_experts(build, tp, rank):
 
 
 @LINEAR
+@ON_HOPPER
 @pytest.mark.parametrize(("tp", "rank"), [(1, 0), (8, 5)])
 def test_compressed_tensors_linear_layers(build, tp, rank):
     assert_qwen_linears(build(form="compressed", tp=tp, rank=rank))
 
 
 @EXPERTS
-@pytest.mark.parametrize(("tp", "rank"), [(1, 0), (8, 5)])
+@pytest.mark.parametrize(("tp", "rank"), [(1, 0), pytest.param(8, 5, marks=ON_HOPPER)])
 def test_compressed_tensors_experts(build, tp, rank):
-    assert_experts(build(form="compressed", tp=tp, rank=rank))
+    assert_experts(build(form="compressed", tp=tp, rank=rank, linear_backend="auto" if IS_HOPPER else "marlin"))
 
 
 @FORMATS
@@ -195,6 +198,7 @@ def test_expert_and_data_parallelism(build, tp, dp, rank, ep):
 
 
 @PARALLEL
+@ON_HOPPER
 @pytest.mark.parametrize("form", ["block", "mxfp4"])
 def test_tokens_that_are_batched_by_expert(build, monkeypatch, form):
     """vLLM's plain all-to-all for that layout stands in for DeepEP's."""
@@ -286,6 +290,15 @@ def test_deepseek(build, tp, rank):
     (absorbed,) = (module.W_UK_T for module in attention.modules() if hasattr(module, "W_UK_T"))
     keys = share(built, exact(f"{name}.kv_b_proj")).view(-1, 256, 512)[:, :128]
     assert same_bits(absorbed.cpu(), keys.float().bfloat16())
+    assert not [each for each in built.workloads if isinstance(each, (workloads.PrefillLogits, workloads.DecodeLogits))]
+
+
+@MLA
+@pytest.mark.parametrize("setting", [("MAX_TOP_K", 0), pytest.param(("ARCHITECTURES", ()), marks=ON_HOPPER)], ids=str)
+def test_an_indexer_that_is_left_has_its_logits_compiled_ahead(build, monkeypatch, setting):
+    monkeypatch.setattr(sparse, *setting)
+    built = build("deepseek")
+    assert built.left["indexer"]
     for call in indexer_calls():
         assert_compiled_ahead(built, call, 70)
 
@@ -370,10 +383,10 @@ def test_no_layer_is_swept_by_deep_gemms_warm_up(build):
     ("options", "linear", "experts"),
     [
         ({"enable_lora": True}, None, "LoRA"),
-        ({"moe_backend": "triton"}, None, "--moe-backend"),
-        ({"linear_backend": "triton"}, "--linear-backend", None),
+        ({"moe_backend": "triton" if IS_HOPPER else "marlin"}, None, "--moe-backend"),
+        ({"linear_backend": "triton" if IS_HOPPER else "marlin"}, "--linear-backend", None),
         ({"experts": {"activation": "gelu"}}, None, "gelu"),
-        ({"form": "channel"}, "format", "format"),
+        pytest.param({"form": "channel"}, "format", "format", marks=ON_HOPPER),
     ],
     ids=str,
 )
@@ -441,7 +454,13 @@ def test_a_graph_replays_on_new_tokens_beside_padding_of_nan(build, count):
 
 @FORMATS
 @pytest.mark.parametrize(
-    ("form", "tp", "ep"), [("block", 8, False), ("compressed", 2, True), ("mxfp4", 1, False), ("channel", 1, False)]
+    ("form", "tp", "ep"),
+    [
+        ("block", 8, False),
+        ("mxfp4", 1, False),
+        pytest.param("compressed", 2, True, marks=ON_HOPPER),
+        pytest.param("channel", 1, False, marks=ON_HOPPER),
+    ],
 )
 def test_doctor_predicts_what_is_taken(build, monkeypatch, form, tp, ep):
     built = build(form=form, tp=tp, ep=ep)

@@ -85,7 +85,7 @@ def _split_caveats(model: Model, served: Model) -> Iterator[str | None]:
     if restated := [layer.name for layer in model.layers if layer not in served.layers]:
         yield (
             f"This split ends inside the scale blocks of {', '.join(restated)}. "
-            "On Hopper, vLLM loads them through anygemm's plug-in; without it, an engine may not start"
+            "vLLM loads them through anygemm's plug-in; without it, an engine may not start"
         )
     yield serving.split_caveat(served)
     if 1 < model.ep < model.tp:

@@ -15,7 +15,7 @@ from anygemm.runtime.backends import describe_device
 
 _GIB = 1 << 30
 # What the driver reports for the card of each target, rounded down.
-_TARGET_GIB = {"sm80": 80, "sm86": 22, "sm89": 44, "sm90": 79, "sm100": 179, "sm120": 31, "gfx942": 191}
+_TARGET_GIB = {"sm80": 79, "sm86": 22, "sm89": 44, "sm90": 79, "sm100": 179, "sm120": 31, "gfx942": 191}
 _USABLE = 0.9  # Servers keep about a tenth free.
 _RANKS = (2, 4, 8, 16, 32, 64)
 

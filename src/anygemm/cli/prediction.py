@@ -8,7 +8,7 @@ from anygemm.core import settings
 from anygemm.core.device import Device
 from anygemm.engines.serving import is_blackwell
 from anygemm.engines.vllm import experts, linear, sparse, sparse_workloads, warmup, workloads
-from anygemm.engines.vllm.deployment import BLOCK, Deployment
+from anygemm.engines.vllm.deployment import BLOCK, MARLIN, Deployment
 from anygemm.engines.vllm.stock_kernels import DEEP_GEMM, runs_in_float, stock_kernel
 from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Model, SparseAttention
 from anygemm.models.planning import Kernels
@@ -33,16 +33,18 @@ class Prediction(NamedTuple):
 def predict(layer: Layer, model: Model, gpu: Device) -> Prediction:
     deployment = Deployment(gpu, model.dtype, model.architecture)
     refusal, workload = None, None
+    kernel = stock_kernel(layer, model, gpu) or "not known"
+    newest, _, in_oldest = kernel.partition(" (")
     if isinstance(layer, Experts):
-        refusal, workload = _decide_experts(layer, model, deployment)
+        refusal, workload = _decide_experts(layer, model, deployment, newest if deployment.is_weight_only else MARLIN)
     elif isinstance(layer, (Linear, BatchedLinear)) and not runs_in_float(layer):
-        refusal, workload = _decide_linear(layer, model, deployment)
+        refusal, workload = _decide_linear(layer, model, deployment, newest)
     elif isinstance(layer, (Indexer, SparseAttention)):
         refusal, workload = _decide_sparse(layer, model, deployment)
     if workload and not (refusal := refusal or warmup.slow_path(workload, gpu)):
         is_partial = isinstance(workload, sparse_workloads.WindowAttention)
-        return Prediction("anygemm's plug-in" + ", in decode" * is_partial, workload)
-    kernel = stock_kernel(layer, gpu) or "not known"
+        exception = f" ({in_oldest}" if in_oldest and deployment.is_weight_only else ""  # Only Marlin is replaced.
+        return Prediction("anygemm's plug-in" + ", in decode" * is_partial + exception, workload)
     is_replaced = kernel == DEEP_GEMM and not is_blackwell(gpu)
     return Prediction(f"anygemm as {DEEP_GEMM}" if is_replaced else kernel, refusal=refusal and refusal.rstrip("."))
 
@@ -96,15 +98,17 @@ def _is_block_fp8(storage: Storage, model: Model) -> bool:
 
 
 def _decide_linear(
-    layer: Linear | BatchedLinear, model: Model, deployment: Deployment
+    layer: Linear | BatchedLinear, model: Model, deployment: Deployment, stock: str
 ) -> tuple[str | None, workloads.Workload]:
     (n, k, storage), is_split = layer.weight, model.tp > 1
     is_block_fp8 = _is_block_fp8(storage, model)
     if isinstance(layer, BatchedLinear):
         facts = linear.LinearFacts((layer.batches * n,), k, deployment, "n" if is_split else None, is_block_fp8)
-        return linear.refusal(facts), workloads.BatchedLinear(MAX_TOKENS, layer.batches, n, k)
+        return linear.refusal(facts._replace(stock_kernel=stock)), workloads.BatchedLinear(
+            MAX_TOKENS, layer.batches, n, k
+        )
     facts = linear.LinearFacts(layer.parts or (n,), k, deployment, layer.split if is_split else None, is_block_fp8)
-    facts = facts._replace(is_mamba_input=layer.name.startswith(MAMBA_INPUT.name))
+    facts = facts._replace(is_mamba_input=layer.name.startswith(MAMBA_INPUT.name), stock_kernel=stock)
     tokens = _CONTEXT_ROWS if layer.name.startswith("kv_b") else MAX_TOKENS
     return linear.refusal(facts), workloads.Linear(tokens, n, k, linear.scale_block(facts), model.dtype, layer.bias)
 
@@ -126,7 +130,9 @@ def _decide_sparse(
     )
 
 
-def _decide_experts(layer: Experts, model: Model, deployment: Deployment) -> tuple[str | None, workloads.Workload]:
+def _decide_experts(
+    layer: Experts, model: Model, deployment: Deployment, stock: str
+) -> tuple[str | None, workloads.Workload]:
     storages = layer.w13.storage, layer.w2.storage
     # vLLM reads Kimi K3's compressed-tensors checkpoint as `mxfp4`. Other models' go to a method that is not hooked.
     is_k3 = model.method == "compressed-tensors" and model.architecture.startswith("KimiK3")
@@ -146,5 +152,6 @@ def _decide_experts(layer: Experts, model: Model, deployment: Deployment) -> tup
         all_to_all=_DEFAULT_ALL_TO_ALL if is_data_parallel else None,
         has_bias=layer.bias,
         weights_the_input=layer.weights_the_input,
+        stock_kernel=stock,
     )
     return experts.refusal(facts), workloads.Experts(facts, layer.total, has_map=model.ep > 1)

@@ -35,7 +35,7 @@ def gpu_caveat(gpu: Device) -> str | None:
     caveat = f"{refusal}; here anygemm's kernels are reached through its native interface and anygemm.nn"
     plug_ins = filter(None, (engine.environment.plug_in for engine in ENGINES))
     has_plug_in = any(gpu.capability in plug_in.capabilities for plug_in in plug_ins)
-    return caveat + ", and its sparse attention through the plug-in" * has_plug_in
+    return caveat + ", and through vLLM's plug-in" * has_plug_in
 
 
 def obstacles(model: Model, gpus: Sequence[Device]) -> list[str]:

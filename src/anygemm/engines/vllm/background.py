@@ -81,7 +81,6 @@ def _requests() -> Iterator[tuple[Workload, Device, settings.Settings]]:
 def _serve(workers: int) -> None:
     from anygemm.runtime.compiler import compile_call, is_cached  # It imports Triton.
 
-    os.nice(5)
     answers, seen = [], set[Hashable]()
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
         for workload, gpu, current in _requests():

@@ -6,14 +6,15 @@ import torch
 
 from anygemm.core.activations import Activation, SwiGLU
 from anygemm.engines.vllm import deployment
-from anygemm.engines.vllm.deployment import BLOCK, FINEST_DEPTH, ROW_BYTES, Deployment, first_reason
+from anygemm.engines.vllm.deployment import BLOCK, FINEST_DEPTH, MARLIN, ROW_BYTES, Deployment, first_reason
 from anygemm.experts.routing import MAX_EXPERTS
 from anygemm.formats.sharding import finer_block
 
 # vLLM's routers give these. Any other is cast, so that it needs no kernel of its own.
 ID_DTYPE, WEIGHT_DTYPE = torch.int32, torch.float32
 
-# The all-to-all back ends that deliver FP8 tokens with FP32 scales: with their experts' ids, or batched by expert.
+# The all-to-all back ends that deliver tokens with their experts' ids, and those that batch them by expert. On Hopper
+# the tokens travel as FP8 with FP32 scales. The second kind always ends in an FP8 product, so only Hopper takes it.
 STANDARD_ALL_TO_ALL = ("allgather_reducescatter", "deepep_high_throughput", "deepep_v2")
 BATCHED_ALL_TO_ALL = ("deepep_low_latency", "nixl_ep", "mooncake_ep")
 
@@ -48,14 +49,19 @@ class ExpertsFacts(NamedTuple):
     weights_the_input: bool = False  # The router's weights scale the tokens, and not the experts' results.
     has_own_class: bool = False  # The model extends vLLM's layer or method, and may store or compute anything.
     user_choice: str | None = None  # An option or variable with which the user has steered vLLM's experts.
+    stock_kernel: str = MARLIN  # What vLLM would run it on. It is read only before Hopper.
+
+    @property
+    def receives_fp8(self) -> bool:
+        return self.all_to_all is not None and not self.deployment.is_weight_only
 
 
 def refusal(layer: ExpertsFacts) -> str | None:
     """Why the layer stays with vLLM, or None."""
     sizes, is_fp4 = layer.sizes, layer.format == "mxfp4"
-    hidden_grain = BLOCK if layer.all_to_all else FINEST_DEPTH if is_fp4 else ROW_BYTES
+    hidden_grain = BLOCK if layer.receives_fp8 else FINEST_DEPTH if is_fp4 else ROW_BYTES
     grain = FINEST_DEPTH if is_fp4 or layer.tensor_ranks > 1 else ROW_BYTES
-    is_known = layer.all_to_all in (None, *STANDARD_ALL_TO_ALL, *BATCHED_ALL_TO_ALL)
+    is_known = layer.all_to_all in (None, *STANDARD_ALL_TO_ALL, *(BATCHED_ALL_TO_ALL if layer.receives_fp8 else ()))
     reasons = (
         (layer.has_lora, "LoRA is on"),
         (layer.format is None, f"the checkpoint's format is neither FP8 in blocks of {BLOCK}x{BLOCK} nor MXFP4"),
@@ -70,7 +76,9 @@ def refusal(layer: ExpertsFacts) -> str | None:
         (sizes.intermediate % grain, f"a rank's intermediate size is not a multiple of {grain}"),
         (sizes.experts > MAX_EXPERTS, f"there are more than {MAX_EXPERTS} experts"),
     )
-    return deployment.refusal(layer.deployment) or first_reason(reasons)
+    kind = "MXFP4 experts" if is_fp4 else "FP8 experts"
+    before_hopper = deployment.marlin_refusal(layer.deployment, kind, layer.stock_kernel)
+    return deployment.refusal(layer.deployment) or first_reason(reasons) or before_hopper
 
 
 def scale_blocks(layer: ExpertsFacts) -> tuple[tuple[int, int], tuple[int, int]]:

@@ -80,8 +80,11 @@ class AnygemmMoEMethod(releases.ExpertsMethodBase):  # type: ignore[misc]
         self._is_local = isinstance(dispatcher, releases.NoDispatch)
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
-        """Only the all-to-all reads it, to quantise the tokens that it sends."""
-        return releases.fp8_quant_config(*self._scales(layer), block_shape=[BLOCK, BLOCK])
+        """Only the all-to-all reads it, to tell whether to quantise the tokens that it sends."""
+        describe = (
+            releases.weight_only_quant_config if self._facts.deployment.is_weight_only else releases.fp8_quant_config
+        )
+        return describe(*self._scales(layer), block_shape=[BLOCK, BLOCK])
 
     def apply(
         self,
@@ -125,14 +128,23 @@ for _class in (AnygemmMoEMethod, AnygemmExperts):
 
 def choose_experts(stock: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
     """Return the layer's quantisation method."""
-    method, workload = stock(layer, *args, **kwargs), None
+    workload = failure = None
+    try:
+        method = stock(layer, *args, **kwargs)
+    except NotImplementedError as error:  # It has no kernel for the layer, and we may.
+        with releases.with_whole_blocks():
+            method, failure = stock(layer, *args, **kwargs), error
     try:
         facts = _describe(layer, method)
         reason = refusal(facts)
         workload = workloads.Experts(facts, layer.global_num_experts, layer._expert_map is not None)
     except Exception as error:  # noqa: BLE001 - it leaves the layer to the engine.
         reason = startup.blame(layer.layer_name, error)
-    return AnygemmMoEMethod(method, facts) if startup.decide("MoE", layer.layer_name, reason, workload) else method
+    if startup.decide("MoE", layer.layer_name, reason, workload):
+        return AnygemmMoEMethod(method, facts)
+    if failure:
+        raise failure
+    return method
 
 
 def _describe(layer: Any, method: Any) -> ExpertsFacts:
@@ -143,7 +155,7 @@ def _describe(layer: Any, method: Any) -> ExpertsFacts:
     hidden = releases.dispatched_width(moe.hidden_dim, moe.in_dtype, parallel)
     backend = "--moe-backend" if moe.moe_backend != "auto" else None
     variable = releases.first_set("USE_DEEP_GEMM", "MOE_USE_DEEP_GEMM", "TEST_FORCE_FP8_MARLIN")
-    return ExpertsFacts(
+    facts = ExpertsFacts(
         Sizes(
             moe.max_num_tokens * senders,
             layer.top_k,
@@ -163,6 +175,10 @@ def _describe(layer: Any, method: Any) -> ExpertsFacts:
         has_own_class=type(layer) is not releases.RoutedExperts or type(method).__name__ not in _FORMATS,
         user_choice=backend or variable or releases.model_wide_choice(config),
     )
+    if facts.deployment.is_weight_only and refusal(facts) is None:
+        kernel = releases.stock_experts_kernel(method)
+        return facts._replace(stock_kernel=kernel, user_choice=releases.marlin_choice(kernel))
+    return facts
 
 
 def _format(method: Any) -> WeightFormat | None:

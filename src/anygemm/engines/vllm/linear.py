@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from anygemm.engines.vllm import deployment
-from anygemm.engines.vllm.deployment import BLOCK, FINEST_DEPTH, ROW_BYTES, Deployment, first_reason
+from anygemm.engines.vllm.deployment import BLOCK, FINEST_DEPTH, MARLIN, ROW_BYTES, Deployment, first_reason
 from anygemm.formats.sharding import finer_block
 
 
@@ -17,6 +17,7 @@ class LinearFacts(NamedTuple):
     is_block_fp8: bool = True  # Stored in the checkpoint as FP8, in blocks of 128x128.
     is_mamba_input: bool = False  # The mixer may cut its rows by a loader of its own, and its scales evenly.
     user_choice: str | None = None  # An option or variable with which the user has steered vLLM's linear layers.
+    stock_kernel: str = MARLIN  # What vLLM would run it on. It is read only before Hopper.
 
 
 def refusal(layer: LinearFacts) -> str | None:
@@ -29,7 +30,8 @@ def refusal(layer: LinearFacts) -> str | None:
         (depth < FINEST_DEPTH, f"a rank's share of K is not a multiple of {FINEST_DEPTH}"),
         (layer.is_mamba_input and layer.split and rows < BLOCK, "ranks split a Mamba projection inside a scale block"),
     )
-    return deployment.refusal(layer.deployment) or first_reason(reasons)
+    before_hopper = deployment.marlin_refusal(layer.deployment, "FP8 linear layers", layer.stock_kernel)
+    return deployment.refusal(layer.deployment) or first_reason(reasons) or before_hopper
 
 
 def scale_block(layer: LinearFacts) -> tuple[int, int]:

@@ -120,7 +120,7 @@ def _describe(method: Any, config: Any, given: Mapping[str, Any]) -> LinearFacts
     parts, k = tuple(given["output_partition_sizes"]), given["input_size_per_partition"]
     backend = "--linear-backend" if releases.linear_backend(config) != "auto" else None
     variable = releases.first_set("DISABLED_KERNELS", "TEST_FORCE_FP8_MARLIN")
-    return LinearFacts(
+    facts = LinearFacts(
         parts,
         k,
         startup.describe_deployment()._replace(dtype=given["params_dtype"]),
@@ -129,3 +129,7 @@ def _describe(method: Any, config: Any, given: Mapping[str, Any]) -> LinearFacts
         is_mamba_input=given["layer"].prefix.endswith(".in_proj"),
         user_choice=backend or variable or releases.model_wide_choice(config),
     )
+    if facts.deployment.is_weight_only and refusal(facts) is None:
+        kernel = releases.stock_linear_kernel(sum(parts), k, facts.deployment.dtype)
+        return facts._replace(stock_kernel=kernel, user_choice=releases.marlin_choice(kernel))
+    return facts

@@ -49,7 +49,8 @@ class AnygemmExperts(releases.ModularExperts):  # type: ignore[misc]
         return (0,), (scratch,), (tokens, self._sizes.hidden)
 
     def apply(self, **given: Any) -> None:
-        x, workspace = (given["hidden_states"], given["a1q_scale"]), given["workspace2"].view(torch.uint8)
+        tokens, scales, workspace = given["hidden_states"], given["a1q_scale"], given["workspace2"].view(torch.uint8)
+        x = tokens if scales is None else (tokens, scales)
         self.run(x, given["topk_weights"], given["topk_ids"], given["expert_map"], workspace, given["output"])
 
     def run(

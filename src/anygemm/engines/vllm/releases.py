@@ -4,12 +4,16 @@ Differences are told by what a release has and not by its number, so that those 
 Importing this module fails if a name is gone, or a function has lost a parameter that the plug-in passes.
 """
 
+import contextlib
 import importlib
 import inspect
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from anygemm.engines.vllm.deployment import MARLIN
 from anygemm.engines.vllm.plugin import package
 
 NAME = {"vllm": "vLLM", "aphrodite": "Aphrodite"}[package]
@@ -38,6 +42,12 @@ LinearLayer = _find("model_executor.layers.linear", "LinearBase")
 LinearKernel = _find("model_executor.kernels.linear.base", "MMLinearKernel")
 Fp8LinearMethod = _find(f"{_QUANTIZATION}.fp8", "Fp8LinearMethod")
 _require(Fp8LinearMethod.create_weights, "layer input_size_per_partition output_partition_sizes input_size output_size")
+_choose_linear_kernel = _find("model_executor.kernels.linear", "init_fp8_linear_kernel")
+_BLOCK_FP8_KEYS = {
+    "activation_quant_key": _find(f"{_QUANTIZATION}.utils.quant_utils", "kFp8Dynamic128Sym"),
+    "weight_quant_key": _find(f"{_QUANTIZATION}.utils.quant_utils", "kFp8Static128BlockSym"),
+}
+_require(_choose_linear_kernel, "activation_quant_key weight_quant_key weight_shape input_dtype out_dtype")
 
 RoutedExperts = _find(f"{_MOE}.routed_experts", "RoutedExperts")
 ExpertsMethodBase = _find(f"{_MOE}.fused_moe_method_base", "FusedMoEMethodBase")
@@ -49,6 +59,7 @@ ReducedByCombine = _find(f"{_MOE}.topk_weight_and_reduce", "TopKWeightAndReduceD
 make_dispatcher = _find(f"{_MOE}.all2all_utils", "maybe_make_prepare_finalize")
 dispatched_width = _find(f"{_MOE}.all2all_utils", "maybe_roundup_layer_hidden_size")
 fp8_quant_config = _find(f"{_MOE}.config", "fp8_w8a8_moe_quant_config")
+weight_only_quant_config = _find(f"{_MOE}.config", "fp8_w8a16_moe_quant_config")
 _require(RoutedExperts._get_quant_method, "prefix quant_config moe_config")
 _require(RoutedExperts._expert_routing_tables, "self")
 _require(RoutedExperts.weight_loader, "param loaded_weight")
@@ -89,6 +100,32 @@ def first_set(*names: str) -> str | None:
 def linear_backend(config: Any) -> str:
     by_format = getattr(config.kernel_config, "linear_backend_per_quant", None) or {}
     return str(by_format.get("fp8_block_w8a8") or config.kernel_config.linear_backend)
+
+
+def stock_linear_kernel(n: int, k: int, dtype: torch.dtype) -> str:
+    """The engine's choice for block FP8. On SM89, earlier releases choose Triton and later ones Marlin."""
+    kernel = _choose_linear_kernel(**_BLOCK_FP8_KEYS, weight_shape=(n, k), input_dtype=dtype, out_dtype=dtype)
+    return re.split("fp8", type(kernel).__name__, flags=re.IGNORECASE)[0]
+
+
+def stock_experts_kernel(method: Any) -> str:
+    backend = getattr(method, "fp8_backend", None) or method.mxfp4_backend
+    return str(backend.name.removeprefix("BATCHED_").title())
+
+
+@contextlib.contextmanager
+def with_whole_blocks() -> Iterator[None]:
+    """Later releases refine a scale block that ranks split, and then have no experts for it before SM89."""
+    chooser, name = vars(importlib.import_module(f"{package}.{_MOE}.oracle.fp8")), "refine_fp8_moe_block_shape"
+    refine, chooser[name] = chooser.get(name), lambda *_: None
+    try:
+        yield
+    finally:
+        chooser[name] = refine
+
+
+def marlin_choice(stock_kernel: str) -> str | None:
+    return first_set("MARLIN_INPUT_DTYPE", "MARLIN_USE_ATOMIC_ADD") if stock_kernel == MARLIN else None
 
 
 def model_wide_choice(config: Any) -> str | None:

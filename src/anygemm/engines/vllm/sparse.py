@@ -14,6 +14,7 @@ FP8_CACHES = ("fp8", "fp8_ds_mla")  # vLLM reads the first as the second.
 # Other models borrow these layers, and read the chosen keys or the caches in ways of their own.
 _V32 = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepSeekMTPModel", "DeepseekV32MTPModel")
 _V4 = ("DeepseekV4ForCausalLM", "DeepSeekV4MTPModel")  # Its prefill needs FlashMLA, and so Hopper.
+ARCHITECTURES = _V32 + _V4
 
 
 class AttentionFacts(NamedTuple):
@@ -78,7 +79,7 @@ def indexer_refusal(layer: IndexerFacts) -> str | None:
 def _shared_refusal(layer: AttentionFacts | WindowFacts | IndexerFacts) -> str | None:
     weightless = layer.deployment._replace(is_offloaded=False, shares_weights=False)
     reasons = (
-        (weightless.architecture not in _V32 + _V4, "the model is not DeepSeek-V3.2, DeepSeek-V4 or GLM-5"),
+        (weightless.architecture not in ARCHITECTURES, "the model is not DeepSeek-V3.2, DeepSeek-V4 or GLM-5"),
         (layer.is_context_parallel, "context parallelism is on"),
         (layer.user_choice is not None, f"{layer.user_choice} is set"),
     )

@@ -94,6 +94,8 @@ def build_indexer(stock: Callable[..., None], indexer: Any, *args: Any, **kwargs
     if startup.decide("indexer", name, reason, workload) and workload:
         slots.mark_taken(indexer.k_cache)
         indexer.k_cache.anygemm_decode_rows = min(workload.max_requests * workload.max_queries, workload.max_tokens)
+    else:
+        startup.compile_logits()
 
 
 def _choose_backend(call: inspect.BoundArguments) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,9 @@ import torch
 from anygemm.core import settings
 from anygemm.core.device import Device
 from anygemm.core.processes import default_workers
-from anygemm.engines.vllm import PLUG_IN, releases, warmup
+from anygemm.engines.vllm import PLUG_IN, releases, sparse, warmup
 from anygemm.engines.vllm.background import BackgroundCompiler
-from anygemm.engines.vllm.deployment import HOPPER, Deployment
+from anygemm.engines.vllm.deployment import Deployment
 from anygemm.engines.vllm.releases import logger
 from anygemm.engines.vllm.summary import summarise
 from anygemm.engines.vllm.workloads import Workload, logits
@@ -28,6 +27,7 @@ compilers: list[BackgroundCompiler] = []  # Not yet waited for.
 _requested: set[Workload] = set()
 _probed: list[str | None] = []  # Empty before the first kernel has been tried, and then its failure or None.
 _failures: set[str] = set()
+_set_up_for: Any = None  # The configuration of the last model with a layer that was taken.
 
 
 def current_gpu() -> Device:
@@ -53,8 +53,8 @@ def decide(kind: str, name: str, refusal: str | None, workload: Workload | None)
         assert workload is not None
         try:
             refusal = _obstacle(workload)
-            if refusal is None:
-                _set_up(releases.current_config())
+            if refusal is None and (config := releases.current_config()) is not _set_up_for:
+                _set_up(config)
         except Exception as error:  # noqa: BLE001 - it leaves the layer to the engine.
             refusal = blame(name, error)
     decisions.setdefault(kind, []).append((name, refusal))
@@ -77,6 +77,18 @@ def compile_soon(workload: Workload) -> None:
             compilers.append(BackgroundCompiler(max(default_workers() // max(ranks, 1), 1)))
         _requested.add(workload)
         compilers[-1].add(workload, current_gpu())
+
+
+def compile_logits() -> None:
+    """For an indexer that stays the engine's. It calls `deep_gemm`, whether or not it finds nvcc."""
+    config = releases.current_config()
+    model, speculation = config.model_config.hf_text_config, config.speculative_config
+    heads, head_size = getattr(model, "index_n_heads", None), getattr(model, "index_head_dim", None)
+    if config is _set_up_for and heads and head_size:
+        tokens = config.scheduler_config.max_num_batched_tokens
+        most = 1 + (speculation.num_speculative_tokens if speculation else 0)
+        for workload in logits(tokens, heads, head_size, most, releases.COMPRESSES_LOGITS):
+            compile_soon(workload)
 
 
 def finish_loading() -> None:
@@ -132,23 +144,17 @@ def _probe(workload: Workload) -> None:
 
 def _set_up(config: Any) -> None:
     """For a model with a layer that is taken."""
+    global _set_up_for
     # Its graphs call our op, so neither stock's cached graphs nor those of another anygemm may stand in for them.
     releases.compile_factors[PLUG_IN.switch.name] = lambda: (sources.DIGEST, sorted(_failures))
     if (folder := config.compilation_config.cache_dir) and Path(folder).name != "anygemm":
         config.compilation_config.cache_dir = str(Path(folder, "anygemm"))  # A folder of the user's has no key.
-    for workload in _indexer_workloads(config):
-        compile_soon(workload)
-    if describe_deployment().gpu.capability not in HOPPER:
+    deployment = describe_deployment()
+    is_known_sparse = deployment.architecture in sparse.ARCHITECTURES
+    if is_known_sparse and deployment.is_weight_only:
         from anygemm.primitives import software_casts
 
         software_casts.install()  # The engine's own kernels quantise the indexer's queries and fill the caches.
-
-
-def _indexer_workloads(config: Any) -> Iterator[Workload]:
-    """The engine gives these to `deep_gemm`, whether or not it finds nvcc."""
-    model, speculation = config.model_config.hf_text_config, config.speculative_config
-    heads, head_size = getattr(model, "index_n_heads", None), getattr(model, "index_head_dim", None)
-    if heads and head_size:
-        tokens = config.scheduler_config.max_num_batched_tokens
-        most = 1 + (speculation.num_speculative_tokens if speculation else 0)
-        yield from logits(tokens, heads, head_size, most, releases.COMPRESSES_LOGITS)
+    _set_up_for = config
+    if not (is_known_sparse or deployment.is_weight_only):
+        compile_logits()

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from anygemm.core.device import Device
-from anygemm.models.layers import Experts, Indexer, Layer, Prenorm, SparseAttention, Weight, weights_of
+from anygemm.engines.vllm.deployment import MARLIN
+from anygemm.models.layers import Experts, Indexer, Layer, Model, Prenorm, SparseAttention, Weight, weights_of
 from anygemm.models.roles import INDEXER_KEY
 
 DEEP_GEMM = "DeepGEMM"
@@ -43,9 +44,10 @@ def _suits_flashinfer(layer: Experts) -> bool:
 _LINEAR = (
     _Rule((*_BEFORE_HOPPER, *_HOPPER), ("integer",), "CUTLASS", lambda weight: not _has_float_inputs(weight)),
     _Rule((*_BEFORE_HOPPER, *_HOPPER), _FP8, "Humming", _has_float_inputs),
-    _Rule(_AMPERE, _FP8, "Marlin"),
+    _Rule(_AMPERE, _FP8, MARLIN),
     _Rule((*_ADA, *_HOPPER), ("fp8_rows", "fp8_tensor"), "CUTLASS"),
-    _Rule(_BEFORE_HOPPER, ("fp8_block", *_WEIGHT_ONLY), "Marlin"),
+    _Rule(_ADA, ("fp8_block",), f"{MARLIN} (Triton in 0.26)"),
+    _Rule(_BEFORE_HOPPER, _WEIGHT_ONLY, MARLIN),
     _Rule((*_HOPPER, *_B200), ("fp8_block",), DEEP_GEMM, _fits_deep_gemm),
     _Rule(_HOPPER, ("fp8_block",), "CUTLASS", lambda weight: weight.storage.block == (128, 128)),
     _Rule(_HOPPER, ("fp8_block",), "Humming (Triton in 0.26)"),
@@ -57,7 +59,7 @@ _EXPERTS = (
     _Rule((*_BEFORE_HOPPER, *_HOPPER), ("integer",), "Triton", lambda layer: not _has_float_inputs(layer.w13)),
     _Rule(_BEFORE_HOPPER, ("float",), "Triton"),
     _Rule(_ADA, _FP8, "Triton"),
-    _Rule(_BEFORE_HOPPER, (*_FP8, *_WEIGHT_ONLY), "Marlin"),
+    _Rule(_BEFORE_HOPPER, (*_FP8, *_WEIGHT_ONLY), MARLIN),
     _Rule(_HOPPER, ("float",), "FlashInfer (Triton in 0.26)", lambda layer: layer.function in _FLASHINFER_FUNCTIONS),
     _Rule(_HOPPER, _FP8, "FlashInfer", _suits_flashinfer),
     _Rule(_HOPPER, ("fp8_rows",), "CUTLASS", lambda layer: layer.local == layer.total),
@@ -68,7 +70,7 @@ _EXPERTS = (
 )
 
 
-def stock_kernel(layer: Layer, gpu: Device) -> str | None:
+def stock_kernel(layer: Layer, model: Model, gpu: Device) -> str | None:
     """None if it is not known."""
     if isinstance(layer, (Indexer, SparseAttention)) and gpu.capability in _BEFORE_HOPPER:
         return "nothing"
@@ -79,6 +81,9 @@ def stock_kernel(layer: Layer, gpu: Device) -> str | None:
     weight = weights_of(layer)[0]
     if not isinstance(layer, Experts) and runs_in_float(layer):
         return "cuBLAS" if gpu.kind == "nvidia" else None
+    is_compressed_fp8 = model.method == "compressed-tensors" and weight.storage.scheme in _FP8
+    if is_compressed_fp8 and gpu.capability in _AMPERE and not isinstance(layer, Experts):
+        return "Humming"  # That loader ignores the activations' format where the GPU has no FP8.
     rules, subject = (_EXPERTS, layer) if isinstance(layer, Experts) else (_LINEAR, weight)
     fitting = (rule for rule in rules if gpu.capability in rule.capabilities and weight.storage.scheme in rule.schemes)
     return next((rule.kernel for rule in fitting if rule.applies(subject)), None)

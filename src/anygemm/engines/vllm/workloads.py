@@ -77,9 +77,9 @@ class Experts:
             batches, rows = _batched_tokens(experts, capacity, hidden), tokens * top_k / self.all_experts
             run_batched(batches, w13, w2, integers(experts), rows, activation, scratch, out)
             return
-        x = empty(tokens, hidden, dtype=dtype)
+        x, out = (empty(tokens, hidden, dtype=dtype) for _ in range(2))
         moe(
-            pair(tokens, hidden, (1, BLOCK)) if facts.all_to_all else x,
+            pair(tokens, hidden, (1, BLOCK)) if facts.receives_fp8 else x,
             w13,
             w2,
             empty(tokens, top_k, dtype=ID_DTYPE),
@@ -87,7 +87,7 @@ class Experts:
             integers(self.all_experts) if self.has_map else None,
             activation=activation,
             workspace=empty(moe_workspace_size(*facts.sizes), dtype=torch.uint8),
-            out=x if facts.all_to_all else None,
+            out=out if facts.all_to_all else None,
         )
 
 
