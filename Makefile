@@ -9,10 +9,13 @@ ENGINE_WHEELS ?= vllm sglang aphrodite-engine==0.22.0
 # What their DeepGEMM wrappers import. The rest of their requirements need a GPU, or another torch.
 ENGINE_LIBRARIES ?= aiohttp meteorjson msgspec psutil pybase64 pydantic pyzmq regex requests tqdm transformers
 PLUGIN_ENGINES ?= vllm@0.26.0 vllm@0.36.0 aphrodite-engine@0.22.0
+RECORDS ?= as-sm80/record.json.xz
+AMPERE_RELEASES ?= 0.26.0 0.36.0
 PLUGIN_PYTHON ?= python3.12
 WHEEL_PYTHONS ?= python3.10 python3.14
 SANITIZER ?= compute-sanitizer --tool $@ --error-exitcode 1 --report-api-errors no --kernel-name-exclude kns=_ZN2at
 SANITIZED_TESTS ?= $(addprefix tests/,gemm formats experts indexer attention compat nn)
+WEIGHT_ONLY_TESTS := tests/servers/test_vllm_layers.py tests/servers/test_vllm_weight_only.py
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -23,7 +26,7 @@ FIND_TORCH := import pathlib, torch; \
 	print(pathlib.Path(torch.__file__).parents[1] if usable else "", end="")
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: setup demo test lint compile-check compare-kernels clean
+.PHONY: setup demo test lint compile-check compare-kernels ampere-check clean
 .PHONY: stress memcheck synccheck test-without-compiler wheel-check test-engines test-models test-plugin test-servers
 .SECONDARY:
 
@@ -63,13 +66,27 @@ test-models: $(VENV)/.extra-test
 # It needs a Hopper GPU, and vLLM beside the borrowed torch.
 test-servers: $(VENV)/.extra-test
 	ANYGEMM_TEST_SERVERS=1 $(BIN)/python -m pytest -n 8 --dist loadgroup tests/servers $(PYTEST_ARGS)
+	ANYGEMM_TEST_SERVERS=1 PYTHONPATH=tests/as_sm80 TRITON_CACHE_DIR=$(VENV)/as-sm80 \
+		$(BIN)/python -m pytest -n 8 --dist loadgroup $(WEIGHT_ONLY_TESTS) $(PYTEST_ARGS)
 
 # The plug-in in each engine's real layers, on the CPU. Each engine gets an environment of about 10 GB.
 test-plugin: $(PLUGIN_ENGINES:%=test-plugin-%)
 
+TEST_PLUGIN = ANYGEMM_TEST_SERVERS=1 CUDA_VISIBLE_DEVICES= LD_LIBRARY_PATH=$(<D) PYTHONPATH=src \
+	$(<D)/../bin/python -m pytest $(PYTEST_ARGS)
 test-plugin-%: $(VENV)/plugin/%/driver/libcuda.so.1
-	ANYGEMM_TEST_SERVERS=1 CUDA_VISIBLE_DEVICES= LD_LIBRARY_PATH=$(<D) PYTHONPATH=src \
-		$(<D)/../bin/python -m pytest tests/servers $(PYTEST_ARGS)
+	$(TEST_PLUGIN) tests/servers
+	ANYGEMM_ARCH=80 $(TEST_PLUGIN) $(WEIGHT_ONLY_TESTS)
+	ANYGEMM_ARCH=89 $(TEST_PLUGIN) tests/servers/test_vllm_weight_only.py
+
+# RECORDS are from `python -m benchmarks.race.as_sm80`.
+ampere-check: $(VENV)/.extra-test $(VENV)/triton-3.6/.installed $(AMPERE_RELEASES:%=$(VENV)/wheels/%/.downloaded)
+	PYTHONPATH=src:.:$(VENV)/triton-3.6 $(BIN)/python tools/ampere_check.py $(RECORDS) \
+		--wheels $(AMPERE_RELEASES:%=$(VENV)/wheels/%/*.whl)
+
+$(VENV)/wheels/%/.downloaded: | $(VENV)/.torch
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --dest $(@D) vllm==$*
+	@touch $@
 
 $(VENV)/plugin/%/.installed:
 	$(PLUGIN_PYTHON) -m venv $(@D)

@@ -2,10 +2,7 @@
 
 import contextlib
 import json
-import os
 import re
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -14,27 +11,12 @@ from typing import Annotated, Any
 
 import typer
 
+from benchmarks.race.engines import PREFIXES, Launcher, Process, stop
 from benchmarks.race.models import CONFIGS
 from benchmarks.race.precompile import DSV32_WEIGHTS
 
-PREFIXES = {  # What comes before each engine's command.
-    "stock": [],
-    "deepgemm": ["env", "VLLM_USE_DEEP_GEMM=1"],
-    "shim": ["env", "ANYGEMM_VLLM_PLUGIN=0", sys.executable, "-m", "anygemm", "run", "--"],
-    "ours": [sys.executable, "-m", "anygemm", "run", "--"],
-}
-_VARIABLES = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_DEEP_GEMM_WARMUP": "skip",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-    "OMP_NUM_THREADS": "2",
-}
-_LOG_KEPT, _LOG_SHOWN = 40000, 4000  # Characters from the end.
-_PLUG_IN_LINE = re.compile("anygemm( takes| loaded| could not|'s plug-in)")
+_LOG_KEPT, LOG_SHOWN = 40000, 4000  # Characters from the end.
+PLUG_IN_LINE = re.compile("anygemm( takes| loaded| could not|'s plug-in)")
 _ENTRANT_HELP = f"A model ({', '.join(CONFIGS)}) and an engine ({', '.join(PREFIXES)}), as in qwen:ours."
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -48,6 +30,7 @@ def race(
         float, typer.Option(min=0, help="Seconds after which an engine that is not ready is out.")
     ] = 420,
     caches: Annotated[Path | None, typer.Option(help="Keep DeepGEMM's and vLLM's compiled code here.")] = None,
+    as_sm80: Annotated[bool, typer.Option("--as-sm80", help="Tell the engines that the GPU is SM80.")] = False,
 ) -> None:
     """Race whole vLLM engines on one GPU."""
     for name in entrants:
@@ -58,10 +41,11 @@ def race(
     out.write_text("{}")  # A bad path must not cost a whole race.
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as processes:
         folder = Path(scratch)
-        engines, helpers = _start(folder, caches or folder, list(dict.fromkeys(entrants)), processes)
+        launcher = Launcher(folder, caches or folder, as_sm80, processes)
+        engines, helpers = _start(launcher, folder, list(dict.fromkeys(entrants)))
         _wait_until_ready(folder, engines, patience)
         for helper in helpers:  # They would use the GPU during the timings.
-            _stop(helper)
+            stop(helper)
         (folder / "go").touch()
         for name, process in engines.items():
             process.wait()
@@ -74,31 +58,20 @@ def race(
     raise typer.Exit(0 if all(map(_jobs, reports.values())) else 1)
 
 
-def _start(
-    folder: Path, caches: Path, names: list[str], processes: contextlib.ExitStack
-) -> tuple[dict[str, subprocess.Popen[bytes]], list[subprocess.Popen[bytes]]]:
+def _start(launcher: Launcher, folder: Path, names: list[str]) -> tuple[dict[str, Process], list[Process]]:
     """The engines, and the processes that compile DeepGEMM's kernels for them."""
-
-    def launch(prefix: list[str], module: str, arguments: list[str], name: str) -> subprocess.Popen[bytes]:
-        variables = os.environ | _VARIABLES
-        variables["DG_JIT_CACHE_DIR"] = str(caches / "deepgemm-cache")
-        variables["VLLM_CACHE_ROOT"] = str(caches / "vllm-cache" / name.replace(":", "-"))
-        command = [*prefix, sys.executable, "-m", f"benchmarks.race.{module}", *arguments]
-        with (folder / f"{name}.log").open("a") as log:
-            process = subprocess.Popen(command, env=variables, stdout=log, stderr=log)
-        processes.callback(_stop, process)
-        return process
-
     for model, config in CONFIGS.items():
         (folder / model).mkdir()
         (folder / model / "config.json").write_text(json.dumps(config))
-    weights = DSV32_WEIGHTS if {"dsv32:stock", "dsv32:deepgemm"} & set(names) else ()
-    helpers = [launch([], "precompile", [str(n), str(k)], "precompile") for n, k in weights]
-    engines = {name: launch(PREFIXES[name.partition(":")[2]], "entrant", [str(folder), name], name) for name in names}
+    weights = DSV32_WEIGHTS if {"dsv32:stock", "dsv32:deepgemm"} & set(names) and not launcher.as_sm80 else ()
+    helpers = [launcher.start([], "precompile", [str(n), str(k)], "precompile") for n, k in weights]
+    engines = {
+        name: launcher.start(PREFIXES[name.partition(":")[2]], "entrant", [str(folder), name], name) for name in names
+    }
     return engines, helpers
 
 
-def _wait_until_ready(folder: Path, engines: dict[str, subprocess.Popen[bytes]], patience: float) -> None:
+def _wait_until_ready(folder: Path, engines: dict[str, Process], patience: float) -> None:
     def late() -> list[str]:
         return [name for name in engines if engines[name].poll() is None and not (folder / f"{name}.ready").exists()]
 
@@ -107,12 +80,7 @@ def _wait_until_ready(folder: Path, engines: dict[str, subprocess.Popen[bytes]],
         time.sleep(1)
     for name in late():
         print(f"{name} was not ready in {patience:.0f} s", flush=True)
-        _stop(engines[name])
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    process.wait()
+        stop(engines[name])
 
 
 def _jobs(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -121,10 +89,10 @@ def _jobs(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 def describe(name: str, report: dict[str, Any], log: str) -> Iterator[str]:
     if not _jobs(report):
-        yield f"{name} failed:\n{log[-_LOG_SHOWN:]}"
+        yield f"{name} failed:\n{log[-LOG_SHOWN:]}"
         return
     yield f"{name} started in {report['start_s']:.0f} s, and held at most {report['peak_bytes'] / 2**20:.0f} MiB"
-    yield from (f"  {line}" for line in log.splitlines() if _PLUG_IN_LINE.search(line))
+    yield from (f"  {line}" for line in log.splitlines() if PLUG_IN_LINE.search(line))
     for title, job in _jobs(report).items():
         yield f"  {title:<11}{job['tokens_s']:>9.0f} tokens/s{job['busy_us']:>9} us busy"
 

@@ -25,28 +25,42 @@ DECODES = ((1, 8192), (32, 4096), (256, 512))  # Requests, and the context of ea
 DECODE_STEPS = 32
 SCORED_TOKENS = 3000
 ROUNDS = 3
+# FlashAttention 2 has machine code only for SM80, and a newer card would first have to compile all of its PTX.
+_AS_SM80 = {"qwen3_moe": {"backend": "TRITON_ATTN"}, "deepseek_v32": {"sparse_mla_force_mqa": True}}
 
 
 class Engine:
-    def __init__(self, model: Path) -> None:
+    def __init__(self, model: Path, seed: Callable[[torch.nn.Module], None] = seed_weights, **options: Any) -> None:
         from vllm import LLM
         from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-        DummyModelLoader.load_weights = lambda _loader, model, _config: seed_weights(model)
-        self._llm = LLM(
-            str(model),
-            load_format="dummy",
-            skip_tokenizer_init=True,
-            max_model_len=PREFILL_TOKENS + 128,
-            max_num_seqs=256,
-            max_num_batched_tokens=8192,
-            kv_cache_memory_bytes=6 << 30,
-            gpu_memory_utilization=0.1,
-            enable_prefix_caching=False,
-            compilation_config={"cudagraph_capture_sizes": [requests for requests, _ in DECODES]},
-            **json.loads(os.environ.get("ENGINE_ARGS", "{}")),
-        )
+        DummyModelLoader.load_weights = lambda _loader, model, _config: seed(model)
+        defaults = {
+            "load_format": "dummy",
+            "skip_tokenizer_init": True,
+            "max_model_len": PREFILL_TOKENS + 128,
+            "max_num_seqs": 256,
+            "max_num_batched_tokens": 8192,
+            "kv_cache_memory_bytes": 6 << 30,
+            "gpu_memory_utilization": 0.1,
+            "enable_prefix_caching": False,
+            "compilation_config": {"cudagraph_capture_sizes": [requests for requests, _ in DECODES]},
+        }
+        if os.environ.get("ANYGEMM_ARCH") == "80":
+            defaults["attention_config"] = _AS_SM80[json.loads((model / "config.json").read_text())["model_type"]]
+        self._llm = LLM(str(model), **defaults | options | json.loads(os.environ.get("ENGINE_ARGS", "{}")))
         self._draw = random.Random(0)
+
+    def prompts(self, *lengths: int) -> list[dict[str, list[int]]]:
+        return list(map(self._prompt, lengths))
+
+    def complete(self, prompts: list[dict[str, list[int]]], tokens: int, **options: Any) -> list[float]:
+        """The log-probability of each new token."""
+        replies = self._llm.generate(prompts, _sampling(tokens, logprobs=0, **options), use_tqdm=False)
+        outputs = (reply.outputs[0] for reply in replies)
+        return [
+            row[token].logprob for each in outputs for row, token in zip(each.logprobs, each.token_ids, strict=True)
+        ]
 
     def score(self) -> list[float]:
         """The log-probabilities of a prompt that is the same in every engine."""
@@ -78,10 +92,10 @@ class Engine:
         return {"prompt_token_ids": [self._draw.randrange(2, VOCABULARY) for _ in range(length)]}
 
 
-def _sampling(tokens: int, **options: Any) -> Any:
+def _sampling(tokens: int, temperature: float = 0, **options: Any) -> Any:
     from vllm import SamplingParams
 
-    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options)
+    return SamplingParams(temperature=temperature, max_tokens=tokens, ignore_eos=True, detokenize=False, **options)
 
 
 def race(folder: Path, name: str) -> None:

@@ -58,3 +58,12 @@ def seed_weights(model: torch.nn.Module) -> None:
         elif tensor.is_floating_point():
             deviation = 0.001 if tensor.ndim < 2 else 1 if "embed" in name else tensor.shape[-1] ** -0.5
             tensor.normal_(0, deviation, generator=draw)
+
+
+def seed_uneven_weights(model: torch.nn.Module) -> None:
+    """Scales differ from block to block and are no powers of two, so a misplaced or rounded one shows."""
+    seed_weights(model)
+    for name, parameter in model.named_parameters():
+        if "scale_inv" in name:
+            draw = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
+            parameter.data.mul_(torch.empty_like(parameter.data).uniform_(0.5, 1.5, generator=draw))

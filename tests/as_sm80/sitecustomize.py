@@ -16,7 +16,7 @@ assemble = CUDABackend.make_cubin
 
 
 def assemble_for_the_card(backend, ptx, metadata, options, capability):
-    if torch.cuda.is_initialized():
+    if torch.cuda.is_initialized() and "hash" in metadata:  # anygemm's have none, and it loads their PTX.
         card = torch.cuda.get_device_properties()
         capability = 10 * card.major + card.minor
     return assemble(backend, ptx, metadata, options, capability)
