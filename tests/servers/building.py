@@ -100,7 +100,7 @@ def build(plug_in, checkpoints, monkeypatch):
             config=config,
             dtype=config.model_config.dtype,
             workloads=workloads,
-            gpu=plug_in.current_gpu(),
+            gpu=plug_in.describe_deployment().gpu,
             left={kind: {why for _, why in layers if why} for kind, layers in plug_in.decisions.items()},
             rank=rank,
             tp=tp,
