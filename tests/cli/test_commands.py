@@ -25,7 +25,7 @@ def test_doctor_reports_and_passes(run, monkeypatch, tmp_path):
     result = run("doctor")
     assert result.exit_code == 0
     assert f"{tmp_path}: 1 kernels, 0.3 MB, writable" in result.output
-    assert result.output.count("  reference (the tensors are on the CPU)") == 11
+    assert result.output.count("  reference (the tensors are on the CPU)") == 12
 
 
 def test_an_unusable_cache_is_reported_and_is_no_failure(run, monkeypatch, tmp_path):
@@ -41,7 +41,7 @@ def test_an_unusable_cache_is_reported_and_is_no_failure(run, monkeypatch, tmp_p
     [
         ("demo", "linear", "the result is wrong"),
         ("demo", "moe", "the result is wrong"),
-        ("doctor", "linear", "2 of the checks failed"),
+        ("doctor", "linear", "3 of the checks failed"),
         ("doctor", "grouped_linear", "FAILED  grouped_linear"),
         ("doctor", "moe", "FAILED  moe"),
         ("doctor", "indexer_topk", "FAILED  indexer_topk"),

@@ -18,11 +18,12 @@ from anygemm.bench.timing import default_device
 from anygemm.cli.files import check_writable, write_whole
 from anygemm.cli.tables import print_family, print_heading
 from anygemm.cli.terminal import progress_bar, tracked
+from anygemm.core.backends import BACKENDS
 from anygemm.core.errors import AnygemmError, bad_argument
 
 _FAMILY_HELP = f"Any of {', '.join(FAMILIES)}. By default, all."
 _PEER_HELP = f"Any of {', '.join(PEERS)}, or none. Repeatable. By default, all that are installed."
-_BACKEND_HELP = "Time this back end of ours: auto, hopper, portable or reference. Repeatable."
+_BACKEND_HELP = f"Time this back end of ours: auto, {', '.join(BACKENDS)}. Repeatable."
 _ARCH_HELP = "Time our code for an older GPU (80, 86 or 89), beside any --backend. Repeatable."
 
 # Named, so that a command with other families can take the same options.

@@ -39,16 +39,18 @@ def checks(device: torch.device) -> list[Check]:
     values = many.data.float() * many.scales.repeat_interleave(128, dim=1)
     moved = functools.partial(_moved, device=device)
 
-    def product(a: anygemm.Quantized) -> Check:
+    # Quantising these tokens changes nothing, so a weight-only kernel has the same result as any other.
+    exact = anygemm.Quantized(many.data, torch.full_like(many.scales, 1 / 256))
+
+    def product(name: str, a: anygemm.Quantized, given: Any) -> Check:
         expected = ExpectedProduct(a, b)
-        name = f"linear, {len(a.data)} rows"
-        return Check(name, anygemm.linear, (moved(a), moved(b)), lambda y: expected.worst_error([y.cpu()]) <= 1)
+        return Check(name, anygemm.linear, (given, moved(b)), lambda y: expected.worst_error([y.cpu()]) <= 1)
 
     return [
         Check("quantize", anygemm.quantize, (x.to(device),), lambda pair: same_bits([t.cpu() for t in pair], many)),
         Check("dequantize", anygemm.dequantize, (moved(many),), lambda y: torch.equal(y.cpu(), values)),
-        product(few),
-        product(many),
+        *(product(f"linear, {len(a.data)} rows", a, moved(a)) for a in (few, many)),
+        product("linear, BF16 rows", exact, (exact.data.bfloat16() / 256).to(device)),
         _grouped(device),
         _layer(device),
         _cache("store_keys", StoreKeys(3, _CONTEXT), device),
