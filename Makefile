@@ -15,7 +15,7 @@ PLUGIN_PYTHON ?= python3.12
 WHEEL_PYTHONS ?= python3.10 python3.14
 SANITIZER ?= compute-sanitizer --tool $@ --error-exitcode 1 --report-api-errors no --kernel-name-exclude kns=_ZN2at
 SANITIZED_TESTS ?= $(addprefix tests/,gemm formats experts indexer attention compat nn)
-WEIGHT_ONLY_TESTS := tests/servers/test_vllm_layers.py tests/servers/test_vllm_weight_only.py
+WEIGHT_ONLY_TESTS := $(addprefix tests/servers/test_vllm_,layers.py weight_only.py v4_before_hopper.py)
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -77,6 +77,7 @@ TEST_PLUGIN = ANYGEMM_TEST_SERVERS=1 CUDA_VISIBLE_DEVICES= LD_LIBRARY_PATH=$(<D)
 test-plugin-%: $(VENV)/plugin/%/driver/libcuda.so.1
 	$(TEST_PLUGIN) tests/servers
 	ANYGEMM_ARCH=80 $(TEST_PLUGIN) $(WEIGHT_ONLY_TESTS)
+	ANYGEMM_ARCH=80 $(TEST_PLUGIN) --confcutdir tests/servers tests/servers/test_vllm_compiles.py
 	ANYGEMM_ARCH=89 $(TEST_PLUGIN) tests/servers/test_vllm_weight_only.py
 
 # RECORDS are from `python -m benchmarks.race.as_sm80`.

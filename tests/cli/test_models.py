@@ -54,9 +54,9 @@ def test_doctor_gives_each_layers_shape_and_back_end(run, tmp_path):
         (V32, "--target sm90 --target sm80", "no engine starts this model on A100, as their sparse attention needs"),
         (configs.GLM_5, "--target sm86 --target sm89", "no engine starts this model on A10, L40S, as"),
         (
-            V4_PRO | {"architectures": ["DeepseekV4ForCausalLM"]},
-            "--target sm80",
-            "no engine starts this model on A100, as",
+            V4_PRO | {"architectures": ["DeepseekV41ForCausalLM"]},
+            "--target sm80 --target sm86",
+            "no engine starts this model on A10, as",
         ),
         (
             configs.V3,
@@ -88,6 +88,12 @@ def test_doctor_passes_what_engines_start(run, tmp_path, config, options):
     result = run(f"doctor --model . {options}")
     assert (result.exit_code, "This split ends" in result.output) == (0, False), result.output
     assert result.output.endswith("Every layer has a back end.\n")
+
+
+def test_doctor_says_that_v4_has_never_been_served_before_hopper(run, tmp_path):
+    save(tmp_path, V4_PRO | {"architectures": ["DeepseekV4ForCausalLM"]})
+    result = run("doctor --model . --target sm89 --target sm90")
+    assert (result.exit_code, "On L40S, only this model's layers have been tested" in result.output) == (0, True)
 
 
 def test_doctor_passes_a_shared_expert_that_an_engine_pads(run, tmp_path):

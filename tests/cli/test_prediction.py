@@ -77,7 +77,8 @@ def test_the_split_and_the_model_reach_the_plug_ins_decision(tmp_path, config, t
         (V4_PRO, "DeepseekV4ForCausalLM", "sm90", PLUG_IN, f"{PLUG_IN}, in decode"),
         (V32, "OtherForCausalLM", "sm90", "anygemm as DeepGEMM", "FlashMLA or FlashAttention"),
         (V32, "DeepseekV32ForCausalLM", "sm80", PLUG_IN, PLUG_IN),
-        (V4_PRO, "DeepseekV4ForCausalLM", "sm80", "nothing", "nothing"),
+        (V4_PRO, "DeepseekV4ForCausalLM", "sm80", PLUG_IN, PLUG_IN),
+        (V32, "OtherForCausalLM", "sm86", "nothing", "nothing"),
     ],
 )
 def test_sparse_attention_and_its_indexer(tmp_path, config, architecture, target, indexer, attention):

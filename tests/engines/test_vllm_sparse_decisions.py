@@ -33,12 +33,11 @@ def test_the_reasons_that_all_kinds_share(kind):
 
 
 @pytest.mark.parametrize("card", ["sm80", "sm86", "sm89"])
-def test_older_gpus_serve_v32_but_not_v4(card):
+def test_older_gpus_take_every_sparse_layer_of_v32_and_v4(card):
     v32 = V32._replace(gpu=TARGETS[card])
     v4 = v32._replace(architecture="DeepseekV4ForCausalLM")
     assert sparse.attention_refusal(AttentionFacts(v32, "fp8")) is sparse.indexer_refusal(IndexerFacts(v32)) is None
-    assert "does not take them on" in sparse.window_refusal(WindowFacts(v4))
-    assert "does not take them on" in sparse.indexer_refusal(IndexerFacts(v4))
+    assert sparse.window_refusal(WindowFacts(v4, 128)) is sparse.indexer_refusal(IndexerFacts(v4)) is None
 
 
 @pytest.mark.parametrize(

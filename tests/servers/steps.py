@@ -11,7 +11,6 @@ import anygemm
 from servers.ranks import DEVICE, PACKAGE, engine
 
 PAGE_SIZE, REQUESTS, REQUEST_PAGES = 64, 6, 8
-PAGES = 1 + REQUESTS * REQUEST_PAGES
 
 
 class Span(NamedTuple):
@@ -25,33 +24,45 @@ class Span(NamedTuple):
 PADDING = Span(0, 0, 0)
 
 
+def cache_spec(layer, config):
+    """None for a layer with no cache."""
+    if hasattr(layer, "get_kv_cache_config"):
+        return getattr(layer.get_kv_cache_config(config), "spec", None)
+    return layer.get_kv_cache_spec(config)
+
+
 class Runner:
     """Each request has its own pages, in random order. A slot that no token has written holds NaN."""
+
+    page_size, request_pages = PAGE_SIZE, REQUEST_PAGES
 
     def __init__(self, config, seed=0, names=None, compression=1):
         self.config, base = config, engine("model_executor.layers.attention_layer_base").AttentionLayerBase
         config.cache_config.block_size = PAGE_SIZE * compression
         context = config.compilation_config.static_forward_context
         self.layers = {name: context[name] for name in names or context if isinstance(context[name], base)}
-        order = torch.randperm(PAGES - 1, generator=torch.Generator().manual_seed(seed))
-        self.table = (order + 1).int().view(REQUESTS, REQUEST_PAGES)
+        order = torch.randperm(REQUESTS * self.request_pages, generator=torch.Generator().manual_seed(seed))
+        self.table = (order + 1).int().view(REQUESTS, -1)
         self.builders = {name: self._set_up(name, layer) for name, layer in self.layers.items()}
         self._inputs = {}
 
     def _set_up(self, name, layer):
-        if hasattr(layer, "get_kv_cache_config"):
-            spec = layer.get_kv_cache_config(self.config).spec
-        else:
-            spec = layer.get_kv_cache_spec(self.config)
-        pages = torch.full((PAGES, spec.page_size_bytes), 0xFF, dtype=torch.uint8, device=DEVICE)
-        slot_bytes = getattr(layer, "head_dim", spec.page_size_bytes // PAGE_SIZE)  # An indexer's may be padded.
-        layer.kv_cache = pages[:, : PAGE_SIZE * slot_bytes].unflatten(1, (PAGE_SIZE, -1)).view(spec.dtype)
+        spec = cache_spec(layer, self.config)
+        pages = torch.full((1 + self.table.numel(), spec.page_size_bytes), 0xFF, dtype=torch.uint8, device=DEVICE)
+        slots, slot_bytes = self._page_shape(layer, spec)
+        layer.kv_cache = pages[:, : slots * slot_bytes].unflatten(1, (slots, -1)).view(spec.dtype)
         builder = layer.get_attn_backend().get_builder_cls()
-        width = {"block_table_width": REQUEST_PAGES} if getattr(builder, "requires_block_table_width", False) else {}
+        width = (
+            {"block_table_width": self.request_pages} if getattr(builder, "requires_block_table_width", False) else {}
+        )
         return builder(spec, [name], self.config, DEVICE, **width)
 
-    def slots(self, request, positions):
-        return self.table[request, positions // PAGE_SIZE].long() * PAGE_SIZE + positions % PAGE_SIZE
+    def _page_shape(self, layer, spec):
+        return PAGE_SIZE, getattr(layer, "head_dim", spec.page_size_bytes // PAGE_SIZE)  # An indexer's may be padded.
+
+    def slots(self, request, positions, page_size=None):
+        size = page_size or self.page_size
+        return self.table[request, positions // size].long() * size + positions % size
 
     def _input(self, name, values):
         """At the same address in each step of one shape, as a graph needs."""

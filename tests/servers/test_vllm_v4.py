@@ -11,7 +11,7 @@ from configs import V4_FLASH
 from oracle import FP8
 from servers import ranks, steps
 from servers.building import PREFIX
-from servers.ranks import DEVICE, HAS_GPU, engine
+from servers.ranks import DEVICE, HAS_GPU, IS_HOPPER, engine
 from servers.steps import Runner, Span
 from servers.test_vllm_sparse import whole_numbers
 
@@ -71,7 +71,8 @@ def test_the_indexer_gives_positions_of_compressed_keys(built, spans):
 
 @pytest.mark.parametrize("compression", [1, 4])
 def test_decode_attends_to_the_window_and_the_chosen_keys(built, compression):
-    assert [reason is None for _, reason in built.decisions["decode attention"]] == [True, True, False]
+    decisions = built.decisions["decode attention" if IS_HOPPER else "attention"]
+    assert [reason is None for _, reason in decisions] == [True, True, not IS_HOPPER]
     layer, tokens, sizes = built.layers[compression], 3, {"pages": 5, "page_size": 64}
     window = latents.random_list(latents.V4, tokens, WINDOW, DEVICE, [WINDOW, 70, 1], **sizes)
     chosen = latents.random_list(latents.V4, tokens, TOP_K, DEVICE, seed=1, **sizes)

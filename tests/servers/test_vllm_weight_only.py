@@ -106,10 +106,10 @@ def test_experts_that_only_we_load_fail_as_in_stock_if_they_are_left(build, monk
         build(tp=8)
 
 
-def audit_model(build, monkeypatch, cache):
+def whole_deepseek(build, monkeypatch, cache):
     engine("model_executor.layers.rotary_embedding")._ROPE_DICT.clear()  # Those of other tests call CUDA kernels.
     options = {"hf_overrides": {"index_topk": 128}, "kv_cache_dtype": cache, **({} if HAS_GPU else PYTORCH_OPS)}
-    built, watcher = build("deepseek", max_model_len=steps.PAGE_SIZE * steps.REQUEST_PAGES, **options), audit.Audit()
+    built = build("deepseek", max_model_len=steps.PAGE_SIZE * steps.REQUEST_PAGES, **options)
     for layer in (each for each in built.whole.modules() if hasattr(each, "prefill_backend")):
         layer.prefill_backend = None
     if not HAS_GPU:
@@ -117,6 +117,11 @@ def audit_model(build, monkeypatch, cache):
         runner = built.layers[1].mlp.experts
         monkeypatch.setattr(runner.router, "select_experts", lambda hidden_states, **_: routing(len(hidden_states), 16))
     built.runner = Runner(built.config)
+    return built
+
+
+def audit_model(build, monkeypatch, cache):
+    built, watcher = whole_deepseek(build, monkeypatch, cache), audit.Audit()
     with watcher.watching():
         run_model(built, [Span(0, 0, 150)])
         run_model(built, [Span(0, 150, 151), Span(1, 0, 5)])

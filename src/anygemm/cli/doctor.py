@@ -25,12 +25,13 @@ from anygemm.cli.model import (
     print_heading,
     visible_gpus,
 )
-from anygemm.cli.prediction import takes_attention, under_plug_in
+from anygemm.cli.prediction import takes_attention, under_plug_in, untried
 from anygemm.cli.terminal import say
 from anygemm.core.device import TARGETS
 from anygemm.core.errors import bad_argument
 from anygemm.engines import serving
 from anygemm.engines.ownership import describe_owner
+from anygemm.engines.vllm.stock_kernels import has_own_attention
 from anygemm.models.checkpoint import read_checkpoint
 from anygemm.models.layers import Model, is_unquantised
 from anygemm.models.rank import describe_rank
@@ -66,10 +67,11 @@ def _check_model(name: str, tp: int, ep: int, targets: list[str] | None, memory:
         failed |= dict.fromkeys(print_layers(model, device))
         print_memory(checkpoint, model, device, memory)
     served = under_plug_in(model, gpus or [TARGETS["sm90"]])
-    for note in filter(None, [*map(serving.gpu_caveat, gpus), *_split_caveats(model, served)]):
+    for note in filter(None, [*map(serving.gpu_caveat, gpus), untried(model, gpus), *_split_caveats(model, served)]):
         say(f"\n{note}.", "yellow")
     say("" if gpus else "\nThere is no GPU here. To plan for one, add --target, such as --target sm90.")
-    faults = serving.obstacles(served, [gpu for gpu in gpus if not takes_attention(model, gpu)])
+    without_attention = [gpu for gpu in gpus if not (takes_attention(model, gpu) or has_own_attention(model, gpu))]
+    faults = serving.obstacles(served, without_attention)
     if failed:
         faults.insert(0, f"anygemm cannot run this model's {', '.join(failed)}")
     elif faults:

@@ -18,6 +18,7 @@ from anygemm.models.storage import Storage
 MAX_TOKENS = 16384  # The largest batch that vLLM has by default.
 _CONTEXT_ROWS = 1 << 17  # MLA runs kv_b on chunks of a cached context.
 _MAX_REQUESTS, _MAX_LENGTH, _V4_WINDOW = 1024, 1 << 17, 128
+_V4_HEAVY_COMPRESSION = 128
 _DEFAULT_ALL_TO_ALL = "allgather_reducescatter"
 _FP8_METHODS = ("fp8", "compressed-tensors")  # The loaders that the plug-in hooks.
 _MXFP4_METHODS = ("fp8", "mxfp4")
@@ -41,9 +42,11 @@ def predict(layer: Layer, model: Model, gpu: Device) -> Prediction:
         refusal, workload = _decide_linear(layer, model, deployment, newest)
     elif isinstance(layer, (Indexer, SparseAttention)):
         refusal, workload = _decide_sparse(layer, model, deployment)
-    if workload and not (refusal := refusal or warmup.slow_path(workload, gpu)):
-        is_partial = isinstance(workload, sparse_workloads.WindowAttention)
-        exception = f" ({in_oldest}" if in_oldest and deployment.is_weight_only else ""  # Only Marlin is replaced.
+    is_batched = isinstance(workload, workloads.BatchedLinear)
+    if workload and not (refusal := refusal or warmup.slow_path(_as_built(workload, model), gpu)):
+        is_partial = isinstance(workload, sparse_workloads.WindowAttention) and not workload.has_prefill
+        # Only Marlin is replaced.
+        exception = f" ({in_oldest}" if in_oldest and deployment.is_weight_only and not is_batched else ""
         return Prediction("anygemm's plug-in" + ", in decode" * is_partial + exception, workload)
     is_replaced = kernel == DEEP_GEMM and not is_blackwell(gpu)
     return Prediction(f"anygemm as {DEEP_GEMM}" if is_replaced else kernel, refusal=refusal and refusal.rstrip("."))
@@ -78,18 +81,36 @@ def _served_forms(workload: workloads.Workload, model: Model) -> Iterator[worklo
             yield replace(workload, has_fp8_cache=True)
         case sparse_workloads.WindowAttention():
             yield replace(workload, top_k=0)
+            if workload.has_prefill:  # Only then are the layers taken that attend to all compressed keys.
+                yield replace(workload, compression=_V4_HEAVY_COMPRESSION)
         case sparse_workloads.Indexer(tokens, heads=heads, head_size=head_size):
             yield replace(workload, max_queries=_MOST_QUERIES)
             for is_compressed in (False, True):
                 yield from workloads.logits(tokens, heads, head_size, _MOST_QUERIES, is_compressed)
-        case workloads.BatchedLinear(tokens, batches, n, k):  # vLLM builds it as a linear layer.
-            yield workloads.Linear(tokens, batches * n, k, (BLOCK, BLOCK), model.dtype, has_bias=False)
+        case workloads.BatchedLinear():
+            yield _as_built(workload, model)
+
+
+def _as_built(workload: workloads.Workload, model: Model) -> workloads.Workload:
+    """vLLM builds a batch of weights as one linear layer, and the plug-in decides on that."""
+    if not isinstance(workload, workloads.BatchedLinear):
+        return workload
+    sizes = workload.batches * workload.n, workload.k
+    return workloads.Linear(workload.max_tokens, *sizes, (BLOCK, BLOCK), model.dtype, has_bias=False)
 
 
 def takes_attention(model: Model, gpu: Device) -> bool:
     """Whether the plug-in takes each sparse attention layer and each indexer."""
     sparse_layers = (layer for layer in model.layers if isinstance(layer, (Indexer, SparseAttention)))
     return all(predict(layer, model, gpu).workload for layer in sparse_layers)
+
+
+def untried(model: Model, gpus: Sequence[Device]) -> str | None:
+    """What the plug-in takes on these GPUs, and has never served."""
+    older = [gpu.name for gpu in gpus if Deployment(gpu).is_weight_only and takes_attention(model, gpu)]
+    if model.architecture not in sparse.V4 or not older:
+        return None
+    return f"On {', '.join(older)}, only this model's layers have been tested in vLLM, and never a whole server"
 
 
 def _is_block_fp8(storage: Storage, model: Model) -> bool:
@@ -104,9 +125,8 @@ def _decide_linear(
     is_block_fp8 = _is_block_fp8(storage, model)
     if isinstance(layer, BatchedLinear):
         facts = linear.LinearFacts((layer.batches * n,), k, deployment, "n" if is_split else None, is_block_fp8)
-        return linear.refusal(facts._replace(stock_kernel=stock)), workloads.BatchedLinear(
-            MAX_TOKENS, layer.batches, n, k
-        )
+        facts = facts._replace(is_batched=model.architecture in sparse.V4, stock_kernel=stock)
+        return linear.refusal(facts), workloads.BatchedLinear(MAX_TOKENS, layer.batches, n, k)
     facts = linear.LinearFacts(layer.parts or (n,), k, deployment, layer.split if is_split else None, is_block_fp8)
     facts = facts._replace(is_mamba_input=layer.name.startswith(MAMBA_INPUT.name), stock_kernel=stock)
     tokens = _CONTEXT_ROWS if layer.name.startswith("kv_b") else MAX_TOKENS
@@ -122,7 +142,8 @@ def _decide_sparse(
         return refusal, sparse_workloads.Indexer(MAX_TOKENS, _MAX_REQUESTS, 1, *sizes)
     if layer.width == layer.value_size:  # DeepSeek-V4's keys are also its values.
         refusal = sparse.window_refusal(sparse.WindowFacts(deployment))
-        return refusal, sparse_workloads.WindowAttention(MAX_TOKENS, layer.heads, _V4_WINDOW, layer.top_k)
+        widths = layer.heads, _V4_WINDOW, layer.top_k
+        return refusal, sparse_workloads.WindowAttention(MAX_TOKENS, *widths, has_prefill=deployment.is_weight_only)
     facts = sparse.AttentionFacts(deployment, sizes=(layer.value_size, layer.width - layer.value_size))
     heads = tuple(dict.fromkeys((layer.heads, layer.heads * model.tp)))
     return sparse.attention_refusal(facts), sparse_workloads.Attention(

@@ -1,6 +1,6 @@
 """The facts that all layers of a model share, and the reasons among them to leave a layer."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -35,9 +35,9 @@ class Deployment(NamedTuple):
         return self.gpu.capability not in HOPPER
 
 
-def refusal(deployment: Deployment, capabilities: Collection[int] = AMPERE_TO_HOPPER) -> str | None:
+def refusal(deployment: Deployment) -> str | None:
     reasons = (
-        (deployment.gpu.capability not in capabilities, f"the plug-in does not take them on {deployment.gpu.name}"),
+        (deployment.gpu.capability not in AMPERE_TO_HOPPER, f"the plug-in does not take them on {deployment.gpu.name}"),
         (deployment.dtype not in (torch.bfloat16, torch.float16), f"the activations are {deployment.dtype}"),
         (deployment.is_offloaded, "weights are offloaded"),
         (deployment.shares_weights, "weights are shared with another process"),

@@ -16,6 +16,7 @@ class LinearFacts(NamedTuple):
     split: Literal["n", "k"] | None = None  # The axis along which tensor parallelism cuts it.
     is_block_fp8: bool = True  # Stored in the checkpoint as FP8, in blocks of 128x128.
     is_mamba_input: bool = False  # The mixer may cut its rows by a loader of its own, and its scales evenly.
+    is_batched: bool = False  # DeepSeek-V4 reads its weight as stored, which no kernel before Hopper leaves it.
     user_choice: str | None = None  # An option or variable with which the user has steered vLLM's linear layers.
     stock_kernel: str = MARLIN  # What vLLM would run it on. It is read only before Hopper.
 
@@ -31,7 +32,9 @@ def refusal(layer: LinearFacts) -> str | None:
         (layer.is_mamba_input and layer.split and rows < BLOCK, "ranks split a Mamba projection inside a scale block"),
     )
     before_hopper = deployment.marlin_refusal(layer.deployment, "FP8 linear layers", layer.stock_kernel)
-    return deployment.refusal(layer.deployment) or first_reason(reasons) or before_hopper
+    return (
+        deployment.refusal(layer.deployment) or first_reason(reasons) or (None if layer.is_batched else before_hopper)
+    )
 
 
 def scale_block(layer: LinearFacts) -> tuple[int, int]:

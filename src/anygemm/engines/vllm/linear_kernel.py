@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from anygemm.engines.vllm import releases, startup, workloads
+from anygemm.engines.vllm import releases, sparse, startup, workloads
 from anygemm.engines.vllm.deployment import BLOCK
 from anygemm.engines.vllm.linear import LinearFacts, refusal, scale_block
 from anygemm.engines.vllm.loading import repeat_on_load
@@ -120,16 +120,18 @@ def _describe(method: Any, config: Any, given: Mapping[str, Any]) -> LinearFacts
     parts, k = tuple(given["output_partition_sizes"]), given["input_size_per_partition"]
     backend = "--linear-backend" if releases.linear_backend(config) != "auto" else None
     variable = releases.first_set("DISABLED_KERNELS", "TEST_FORCE_FP8_MARLIN")
+    deployment = startup.describe_deployment()._replace(dtype=given["params_dtype"])
     facts = LinearFacts(
         parts,
         k,
-        startup.describe_deployment()._replace(dtype=given["params_dtype"]),
+        deployment,
         split="k" if k != given["input_size"] else "n" if sum(parts) != given["output_size"] else None,
         is_block_fp8=list(method.weight_block_size or ()) == [BLOCK, BLOCK],
         is_mamba_input=given["layer"].prefix.endswith(".in_proj"),
+        is_batched=deployment.architecture in sparse.V4 and given["layer"].prefix.endswith(".wo_a"),
         user_choice=backend or variable or releases.model_wide_choice(config),
     )
-    if facts.deployment.is_weight_only and refusal(facts) is None:
-        kernel = releases.stock_linear_kernel(sum(parts), k, facts.deployment.dtype)
+    if deployment.is_weight_only and not facts.is_batched and refusal(facts) is None:
+        kernel = releases.stock_linear_kernel(sum(parts), k, deployment.dtype)
         return facts._replace(stock_kernel=kernel, user_choice=releases.marlin_choice(kernel))
     return facts

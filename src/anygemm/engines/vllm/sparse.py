@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from anygemm.engines.vllm import deployment
-from anygemm.engines.vllm.deployment import AMPERE_TO_HOPPER, HOPPER, Deployment, first_reason
+from anygemm.engines.vllm.deployment import Deployment, first_reason
 from anygemm.indexer.selection.problem import MAX_TOP_K
 
 LATENT_SIZE, ROPE_SIZE = 512, 64
@@ -13,8 +13,8 @@ FP8_CACHES = ("fp8", "fp8_ds_mla")  # vLLM reads the first as the second.
 
 # Other models borrow these layers, and read the chosen keys or the caches in ways of their own.
 _V32 = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepSeekMTPModel", "DeepseekV32MTPModel")
-_V4 = ("DeepseekV4ForCausalLM", "DeepSeekV4MTPModel")  # Its prefill needs FlashMLA, and so Hopper.
-ARCHITECTURES = _V32 + _V4
+V4 = ("DeepseekV4ForCausalLM", "DeepSeekV4MTPModel")
+ARCHITECTURES = _V32 + V4
 
 
 class AttentionFacts(NamedTuple):
@@ -29,7 +29,7 @@ class AttentionFacts(NamedTuple):
 
 
 class WindowFacts(NamedTuple):
-    """Likewise, of DeepSeek-V4's attention over a window and over compressed keys. Only its decode can be taken."""
+    """Likewise, of DeepSeek-V4's attention over a window and over compressed keys. Hopper keeps FlashMLA's prefill."""
 
     deployment: Deployment
     compression: int = 4  # Tokens for each compressed key, or 1 in a layer with only the window.
@@ -63,7 +63,10 @@ def window_refusal(layer: WindowFacts) -> str | None:
     reasons = (
         (layer.deployment.dtype != torch.bfloat16, f"the activations are {layer.deployment.dtype}"),
         # Those lists are sized for the longest context. FlashMLA splits them by their lengths, and we by that size.
-        (layer.compression > 4, "FlashMLA balances lists of all compressed keys better"),
+        (
+            layer.compression > 4 and not layer.deployment.is_weight_only,
+            "FlashMLA balances lists of all compressed keys better",
+        ),
     )
     return _shared_refusal(layer) or first_reason(reasons)
 
@@ -83,5 +86,4 @@ def _shared_refusal(layer: AttentionFacts | WindowFacts | IndexerFacts) -> str |
         (layer.is_context_parallel, "context parallelism is on"),
         (layer.user_choice is not None, f"{layer.user_choice} is set"),
     )
-    capabilities = AMPERE_TO_HOPPER if weightless.architecture in _V32 else HOPPER
-    return deployment.refusal(weightless, capabilities) or first_reason(reasons)
+    return deployment.refusal(weightless) or first_reason(reasons)

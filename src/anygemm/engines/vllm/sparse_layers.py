@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from anygemm.engines.vllm import releases, sparse, sparse_workloads, startup, window_attention
+from anygemm.engines.vllm import releases, sparse, sparse_workloads, startup, v4_kernels, window_attention
 
 _KNOWN_OPTIONS = frozenset(
     [
@@ -49,8 +49,15 @@ def build_attention(stock: Callable[..., None], layer: Any, *args: Any, **kwargs
 
 
 def build_window_attention(stock: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+    workload, has_no_flash_mla = None, False
+    try:
+        deployment = startup.describe_deployment()
+        has_no_flash_mla = deployment.is_weight_only and sparse.window_refusal(sparse.WindowFacts(deployment)) is None
+        if has_no_flash_mla:
+            v4_kernels.install()  # As it is built, the layer names the kernels that the engine will warm up.
+    except Exception as error:  # noqa: BLE001 - the engine keeps its own kernels.
+        startup.blame("DeepSeek-V4's attention", error)
     stock(layer, *args, **kwargs)
-    workload = method = None
     try:
         from anygemm.engines.vllm import sparse_releases
 
@@ -64,12 +71,13 @@ def build_window_attention(stock: Callable[..., None], layer: Any, *args: Any, *
         if (reason := sparse.window_refusal(facts)) is None:
             tokens, model = config.scheduler_config.max_num_batched_tokens, config.model_config.hf_text_config
             top_k = model.index_topk if facts.compression > 1 else 0
-            workload = sparse_workloads.WindowAttention(tokens, layer.n_local_heads, layer.window_size, top_k)
-            method = window_attention.decode_method(layer)
+            sizes = layer.n_local_heads, layer.window_size, top_k
+            workload = sparse_workloads.WindowAttention(tokens, *sizes, has_no_flash_mla, max(facts.compression, 4))
+            methods = window_attention.methods(layer, with_prefill=has_no_flash_mla)
     except Exception as error:  # noqa: BLE001 - it leaves the layer to the engine.
         reason = startup.blame(layer.prefix, error)
-    if startup.decide("decode attention", layer.prefix, reason, workload):
-        layer._forward_decode = method
+    if startup.decide("attention" if has_no_flash_mla else "decode attention", layer.prefix, reason, workload):
+        vars(layer).update(methods)
 
 
 def build_indexer(stock: Callable[..., None], indexer: Any, *args: Any, **kwargs: Any) -> None:

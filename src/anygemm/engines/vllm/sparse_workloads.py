@@ -7,14 +7,15 @@ import torch
 
 from anygemm.attention.functions import sparse_attention
 from anygemm.core.dtypes import FP8
-from anygemm.core.integers import ceil_div
+from anygemm.core.integers import align, ceil_div
 from anygemm.engines.vllm.sparse import LATENT_SIZE, ROPE_SIZE
 from anygemm.indexer.keys import SCALE_BYTES
 from anygemm.indexer.selection.functions import LOGITS_BYTES, indexer_topk, paged_indexer_topk
 from anygemm.models.sample_calls import empty, integers
 
 _PAGE_SIZE, _PAGES = 64, 64  # No kernel depends on the second.
-_RECORD_BYTES, _V4_RECORD_BYTES, _V4_PAGE_BYTES = 656, 584, 37440  # The last is padded.
+_RECORD_BYTES, _V4_RECORD_BYTES = 656, 584
+_V4_PAGE_TOKENS, _V4_PAGE_ALIGNMENT = 256, 576  # Of its compressed keys, and in bytes.
 NATIVE_QUERIES = (1, 2, 4)  # With any other number for each request, vLLM gives the indexer one at a time.
 
 
@@ -40,14 +41,20 @@ class WindowAttention:
     heads: int
     window: int
     top_k: int  # 0 in a layer with only the window.
+    has_prefill: bool = False
+    compression: int = 4  # Tokens for each of the top_k keys.
 
     def run(self, tokens: int) -> None:
-        pages = empty(_PAGES, _V4_PAGE_BYTES, dtype=torch.uint8)[:, : _PAGE_SIZE * _V4_RECORD_BYTES]
-        cache, lengths = pages.unflatten(1, (_PAGE_SIZE, -1)), integers(tokens)
-        extra = {"extra_latent": cache, "extra_indices": integers(tokens, self.top_k), "extra_lengths": lengths}
+        cache, compressed = _v4_cache(_PAGE_SIZE), _v4_cache(_V4_PAGE_TOKENS // self.compression)
+        lengths = integers(tokens)
+        extra = {"extra_latent": compressed, "extra_indices": integers(tokens, self.top_k), "extra_lengths": lengths}
         q, indices = empty(tokens, self.heads, LATENT_SIZE, dtype=torch.bfloat16), integers(tokens, self.window)
         options: dict[str, Any] = extra if self.top_k else {}
         sparse_attention(q, cache, indices, 1.0, lengths=lengths, sinks=empty(self.heads), **options)
+        if self.has_prefill:
+            keys = empty(_PAGES * _PAGE_SIZE, 1, LATENT_SIZE, dtype=torch.bfloat16)
+            indices = integers(tokens, self.window + self.top_k)
+            sparse_attention(q, keys, indices, 1.0, lengths=lengths, sinks=empty(self.heads))
 
 
 @dataclass(frozen=True)
@@ -84,3 +91,8 @@ class Indexer:
 
     def _table(self, rows: int) -> torch.Tensor:
         return integers(rows, ceil_div(self.max_length, _PAGE_SIZE))
+
+
+def _v4_cache(page_size: int) -> torch.Tensor:
+    used = page_size * _V4_RECORD_BYTES
+    return empty(_PAGES, align(used, _V4_PAGE_ALIGNMENT), dtype=torch.uint8)[:, :used].view(_PAGES, page_size, -1)

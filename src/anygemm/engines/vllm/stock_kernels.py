@@ -8,7 +8,7 @@ from anygemm.engines.vllm.deployment import MARLIN
 from anygemm.models.layers import Experts, Indexer, Layer, Model, Prenorm, SparseAttention, Weight, weights_of
 from anygemm.models.roles import INDEXER_KEY
 
-DEEP_GEMM = "DeepGEMM"
+DEEP_GEMM, NOTHING = "DeepGEMM", "nothing"
 
 _AMPERE, _ADA, _HOPPER, _B200 = (80, 86, 87), (89,), (90,), (100, 103)
 _BEFORE_HOPPER = (*_AMPERE, *_ADA)
@@ -73,9 +73,9 @@ _EXPERTS = (
 def stock_kernel(layer: Layer, model: Model, gpu: Device) -> str | None:
     """None if it is not known."""
     if isinstance(layer, (Indexer, SparseAttention)) and gpu.capability in _BEFORE_HOPPER:
-        return "nothing"
+        return f"its own kernel ({NOTHING} in 0.26)" if has_own_attention(model, gpu) else NOTHING
     if isinstance(layer, (Indexer, Prenorm)):
-        return DEEP_GEMM if gpu.capability >= 90 else None
+        return DEEP_GEMM if gpu.capability >= 90 else "TileLang" if gpu.capability in _BEFORE_HOPPER else None
     if isinstance(layer, SparseAttention):
         return "FlashMLA or FlashAttention" if gpu.capability in _HOPPER else None
     weight = weights_of(layer)[0]
@@ -87,6 +87,11 @@ def stock_kernel(layer: Layer, model: Model, gpu: Device) -> str | None:
     rules, subject = (_EXPERTS, layer) if isinstance(layer, Experts) else (_LINEAR, weight)
     fitting = (rule for rule in rules if gpu.capability in rule.capabilities and weight.storage.scheme in rule.schemes)
     return next((rule.kernel for rule in fitting if rule.applies(subject)), None)
+
+
+def has_own_attention(model: Model, gpu: Device) -> bool:
+    """Whether the model brings sparse attention for this GPU, which is older than Hopper."""
+    return model.architecture.startswith("DeepseekV41") and gpu.capability == 80
 
 
 def runs_in_float(layer: Layer) -> bool:
