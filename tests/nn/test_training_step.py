@@ -102,3 +102,17 @@ def test_a_captured_step_replays_on_new_tokens_and_routing():
         tensor.detach().copy_(contents.detach())
     graph.replay()
     assert all(map(same_bits, results, layers.step(layers, *fresh)))
+
+
+def test_a_row_count_that_depends_on_data_compiles(device):
+    def chosen(x, least):
+        return layer(x[torch.where(x[:, 0] > least)])
+
+    def step(function, least):
+        y = function(x, torch.tensor(least, device=device))
+        return y.detach(), *torch.autograd.grad(y.sum(), [x, layer.weight])
+
+    layer, x = nn.Linear(64, 48, device=device, trainable=True), randn(150, 64, device=device).requires_grad_()
+    compiled = torch.compile(chosen, fullgraph=True, backend="aot_eager")
+    for least in (0.0, 99.0, -99.0):
+        assert all(map(same_bits, step(compiled, least), step(chosen, least)))

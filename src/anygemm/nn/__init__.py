@@ -2,7 +2,8 @@
 
 from anygemm.nn.conversion import convert
 from anygemm.nn.dense import linear
+from anygemm.nn.experts import Experts
 from anygemm.nn.grouped import grouped_linear
 from anygemm.nn.layer import Linear
 
-__all__ = ["Linear", "convert", "grouped_linear", "linear"]
+__all__ = ["Experts", "Linear", "convert", "grouped_linear", "linear"]

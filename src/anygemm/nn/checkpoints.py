@@ -9,7 +9,7 @@ from anygemm.core.dtypes import FLOAT_DTYPES, FP4_DTYPES, FP8, PACKED_UE8M0, SCA
 from anygemm.core.errors import bad_argument
 from anygemm.core.integers import ceil_div
 from anygemm.formats.stated import refuse_nvfp4_values
-from anygemm.nn.frozen import LAYER, SCALES, WEIGHT
+from anygemm.nn.frozen import LAYER, SCALES, SUFFIX, WEIGHT
 
 if TYPE_CHECKING:
     from anygemm.nn.layer import Linear
@@ -20,15 +20,32 @@ def check_entries(layer: "Linear", entries: dict[str, Any], prefix: str) -> None
     weight, scales = entries.get(prefix + WEIGHT), entries.get(prefix + SCALES)
     (_check_fp4 if layer.weight.dtype in FP4_DTYPES else _check_fp8)(layer, prefix, weight, scales)
     if layer.weight_scale_inv is None:
-        check_together(prefix, weight, scales)
+        check_together(prefix + WEIGHT, weight, scales)
     if layer.bias is not None and prefix + "bias" in entries:
         _check_entry(prefix + "bias", entries[prefix + "bias"], [layer.out_features])
 
 
-def check_together(prefix: str, weight: torch.Tensor | None, scales: torch.Tensor | None) -> None:
+def check_stack(
+    key: str, weight: Any, scales: Any, held: torch.Tensor, block: tuple[int, int], is_frozen: bool
+) -> None:
+    """The entries for one projection of all experts, which the layer holds like `held`."""
+    is_fp4 = held.dtype in FP4_DTYPES
+    shape = [*held.shape[:-1], held.shape[-1] * (2 if is_fp4 else 1)]
+    if weight is not None and scales is None and getattr(weight, "dtype", None) in FLOAT_DTYPES:
+        _check_entry(key, weight, shape)
+    elif weight is not None:
+        _check_entry(key, weight, list(held.shape), FP4_DTYPES if is_fp4 else (FP8,))
+    if scales is not None:
+        counts, dtypes = [shape[0], *map(ceil_div, shape[1:], block)], (torch.uint8,) if is_fp4 else FLOAT_DTYPES
+        _check_entry(key + SUFFIX, scales, counts, (*dtypes, UE8M0), f" for block={block}")
+    if not is_frozen:
+        check_together(key, weight, scales)
+
+
+def check_together(key: str, weight: torch.Tensor | None, scales: torch.Tensor | None) -> None:
     if (weight is not None and weight.dtype == FP8) != (scales is not None):
         expected = "come together, as a layer with a float weight holds their product"
-        raise bad_argument(LAYER, f"an FP8 {prefix}{WEIGHT} and {prefix}{SCALES}", expected, "only one")
+        raise bad_argument(LAYER, f"an FP8 {key} and {key}{SUFFIX}", expected, "only one")
 
 
 def _check_fp8(layer: "Linear", prefix: str, weight: torch.Tensor | None, scales: torch.Tensor | None) -> None:

@@ -11,6 +11,7 @@ from anygemm.core.formats import Pair
 from anygemm.gemm import functions as gemm
 from anygemm.nn.autograd import is_trained, remember_settings, restore_settings, result_dtype
 from anygemm.nn.operands import forward_operands, pad_to_vectors, quantize_columns, split_weight, transposed_weight
+from anygemm.nn.recomputation import as_one_operation, unseen
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor | Pair, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -38,10 +39,13 @@ def linear(x: torch.Tensor, weight: torch.Tensor | Pair, bias: torch.Tensor | No
     return y.view(*x.shape[:-1], data.shape[0])
 
 
-def _forward(
+def _product(
     x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor | None, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
     return gemm.linear(*forward_operands(x, data, scales), bias, out_dtype=dtype)
+
+
+_forward = as_one_operation("linear", _product)
 
 
 class _Linear(torch.autograd.Function):
@@ -55,7 +59,8 @@ class _Linear(torch.autograd.Function):
         dtype: torch.dtype,
     ) -> torch.Tensor:
         y = _forward(x, data, scales, bias, dtype)
-        ctx.save_for_backward(data, scales, *(quantize_columns(x) if data.requires_grad else ()))
+        with unseen():
+            ctx.save_for_backward(data, scales, *(quantize_columns(x) if data.requires_grad else ()))
         ctx.settings, ctx.x_dtype, ctx.bias_dtype = remember_settings(), x.dtype, None if bias is None else bias.dtype
         return y
 

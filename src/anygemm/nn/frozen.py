@@ -1,5 +1,6 @@
 """A frozen weight: its formats, and the way from floating point and back."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -11,12 +12,18 @@ from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Quantized
 from anygemm.core.integers import ceil_div
 from anygemm.core.settings import scoped
+from anygemm.core.views import allocate
 from anygemm.formats.functions import dequantize, quantize
+from anygemm.formats.narrow_floats import can_read
 from anygemm.formats.records import MX_BLOCK, QUANTIZED_DTYPES, check_block
 from anygemm.nn.operands import WEIGHT_BLOCK
 
 LAYER = "nn.Linear"
 WEIGHT, SCALES = "weight", "weight_scale_inv"
+SUFFIX = SCALES.removeprefix(WEIGHT)  # Of the name of any weight's scales.
+_UE8M0_NAN = 255
+
+Change = Callable[[torch.Tensor], torch.Tensor]
 
 
 def check_format(operation: str, block: tuple[int, int] | None, dtype: torch.dtype, trainable: bool) -> tuple[int, int]:
@@ -43,7 +50,7 @@ def freeze(weight: torch.Tensor, block: tuple[int, int], dtype: torch.dtype = FP
 def thaw(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The values of a checkpoint's pair."""
     if data.is_meta:
-        return data.to(dtype)
+        return data.new_empty(*data.shape[:-1], data.shape[-1] * (2 if data.dtype in FP4_DTYPES else 1), dtype=dtype)
     scales = scales.float() if data.dtype == FP8 else scales
     with _able_backend(data):
         return dequantize(Quantized(data.detach(), scales.detach().to(data.device)), dtype)
@@ -53,12 +60,30 @@ def explicit_scales(data: torch.Tensor, scales: torch.Tensor, block: tuple[int, 
     """Scales whose type and shape state the layer's format, as a plain pair has nothing else to go by."""
     if data.dtype not in FP4_DTYPES:
         return scales
-    columns = 2 * data.shape[1]
+    columns = 2 * data.shape[-1]
     could_be_nvfp4 = min(block[1], columns) < MX_BLOCK
-    if scales.dtype == PACKED_UE8M0 and (scales.shape[1] == 1 or could_be_nvfp4):  # One word fits several blocks.
+    if scales.dtype == PACKED_UE8M0 and (scales.shape[-1] == 1 or could_be_nvfp4):  # One word fits several blocks.
         exponents = scales.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-        return exponents[:, : ceil_div(columns, block[1])].view(UE8M0)
+        return exponents[..., : ceil_div(columns, block[1])].view(UE8M0)
     return scales.view(UE8M0) if scales.dtype == torch.uint8 and could_be_nvfp4 else scales
+
+
+def without_casts(change: Change, weights: Sequence[torch.Tensor], scales: Sequence[torch.Tensor]) -> Change:
+    """For `Module._apply`: frozen weights and their scales only follow the other tensors between devices."""
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if not any(tensor is kept for kept in (*weights, *scales)):
+            return change(tensor)
+        probe = change(allocate((0,), (1,), tensor.dtype, tensor.device))
+        moved = change(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+        # After `to_empty`, scales that no loader writes must not give a number.
+        if tensor.is_meta and not moved.is_meta and any(tensor is each for each in scales):
+            moved.fill_(torch.nan if moved.is_floating_point() else _UE8M0_NAN)
+        elif tensor.is_meta and can_read(moved):  # Reused memory might already hold the weight that is to come.
+            moved.view(torch.uint8).fill_(_UE8M0_NAN)
+        return moved
+
+    return move
 
 
 def _able_backend(weight: torch.Tensor) -> AbstractContextManager[None]:
@@ -71,15 +96,15 @@ def _able_backend(weight: torch.Tensor) -> AbstractContextManager[None]:
 
 def _fp4_bytes(weight: torch.Tensor, block: tuple[int, int]) -> list[torch.Tensor]:
     """As uint8, which all of torch's copies and collectives take."""
-    rows, columns = weight.shape
+    *rows, columns = weight.shape
     if columns % 2:
         raise bad_argument(LAYER, "in_features", "be even for FP4", columns)
     if weight.is_meta:
-        shapes = [rows, columns // 2], _scale_shape(weight, block)
+        shapes = [*rows, columns // 2], _scale_shape(weight, block)
         return [weight.new_empty(shape, dtype=torch.uint8) for shape in shapes]
     with _able_backend(weight):
         return [part.view(torch.uint8) for part in quantize(weight.detach(), block, dtype=FP4)]
 
 
 def _scale_shape(weight: torch.Tensor, block: tuple[int, int]) -> list[int]:
-    return list(map(ceil_div, weight.shape, block))
+    return [*weight.shape[:-2], *map(ceil_div, weight.shape[-2:], block)]

@@ -16,6 +16,7 @@ from anygemm.gemm.k_grouped import k_grouped_linear
 from anygemm.gemm.problem import K_BLOCK
 from anygemm.nn.autograd import is_trained, remember_settings, restore_settings, result_dtype
 from anygemm.nn.operands import forward_operands, quantize_columns, quantize_rows, split_weight, transposed_weight
+from anygemm.nn.recomputation import as_one_operation, unseen
 
 
 def grouped_linear(
@@ -47,7 +48,7 @@ def grouped_linear(
     return y
 
 
-def _forward(
+def _product(
     x: torch.Tensor,
     data: torch.Tensor,
     scales: torch.Tensor | None,
@@ -57,6 +58,9 @@ def _forward(
 ) -> torch.Tensor:
     x, weight = forward_operands(x, data, scales)
     return _multiply(quantize(x), weight, ends, alignment, dtype)
+
+
+_forward = as_one_operation("grouped_linear", _product)
 
 
 def _multiply(x: Quantized, weight: Pair, ends: torch.Tensor, alignment: int, dtype: torch.dtype) -> torch.Tensor:
@@ -109,8 +113,9 @@ class _GroupedLinear(torch.autograd.Function):
         y = _forward(x, data, scales, ends, alignment, dtype)
         for_weight: tuple[torch.Tensor | None, ...] = ()
         if data.requires_grad:
-            new_ends, is_live, sources = _arrange_rows(ends, alignment, x.shape[0])
-            for_weight = new_ends, is_live, sources, *_quantize_live_columns(x, is_live, sources)
+            with unseen():
+                new_ends, is_live, sources = _arrange_rows(ends, alignment, x.shape[0])
+                for_weight = new_ends, is_live, sources, *_quantize_live_columns(x, is_live, sources)
         ctx.save_for_backward(data, scales, ends, *for_weight)
         ctx.settings, ctx.x_dtype, ctx.alignment = remember_settings(), x.dtype, alignment
         return y

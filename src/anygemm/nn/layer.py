@@ -11,19 +11,16 @@ from anygemm.core.checks import check_count, check_dtype, check_flag
 from anygemm.core.dtypes import FLOAT_DTYPES, FP8
 from anygemm.core.errors import ArgumentError
 from anygemm.core.views import allocate, row_major
-from anygemm.formats.narrow_floats import can_read
-from anygemm.formats.records import E4M3, ELEMENTS
 from anygemm.nn.checkpoints import check_entries
+from anygemm.nn.converted import Converted
 from anygemm.nn.dense import linear
-from anygemm.nn.frozen import LAYER, SCALES, WEIGHT, check_format, explicit_scales, freeze, thaw
-from anygemm.nn.loading import guard_plain_linears
+from anygemm.nn.frozen import LAYER, SCALES, WEIGHT, check_format, explicit_scales, freeze, thaw, without_casts
+from anygemm.nn.libraries import guard_libraries
 from anygemm.nn.pairing import MissingHalf, Pairing, half_loaded
-from anygemm.nn.pretrained import wrap_save_pretrained
-
-_UE8M0_NAN = 255
+from anygemm.nn.sharded import is_sharded, sharded_linear
 
 
-class Linear(torch.nn.Linear):
+class Linear(Converted, torch.nn.Linear):
     """A `torch.nn.Linear` that multiplies in block-scaled FP8, backwards too.
 
     Despite its name, `weight_scale_inv` multiplies the data. Its shape is the weight's divided by `block`, rounded up.
@@ -48,8 +45,10 @@ class Linear(torch.nn.Linear):
             FP32 scales `weight_scale_inv`.
     """
 
+    _WEIGHTS = (WEIGHT,)
+    _PLAIN = torch.nn.Linear
+
     weight_scale_inv: Parameter | None
-    block: tuple[int, int]
     _pairing: Pairing
     _checkpoint_scale_dtype = torch.float32
 
@@ -75,10 +74,12 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:  # noqa: A002 - torch's keyword.
         weight, scales = self.weight, self.weight_scale_inv
+        if scales is not None and (missing := self._pairing.find_missing(weight, scales, is_call=True)):
+            raise half_loaded(missing)
+        if is_sharded(weight):
+            return sharded_linear(input, weight, scales, self.bias, self.block)
         if scales is None:
             return linear(input, weight, self.bias)
-        if missing := self._pairing.find_missing(weight, scales, is_call=True):
-            raise half_loaded(missing)
         return linear(input, (weight, explicit_scales(weight, scales, self.block)), self.bias)
 
     def reset_parameters(self) -> None:
@@ -108,18 +109,13 @@ class Linear(torch.nn.Linear):
         self._track_frozen()
 
     @property
-    def _weight_dtype(self) -> torch.dtype:
-        """As the constructor takes it."""
-        return ELEMENTS.get(self.weight.dtype, E4M3).dtype
-
-    @property
     def _widens_scales(self) -> bool:
         """FP8's are held in FP32, as the kernels read them. The others stay as the checkpoint has them."""
         return self._weight_dtype == FP8
 
     def _adopt(self, block: tuple[int, int], frozen: tuple[Parameter, Parameter] | None, pairing: Pairing) -> None:
         """Set up what a `torch.nn.Linear` lacks."""
-        self.block, self._pairing = block, pairing
+        self.block, self._pairing, self._float_dtype = block, pairing, self.weight.dtype
         self.register_parameter(SCALES, None)
         if frozen is not None:
             self.weight, self.weight_scale_inv = frozen
@@ -129,8 +125,7 @@ class Linear(torch.nn.Linear):
     def _track_frozen(self, resample: bool = False) -> None:
         if self.weight_scale_inv is not None:
             self._pairing.stamp(self.weight, self.weight_scale_inv, resample)
-            guard_plain_linears()
-            wrap_save_pretrained()
+            guard_libraries()
 
     def _settle(self) -> None:
         if self.weight_scale_inv is not None:
@@ -140,25 +135,17 @@ class Linear(torch.nn.Linear):
         scales = self.weight_scale_inv
         return None if scales is None else self._pairing.find_missing(self.weight, scales)
 
+    def _check_whole(self, prefix: str = "") -> None:
+        if missing := self._find_missing():
+            raise half_loaded(missing, prefix)
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Casts reach the bias. A frozen weight and its scales only follow it between devices."""
         frozen = () if self.weight_scale_inv is None else (self.weight, self.weight_scale_inv)
-
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            if not any(tensor is kept for kept in frozen):
-                return fn(tensor)
-            probe = fn(allocate((0,), (1,), tensor.dtype, tensor.device))
-            moved = fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
-            # After `to_empty`, scales that no loader writes must not give a number.
-            if tensor.is_meta and not moved.is_meta and tensor is self.weight_scale_inv:
-                moved.fill_(torch.nan if moved.is_floating_point() else _UE8M0_NAN)
-            elif tensor.is_meta and can_read(moved):  # Reused memory might already hold the weight that is to come.
-                moved.view(torch.uint8).fill_(_UE8M0_NAN)
-            return moved
-
         was_meta = any(tensor.is_meta for tensor in frozen)
         self._settle()
-        super()._apply(move, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(without_casts(fn, frozen[:1], frozen[1:]), recurse)  # type: ignore[no-untyped-call]
+        self._follow_cast(fn)
         self._track_frozen(resample=was_meta)
         return self
 

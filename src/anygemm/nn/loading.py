@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from anygemm.core.dtypes import FLOAT_DTYPES, FP8
 from anygemm.core.errors import ArgumentError
 from anygemm.formats.records import FP8_MAX
 from anygemm.nn.checkpoints import check_together
-from anygemm.nn.frozen import LAYER, SCALES, WEIGHT, thaw
+from anygemm.nn.frozen import LAYER, SCALES, SUFFIX, WEIGHT, thaw
+from anygemm.nn.stacked import PROJECTIONS
 
 
 @functools.cache
@@ -28,7 +29,7 @@ def guard_plain_linears() -> None:
         is_float = getattr(state_dict.get(prefix + WEIGHT), "dtype", None) in FLOAT_DTYPES
         if prefix + SCALES in state_dict and _is_plain(layer) and not (is_float or layer._load_state_dict_pre_hooks):
             remedy = "Call anygemm.nn.convert on the model first, with the checkpoint's weight_dtype."
-            raise _dropped_scales(prefix, remedy)
+            raise _dropped_scales("a torch.nn.Linear", prefix + WEIGHT, remedy)
         proceed = wrapped.__get__(layer) if wrapped else super(torch.nn.Linear, layer)._load_from_state_dict
         proceed(state_dict, prefix, *args, **kwargs)
 
@@ -39,20 +40,15 @@ def check_dropped_keys(model: Module, keys: Iterable[str]) -> None:
     """For `from_pretrained`, which casts FP8 codes into plain linears without calling their `load_state_dict`."""
     base = f"{getattr(model, 'base_model_prefix', '')}."  # Either the model or the checkpoint may have a head.
     dropped = {key.removeprefix(base) for key in keys}
-    for name, layer in model.named_modules():
-        if not (isinstance(layer, torch.nn.Linear) and f"{name}.{SCALES}".removeprefix(base) in dropped):
-            continue
+    for key, layer, weight in _plain_weights(model):
         # Codes reach at least half of FP8's range. A weight that was dequantised stays far below.
-        if _is_plain(layer) and (layer.weight.is_meta or layer.weight.abs().max() >= FP8_MAX / 2):
+        if (key + SUFFIX).removeprefix(base) in dropped and (weight.is_meta or weight.abs().max() >= FP8_MAX / 2):
             remedy = "Build the model from its config, call anygemm.nn.convert, and load the file into that."
-            raise _dropped_scales(f"{name}.", remedy)
+            raise _dropped_scales(f"a plain {type(layer).__name__}", key, remedy)
 
 
-def _dropped_scales(prefix: str, remedy: str) -> ArgumentError:
-    return ArgumentError(
-        f"{LAYER}: a torch.nn.Linear cannot hold the quantised {prefix}{WEIGHT}, as it would drop "
-        f"{prefix}{SCALES}. {remedy}"
-    )
+def _dropped_scales(holder: str, key: str, remedy: str) -> ArgumentError:
+    return ArgumentError(f"{LAYER}: {holder} cannot hold the quantised {key}, as it would drop {key}{SUFFIX}. {remedy}")
 
 
 def add_load_hook(model: Module) -> None:
@@ -63,26 +59,31 @@ def add_load_hook(model: Module) -> None:
 
 def _prepare_entries(model: Module, entries: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     """It runs before anything of the model is written, on torch's own copy of the state dict."""
-    _thaw_for_plain_linears(model, entries, prefix)
+    _thaw_for_plain_layers(model, entries, prefix)
     if metadata.get("assign_to_params_buffers"):
         _keep_ties(model, entries, prefix)
 
 
-def _thaw_for_plain_linears(model: Module, entries: dict[str, Any], prefix: str) -> None:
-    """A linear that was not converted would take FP8 codes for its values."""
-    for name, module in model.named_modules(remove_duplicate=False):
-        if not (isinstance(module, torch.nn.Linear) and _is_plain(module)):
-            continue
-        start = f"{prefix}{name}." if name else prefix
-        weight, scales = entries.get(start + WEIGHT), entries.get(start + SCALES)
-        if isinstance(weight, torch.Tensor) and weight.dtype == FP8:
-            check_together(start, weight, scales)
-            entries[start + WEIGHT] = thaw(weight, entries.pop(start + SCALES), module.weight.dtype)
+def _thaw_for_plain_layers(model: Module, entries: dict[str, Any], prefix: str) -> None:
+    """A layer that was not converted would take FP8 codes for its values."""
+    for name, _, held in _plain_weights(model):
+        key = prefix + name
+        if isinstance(weight := entries.get(key), torch.Tensor) and weight.dtype == FP8:
+            check_together(key, weight, entries.get(key + SUFFIX))
+            entries[key] = thaw(weight, entries.pop(key + SUFFIX), held.dtype)
 
 
-def _is_plain(layer: torch.nn.Linear) -> bool:
+def _plain_weights(model: Module) -> Iterator[tuple[str, Module, torch.Tensor]]:
+    """Those of linears and experts that are not ours, with their keys."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name in (WEIGHT,) if isinstance(module, torch.nn.Linear) else PROJECTIONS:
+            if _is_plain(module, name):
+                yield f"{path}.{name}" if path else name, module, getattr(module, name)
+
+
+def _is_plain(layer: Module, name: str = WEIGHT) -> bool:
     """Whether it has a float weight, and no place for scales."""
-    return getattr(layer._parameters.get(WEIGHT), "dtype", None) in FLOAT_DTYPES and not hasattr(layer, SCALES)
+    return getattr(layer._parameters.get(name), "dtype", None) in FLOAT_DTYPES and not hasattr(layer, name + SUFFIX)
 
 
 def _keep_ties(model: Module, entries: dict[str, Any], prefix: str) -> None:

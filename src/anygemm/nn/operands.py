@@ -57,7 +57,11 @@ def quantize_rows(x: torch.Tensor, block: tuple[int, int] = TOKEN_BLOCK) -> Quan
 
 def quantize_columns(x: torch.Tensor, block: tuple[int, int] = TOKEN_BLOCK) -> Quantized:
     """Quantise for a product that sums along the rows. The kernel transposes as it reads."""
-    return quantize(pad_to_vectors(x, -2).mT, block)
+    padded = pad_to_vectors(x, -2)
+    if torch.compiler.is_dynamo_compiling():  # Strides depend on whether there are rows, which may depend on data.
+        padded = pad(x, (0, 0, 0, max(padded.shape[-2], ALIGNMENT) - x.shape[-2]))
+        torch._check(ceil_div(padded.shape[-2], block[1]) >= 1)
+    return quantize(padded.mT, block)
 
 
 def forward_operands(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor | None) -> tuple[torch.Tensor, Pair]:

@@ -10,7 +10,7 @@ from anygemm.core.dtypes import FP8
 from anygemm.core.errors import ArgumentError
 from anygemm.core.integers import ceil_div
 from anygemm.formats.narrow_floats import can_read, to_bits
-from anygemm.nn.frozen import LAYER, SCALES, WEIGHT
+from anygemm.nn.frozen import LAYER, SCALES, SUFFIX, WEIGHT
 
 # A tensor's `__dict__` stands for its identity. The tensor itself would keep offloaded memory alive, an id may be
 # reused, and `swap_tensors` refuses a tensor that has a weak reference.
@@ -150,7 +150,7 @@ class MissingHalf(torch.Tensor):
 
 
 def half_loaded(missing: str, prefix: str = "") -> ArgumentError:
-    given = WEIGHT if missing == SCALES else SCALES
+    given = missing.removesuffix(SUFFIX) if missing.endswith(SUFFIX) else missing + SUFFIX
     return ArgumentError(
         f"{LAYER}: {prefix}{given} was loaded without {prefix}{missing}, so the layer is half loaded. Load the shard "
         "that has it, or give load_state_dict both, or a float weight to quantise."

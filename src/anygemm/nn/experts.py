@@ -1,0 +1,157 @@
+"""`Experts`: transformers' stacked experts on `anygemm.moe`."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module, Parameter
+from typing_extensions import Self
+
+from anygemm.core.activations import SwiGLU
+from anygemm.core.dtypes import FLOAT_DTYPES, FP4
+from anygemm.core.errors import ArgumentError
+from anygemm.experts.layer import moe
+from anygemm.nn.autograd import needs_gradient
+from anygemm.nn.checkpoints import check_stack
+from anygemm.nn.converted import Converted
+from anygemm.nn.frozen import SCALES, SUFFIX, WEIGHT, Change, freeze, thaw, without_casts
+from anygemm.nn.libraries import guard_libraries
+from anygemm.nn.pairing import MissingHalf, Pairing, half_loaded
+from anygemm.nn.recomputation import unseen
+from anygemm.nn.routed import routed_experts
+from anygemm.nn.stacked import PROJECTIONS, find_activation
+
+
+class Experts(Converted):
+    """What `convert` makes of a layer's experts. They remain an instance of their own class too.
+
+    `gate_up_proj` is [experts, 2I, H] and `down_proj` is [experts, H, I]. Frozen, each has its scales under its name
+    and `_scale_inv`, and they load and move as a `Linear`'s do. A call is one `anygemm.moe` if the weights are frozen
+    and no gradient is needed, and otherwise two `nn.grouped_linear`s.
+    """
+
+    _WEIGHTS = PROJECTIONS
+
+    gate_up_proj: Parameter
+    down_proj: Parameter
+    _activation: SwiGLU
+    _pairings: dict[str, Pairing]
+
+    def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
+        x, ids, weights, activation = hidden_states, top_k_index, top_k_weights, self._activation
+        if not self._is_frozen:
+            return routed_experts(x, self.gate_up_proj, self.down_proj, ids, weights, activation)
+        self._check_whole(is_call=True)
+        w13, w2 = self._pair(PROJECTIONS[0]), self._pair(PROJECTIONS[1])
+        if needs_gradient(x, weights, *w13, *w2):
+            return routed_experts(x, w13, w2, ids, weights, activation)
+        with unseen():
+            return moe(x, w13, w2, ids, weights, activation=activation)
+
+    def train(self, mode: bool = True) -> Self:
+        self._settle()  # For a compiled model, whose forward pass sees only what was settled before it.
+        return super().train(mode)
+
+    def extra_repr(self) -> str:
+        dtype = f", weight_dtype={FP4}" * (self._weight_dtype == FP4)
+        return f"block={self.block}, trainable={not self._is_frozen}{dtype}"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Pickle could not find a class that is made at run time."""
+        self._settle()
+        return _blank, (self._PLAIN,), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._track_frozen()
+
+    @staticmethod
+    def adopt(module: Any, block: tuple[int, int], frozen: Mapping[Any, tuple[Parameter, Parameter]]) -> None:
+        """Convert a module in which `find_obstacle` finds none. `frozen` has the pairs of the weights to freeze."""
+        if not isinstance(module, Experts):
+            module._activation = find_activation(module)
+            module.__class__ = _subclass(type(module))  # type: ignore[arg-type]
+        module.block, module._pairings, module._float_dtype = block, {}, module.down_proj.dtype
+        for name in PROJECTIONS:
+            weight, scales = frozen.get(getattr(module, name), (getattr(module, name), None))
+            module.register_parameter(name, weight)
+            module.register_parameter(name + SUFFIX, scales)
+            if scales is not None:
+                module._pairings[name] = Pairing()
+                module._pairings[name].is_blank = weight.is_meta
+        module._track_frozen()
+
+    def _held(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        return getattr(self, name), getattr(self, name + SUFFIX)
+
+    def _track_frozen(self, resample: bool = False) -> None:
+        for name, pairing in self._pairings.items():
+            pairing.stamp(*self._held(name), resample)
+            guard_libraries()
+
+    def _settle(self) -> None:
+        for name, pairing in self._pairings.items():
+            pairing.settle(*self._held(name))
+
+    def _find_missing(self, name: str, is_call: bool = False) -> str | None:
+        missing = self._pairings[name].find_missing(*self._held(name), is_call)
+        return missing and name + missing.removeprefix(WEIGHT)
+
+    def _check_whole(self, prefix: str = "", is_call: bool = False) -> None:
+        for name in self._pairings:
+            if missing := self._find_missing(name, is_call):
+                raise half_loaded(missing, prefix)
+
+    def _apply(self, fn: Change, recurse: bool = True) -> Self:
+        weights, scales = ([getattr(self, name + end) for name in self._pairings] for end in ("", SUFFIX))
+        was_meta = any(tensor.is_meta for tensor in weights + scales)
+        self._settle()
+        super()._apply(without_casts(fn, weights, scales), recurse)  # type: ignore[no-untyped-call]
+        self._follow_cast(fn)
+        self._track_frozen(resample=was_meta)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for missing in filter(None, map(self._find_missing, self._pairings)):
+            destination[prefix + missing] = MissingHalf.of(getattr(self, missing), missing, prefix)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        entries = {key: entry for key, entry in state_dict.items() if not isinstance(entry, MissingHalf)}
+        try:
+            for name in PROJECTIONS:
+                self._fit_entries(entries, prefix + name, name)
+        except ArgumentError as error:
+            arguments[-1].append(str(error))
+            return
+        self._settle()
+        super()._load_from_state_dict(entries, prefix, *arguments)
+        for name, pairing in self._pairings.items():
+            halves = zip((WEIGHT, SCALES), (name, name + SUFFIX), self._held(name), strict=True)
+            loaded = [half for half, key, tensor in halves if prefix + key in entries and not tensor.is_meta]
+            pairing.record_load(loaded, *self._held(name))
+
+    def _fit_entries(self, entries: dict[str, Any], key: str, name: str) -> None:
+        """Check a checkpoint's weight and scales, and bring them into the form in which the layer holds them."""
+        weight, scales, held = entries.pop(key, None), entries.pop(key + SUFFIX, None), getattr(self, name)
+        check_stack(key, weight, scales, held, self.block, self._is_frozen)
+        if not self._is_frozen:
+            weight, scales = weight if scales is None else thaw(weight, scales, held.dtype), None
+        elif weight is not None and weight.dtype in FLOAT_DTYPES:
+            weight, scales = freeze(weight, self.block, self._weight_dtype)
+        elif self._weight_dtype == FP4:
+            weight, scales = (each if each is None else each.view(torch.uint8) for each in (weight, scales))
+        elif scales is not None:
+            scales = scales.float()
+        entries |= {key + end: each for end, each in (("", weight), (SUFFIX, scales)) if each is not None}
+
+
+@functools.cache
+def _subclass(plain: type[Module]) -> type[Experts]:
+    """transformers finds experts by their class, as when it initialises them."""
+    return type("Experts", (Experts, plain), {"_PLAIN": plain, "__module__": __name__})
+
+
+def _blank(plain: Any) -> Experts:
+    return object.__new__(_subclass(plain))

@@ -1,0 +1,128 @@
+"""Converted models under DDP, FSDP2 and tensor parallelism, on two processes, against the same model on one."""
+
+import copy
+
+import pytest
+import torch
+from torch.nn import GELU, Linear, Sequential
+
+from anygemm import nn
+from gradients import randn, relative_error
+from oracle import FP8
+from ranks import Ranks
+
+FP4 = torch.float4_e2m1fn_x2
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with Ranks(2) as started:
+        yield started
+
+
+def mlp(width=256, seed=0):
+    torch.manual_seed(seed)
+    return Sequential(Linear(128, width), GELU(), Linear(width, 128))
+
+
+def mesh_of(group):
+    return torch.distributed.DeviceMesh.from_group(group, "cpu")
+
+
+def under_ddp(group, weight_dtype):
+    model, first = (nn.convert(mlp(seed=seed), weight_dtype=weight_dtype) for seed in (group.rank(), 0))
+    x = randn(8, 128)
+    y = torch.nn.parallel.DistributedDataParallel(model, process_group=group)(x)
+    y.sum().backward()
+    first(x).sum().backward()
+    assert torch.equal(y, first(x))
+    assert torch.equal(model[0].bias.grad, first[0].bias.grad)
+
+
+@pytest.mark.parametrize("weight_dtype", [FP8, FP4])
+def test_ddp_gives_every_rank_the_first_ones_frozen_weights(ranks, weight_dtype):
+    ranks.run(under_ddp, weight_dtype)
+
+
+def under_fsdp(group, weight_dtype):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    model, x = nn.convert(mlp(384), weight_dtype=weight_dtype), randn(8, 128, dtype=torch.bfloat16)
+    whole = copy.deepcopy(model).bfloat16()
+    fully_shard(model, mesh=mesh_of(group), mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
+    whole(x).sum().backward()
+    for _ in range(2):
+        model.zero_grad()
+        y = model(x)
+        y.sum().backward()
+        assert torch.equal(y, whole(x))
+        assert torch.equal(model[0].bias.grad.full_tensor().bfloat16(), whole[0].bias.grad)
+
+
+@pytest.mark.parametrize("weight_dtype", [FP8, FP4])
+def test_fsdp_casts_neither_frozen_weights_nor_their_scales(ranks, weight_dtype):
+    if weight_dtype == FP4 and torch.__version__ < "2.13":
+        pytest.skip("this FSDP shards no integer parameter")
+    ranks.run(under_fsdp, weight_dtype)
+
+
+def after_fsdp(group):
+    from torch.distributed.fsdp import fully_shard
+
+    model, x = fully_shard(mlp(), mesh=mesh_of(group)), randn(8, 128)
+    assert type(nn.convert(model)[0]) is Linear
+    assert torch.equal(nn.convert(model, trainable=True)(x), nn.convert(mlp(), trainable=True)(x))
+
+
+def test_after_fsdp_layers_become_trainable_but_are_not_frozen(ranks):
+    ranks.run(after_fsdp)
+
+
+def in_parallel(group, options, width, converts_first):
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    model, whole = mlp(width), nn.convert(mlp(width), **options)
+    if converts_first:
+        nn.convert(model, **options)
+    parallelize_module(model, mesh_of(group), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    nn.convert(model, **options)
+    assert type(model[0]) is type(model[2]) is nn.Linear
+    inputs = [randn(2, 8, 128).requires_grad_() for _ in range(2)]
+    y, expected = model(inputs[0]), whole(inputs[1])
+    for result in (y, expected):
+        result.backward(randn(2, 8, 128, seed=1))
+    pairs = zip(model.parameters(), whole.parameters(), strict=True)
+    gradients = [(ours.grad.full_tensor(), theirs.grad) for ours, theirs in pairs if theirs.requires_grad]
+    return max(relative_error(*pair) for pair in [(y, expected), (inputs[0].grad, inputs[1].grad), *gradients])
+
+
+@pytest.mark.parametrize("converts_first", [False, True])
+@pytest.mark.parametrize("options", [{"trainable": True}, {}, {"weight_dtype": FP4}], ids=["float", "fp8", "fp4"])
+def test_parallelize_module_before_or_after_convert(ranks, options, converts_first):
+    """Shards of whole blocks round as one process does."""
+    assert max(ranks.run(in_parallel, options, 512, converts_first)) < 1e-5
+
+
+def uneven_values(group, weight_dtype, converts_first):
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    for style, sizes in ((ColwiseParallel, (128, 320)), (RowwiseParallel, (320, 256))):
+        layer = Linear(*sizes, bias=False)
+        layer.weight.data = randn(*layer.weight.shape)
+        whole, x = nn.convert(copy.deepcopy(layer), weight_dtype=weight_dtype), torch.eye(sizes[0])
+        if converts_first:
+            nn.convert(layer, weight_dtype=weight_dtype)
+        parallelize_module(layer, mesh_of(group), style())
+        nn.convert(layer, weight_dtype=weight_dtype)
+        y, expected = (
+            (layer(x), whole(x).chunk(2, -1)[group.rank()])
+            if style is ColwiseParallel
+            else (layer(x.chunk(2, -1)[group.rank()]), whole(x))
+        )
+        torch.testing.assert_close(y + 0, expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("converts_first", [False, True])
+@pytest.mark.parametrize("weight_dtype", [FP8, FP4])
+def test_shards_that_end_inside_a_scale_block_keep_their_values(ranks, weight_dtype, converts_first):
+    ranks.run(uneven_values, weight_dtype, converts_first)
