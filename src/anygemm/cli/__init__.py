@@ -1,15 +1,17 @@
 """The `anygemm` command."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import anygemm
-from anygemm.cli import bench, demo, doctor, run, warmup
+from anygemm.cli import bench, demo, doctor, quantize, run, warmup
 from anygemm.cli.terminal import without_traceback
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (demo.demo, doctor.doctor, warmup.warmup, bench.bench):
+_COMMANDS: tuple[Callable[..., None], ...] = (demo.demo, doctor.doctor, warmup.warmup, quantize.quantize, bench.bench)
+for _command in _COMMANDS:
     app.command()(without_traceback(_command))
 app.command(context_settings={"allow_interspersed_args": False})(without_traceback(run.run))
 

@@ -1,0 +1,1 @@
+"""Write a quantised checkpoint that engines load, from one in floating point."""

@@ -1,0 +1,79 @@
+"""The two kinds of checkpoint that we write: their tensors, and the `quantization_config` that describes them.
+
+Loaders share one spelling of block FP8, DeepSeek's. For MXFP4 they share only compressed-tensors'.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from anygemm.core.dtypes import FP4, FP8
+from anygemm.formats.records import MX_BLOCK
+
+# Where transformers would misread a checkpoint, it mostly does so with no error. It validates these fields and
+# engines do not, so a remark in one makes it refuse, and its error shows the remark.
+_REMARK = " (needs anygemm in transformers)"
+_REMARKED_FIELDS = {"scale_fmt": "float", "quantization_status": "compressed"}
+
+
+class Scheme(NamedTuple):
+    dtype: torch.dtype
+    block: tuple[int, int]
+
+    @property
+    def label(self) -> str:
+        return "MXFP4" if self.dtype == FP4 else f"FP8 in blocks of {self.block[0]}x{self.block[1]}"
+
+    @property
+    def parts(self) -> tuple[str, str]:
+        """The ends of the names of a module's data and scales."""
+        return ("weight_packed", "weight_scale") if self.dtype == FP4 else ("weight", "weight_scale_inv")
+
+    def divides(self, rows: int, columns: int) -> bool:
+        return rows % self.block[0] == 0 and columns % self.block[1] == 0
+
+    def config(self, left: Iterable[str], needs_anygemm: bool, only_experts: bool = False) -> dict[str, Any]:
+        """`left` names the linear layers and experts that stay in floating point."""
+        config = _mxfp4_config(left, only_experts) if self.dtype == FP4 else _fp8_config(left, self.block)
+        field = "quantization_status" if self.dtype == FP4 else "scale_fmt"
+        return config | ({field: _REMARKED_FIELDS[field] + _REMARK} if needs_anygemm else {})
+
+
+MXFP4 = Scheme(FP4, (1, MX_BLOCK))
+
+
+def block_fp8(side: int) -> Scheme:
+    return Scheme(FP8, (side, side))
+
+
+def without_remark(config: Mapping[str, Any]) -> dict[str, Any]:
+    remarked = {field: value for field, value in _REMARKED_FIELDS.items() if config.get(field) == value + _REMARK}
+    return {**config, **remarked}
+
+
+def _fp8_config(left: Iterable[str], block: tuple[int, int]) -> dict[str, Any]:
+    return {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": list(block),
+        "modules_to_not_convert": list(left),
+    }
+
+
+def _mxfp4_config(left: Iterable[str], only_experts: bool) -> dict[str, Any]:
+    names = list(left)
+    # Engines ask about each expert's projections, under names of their own.
+    experts = [rf"re:{re.escape(name)}(\.|$)" for name in names if name.endswith(".experts")]
+    others = [r"re:(?!.*\.experts(\.|$))"] if only_experts else names
+    weights = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": MX_BLOCK, "symmetric": True}
+    group = {"targets": ["Linear"], "weights": weights | {"dynamic": False, "scale_dtype": "torch.uint8"}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "mxfp4-pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": others + experts,
+    }
