@@ -60,8 +60,8 @@ test-engines: $(VENV)/.extra-test $(VENV)/engines/.unpacked
 
 # Against the libraries that build models and write checkpoints.
 test-models: $(VENV)/.extra-test
-	$(INSTALL) --editable '.[models]' 'compressed-tensors>=0.20'
-	$(BIN)/python -m pytest tests/models $(PYTEST_ARGS)
+	$(INSTALL) --editable '.[models]' 'compressed-tensors>=0.20' accelerate 'peft>=0.22'
+	$(BIN)/python -m pytest tests/models tests/hugging_face $(PYTEST_ARGS)
 
 # It needs a Hopper GPU, and vLLM beside the borrowed torch.
 test-servers: $(VENV)/.extra-test

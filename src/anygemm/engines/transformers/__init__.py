@@ -13,6 +13,16 @@ def _expert_rows(tokens: int, top_k: int, experts: int) -> ExpertRows:
     return ExpertRows("row_experts", (worst_case_rows(tokens * top_k, experts),))
 
 
+def register() -> None:
+    """From now on, `from_pretrained` runs block-FP8 and MXFP4 checkpoints on `anygemm.nn`'s layers, on any device.
+
+    `save_pretrained` then writes a model with frozen layers as such a checkpoint, if they all have one format.
+    """
+    from anygemm.engines.transformers import quantizer
+
+    quantizer.register()
+
+
 TRANSFORMERS = Engine(
     name="transformers",
     package="transformers",

@@ -1,0 +1,104 @@
+"""`save_pretrained` of a model with frozen layers, as a quantised checkpoint."""
+
+import copy
+from typing import Any
+
+import torch
+from torch.nn import Module
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, WeightConverter, apply_renamings, revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from anygemm.core.dtypes import FLOAT_DTYPES, FP8
+from anygemm.engines.transformers.names import granite_conversions, only_stacks
+from anygemm.export.schemes import MXFP4, Scheme
+from anygemm.nn import stacked
+from anygemm.nn.converted import Converted
+from anygemm.nn.frozen import SUFFIX
+from anygemm.nn.pretrained import with_weights
+
+
+def quantised_twin(model: Any, layers: dict[str, Converted], arguments: dict[str, Any]) -> Module | None:
+    """A copy whose config states the format, with its tensors put in `arguments`. None if no config could state it."""
+    if not isinstance(model, PreTrainedModel) or model.dtype not in FLOAT_DTYPES or hasattr(model, "hf_quantizer"):
+        return None
+    entries = dict(arguments.get("state_dict") or model.state_dict())
+    keys = [prefix + name for prefix, layer in layers.items() for name in layer._WEIGHTS]
+    if (scheme := _common_scheme(layers, keys, entries)) is None:
+        return None
+    conversions = _conversions(model) if arguments.get("save_original_format", True) else []
+    granite = granite_conversions(conversions)
+    stacking = [each for each in conversions + granite if isinstance(each, WeightConverter) and _reverts(each, keys)]
+    if not all(map(only_stacks, stacking)):
+        return None
+    others = [each for each in conversions if each not in stacking and not (granite and _reverts(each, keys))]
+    is_whole = all(_has_whole_blocks(key, entries[key], scheme) for key in keys)
+    stacking = stacking if is_whole else []  # Scale blocks would straddle the projections that it cuts apart.
+
+    twin: Any = with_weights(model, {})
+    twin._weight_conversions = others + stacking + [_for_scales(each) for each in stacking]
+    entries = revert_weight_conversion(twin, remove_tied_weights_from_state_dict(entries, model))
+    arguments["state_dict"], twin._weight_conversions = _with_part_names(entries, scheme), []
+
+    left = _left(model, layers, others)
+    keeps_stacks = any(key.endswith("_proj" + SUFFIX) for key in entries)
+    has_float_experts = any(name.endswith(".experts") for name in left)
+    needs_anygemm = not is_whole or keeps_stacks or (bool(granite) and bool(stacking))
+    twin.config = copy.deepcopy(model.config)
+    twin.config.quantization_config = scheme.config(left, needs_anygemm or (scheme == MXFP4 and has_float_experts))
+    return twin  # type: ignore[no-any-return]
+
+
+def _common_scheme(layers: dict[str, Converted], keys: list[str], entries: dict[str, Any]) -> Scheme | None:
+    scheme, *others = {Scheme(layer._weight_dtype, layer.block) for layer in layers.values()}
+    pairs: list[Any] = [entries.get(key + end) for key in keys for end in ("", SUFFIX)]
+    if others or not all(type(each) is torch.Tensor and not each.is_meta for each in pairs):
+        return None
+    is_shared = len({each.data_ptr() for each in pairs}) < len(pairs)
+    if scheme == MXFP4:
+        return scheme if not is_shared and all(each.dtype == torch.uint8 for each in pairs) else None
+    return scheme if not is_shared and all(each.dtype == FP8 for each in pairs[::2]) else None
+
+
+def _conversions(model: Any) -> list[Any]:
+    """Those that `save_pretrained` would revert."""
+    used: list[Any] | None = getattr(model, "_weight_conversions", None)
+    if used is not None:
+        return used
+    return [
+        each for each in get_model_conversion_mapping(model, add_legacy=False) if not isinstance(each, PrefixChange)
+    ]
+
+
+def _reverts(conversion: Any, keys: list[str]) -> bool:
+    reverse = conversion.reverse_transform()
+    return any(reverse.rename_source_key(key)[1] is not None for key in keys)
+
+
+def _has_whole_blocks(key: str, data: torch.Tensor, scheme: Scheme) -> bool:
+    rows, columns = data.shape[-2:]
+    return scheme.divides(rows // 2 if key.endswith(".gate_up_proj") else rows, columns * (2 if scheme == MXFP4 else 1))
+
+
+def _for_scales(converter: Any) -> Any:
+    sides = converter._original_source_patterns, converter._original_target_patterns
+    return converter.copy(*([name + SUFFIX for name in side] for side in sides), operations=converter.operations)
+
+
+def _with_part_names(entries: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
+    modules = [key.removesuffix(".weight" + SUFFIX) for key in entries if key.endswith(".weight" + SUFFIX)]
+    ends = dict(zip(("weight", "weight" + SUFFIX), scheme.parts, strict=True))
+    names = {f"{module}.{old}": f"{module}.{new}" for module in modules for old, new in ends.items()}
+    return {names.get(key, key): tensor for key, tensor in entries.items()}
+
+
+def _left(model: Module, layers: dict[str, Converted], conversions: list[Any]) -> list[str]:
+    """The modules with float matrices, by transformers' names and by the checkpoint's."""
+    renamings = [each.reverse_transform() for each in conversions[::-1] if not isinstance(each, WeightConverter)]
+    names = []
+    for name, module in model.named_modules(remove_duplicate=False):
+        is_matrix = getattr(module._parameters.get("weight"), "ndim", 0) == 2
+        if f"{name}." not in layers and (is_matrix or stacked.holds_experts(name, module)):
+            names += [name, apply_renamings(f"{name}.weight", renamings).removesuffix(".weight")]
+    return list(dict.fromkeys(names))

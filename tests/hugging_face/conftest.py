@@ -1,0 +1,30 @@
+"""Tests against transformers, PEFT and compressed-tensors themselves. `make test-models` installs those."""
+
+import importlib.util
+
+import pytest
+import torch
+
+LIBRARIES = ("transformers", "accelerate", "peft", "compressed_tensors")
+collect_ignore_glob = [] if all(map(importlib.util.find_spec, LIBRARIES)) else ["*.py"]
+
+
+@pytest.fixture
+def place():
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """`register`, undone after the test."""
+    from transformers.quantizers import auto
+
+    from anygemm.engines.transformers import quantizer, register
+    from anygemm.nn import pretrained
+
+    for registry in (auto.AUTO_QUANTIZER_MAPPING, auto.AUTO_QUANTIZATION_CONFIG_MAPPING):
+        for method in ("fp8", "compressed-tensors"):
+            monkeypatch.setitem(registry, method, registry[method])
+    monkeypatch.setattr(pretrained, "quantised_savers", [])
+    yield register
+    quantizer.register.cache_clear()
