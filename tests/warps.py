@@ -13,7 +13,7 @@ import triton.language as tl
 from anygemm.runtime.kernels import Hinted, Long, Pointer, map_leaves
 
 LANES = np.arange(32, dtype=np.int32)
-PRIMITIVES = ("anygemm.primitives.sm90", "anygemm.primitives.lanes")
+PRIMITIVES = "anygemm.primitives."
 
 
 class Lanes(np.lib.mixins.NDArrayOperatorsMixin):
@@ -90,7 +90,7 @@ class Warp:
             return _Translated(value, self.translate)
         if (function := getattr(value, "fn", None)) is None:
             return value
-        if function.__module__ in PRIMITIVES and hasattr(self, function.__name__):
+        if function.__module__.startswith(PRIMITIVES) and hasattr(self, function.__name__):
             return getattr(self, function.__name__)
         if function not in self._functions:
             names = function.__globals__.keys() & function.__code__.co_names
@@ -131,7 +131,7 @@ class Warp:
     def reduce_max(self, value):
         return lanes(value.values.max())
 
-    # `primitives.sm90`
+    # `primitives.ptx`, `memory` and `sm90`
 
     def lane(self):
         return Lanes(LANES)

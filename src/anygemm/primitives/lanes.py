@@ -1,9 +1,9 @@
-"""Warp shuffles, votes and reductions, on scalars that differ from lane to lane, as `sm90.lane()` does."""
+"""Warp shuffles, votes and reductions, on scalars that differ from lane to lane, as `ptx.lane()` does."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.primitives import sm90
+from anygemm.primitives import ptx
 
 
 @gluon.jit
@@ -58,7 +58,7 @@ def reduce_max(value: gl.tensor) -> gl.tensor:
 def inclusive_scan(value: gl.tensor) -> gl.tensor:
     """The sum over this lane and those before it."""
     for step in gl.static_range(5):
-        earlier = sm90.lane() - (1 << step)
+        earlier = ptx.lane() - (1 << step)
         value += gl.where(earlier >= 0, shuffle(value, earlier), 0)
     return value
 

@@ -7,7 +7,7 @@ column `quad`, and in those two rows the result's columns `l % 4 * 2` and the ne
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.primitives.sm90 import scoped
+from anygemm.primitives.ptx import scoped
 
 
 @gluon.jit

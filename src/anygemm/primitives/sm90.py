@@ -1,67 +1,14 @@
 """Hopper's mbarriers, TMA and clusters for Gluon kernels. Each function is one PTX instruction or idiom.
 
 Gluon's own forms differ between releases, lack clusters in 3.6, and make a warpgroup's warps wait for each other.
-Here a shared-memory address is a plain 32-bit integer. A scalar that derives from `lane()` differs between
-threads. It may feed these functions and loads, but not Gluon's own stores, nor a branch around a warp-wide instruction.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.primitives import releases
+from anygemm.primitives.ptx import execute, lane, read, scoped, sync_warp
 
-_SHARED_SYMBOL = gl.constexpr(releases.SHARED_SYMBOL)
 _ONE_LANE = gl.constexpr(".reg .pred chosen; elect.sync _|chosen, 0xffffffff; @chosen")
-
-
-@gluon.constexpr_function
-def scoped(text: str) -> str:
-    """Wrap PTX in its own scope and on one line, as newer releases of LLVM put debug directives between lines."""
-    return "{ " + " ".join(text.split()) + " }"
-
-
-@gluon.jit
-def execute(TEXT: gl.constexpr, CONSTRAINTS: gl.constexpr, operands: gl.tuple) -> None:
-    """Run PTX for its effect. Its operands are $1 and on."""
-    gl.inline_asm_elementwise(scoped(TEXT), f"=r{CONSTRAINTS}", operands, gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def read(REGISTER: gl.constexpr) -> gl.tensor:
-    return gl.inline_asm_elementwise(f"mov.u32 $0, {REGISTER};", "=r", [], gl.int32, is_pure=True, pack=1)
-
-
-@gluon.jit
-def smem_base() -> gl.tensor:
-    """The start of the CTA's shared memory, a multiple of 1024. Marked impure, or each use would read it again."""
-    TEXT: gl.constexpr = f"mov.u32 $0, {_SHARED_SYMBOL};"
-    return gl.inline_asm_elementwise(TEXT, "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def lane() -> gl.tensor:
-    return read("%laneid")
-
-
-@gluon.jit
-def warp() -> gl.tensor:
-    """The warp's index. The shuffle proves it uniform to ptxas, which keeps what follows in uniform registers."""
-    TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
-    return gl.inline_asm_elementwise(TEXT, "=r,r", [read("%tid.x") >> 5], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def pinned(value: gl.tensor) -> gl.tensor:
-    """The same integer. The compiler must compute it here, and cannot sink that to where it is used."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def divide(x: gl.tensor, reciprocal: gl.tensor) -> gl.tensor:
-    """`x * reciprocal >> 62`, for one from `core.integers.reciprocal`. A true division is some 30 instructions."""
-    wide = x.to(gl.uint32).to(gl.uint64)
-    low = (wide * reciprocal.to(gl.uint32).to(gl.uint64)) >> 32
-    return ((wide * (reciprocal >> 32).to(gl.uint32).to(gl.uint64) + low) >> 30).to(gl.int32)
 
 
 @gluon.jit
@@ -74,16 +21,6 @@ def map_to_cluster_rank(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
     """The same shared-memory address in another CTA of the cluster."""
     TEXT: gl.constexpr = "mapa.shared::cluster.u32 $0, $1, $2;"
     return gl.inline_asm_elementwise(TEXT, "=r,r,r", [address, rank], gl.int32, is_pure=True, pack=1)
-
-
-@gluon.jit
-def sync_warp() -> None:
-    execute("bar.warp.sync 0xffffffff;", "", ())
-
-
-@gluon.jit
-def sync_block() -> None:
-    execute("barrier.sync 0;", "", ())
 
 
 @gluon.jit
@@ -174,41 +111,6 @@ def arrive_expect_tx(barrier: gl.tensor, size: gl.tensor) -> None:
 
 
 @gluon.jit
-def cp_async_word(destination: gl.tensor, source: gl.tensor, enabled: gl.tensor) -> None:
-    """Each enabled thread starts a copy of 4 bytes from global to shared memory."""
-    TEXT: gl.constexpr = ".reg .pred on; setp.ne.b32 on, $3, 0; @on cp.async.ca.shared.global [$1], [$2], 4;"
-    execute(TEXT, ",r,l,r", (destination, source, enabled.to(gl.int32)))
-
-
-@gluon.jit
-def cp_async_vector(
-    destination: gl.tensor, base: gl.tensor, row: gl.tensor, stride: gl.tensor, zero: gl.tensor
-) -> None:
-    """Each thread starts a copy to shared memory of the 16 bytes at `base + row * stride`, or of zeros.
-
-    ptxas joins the two 32-bit multiply-adds into one instruction, where `mad.wide` would become three.
-    """
-    TEXT: gl.constexpr = """.reg .b64 source; .reg .b32 low, high; .reg .pred zero; setp.ne.b32 zero, $5, 0;
-        mov.b64 {low, high}, $2; mad.lo.cc.u32 low, $3, $4, low; madc.hi.u32 high, $3, $4, high;
-        mov.b64 source, {low, high}; cp.async.cg.shared.global [$1], [source], 16, zero;"""
-    execute(TEXT, ",r,l,r,r,r", (destination, base, row, stride, zero.to(gl.int32)))
-
-
-@gluon.jit
-def cp_async_or_zeros(
-    destination: gl.tensor,
-    source: gl.tensor,
-    PAST_DESTINATION: gl.constexpr,
-    PAST_SOURCE: gl.constexpr,
-    zero: gl.tensor,
-) -> None:
-    """Like `cp_async_vector`, at constant distances from two addresses. For zeros, the source is not read."""
-    TEXT: gl.constexpr = f""".reg .pred zero; setp.ne.b32 zero, $3, 0;
-        cp.async.cg.shared.global [$1+{PAST_DESTINATION}], [$2+{PAST_SOURCE}], 16, zero;"""
-    execute(TEXT, ",r,l,r", (destination, source, zero.to(gl.int32)))
-
-
-@gluon.jit
 def cp_async_arrive(barrier: gl.tensor, enabled: gl.tensor) -> None:
     """Each enabled thread arrives once the `cp.async` copies that it has issued complete."""
     TEXT: gl.constexpr = """.reg .pred on; setp.ne.b32 on, $2, 0;
@@ -238,71 +140,9 @@ def arrive_for_lanes(barrier: gl.tensor, LANES: gl.constexpr) -> None:
 
 
 @gluon.jit
-def cp_async_wait_all() -> None:
-    execute("cp.async.wait_all;", "", ())
-
-
-@gluon.jit
-def load_float(address: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("ld.shared.f32 $0, [$1];", "=f,r", [address], gl.float32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def load_two_floats(address: gl.tensor) -> gl.tuple:
-    TEXT: gl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$2];"
-    return gl.inline_asm_elementwise(TEXT, "=f,=f,r", [address], (gl.float32,) * 2, is_pure=False, pack=1)
-
-
-@gluon.jit
-def load_integer(address: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [address], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def load_half_word(address: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("ld.shared.u16 $0, [$1];", "=r,r", [address], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def store_integer(address: gl.tensor, value: gl.tensor) -> None:
-    execute("st.shared.b32 [$1], $2;", ",r,r", (address, value))
-
-
-@gluon.jit
-def store_byte(address: gl.tensor, value: gl.tensor) -> None:
-    execute("st.shared.u8 [$1], $2;", ",r,r", (address, value))
-
-
-@gluon.jit
-def store_half_word(address: gl.tensor, value: gl.tensor) -> None:
-    execute("st.shared.u16 [$1], $2;", ",r,r", (address, value))
-
-
-@gluon.jit
-def load_long(address: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("ld.shared.b64 $0, [$1];", "=l,r", [address], gl.int64, is_pure=False, pack=1)
-
-
-@gluon.jit
 def store_long(address: gl.tensor, value: gl.tensor) -> None:
     """The address may be in any CTA of the cluster."""
     execute("st.shared::cluster.b64 [$1], $2;", ",r,l", (address, value))
-
-
-@gluon.jit
-def count_in_smem(address: gl.tensor) -> None:
-    execute("red.shared.add.u32 [$1], 1;", ",r", (address,))
-
-
-@gluon.jit
-def take_number(address: gl.tensor) -> gl.tensor:
-    """Like `count_in_smem`, and give the count before."""
-    return gl.inline_asm_elementwise("atom.shared.add.u32 $0, [$1], 1;", "=r,r", [address], gl.int32, False, pack=1)
-
-
-@gluon.jit
-def set_bits(address: gl.tensor, bits: gl.tensor) -> None:
-    execute("red.shared.or.b32 [$1], $2;", ",r,r", (address, bits))
 
 
 @gluon.jit
@@ -313,71 +153,6 @@ def load_cluster_vector(address: gl.tensor, rank: gl.tensor, enabled: gl.tensor)
         @on mapa.shared::cluster.u32 remote, $4, $5; @on ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [remote];"""
     operands = address, rank, enabled.to(gl.int32)
     return gl.inline_asm_elementwise(scoped(TEXT), "=&r,=&r,=&r,=&r,r,r,r", operands, (gl.int32,) * 4, False, pack=1)
-
-
-@gluon.jit
-def load_vector(address: gl.tensor) -> gl.tuple:
-    TEXT: gl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
-    return gl.inline_asm_elementwise(TEXT, "=r,=r,=r,=r,r", [address], (gl.int32,) * 4, is_pure=False, pack=1)
-
-
-@gluon.jit
-def store_vector(base: gl.tensor, offset: gl.tensor, words: gl.tuple) -> None:
-    """Store 16 bytes. With a uniform base and a lane's offset given separately, the store itself adds them."""
-    TEXT: gl.constexpr = ".reg .b32 at; add.s32 at, $1, $2; st.shared.v4.b32 [at], {$3, $4, $5, $6};"
-    execute(TEXT, ",r,r,r,r,r,r", (base, offset) + words)
-
-
-@gluon.jit
-def load_global_vector(pointer: gl.tensor, enabled: gl.tensor, CACHE: gl.constexpr) -> gl.tuple:
-    """Each enabled thread loads 16 aligned bytes with these cache hints, and the others get zeros."""
-    TEXT: gl.constexpr = f""".reg .pred on; setp.ne.b32 on, $5, 0;
-        mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;
-        @on ld.global.{CACHE}.v4.b32 {{$0, $1, $2, $3}}, [$4];"""
-    operands = pointer.to(gl.int64), enabled.to(gl.int32)
-    return gl.inline_asm_elementwise(scoped(TEXT), "=&r,=&r,=&r,=&r,l,r", operands, (gl.int32,) * 4, False, pack=1)
-
-
-@gluon.jit
-def load_global_index(pointer: gl.tensor, enabled: gl.tensor) -> gl.tensor:
-    """An integer of 32 or 64 bits, or -1. Unlike a masked `gl.load`, it is issued here and not where it is used."""
-    BITS: gl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
-    TEXT: gl.constexpr = f".reg .pred on; setp.ne.b32 on, $2, 0; mov.b{BITS} $0, -1; @on ld.global.b{BITS} $0, [$1];"
-    CONSTRAINTS: gl.constexpr = "=&r,l,r" if BITS == 32 else "=&l,l,r"
-    operands = pointer.to(gl.int64), enabled.to(gl.int32)
-    return gl.inline_asm_elementwise(scoped(TEXT), CONSTRAINTS, operands, pointer.dtype.element_ty, False, pack=1)
-
-
-@gluon.jit
-def store_global_words(pointer: gl.tensor, words: gl.tuple, enabled: gl.tensor) -> None:
-    """Each enabled thread writes 8 aligned bytes."""
-    TEXT: gl.constexpr = ".reg .pred on; setp.ne.b32 on, $4, 0; @on st.global.v2.b32 [$1], {$2, $3};"
-    execute(TEXT, ",l,r,r,r", (pointer.to(gl.int64),) + words + (enabled.to(gl.int32),))
-
-
-@gluon.jit
-def load_global_float(pointer: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("ld.global.f32 $0, [$1];", "=f,l", [pointer.to(gl.int64)], gl.float32, False, 1)
-
-
-@gluon.jit
-def store_global(pointer: gl.tensor, value: gl.tensor, enabled: gl.tensor) -> None:
-    """Each enabled thread writes a float of 16 bits, or any number of 32."""
-    BITS: gl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
-    TEXT: gl.constexpr = f".reg .pred on; setp.ne.b32 on, $3, 0; @on st.global.b{BITS} [$1], $2;"
-    CONSTRAINTS: gl.constexpr = ",l,r,r" if pointer.dtype.element_ty.is_int() else ",l,f,r" if BITS == 32 else ",l,h,r"
-    execute(TEXT, CONSTRAINTS, (pointer.to(gl.int64), gl.cast(value, pointer.dtype.element_ty), enabled.to(gl.int32)))
-
-
-@gluon.jit
-def prefetch(pointer: gl.tensor) -> None:
-    execute("prefetch.global.L1 [$1];", ",l", (pointer,))
-
-
-@gluon.jit
-def prefetch_to_l2(pointer: gl.tensor) -> None:
-    """Each lane prefetches a 128-byte line, one lane after another. It is safe before `wait_for_previous_grid`."""
-    execute("prefetch.global.L2 [$1];", ",l", (pointer,))
 
 
 @gluon.constexpr_function

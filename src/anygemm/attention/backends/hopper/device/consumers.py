@@ -13,7 +13,7 @@ from anygemm.attention.backends.hopper import records
 from anygemm.attention.backends.hopper.device import mma
 from anygemm.attention.backends.hopper.device.rows import locate_row
 from anygemm.attention.backends.hopper.records import Schedule
-from anygemm.primitives import lanes, sm90, wgmma
+from anygemm.primitives import lanes, memory, ptx, sm90, wgmma
 from anygemm.primitives.matrices import address
 from anygemm.primitives.mma import larger_magnitudes, pack, unpack
 from anygemm.runtime.kernels import Matrices
@@ -45,7 +45,7 @@ def score_and_accumulate(
             keys, header, is_last = _wait_for_keys(smem, block)
             chosen = _read_chosen(header, warp, SPEC)
             scores = mma.scores(smem + records.QUERIES, keys, CHUNKS, DTYPE)
-            sm90.arrive(smem + records.QUERIES_EMPTY, is_last & (sm90.lane() == 0))
+            sm90.arrive(smem + records.QUERIES_EMPTY, is_last & (ptx.lane() == 0))
             if SPEC.group > 1 or chosen[0][0] & chosen[0][1] != -1:
                 scores = _mask(scores, chosen)
             references, factors = _follow_largest(scores, references, scale)
@@ -64,7 +64,7 @@ def score_and_accumulate(
                 inverses = _finish_softmax(references, sums, scale, sinks, lse, tile, schedule, warp, SPEC)
             _hand_over(words, factors + inverses, smem, block, warp)
             totals = wgmma.finish(totals, 0)
-            sm90.arrive(smem + records.KEYS_EMPTY + 8 * (block & 1), sm90.lane() == 0)
+            sm90.arrive(smem + records.KEYS_EMPTY + 8 * (block & 1), ptx.lane() == 0)
             block += 1
         _store(totals, inverses, out, spoiled, tile, schedule, warp, SPEC)
 
@@ -80,16 +80,16 @@ def accumulate(
             keys, _, is_last = _wait_for_keys(smem, block)
             own = _handoff(smem, warp)
             sm90.wait(smem + records.HANDOFF_FULL + 8 * warp, block & 1)
-            factors = sm90.load_two_floats(own + 4 * 512)
-            inverses = sm90.load_two_floats(own + 4 * 512 + 8)
+            factors = memory.load_two_floats(own + 4 * 512)
+            inverses = memory.load_two_floats(own + 4 * 512 + 8)
             totals, words = mma.rescale(totals, factors), ()
             for step in gl.static_range(4):
-                words += (sm90.load_vector(own + step * 512),)
+                words += (memory.load_vector(own + step * 512),)
             for step in gl.static_range(4):
                 totals = mma.add_values(totals, words[step], keys + 4 * records.CHUNK_BYTES, step, out.dtype.element_ty)
             totals = wgmma.finish(totals, 0)
-            sm90.arrive(smem + records.KEYS_EMPTY + 8 * (block & 1), sm90.lane() == 0)
-            sm90.arrive(smem + records.HANDOFF_EMPTY + 8 * warp, sm90.lane() == 0)
+            sm90.arrive(smem + records.KEYS_EMPTY + 8 * (block & 1), ptx.lane() == 0)
+            sm90.arrive(smem + records.HANDOFF_EMPTY + 8 * warp, ptx.lane() == 0)
             block += 1
         _store(totals, inverses, out + records.VALUE_SIZE // 2, spoiled, tile, schedule, warp, SPEC)
 
@@ -101,14 +101,14 @@ def _wait_for_keys(smem: gl.tensor, block: gl.tensor) -> tuple[gl.tensor, gl.ten
     sm90.fence_proxy_before_wgmma()  # Threads wrote the stage, not TMA.
     header = smem + records.HEADERS + (block & 1) * records.HEADER_BYTES
     keys = smem + records.KEYS + (block & 1) * records.TILE_BYTES
-    return keys, header, sm90.load_integer(header + records.IS_LAST) != 0
+    return keys, header, memory.load_integer(header + records.IS_LAST) != 0
 
 
 @gluon.jit
 def _read_chosen(header: gl.tensor, warp: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     """For each of the thread's heads, the two words that mark its token's keys."""
-    first = sm90.load_long(header + 8 * (warp * SPEC.group >> 2))
-    second = sm90.load_long(header + 8 * (2 * warp + 1)) if SPEC.group == 8 else first
+    first = memory.load_long(header + 8 * (warp * SPEC.group >> 2))
+    second = memory.load_long(header + 8 * (2 * warp + 1)) if SPEC.group == 8 else first
     return (first.to(gl.int32), (first >> 32).to(gl.int32)), (second.to(gl.int32), (second >> 32).to(gl.int32))
 
 
@@ -116,7 +116,7 @@ def _read_chosen(header: gl.tensor, warp: gl.tensor, SPEC: gl.constexpr) -> gl.t
 def _mask(scores: gl.tuple, chosen: gl.tuple) -> gl.tuple:
     masked = ()
     for index in gl.static_range(32):
-        word = chosen[index // 2 % 2][index // 16] >> 2 * (sm90.lane() & 3)
+        word = chosen[index // 2 % 2][index // 16] >> 2 * (ptx.lane() & 3)
         masked += (gl.where(word & 1 << (index // 4 % 4 * 8 + index % 2) != 0, scores[index], _MINUS_INF),)
     return masked
 
@@ -150,16 +150,16 @@ def _hand_over(words: gl.tuple, factors: gl.tuple, smem: gl.tensor, block: gl.te
     own, bits = _handoff(smem, warp), ()
     sm90.wait(smem + records.HANDOFF_EMPTY + 8 * warp, block & 1 ^ 1)
     for step in gl.static_range(4):
-        sm90.store_vector(own, step * 512, words[4 * step : 4 * step + 4])
+        memory.store_vector(own, step * 512, words[4 * step : 4 * step + 4])
         bits += (factors[step].to(gl.int32, bitcast=True),)
-    sm90.store_vector(own, 4 * 512, bits)
-    sm90.sync_warp()
-    sm90.arrive(smem + records.HANDOFF_FULL + 8 * warp, sm90.lane() == 0)
+    memory.store_vector(own, 4 * 512, bits)
+    ptx.sync_warp()
+    sm90.arrive(smem + records.HANDOFF_FULL + 8 * warp, ptx.lane() == 0)
 
 
 @gluon.jit
 def _handoff(smem: gl.tensor, warp: gl.tensor) -> gl.tensor:
-    return smem + records.HANDOFF + warp * records.HANDOFF_WARP_BYTES + 16 * sm90.lane()
+    return smem + records.HANDOFF + warp * records.HANDOFF_WARP_BYTES + 16 * ptx.lane()
 
 
 @gluon.jit
@@ -181,7 +181,7 @@ def _finish_softmax(
         total = sums[index] + lanes.shuffle_xor(sums[index], 1)
         total += lanes.shuffle_xor(total, 2)
         reference, divisor = references[index] * scale, total
-        sm90.store_global(lse + row, (reference + gl.log2(total)) * _LN_2, exists & (sm90.lane() & 3 == 0))
+        memory.store_global(lse + row, (reference + gl.log2(total)) * _LN_2, exists & (ptx.lane() & 3 == 0))
         if sinks is not None:
             divisor += _exp2(gl.load(address(sinks, 0, 0, gl.minimum(head, schedule.heads - 1))) / _LN_2 - reference)
         inverses += (gl.where(total == 0, 0.0, 1.0 / divisor),)
@@ -201,23 +201,23 @@ def _store(
 ) -> None:
     """Neighbouring lanes exchange a word, so that each stores four columns and a quad fills a sector."""
     DTYPE: gl.constexpr = out.dtype.element_ty
-    is_odd = sm90.lane() & 1 != 0
+    is_odd = ptx.lane() & 1 != 0
     for index in gl.static_range(2):
         _, row, exists = _locate_head(tile, schedule, warp, index, SPEC)
-        own = out + row * records.VALUE_SIZE + (2 * (sm90.lane() & 2) + 8 * (sm90.lane() & 1))
+        own = out + row * records.VALUE_SIZE + (2 * (ptx.lane() & 2) + 8 * (ptx.lane() & 1))
         if lanes.ballot(exists) != 0:
             largest = gl.to_tensor(0)
             for first in gl.static_range(2 * index, 128, 8):
                 left = pack(totals[first] * inverses[index], totals[first + 1] * inverses[index], DTYPE)
                 right = pack(totals[first + 4] * inverses[index], totals[first + 5] * inverses[index], DTYPE)
-                other = lanes.shuffle(gl.where(is_odd, left, right), sm90.lane() ^ 1)
+                other = lanes.shuffle(gl.where(is_odd, left, right), ptx.lane() ^ 1)
                 words = gl.where(is_odd, other, left), gl.where(is_odd, right, other)
-                sm90.store_global_words(own + first // 8 * 16, words, exists)
+                memory.store_global_words(own + first // 8 * 16, words, exists)
                 largest = larger_magnitudes(largest, larger_magnitudes(left, right, DTYPE), DTYPE)
             if SPEC.group > 1:
                 low, high = unpack(largest, DTYPE)
                 is_own_fault = inverses[index] != inverses[index]  # Its own query or keys have spoiled its scores.
-                sm90.store_global(spoiled, 1, exists & ((low != low) | (high != high)) & ~is_own_fault)
+                memory.store_global(spoiled, 1, exists & ((low != low) | (high != high)) & ~is_own_fault)
 
 
 @gluon.jit
@@ -225,7 +225,7 @@ def _locate_head(
     tile: gl.tensor, schedule: Schedule, warp: gl.tensor, INDEX: gl.constexpr, SPEC: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """One of the thread's two heads, its row of the result, and whether it exists."""
-    token, head, exists = locate_row(schedule, tile, 16 * warp + (sm90.lane() >> 2) + 8 * INDEX, SPEC)
+    token, head, exists = locate_row(schedule, tile, 16 * warp + (ptx.lane() >> 2) + 8 * INDEX, SPEC)
     token_split = token if SPEC.group > 1 else tile // schedule.head_tiles
     return head, token_split.to(gl.int64) * schedule.heads + head, exists
 

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from anygemm.attention.backends.hopper import records
 from anygemm.attention.backends.hopper.device import consumers, producer
 from anygemm.attention.backends.hopper.records import ListArgs, Schedule
-from anygemm.primitives import sm90
+from anygemm.primitives import memory, ptx, sm90
 from anygemm.runtime.kernels import Matrices
 
 
@@ -25,7 +25,7 @@ def hopper_attention(
     SPEC: gl.constexpr,
 ) -> None:
     """`q_tail` has the columns from 512 on, `out` is [tokens, splits, heads, 512], and `scale` gives base 2."""
-    smem, warp = sm90.smem_base(), sm90.warp()
+    smem, warp = memory.smem_base(), ptx.warp()
     if warp < records.STAGES:
         # Each producer thread arrives when its copies have landed, and each warp once for what it has stored.
         sm90.init_barrier(smem + records.KEYS_FULL + 8 * warp, 128 + 4)
@@ -34,7 +34,7 @@ def hopper_attention(
         sm90.init_barrier(smem + records.HANDOFF_FULL + 8 * (warp - records.STAGES), 1)  # And HANDOFF_EMPTY.
     elif warp == records.STAGES + 8:
         sm90.init_barrier(smem + records.QUERIES_EMPTY, 4)
-    sm90.sync_block()
+    ptx.sync_block()
     sm90.wait_for_previous_grid()
     if spoiled is not None and SPEC.group == 1:
         schedule = Schedule(gl.where(gl.load(spoiled) != 0, schedule.tiles, 0), *schedule[1:])

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from anygemm.attention.backends.hopper import records
 from anygemm.attention.backends.hopper.device import gather
 from anygemm.attention.backends.hopper.records import ListArgs, Schedule
-from anygemm.primitives import lanes, sm90
+from anygemm.primitives import lanes, memory, ptx, sm90
 
 _BLOCK = gl.constexpr(records.BLOCK_KEYS)
 _SCANNED = gl.constexpr(256)  # Indices that a warp looks at together, in search of the last live one.
@@ -44,7 +44,7 @@ def produce(
                 own_span = _either(number == 0, span, second_span)
                 block = _load_list(keys, token, own_span, number == last, q, schedule, opening, block, smem, warp, SPEC)
         tiles_done += 1
-    sm90.cp_async_wait_all()
+    memory.cp_async_wait_all()
 
 
 @gluon.jit
@@ -54,10 +54,10 @@ def _live_span(keys: ListArgs, token: gl.tensor, start: gl.tensor, count: gl.ten
     if keys.lengths is not None:
         end = gl.minimum(end, gl.maximum(gl.load(keys.lengths + token.to(gl.int64) * keys.length_stride), 0))
     end = end.to(gl.int32)
-    index, found = _load_index(keys, token, start + 16 * warp + (sm90.lane() & 15), 0, end), gl.to_tensor(0)
+    index, found = _load_index(keys, token, start + 16 * warp + (ptx.lane() & 15), 0, end), gl.to_tensor(0)
     while (end > start) & (found == 0):
         for first in gl.static_range(0, _SCANNED, 32):
-            position = end - _SCANNED + first + sm90.lane()
+            position = end - _SCANNED + first + ptx.lane()
             found = gl.where(_is_slot(keys, _load_index(keys, token, position, start, end)), position + 1, found)
         found = lanes.reduce_max(found)
         end = gl.where(found > 0, found, end - _SCANNED)
@@ -88,7 +88,7 @@ def _load_list(
     has_more, first_step = block >= 0, _load_first_step(keys, index, SPEC) if SPEC.codes else ()
     while has_more:
         # Loads return in order, so the next indices must be asked for before this block's keys.
-        following = _load_index(keys, token, start + _BLOCK + 16 * warp + (sm90.lane() & 15), 0, end)
+        following = _load_index(keys, token, start + _BLOCK + 16 * warp + (ptx.lane() & 15), 0, end)
         start, stage, slots = start + _BLOCK, block & 1, _locate(keys, index, SPEC)
         has_more, live = start < end, lanes.ballot(_is_slot(keys, index))
         target, loaded = smem + records.KEYS + stage * records.TILE_BYTES, first_step
@@ -110,12 +110,12 @@ def _load_list(
         header = smem + records.HEADERS + stage * records.HEADER_BYTES
         for member in gl.static_range(GROUP):
             chosen = live & lanes.ballot(index >> member & 1 != 0) if GROUP > 1 else live
-            sm90.store_half_word(header + 8 * member + 2 * warp, chosen)
+            memory.store_half_word(header + 8 * member + 2 * warp, chosen)
         if warp == 0:
-            sm90.store_integer(header + records.IS_LAST, (ends_tile & ~has_more).to(gl.int32))
+            memory.store_integer(header + records.IS_LAST, (ends_tile & ~has_more).to(gl.int32))
         sm90.cp_async_arrive(smem + records.KEYS_FULL + 8 * stage, gl.to_tensor(True))
-        sm90.sync_warp()
-        sm90.arrive(smem + records.KEYS_FULL + 8 * stage, sm90.lane() == 0)
+        ptx.sync_warp()
+        sm90.arrive(smem + records.KEYS_FULL + 8 * stage, ptx.lane() == 0)
         index, block = following, block + 1
     return block
 
@@ -129,7 +129,7 @@ def _load_first_step(keys: ListArgs, index: gl.tensor, SPEC: gl.constexpr) -> gl
 def _load_index(keys: ListArgs, token: gl.tensor, position: gl.tensor, start: gl.tensor, end: gl.tensor) -> gl.tensor:
     """-1 outside the range."""
     pointer = keys.indices + token.to(gl.int64) * keys.token_stride + position.to(gl.int64) * keys.index_stride
-    return sm90.load_global_index(pointer, (position >= start) & (position < end))
+    return memory.load_global_index(pointer, (position >= start) & (position < end))
 
 
 @gluon.jit
@@ -141,7 +141,7 @@ def _is_slot(keys: ListArgs, index: gl.tensor) -> gl.tensor:
 def _locate(keys: ListArgs, index: gl.tensor, SPEC: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """The addresses of a slot and of its scales, as integers. An index that is no slot gets the first."""
     index = gl.where(_is_slot(keys, index), index, 0) >> (records.MEMBER_BITS if SPEC.group > 1 else 0)
-    page = sm90.divide(index, keys.page_reciprocal)
+    page = ptx.divide(index, keys.page_reciprocal)
     position = (index.to(gl.int32) - page * keys.page_size).to(gl.uint32).to(gl.int64)
     start = keys.memory.to(gl.int64) + page.to(gl.uint32).to(gl.int64) * keys.page_stride
     return start + position * keys.slot_stride, start + keys.scale_offset + position * keys.scale_slot_stride

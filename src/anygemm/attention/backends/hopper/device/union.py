@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.attention.backends.hopper import records
 from anygemm.attention.backends.hopper.records import ListArgs
-from anygemm.primitives import lanes, sm90
+from anygemm.primitives import lanes, memory, ptx, sm90
 
 _WARPS = gl.constexpr(records.UNION_WARPS)
 _THREADS = gl.constexpr(32 * records.UNION_WARPS)
@@ -28,37 +28,37 @@ def hopper_key_union(
     GROUP: gl.constexpr,
 ) -> None:
     """Each list takes `1 << list_bits` positions. Shared memory has their slots, their tokens' bits, and the table."""
-    thread, smem, positions = sm90.read("%tid.x"), sm90.smem_base(), GROUP << list_bits
+    thread, smem, positions = ptx.read("%tid.x"), memory.smem_base(), GROUP << list_bits
     slots = smem + records.UNION_HEADER
     members, table = slots + 4 * positions, slots + 5 * positions
     sm90.wait_for_previous_grid()
-    sm90.store_global(spoiled, 0, (thread == 0) & (gl.program_id(0) == 0))
+    memory.store_global(spoiled, 0, (thread == 0) & (gl.program_id(0) == 0))
     for group in range(gl.program_id(0), (tokens + GROUP - 1) // GROUP, gl.num_programs(0)):
         _fill(members, positions, 0, thread)
         _fill(table, 8 * positions, -1, thread)
-        sm90.store_integer(smem + _HAS_REPEATS, 0)
+        memory.store_integer(smem + _HAS_REPEATS, 0)
         _load_slots(keys, group * GROUP, tokens, slots, list_bits, thread, GROUP)
-        sm90.sync_block()
+        ptx.sync_block()
         for first in range(0, positions, _THREADS):
             _find_first(slots, table, positions, first + thread, True)
-        sm90.sync_block()
+        ptx.sync_block()
         for first in range(0, positions, _THREADS):
             owner = _find_first(slots, table, positions, first + thread, False)
             if owner >= 0:
                 bit = 1 << (first + thread >> list_bits) + 8 * (owner & 3)
                 if _atomic(members + (owner & -4), bit, "or.b32") & bit != 0:
-                    sm90.store_integer(smem + _HAS_REPEATS, 1)
-        sm90.sync_block()
+                    memory.store_integer(smem + _HAS_REPEATS, 1)
+        ptx.sync_block()
         length = _store_union(entries + gl.cast(group, gl.int64) * (GROUP * keys.k), smem, positions, list_bits)
-        sm90.store_global(lengths + group, length, thread == 0)
-        sm90.sync_block()  # The next group takes the same memory.
+        memory.store_global(lengths + group, length, thread == 0)
+        ptx.sync_block()  # The next group takes the same memory.
 
 
 @gluon.jit
 def _fill(start: gl.tensor, size: gl.tensor, WORD: gl.constexpr, thread: gl.tensor) -> None:
     word, offset = gl.to_tensor(WORD), 16 * thread
     while offset < size:
-        sm90.store_vector(start, offset, (word, word, word, word))
+        memory.store_vector(start, offset, (word, word, word, word))
         offset += 16 * _THREADS
 
 
@@ -74,20 +74,22 @@ def _load_slots(
 ) -> None:
     """With -1 for all that is not live."""
     BATCH: gl.constexpr = min(GROUP, 4)  # Loads in flight, for which the registers have room.
-    for first in range(0, sm90.pinned(gl.to_tensor(GROUP)), BATCH):
-        position = sm90.pinned(thread)
+    for first in range(0, ptx.pinned(gl.to_tensor(GROUP)), BATCH):
+        position = ptx.pinned(thread)
         while position < 1 << list_bits:
             loaded = ()
             for member in gl.static_range(BATCH):
                 token = (first_token + first + member).to(gl.int64)
                 is_listed = (position < keys.k) & (token < tokens)
                 if keys.lengths is not None:
-                    is_listed &= position < sm90.load_global_index(keys.lengths + token * keys.length_stride, is_listed)
+                    is_listed &= position < memory.load_global_index(
+                        keys.lengths + token * keys.length_stride, is_listed
+                    )
                 pointer = keys.indices + token * keys.token_stride + position.to(gl.int64) * keys.index_stride
-                loaded += (sm90.load_global_index(pointer, is_listed),)
+                loaded += (memory.load_global_index(pointer, is_listed),)
             for member in gl.static_range(BATCH):
                 slot = gl.where((loaded[member] >= 0) & (loaded[member] < keys.slots), loaded[member], -1)
-                sm90.store_integer(slots + 4 * ((first + member << list_bits) + position), slot.to(gl.int32))
+                memory.store_integer(slots + 4 * ((first + member << list_bits) + position), slot.to(gl.int32))
             position += _THREADS
 
 
@@ -96,13 +98,13 @@ def _find_first(
     slots: gl.tensor, table: gl.tensor, positions: gl.tensor, position: gl.tensor, INSERTS: gl.constexpr
 ) -> gl.tensor:
     """The least position so far with the same slot, or -1 for none. The table is at most half full."""
-    slot, owner = sm90.load_integer(slots + 4 * position), gl.to_tensor(-1)
+    slot, owner = memory.load_integer(slots + 4 * position), gl.to_tensor(-1)
     place = (slot.to(gl.uint32) * 0x9E3779B1 >> 16).to(gl.int32)
     is_open = slot >= 0
     while is_open:
         entry = table + 4 * (place & 2 * positions - 1)
-        owner = _claim(entry, position) if INSERTS else sm90.load_integer(entry)
-        is_open = sm90.load_integer(slots + 4 * gl.where(owner < 0, position, owner)) != slot
+        owner = _claim(entry, position) if INSERTS else memory.load_integer(entry)
+        is_open = memory.load_integer(slots + 4 * gl.where(owner < 0, position, owner)) != slot
         if INSERTS and ~is_open & (position < owner):
             _atomic(entry, position, "min.s32")
         place += 1
@@ -112,18 +114,18 @@ def _find_first(
 @gluon.jit
 def _store_union(entries: gl.tensor, smem: gl.tensor, positions: gl.tensor, list_bits: gl.tensor) -> gl.tensor:
     """Each warp lists a run of the positions, after those of the warps before it. Return the union's length."""
-    warp, lane, run, count = sm90.warp(), sm90.lane(), positions // _WARPS, gl.to_tensor(0)
-    has_repeats = sm90.load_integer(smem + _HAS_REPEATS) != 0
+    warp, lane, run, count = ptx.warp(), ptx.lane(), positions // _WARPS, gl.to_tensor(0)
+    has_repeats = memory.load_integer(smem + _HAS_REPEATS) != 0
     for first in range(warp * run, (warp + 1) * run, 32):
         count += lanes.count_bits(lanes.ballot(_entry(smem, positions, first + lane, list_bits, has_repeats) > 0))
-    sm90.store_integer(smem + 4 * warp, count)
-    sm90.sync_block()
-    counts = gl.where(lane < _WARPS, sm90.load_integer(smem + 4 * lane), 0)
+    memory.store_integer(smem + 4 * warp, count)
+    ptx.sync_block()
+    counts = gl.where(lane < _WARPS, memory.load_integer(smem + 4 * lane), 0)
     place = lanes.reduce_sum(gl.where(lane < warp, counts, 0))
     for first in range(warp * run, (warp + 1) * run, 32):
         entry = _entry(smem, positions, first + lane, list_bits, has_repeats)
         listed = lanes.ballot(entry > 0)
-        sm90.store_global(entries + place + lanes.count_bits(listed & (1 << lane) - 1), entry, entry > 0)
+        memory.store_global(entries + place + lanes.count_bits(listed & (1 << lane) - 1), entry, entry > 0)
         place += lanes.count_bits(listed)
     return lanes.reduce_sum(counts)
 
@@ -133,8 +135,8 @@ def _entry(
     smem: gl.tensor, positions: gl.tensor, position: gl.tensor, list_bits: gl.tensor, has_repeats: gl.tensor
 ) -> gl.tensor:
     """A slot above its tokens' bits. It is positive only where the position is listed."""
-    slot = sm90.load_integer(smem + records.UNION_HEADER + 4 * position)
-    merged = sm90.load_integer(smem + records.UNION_HEADER + 4 * positions + (position & -4)) >> 8 * (position & 3)
+    slot = memory.load_integer(smem + records.UNION_HEADER + 4 * position)
+    merged = memory.load_integer(smem + records.UNION_HEADER + 4 * positions + (position & -4)) >> 8 * (position & 3)
     bits = gl.where(has_repeats, 1 << (position >> list_bits), merged & 0xFF)
     return gl.where(bits != 0, slot << records.MEMBER_BITS | bits, 0)
 

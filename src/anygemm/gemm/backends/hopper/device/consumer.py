@@ -13,7 +13,7 @@ from anygemm.gemm.backends.hopper.device.fp4 import in_registers
 from anygemm.gemm.backends.hopper.device.mma import bf16, fp8
 from anygemm.gemm.backends.hopper.device.records import ConsumerState, ConsumerThread, WorkTile
 from anygemm.gemm.backends.hopper.device.schedulers import dense
-from anygemm.primitives import sm90, wgmma
+from anygemm.primitives import ptx, sm90, wgmma
 
 
 @gluon.jit
@@ -43,7 +43,7 @@ def consume(
         if SPEC.schedule.caches_origin:
             previous = dense.tile_at(schedule, mainloop, row, column, SPEC)
             current = SCHEDULER.get_tile(schedule, mainloop, smem, iteration, SPEC)
-            row, column = sm90.pinned(current.row), sm90.pinned(current.column)
+            row, column = ptx.pinned(current.row), ptx.pinned(current.column)
         else:
             previous = SCHEDULER.get_tile(schedule, mainloop, smem, gl.maximum(iteration - 1, 0), SPEC)
         if SCHEDULER.release is not None:
@@ -93,7 +93,7 @@ def consume(
 @gluon.jit
 def _set_up(mainloop: MainloopArgs, smem: SmemArgs, warp: gl.tensor, SPEC: gl.constexpr) -> ConsumerThread:
     pipeline.init_barriers(mainloop, smem, warp, SPEC)
-    sm90.sync_block()
+    ptx.sync_block()
     sm90.set_registers(SPEC.warps.registers.consumer, True)
     if pipeline.is_clustered(mainloop):
         sm90.cluster_arrive()
@@ -103,8 +103,8 @@ def _set_up(mainloop: MainloopArgs, smem: SmemArgs, warp: gl.tensor, SPEC: gl.co
         sm90.ping_pong_signal(0)  # The first warpgroup goes first.
     empty_barriers = pipeline.empty_barrier(smem, 0)
     if mainloop.multicast > 1:  # Both CTAs write into this one's stages, so lane i releases them in CTA i.
-        empty_barriers = sm90.map_to_cluster_rank(empty_barriers, sm90.lane() & 1)
-    return ConsumerThread(warp, empty_barriers, sm90.lane() < mainloop.multicast)
+        empty_barriers = sm90.map_to_cluster_rank(empty_barriers, ptx.lane() & 1)
+    return ConsumerThread(warp, empty_barriers, ptx.lane() < mainloop.multicast)
 
 
 @gluon.jit

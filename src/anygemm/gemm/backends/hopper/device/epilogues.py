@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.backends.hopper.arguments import GatedOutputArgs, OutputArgs, SmemArgs
 from anygemm.gemm.backends.hopper.device.records import WorkTile
-from anygemm.primitives import sm90, wgmma
+from anygemm.primitives import ptx, sm90, wgmma
 from anygemm.primitives.gating import gated
 
 
@@ -55,7 +55,7 @@ def store_tma(
     if not SPEC.grouping.is_grouped or tile.row + 16 * warp < tile.padded_end:
         chunks, first = _zero_padding(accumulators[SUBTILE], tile, warp, SPEC), tile.column + FIRST
         # The shift gives 0. It stops the compiler from keeping addresses across tiles, which a stacked tile spills.
-        lane = sm90.lane() + (tile.row >> 31 if SPEC.tile.stacked else 0)
+        lane = ptx.lane() + (tile.row >> 31 if SPEC.tile.stacked else 0)
         sm90.tma_store_wait()
         for chunk in gl.static_range(0, len(chunks), 2 if IN_PAIRS else 1):
             values = _apply_terms(chunks[chunk], output, tile, FIRST + chunk * wgmma.CHUNK, SPEC)
@@ -95,7 +95,7 @@ def store_gated(
         factor = gl.fdiv(1.0, scale)[:, None]
         sm90.tma_store_wait()
         for chunk in gl.static_range(len(chunks)):
-            wgmma.store_codes(chunks[chunk] * factor, _staging_address(smem, warp, sm90.lane(), chunk, 1, SPEC))
+            wgmma.store_codes(chunks[chunk] * factor, _staging_address(smem, warp, ptx.lane(), chunk, 1, SPEC))
         _issue_stores(output.tensor_map, tile.column, (), (tile.row + 16 * warp,), smem, warp, 1, False, SPEC)
         rows = tile.row + gl.arange(0, SPEC.tile.subtile_m, gl.SliceLayout(1, wgmma.layout(SPEC.tile.subtile_m)))
         offsets = _offsets(

@@ -8,7 +8,7 @@ from anygemm.gemm.backends.hopper.device import consumer, epilogues, pipeline, p
 from anygemm.gemm.backends.hopper.device.fp4 import in_smem
 from anygemm.gemm.backends.hopper.spec import warps
 from anygemm.gemm.layout import KGroupLayout, Layout
-from anygemm.primitives import sm90
+from anygemm.primitives import ptx, sm90
 
 
 @gluon.jit
@@ -69,7 +69,7 @@ def _run_roles(
     FIRST_PRODUCER: gl.constexpr = SPEC.warps.consumers
     FIRST_EXPANDER: gl.constexpr = FIRST_PRODUCER + warps.PRODUCER_WARPS
     smem = pipeline.with_addresses(smem)
-    warp = sm90.warp()
+    warp = ptx.warp()
     if output.tensor_map is not None and warp == FIRST_PRODUCER + producer.SCHEDULER_WARP:
         sm90.prefetch_tensor_map(output.tensor_map)
     if SPEC.mainloop.expands_in_smem and warp >= FIRST_EXPANDER:

@@ -12,12 +12,12 @@ from anygemm.gemm.backends.hopper.device.records import ConsumerThread, WorkTile
 from anygemm.gemm.backends.hopper.device.schedulers import tile_queue
 from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
 from anygemm.gemm.backends.hopper.spec import smem as smem_spec
-from anygemm.primitives import sm90, wgmma
+from anygemm.primitives import memory, sm90, wgmma
 
 
 @gluon.jit
 def with_addresses(offsets: SmemArgs) -> SmemArgs:
-    base = sm90.smem_base()
+    base = memory.smem_base()
     regions = base + offsets.operands, base + offsets.staging, base + offsets.split_k, base + offsets.packed
     return SmemArgs(offsets.stages, base, *regions)
 

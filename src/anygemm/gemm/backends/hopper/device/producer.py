@@ -12,7 +12,7 @@ from anygemm.gemm.backends.hopper.device.fp4 import in_registers, in_smem
 from anygemm.gemm.backends.hopper.device.loads import early, gather, group_maps, prefetch, scales, tma
 from anygemm.gemm.backends.hopper.device.records import WorkTile
 from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
-from anygemm.primitives import sm90
+from anygemm.primitives import memory, ptx, sm90
 
 ROW_BYTES = gl.constexpr(mainloop_spec.ROW_BYTES)
 TMA_WARP = gl.constexpr(0)
@@ -39,7 +39,7 @@ def produce(
         prefetch.first_weights(a, SCHEDULER.get_tile(schedule, mainloop, smem, gl.to_tensor(0), SPEC), mainloop, SPEC)
     if b.prefetch_data is not None and warp == SCHEDULER_WARP and b.prefetch_stride != 0:
         prefetch.first_weights(b, SCHEDULER.get_tile(schedule, mainloop, smem, gl.to_tensor(0), SPEC), mainloop, SPEC)
-    sm90.sync_block()
+    ptx.sync_block()
     sm90.set_registers(SPEC.warps.registers.producer, False)
     if pipeline.is_clustered(mainloop):
         sm90.cluster_arrive()
@@ -111,7 +111,7 @@ def _load_operands(
         iteration += 1
 
     if SPEC.warps.gathers_a:
-        sm90.cp_async_wait_all()
+        memory.cp_async_wait_all()
     if mainloop.multicast > 1:  # The CTA must not exit while the other one may still arrive on its empty barriers.
         for _ in range(smem.stages):
             sm90.wait(pipeline.empty_barrier(smem, stage), phase)
@@ -229,4 +229,4 @@ def _load_scales(
             scales.copy(target, *sources, operand, tile, k, full, COUNT, SETS, SET_BYTES, LANES, SPEC)
             stage, phase = sm90.advance(stage, phase, smem.stages)
         iteration += 1
-    sm90.cp_async_wait_all()
+    memory.cp_async_wait_all()

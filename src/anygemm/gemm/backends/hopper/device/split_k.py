@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.backends.hopper.arguments import SmemArgs
 from anygemm.gemm.backends.hopper.device import pipeline
-from anygemm.primitives import sm90, wgmma
+from anygemm.primitives import ptx, sm90, wgmma
 
 
 @gluon.jit
@@ -24,7 +24,7 @@ def reduce(
         slot += (warp >= earlier * splits).to(gl.int32)
     rank, owner = sm90.cluster_rank(), warp - slot * splits
     barrier = pipeline.split_k_barrier(smem, slot)
-    inbox = smem.split_k + slot * (splits - 1) * WARP_BYTES + 16 * sm90.lane()
+    inbox = smem.split_k + slot * (splits - 1) * WARP_BYTES + 16 * ptx.lane()
     if rank == owner:
         sm90.arrive_expect_tx(barrier, (splits - 1) * WARP_BYTES)
         sm90.wait(barrier, 0, REMOTE=True)

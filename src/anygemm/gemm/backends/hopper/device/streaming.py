@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.backends.hopper.arguments import StreamedWeightArgs
-from anygemm.primitives import lanes, mma, sm90
+from anygemm.primitives import lanes, memory, mma, ptx, sm90
 from anygemm.primitives.matrices import address
 from anygemm.runtime.kernels import Matrices
 
@@ -35,7 +35,7 @@ def hopper_streaming_gemm(
 ) -> None:
     ROWS: gl.constexpr = SPEC.rows
     BLOCKS: gl.constexpr = SPEC.blocks
-    warp, quad, run = sm90.warp(), sm90.lane() >> 2, 16 * (sm90.lane() & 3)
+    warp, quad, run = ptx.warp(), ptx.lane() >> 2, 16 * (ptx.lane() & 3)
     token = address(tokens, 0, gl.minimum(quad // BLOCKS, m - 1), 0)
     sm90.wait_for_previous_grid()
     for tile in range(gl.program_id(0), (n - 1) // ROWS + 1, gl.num_programs(0)):
@@ -73,7 +73,7 @@ def _load_weights(weights: StreamedWeightArgs, rows: gl.tuple, position: gl.tens
     for row in gl.static_range(len(rows[0])):
         words += (_load_runs(rows[0][row], position, k, _READ_ONCE),)
     for row in gl.static_range(len(rows[1])):
-        scales += (sm90.load_global_float(rows[1][row] + offset),)
+        scales += (memory.load_global_float(rows[1][row] + offset),)
     return words, scales * (len(words) // len(scales))
 
 
@@ -84,7 +84,7 @@ def _load_runs(row: gl.tensor, position: gl.tensor, k: gl.tensor, CACHE: gl.cons
     words = ()
     for first in gl.static_range(0, _BLOCK, 64):
         for offset in gl.static_range(first, first + 16, VECTOR):
-            words += sm90.load_global_vector(row + position + offset, position < k - first, CACHE)
+            words += memory.load_global_vector(row + position + offset, position < k - first, CACHE)
     return words
 
 
@@ -95,7 +95,7 @@ def _quantize(words: gl.tuple, floor: gl.tensor, DTYPE: gl.constexpr) -> tuple[g
     for index in gl.static_range(1, len(words)):
         largest = mma.larger_magnitudes(largest, words[index], DTYPE)
     for bit in gl.static_range(1, 3):
-        largest = mma.larger_magnitudes(largest, lanes.shuffle(largest, sm90.lane() ^ bit), DTYPE)
+        largest = mma.larger_magnitudes(largest, lanes.shuffle(largest, ptx.lane() ^ bit), DTYPE)
     largest = mma.unpack(mma.larger_magnitudes(largest, largest >> 16, DTYPE) & 0x7FFF, DTYPE)[0]
     scale = gl.div_rn(gl.where(largest < floor, floor, largest), 448.0)
     inverse, codes, scales = gl.div_rn(1.0, scale), (), ()
@@ -103,7 +103,7 @@ def _quantize(words: gl.tuple, floor: gl.tensor, DTYPE: gl.constexpr) -> tuple[g
         low, high = mma.unpack(words[index], DTYPE)
         codes += (mma.round_to_fp8(low * inverse, high * inverse),)
     for column in gl.static_range(2):
-        bits = lanes.shuffle(scale.to(gl.int32, bitcast=True), 8 * (sm90.lane() & 3) + 4 * column)
+        bits = lanes.shuffle(scale.to(gl.int32, bitcast=True), 8 * (ptx.lane() & 3) + 4 * column)
         scales += (bits.to(gl.float32, bitcast=True),)
     return codes, scales
 
@@ -146,25 +146,25 @@ def _reduce_and_store(
     WARPS: gl.constexpr = SPEC.warps
     BLOCKS: gl.constexpr = SPEC.blocks
     RESULTS: gl.constexpr = SPEC.tokens * ROWS
-    base, lane = sm90.smem_base(), sm90.lane()
+    base, lane = memory.smem_base(), ptx.lane()
     own = base + 4 * (warp * RESULTS + (lane & 3) * (2 // BLOCKS * ROWS) + (lane >> 2))
     for index in gl.static_range(len(sums)):
         for register in gl.static_range(0, 4, BLOCKS):
             value = sums[index][register] if BLOCKS == 1 else sums[index][register] + sums[index][register + 1]
             place = register % 2 * ROWS + index * 16 + register // 2 * 8
-            sm90.store_integer(own + 4 * place, value.to(gl.int32, bitcast=True))
-    sm90.sync_block()
+            memory.store_integer(own + 4 * place, value.to(gl.int32, bitcast=True))
+    ptx.sync_block()
     for step in gl.static_range(0, RESULTS, 32 * WARPS):
         if step + 32 * warp < m * ROWS:
             result = step + 32 * warp + lane
-            total = sm90.load_float(base + 4 * result)
+            total = memory.load_float(base + 4 * result)
             for other in gl.static_range(1, WARPS):
-                total += sm90.load_float(base + 4 * result + 4 * other * RESULTS)
+                total += memory.load_float(base + 4 * result + 4 * other * RESULTS)
             token, row = result // ROWS, first_row + result % ROWS
             is_inside, token, row = (token < m) & (row < n), gl.minimum(token, m - 1), gl.minimum(row, n - 1)
             if bias is not None:
                 total += gl.load(address(bias, 0, 0, row)).to(gl.float32)
             if addend is not None:
                 total += gl.load(address(addend, 0, token, row)).to(gl.float32)
-            sm90.store_global(address(out, 0, token, row), total, is_inside)
-    sm90.sync_block()  # The next tile's sums take the same memory.
+            memory.store_global(address(out, 0, token, row), total, is_inside)
+    ptx.sync_block()  # The next tile's sums take the same memory.

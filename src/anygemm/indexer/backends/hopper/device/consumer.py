@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.indexer.backends.hopper import records
 from anygemm.indexer.backends.hopper.device.epilogue import OutputRow, output_rows, store_logit, sum_query_pair
-from anygemm.primitives import lanes, sm90, wgmma
+from anygemm.primitives import lanes, memory, ptx, sm90, wgmma
 from anygemm.runtime.kernels import Matrices
 
 
@@ -18,7 +18,7 @@ def consume(out: Matrices, smem: gl.tensor, warp: gl.tensor, COMPRESSED: gl.cons
     MMA_N: gl.constexpr = TILE.mma_n
     MMAS: gl.constexpr = TILE.mmas_per_stage
     BLOCK_KEYS: gl.constexpr = TILE.block_keys
-    lane, warpgroup, zero = sm90.lane(), warp >> 2, gl.to_tensor(0)
+    lane, warpgroup, zero = ptx.lane(), warp >> 2, gl.to_tensor(0)
     # Within a stage: the warpgroup's first query and first key, and the key whose logits this thread stores.
     first_query = warpgroup * TILE.warpgroup_queries if TILE.shares_keys else zero
     warpgroup_key = zero if TILE.shares_keys else warpgroup * (64 * MMAS)
@@ -33,15 +33,15 @@ def consume(out: Matrices, smem: gl.tensor, warp: gl.tensor, COMPRESSED: gl.cons
         rows, weights = output_rows(out, header, first_query, COMPRESSED, TILE), ()
         for column in gl.static_range(0, MMA_N, 8):  # The weights stay in registers for the whole work tile.
             thread_weights = header + TILE.header_weights + 4 * (first_query * TILE.heads + (lane & 3) * 2)
-            weights += sm90.load_two_floats(thread_weights + 4 * column)
+            weights += memory.load_two_floats(thread_weights + 4 * column)
         queries = smem + TILE.queries_offset + query_stage * TILE.query_stage_bytes
         queries += first_query * (TILE.heads * records.ROW_BYTES)
-        for key in range(lanes.shuffle(sm90.load_integer(header + records.FIRST_KEY), 0), end_key, BLOCK_KEYS):
+        for key in range(lanes.shuffle(memory.load_integer(header + records.FIRST_KEY), 0), end_key, BLOCK_KEYS):
             sm90.wait(smem + records.KEY_FULL + 8 * key_stage, key_phase)
             for mma in gl.static_range(MMAS):
                 keys = smem + TILE.keys_offset + (key_stage * BLOCK_KEYS + warpgroup_key + 64 * mma) * records.ROW_BYTES
                 scores = _issue_mma(keys, queries, scores, warpgroup, TILE)
-                scale = sm90.load_float(
+                scale = memory.load_float(
                     smem + TILE.scales_offset + 4 * (key_stage * BLOCK_KEYS + thread_key + 64 * mma)
                 )
                 scores = wgmma.finish(scores, 0)
@@ -62,7 +62,7 @@ def consume(out: Matrices, smem: gl.tensor, warp: gl.tensor, COMPRESSED: gl.cons
 def _wait_for_work(smem: gl.tensor, stage: gl.tensor, phase: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
     """The next work tile's end key, or 0 if there is none. The shuffle tells ptxas that the value is warp-uniform."""
     sm90.wait(smem + records.QUERY_FULL + 8 * stage, phase)
-    return lanes.shuffle(sm90.load_integer(smem + records.HEADERS + stage * TILE.header_bytes + records.END_KEY), 0)
+    return lanes.shuffle(memory.load_integer(smem + records.HEADERS + stage * TILE.header_bytes + records.END_KEY), 0)
 
 
 @gluon.jit

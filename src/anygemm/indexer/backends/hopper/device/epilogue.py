@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from anygemm.indexer.backends.hopper import records
 from anygemm.indexer.device.ranges import chunk_to_fill
 from anygemm.indexer.records import Fill, Ranges
-from anygemm.primitives import lanes, sm90
+from anygemm.primitives import lanes, memory, ptx
 from anygemm.primitives.matrices import address
 from anygemm.runtime.kernels import Matrices
 
@@ -33,11 +33,11 @@ def output_rows(
     QUERIES: gl.constexpr = TILE.warpgroup_queries
     rows = ()
     for pair in gl.static_range(0, QUERIES, 2):
-        wanted = pair + (sm90.lane() >> 1 & 1)
+        wanted = pair + (ptx.lane() >> 1 & 1)
         query = first_query + gl.minimum(wanted, QUERIES - 1)
-        start = sm90.load_integer(header + records.ROW_RANGES + 8 * query)
-        length = gl.where(wanted < QUERIES, sm90.load_integer(header + records.ROW_RANGES + 8 * query + 4), 0)
-        row = sm90.load_integer(header + records.FIRST_ROW) + query
+        start = memory.load_integer(header + records.ROW_RANGES + 8 * query)
+        length = gl.where(wanted < QUERIES, memory.load_integer(header + records.ROW_RANGES + 8 * query + 4), 0)
+        row = memory.load_integer(header + records.FIRST_ROW) + query
         rows += ((address(out, 0, row, 0 if COMPRESSED else start), start, length),)
     return rows
 
@@ -74,14 +74,14 @@ def _twice_relu(score: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _reduce_scatter(first: gl.tensor, second: gl.tensor, BIT: gl.constexpr) -> gl.tensor:
     """Between two lanes whose numbers differ in BIT: the lower gets the sum of `first`, the higher that of `second`."""
-    keeps_second = (sm90.lane() & BIT) != 0
+    keeps_second = (ptx.lane() & BIT) != 0
     return gl.where(keeps_second, second, first) + lanes.shuffle_xor(gl.where(keeps_second, first, second), BIT)
 
 
 @gluon.jit
 def store_logit(out: Matrices, row: OutputRow, key: gl.tensor, logit: gl.tensor) -> None:
     offset = (key - row.start).to(gl.uint32)  # Unsigned, so one comparison also rejects a key before the start.
-    sm90.store_global(row.pointer + offset.to(gl.int64) * out.column_stride, logit, offset < row.length.to(gl.uint32))
+    memory.store_global(row.pointer + offset.to(gl.int64) * out.column_stride, logit, offset < row.length.to(gl.uint32))
 
 
 @gluon.jit
@@ -98,4 +98,4 @@ def _fill_columns(out: Matrices, row: gl.tensor, first: gl.tensor, end: gl.tenso
     columns = OutputRow(address(out, 0, row, first), first, end - first)
     for column in range(first & -32, end, 128):
         for word in gl.static_range(0, 128, 32):
-            store_logit(out, columns, column + word + sm90.lane(), float("-inf"))
+            store_logit(out, columns, column + word + ptx.lane(), float("-inf"))

@@ -18,7 +18,7 @@ from anygemm.indexer.backends.hopper.device.epilogue import fill_outside_ranges
 from anygemm.indexer.backends.hopper.device.scheduler import for_each_work_tile, sum_group_costs
 from anygemm.indexer.backends.hopper.records import KeySource, QuerySource
 from anygemm.indexer.records import Fill, PageTable, Ranges, Schedule
-from anygemm.primitives import sm90
+from anygemm.primitives import memory, ptx, sm90
 from anygemm.runtime.kernels import Matrices
 
 
@@ -34,7 +34,7 @@ def hopper_logits(
     COMPRESSED: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
-    smem, warp = sm90.smem_base(), sm90.warp()
+    smem, warp = memory.smem_base(), ptx.warp()
     producer_warp = warp - records.CONSUMER_WARPS
     _init_barriers(smem, warp, TILE)
     if producer_warp == 0:
@@ -42,7 +42,7 @@ def hopper_logits(
         sm90.prefetch_tensor_map(queries.tensor_map)
     sm90.wait_for_previous_grid()
     sum_group_costs(ranges, smem, warp, TILE)
-    sm90.sync_block()
+    ptx.sync_block()
     if producer_warp < 0:
         sm90.set_registers(records.CONSUMER_REGISTERS, True)
         consume(out, smem, warp, COMPRESSED, TILE)
@@ -50,7 +50,7 @@ def hopper_logits(
         sm90.set_registers(records.PRODUCER_REGISTERS, False)
         if producer_warp == 0:
             for_each_work_tile(keys, table, ranges, schedule, smem, producer.load_keys, TILE)
-            sm90.cp_async_wait_all()
+            memory.cp_async_wait_all()
         elif producer_warp == 1:
             stage, phase = for_each_work_tile(queries, None, ranges, schedule, smem, producer.load_queries, TILE)
             producer.stop_consumers(smem, stage, phase, TILE)

@@ -7,7 +7,7 @@ from anygemm.indexer.backends.hopper import records
 from anygemm.indexer.backends.hopper.records import KeySource, QuerySource
 from anygemm.indexer.device.ranges import clamp_page, load_page_entry, row_range
 from anygemm.indexer.records import PageTable, Ranges, WorkTile
-from anygemm.primitives import lanes, sm90
+from anygemm.primitives import lanes, memory, ptx, sm90
 
 
 @gluon.jit
@@ -33,7 +33,7 @@ def load_keys(
         BATCH: gl.constexpr = 32 * BOX // TILE.block_keys * TILE.block_keys
         next_entries = _load_page_entries(keys, table, work, work.first_key, BOX)
         for batch in range(work.first_key, work.end_key, BATCH):
-            pages, positions = clamp_page(table, next_entries), (batch + sm90.lane() * BOX) % keys.page_size
+            pages, positions = clamp_page(table, next_entries), (batch + ptx.lane() * BOX) % keys.page_size
             next_entries = _load_page_entries(keys, table, work, batch + BATCH, BOX)
             for key in range(0, gl.minimum(work.end_key - batch, BATCH), TILE.block_keys):
                 boxes = (gl.minimum(work.end_key - batch - key, TILE.block_keys) + BOX - 1) // BOX
@@ -50,7 +50,7 @@ def _load_page_entries(
     keys: KeySource, table: PageTable, work: WorkTile, first_key: gl.tensor, BOX: gl.constexpr
 ) -> gl.tensor:
     """Each lane loads the entry of one box."""
-    index = gl.minimum(first_key + sm90.lane() * BOX, work.end_key - 1) // keys.page_size
+    index = gl.minimum(first_key + ptx.lane() * BOX, work.end_key - 1) // keys.page_size
     return load_page_entry(table, work.group, index)
 
 
@@ -75,7 +75,7 @@ def _load_box(
 ) -> None:
     """The keys come by TMA. Their scales come word by word with cp.async, so they may have any stride."""
     BOX: gl.constexpr = TILE.box_keys
-    lane, row = sm90.lane(), stage * TILE.block_keys + row_in_stage
+    lane, row = ptx.lane(), stage * TILE.block_keys + row_in_stage
     destination, full = smem + TILE.keys_offset + row * records.ROW_BYTES, smem + records.KEY_FULL + 8 * stage
     coordinates = (gl.to_tensor(0), position, gl.to_tensor(page))
     sm90.tma_load(destination, sm90.tensor_map_address(keys.tensor_map), coordinates, full, keys.l2_policy)
@@ -83,7 +83,7 @@ def _load_box(
     scales += (position + lane).to(gl.int64) * keys.scale_stride
     for word in gl.static_range(0, BOX, 32):
         smem_scale = smem + TILE.scales_offset + 4 * (row + lane + word)
-        sm90.cp_async_word(smem_scale, scales + word * keys.scale_stride.to(gl.int64), lane + word < live_keys)
+        memory.cp_async_word(smem_scale, scales + word * keys.scale_stride.to(gl.int64), lane + word < live_keys)
 
 
 @gluon.jit
@@ -112,7 +112,7 @@ def load_queries(
     HEADS: gl.constexpr = TILE.heads
     WEIGHTS: gl.constexpr = TILE.block_queries * HEADS
     # The shuffle hides the value from ptxas, which would hoist all that follows from it out of the loop, and spill.
-    lane = lanes.shuffle(sm90.lane(), sm90.lane())
+    lane = lanes.shuffle(ptx.lane(), ptx.lane())
     zero, first_row = gl.to_tensor(0), work.group * ranges.rows_per_group + work.row_in_group
     rows = gl.minimum(ranges.rows_per_group - work.row_in_group, ranges.rows - first_row)
     rows = gl.minimum(rows, TILE.block_queries)
@@ -125,8 +125,8 @@ def load_queries(
         sm90.tma_load(destination, tensor_map, (zero, zero, first_row + query), full, queries.l2_policy)
 
     start, end = row_range(ranges, work.group, work.row_in_group + lane % TILE.block_queries)
-    sm90.store_integer(header + records.ROW_RANGES + 8 * (lane % TILE.block_queries), start)
-    sm90.store_integer(header + records.ROW_RANGES + 8 * (lane % TILE.block_queries) + 4, end - start)
+    memory.store_integer(header + records.ROW_RANGES + 8 * (lane % TILE.block_queries), start)
+    memory.store_integer(header + records.ROW_RANGES + 8 * (lane % TILE.block_queries) + 4, end - start)
 
     BATCH: gl.constexpr = min(WEIGHTS, 128)  # Weights whose loads are in flight together.
     for first in range(0, rows * HEADS, BATCH):
@@ -139,12 +139,12 @@ def load_queries(
             weights += (gl.load(pointer, head < queries.heads, other=0.0),)
         for word in gl.static_range(0, BATCH, 32):
             index = gl.minimum(first + word + lane, WEIGHTS - 1)
-            sm90.store_integer(header + TILE.header_weights + 4 * index, _halved_bits(weights[word // 32]))
+            memory.store_integer(header + TILE.header_weights + 4 * index, _halved_bits(weights[word // 32]))
 
-    sm90.store_integer(header + records.FIRST_KEY, work.first_key)
-    sm90.store_integer(header + records.END_KEY, work.end_key)
-    sm90.store_integer(header + records.FIRST_ROW, first_row)
-    sm90.sync_warp()
+    memory.store_integer(header + records.FIRST_KEY, work.first_key)
+    memory.store_integer(header + records.END_KEY, work.end_key)
+    memory.store_integer(header + records.FIRST_ROW, first_row)
+    ptx.sync_warp()
     sm90.arrive(full, lane == 0)
     return sm90.advance(stage, phase, TILE.query_stages)
 
@@ -159,6 +159,6 @@ def _halved_bits(weight: gl.tensor) -> gl.tensor:
 def stop_consumers(smem: gl.tensor, stage: gl.tensor, phase: gl.tensor, TILE: gl.constexpr) -> None:
     """Send a header whose END_KEY is 0. Two lanes arrive, as no TMA load takes the barrier's other arrival."""
     sm90.wait(smem + records.QUERY_EMPTY + 8 * stage, phase)
-    sm90.store_integer(smem + records.HEADERS + stage * TILE.header_bytes + records.END_KEY, 0)
-    sm90.sync_warp()
-    sm90.arrive(smem + records.QUERY_FULL + 8 * stage, sm90.lane() < 2)
+    memory.store_integer(smem + records.HEADERS + stage * TILE.header_bytes + records.END_KEY, 0)
+    ptx.sync_warp()
+    sm90.arrive(smem + records.QUERY_FULL + 8 * stage, ptx.lane() < 2)

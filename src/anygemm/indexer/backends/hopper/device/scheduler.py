@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from anygemm.indexer.backends.hopper import records
 from anygemm.indexer.device.scheduler import group_span, keys_in_partition, span_cost
 from anygemm.indexer.records import PageTable, Ranges, Schedule, WorkTile
-from anygemm.primitives import lanes, sm90
+from anygemm.primitives import lanes, memory, ptx
 
 
 @gluon.jit
@@ -14,8 +14,8 @@ def sum_group_costs(ranges: Ranges, smem: gl.tensor, warp: gl.tensor, TILE: gl.c
     """Each warp of the CTA sums the costs of some consecutive groups into shared memory."""
     count, cost = _groups_per_warp(ranges), gl.to_tensor(0)
     for first_group in range(warp * count, gl.minimum((warp + 1) * count, ranges.groups), 32):
-        cost += span_cost(*group_span(ranges, first_group + sm90.lane()), TILE.block_keys)
-    sm90.store_integer(smem + records.WARP_COSTS + 4 * warp, lanes.reduce_sum(cost))
+        cost += span_cost(*group_span(ranges, first_group + ptx.lane()), TILE.block_keys)
+    memory.store_integer(smem + records.WARP_COSTS + 4 * warp, lanes.reduce_sum(cost))
 
 
 @gluon.jit
@@ -35,8 +35,8 @@ def for_each_work_tile(
     TILE: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """Call LOAD for each work tile of this CTA. It takes and returns its pipeline's state: a stage and a phase."""
-    lane = sm90.lane()
-    warp_costs = gl.where(lane < records.WARPS, sm90.load_integer(smem + records.WARP_COSTS + 4 * lane), 0)
+    lane = ptx.lane()
+    warp_costs = gl.where(lane < records.WARPS, memory.load_integer(smem + records.WARP_COSTS + 4 * lane), 0)
     total = lanes.reduce_sum(warp_costs)
     partition_cost = (total + schedule.partitions - 1) // schedule.partitions
     begin = gl.program_id(0) // schedule.ctas_per_partition * partition_cost

@@ -15,7 +15,7 @@ from anygemm.gemm.backends.hopper.device.loads import tma
 from anygemm.gemm.backends.hopper.device.mma import fp8
 from anygemm.gemm.backends.hopper.device.records import ConsumerState, ConsumerThread, WorkTile
 from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
-from anygemm.primitives import sm90, wgmma
+from anygemm.primitives import memory, ptx, sm90, wgmma
 
 MX_BLOCK = gl.constexpr(formats.MX_BLOCK)
 ROW_BYTES = gl.constexpr(mainloop_spec.ROW_BYTES)
@@ -55,7 +55,7 @@ def multiply(
     WIDTH: gl.constexpr = SPEC.tile.subtile_n
     total, stage, phase = state.accumulators[0], state.stage, state.phase
     width = gl.minimum(gl.maximum(tile.column_end - tile.column + STEP - 1 & -STEP, STEP), WIDTH)
-    zero = sm90.lane() * smem.stages >> 16  # A 0 that ptxas cannot see, or it reloads the tables for each use.
+    zero = ptx.lane() * smem.stages >> 16  # A 0 that ptxas cannot see, or it reloads the tables for each use.
     tables = zero + 0x3C383000, zero + 0x01010101
     for columns in gl.static_range(STEP, WIDTH + 1, STEP):
         for _ in range(gl.where(width == columns, blocks, 0)):
@@ -117,12 +117,12 @@ def _add_scaled(totals: gl.tuple, chunks: gl.tuple, scales: gl.tuple, COLUMNS: g
 @gluon.jit
 def _read_weights(a_tile: gl.tensor, warp: gl.tensor, MMAS: gl.constexpr) -> gl.tuple:
     """For each MMA, the four packed values of each of this thread's four A registers. TMA has swizzled the tile."""
-    row = sm90.lane() >> 2
-    first = a_tile + ((16 * warp + row) * ROW_BYTES + 16 * row + 2 * (sm90.lane() & 3))
+    row = ptx.lane() >> 2
+    first = a_tile + ((16 * warp + row) * ROW_BYTES + 16 * row + 2 * (ptx.lane() & 3))
     codes = ()
     for mma in gl.static_range(MMAS):
         for word in gl.static_range(4):
-            codes += (sm90.load_half_word((first ^ (16 * mma)) + (word % 2 * 8 * ROW_BYTES + word // 2 * 8)),)
+            codes += (memory.load_half_word((first ^ (16 * mma)) + (word % 2 * 8 * ROW_BYTES + word // 2 * 8)),)
     return codes
 
 
@@ -135,11 +135,11 @@ def _read_weight_scales(smem: SmemArgs, stage: gl.tensor, SPEC: gl.constexpr) ->
     for word in gl.static_range(WORDS):
         address = pipeline.fine_scales(smem, stage, word, SPEC) + 4 * rows
         if SPEC.operands.weights.scales_per_word > 1:
-            exponents = sm90.load_integer(address)
+            exponents = memory.load_integer(address)
             even, odd = _decode_two(exponents << 7), _decode_two(exponents >> 1)
             scales += (even[0], odd[0], even[1], odd[1])
         else:
-            scales += (sm90.load_float(address),)
+            scales += (memory.load_float(address),)
     return scales
 
 
@@ -149,7 +149,7 @@ def _decode_two(halves: gl.tensor) -> gl.tuple:
     TEXT: gl.constexpr = """.reg .b32 two, least, zero; and.b32 two, $2, 0x7f807f80; mov.b32 least, 0x00400040;
         mov.b32 zero, 0; max.bf16x2 two, two, least; fma.rn.bf16x2 two, two, zero, two;
         shl.b32 $0, two, 16; and.b32 $1, two, 0xffff0000;"""
-    return gl.inline_asm_elementwise(sm90.scoped(TEXT), "=f,=f,r", (halves,), (gl.float32,) * 2, is_pure=True, pack=1)
+    return gl.inline_asm_elementwise(ptx.scoped(TEXT), "=f,=f,r", (halves,), (gl.float32,) * 2, is_pure=True, pack=1)
 
 
 @gluon.jit
@@ -161,6 +161,4 @@ def _to_negated_fp8(codes: gl.tensor, small: gl.tensor, ones: gl.tensor) -> gl.t
     """
     TEXT: gl.constexpr = """.reg .b32 index, signs; and.b32 index, $1, 0x7777; prmt.b32 index, $2, 0x4c484440, index;
         prmt.b32 signs, $3, $3, $1; mad.lo.u32 $0, signs, 128, index;"""
-    return gl.inline_asm_elementwise(
-        sm90.scoped(TEXT), "=r,r,r,r", (codes, small, ones), gl.int32, is_pure=True, pack=1
-    )
+    return gl.inline_asm_elementwise(ptx.scoped(TEXT), "=r,r,r,r", (codes, small, ones), gl.int32, is_pure=True, pack=1)

@@ -18,7 +18,7 @@ from anygemm.gemm.backends.hopper.device.loads import scales as scale_loads
 from anygemm.gemm.backends.hopper.device.loads import tma
 from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
 from anygemm.gemm.backends.hopper.spec import smem as smem_spec
-from anygemm.primitives import lanes, sm90
+from anygemm.primitives import lanes, memory, ptx, sm90
 from anygemm.primitives.fp8 import decode_ue8m0
 
 ROWS = gl.constexpr(smem_spec.PACKED_ROWS)
@@ -57,7 +57,7 @@ def load_packed(
             scale_loads.copy(*copy, weights, tile, k, full, ROWS, SPEC.smem.packed.scale_words, 4 * ROWS, 32, SPEC)
             stage, phase = sm90.advance(stage, phase, SPEC.smem.packed.stages)
         iteration += 1
-    sm90.cp_async_wait_all()
+    memory.cp_async_wait_all()
 
 
 @gluon.jit
@@ -70,7 +70,7 @@ def expand(
     SPEC: gl.constexpr,
 ) -> None:
     """An expanding warp's main loop. `warp` counts from the first of them."""
-    sm90.sync_block()
+    ptx.sync_block()
     sm90.set_registers(SPEC.warps.registers.expander, False)
     if pipeline.is_clustered(mainloop):
         sm90.cluster_arrive()
@@ -102,11 +102,11 @@ def _expand_stage(
 ) -> None:
     """Both the packed and the expanded tile are swizzled as TMA does it, which also avoids bank conflicts."""
     SCALE_BLOCKS: gl.constexpr = SPEC.mainloop.scale_blocks
-    row, codes = 32 * warp + sm90.lane(), smem.packed + packed_stage * SPEC.smem.packed.stage_bytes
+    row, codes = 32 * warp + ptx.lane(), smem.packed + packed_stage * SPEC.smem.packed.stage_bytes
     exponents, scales, are_powers = _read_scales(codes + SPEC.smem.packed.data_bytes + 4 * row, remaining_k, SPEC)
     words, first = (), codes + row * (ROW_BYTES // 2) + 16 * (row >> 1 & 3)
     for block in gl.static_range(BLOCKS):
-        words += (sm90.load_vector(first ^ (16 * block)),)
+        words += (memory.load_vector(first ^ (16 * block)),)
     largest = lanes.reduce_max(
         gl.maximum(gl.maximum(exponents[0], exponents[1]), gl.maximum(exponents[2], exponents[3]))
     )
@@ -120,7 +120,7 @@ def _expand_stage(
                     if SPEC.operands.weights.scales_per_word > 1
                     else scales[block]
                 )
-                sm90.store_integer(pipeline.fine_scales(smem, stage, block, SPEC) + 4 * row, scale)
+                memory.store_integer(pipeline.fine_scales(smem, stage, block, SPEC) + 4 * row, scale)
             exponents, common = (largest - MAX_SHIFT,) * BLOCKS, gl.to_tensor(UNFOLDED)
 
     target = pipeline.operands(smem, stage, SPEC) + SPEC.tile.block_m * ROW_BYTES
@@ -131,14 +131,14 @@ def _expand_stage(
             values = _to_fp8(words[block][2 * half], *table) + _to_fp8(words[block][2 * half + 1], *table)
             offset = row * ROW_BYTES + 16 * (row & 7)
             if SPEC.tile.stacked:  # It has no registers in which to keep the eight offsets.
-                sm90.store_vector((target + offset) ^ (16 * (2 * block + half)), 0, values)
+                memory.store_vector((target + offset) ^ (16 * (2 * block + half)), 0, values)
             else:
-                sm90.store_vector(target, offset ^ (16 * (2 * block + half)), values)
+                memory.store_vector(target, offset ^ (16 * (2 * block + half)), values)
     for scale_block in gl.static_range(SCALE_BLOCKS):
-        sm90.store_integer(pipeline.scales(smem, stage, scale_block, SPEC) + 4 * (SPEC.tile.block_m + warp), common)
-    sm90.sync_warp()  # The consumers issue the proxy fence for these writes, which costs less there.
-    sm90.arrive(pipeline.full_barrier(smem, stage), sm90.lane() == 0)
-    sm90.arrive(pipeline.packed_empty_barrier(smem, packed_stage), sm90.lane() == 0)
+        memory.store_integer(pipeline.scales(smem, stage, scale_block, SPEC) + 4 * (SPEC.tile.block_m + warp), common)
+    ptx.sync_warp()  # The consumers issue the proxy fence for these writes, which costs less there.
+    sm90.arrive(pipeline.full_barrier(smem, stage), ptx.lane() == 0)
+    sm90.arrive(pipeline.packed_empty_barrier(smem, packed_stage), ptx.lane() == 0)
 
 
 @gluon.jit
@@ -165,13 +165,13 @@ def _read_scales(
 ) -> tuple[gl.tuple, gl.tuple, gl.tensor]:
     """A row's biased exponents, its scales as they were stored, and whether those are all powers of two."""
     exponents, scales, all_bits = (), (), gl.to_tensor(0)
-    word = sm90.load_integer(address)
+    word = memory.load_integer(address)
     for block in gl.static_range(BLOCKS):
         if SPEC.operands.weights.scales_per_word > 1:
             scale = _byte(word, gl.where(remaining_k > block * MX_BLOCK, block, 0))  # Past K, a byte may be anything.
             exponents += (scale,)
         else:
-            scale = sm90.load_integer(address + 4 * ROWS * block) if block else word
+            scale = memory.load_integer(address + 4 * ROWS * block) if block else word
             exponents += (scale >> 23 & 255,)
             all_bits |= scale
         scales += (scale,)
@@ -192,5 +192,5 @@ def _to_fp8(codes: gl.tensor, small: gl.tensor, large: gl.tensor) -> gl.tuple:
         shr.u32 index, index, 16;
         prmt.b32 $1, $3, $4, index; prmt.b32 signs, even, $2, 0xfbea; lop3.b32 $1, $1, signs, 0x80808080, 0xf8;"""
     return gl.inline_asm_elementwise(
-        sm90.scoped(TEXT), "=r,=r,r,r,r", (codes, small, large), (gl.int32,) * 2, is_pure=True, pack=1
+        ptx.scoped(TEXT), "=r,=r,r,r,r", (codes, small, large), (gl.int32,) * 2, is_pure=True, pack=1
     )

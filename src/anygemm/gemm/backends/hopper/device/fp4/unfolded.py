@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from anygemm.formats import records as formats
 from anygemm.gemm.backends.hopper.arguments import SmemArgs
 from anygemm.gemm.backends.hopper.device import pipeline
-from anygemm.primitives import lanes, sm90, wgmma
+from anygemm.primitives import lanes, memory, wgmma
 
 MX_BLOCK = gl.constexpr(formats.MX_BLOCK)
 
@@ -42,7 +42,7 @@ def multiply(
         partial = wgmma.finish(wgmma.start(a + step, b + step, partial, MX_BLOCK), 0)
         promoted = ()
         for chunk in gl.static_range(len(totals)):
-            common = sm90.load_float(commons + 4 * (chunk * wgmma.CHUNK // SPEC.operands.scale_n))
+            common = memory.load_float(commons + 4 * (chunk * wgmma.CHUNK // SPEC.operands.scale_n))
             b_scales = gl.where(common < 0, wgmma.load_for_columns(fine + 4 * chunk * wgmma.CHUNK), common)
             promoted += (wgmma.promote(totals[chunk], partial[chunk] * a_scales, b_scales[None, :]),)
         totals = promoted

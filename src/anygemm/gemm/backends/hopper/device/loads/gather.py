@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from anygemm.gemm.backends.hopper.arguments import OperandArgs
 from anygemm.gemm.backends.hopper.device.records import WorkTile
 from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
-from anygemm.primitives import lanes, sm90
+from anygemm.primitives import lanes, memory, ptx
 
 ROW_BYTES = gl.constexpr(mainloop_spec.ROW_BYTES)
 
@@ -22,7 +22,7 @@ def find_rows(tokens: OperandArgs, tile: WorkTile, HALF: gl.constexpr, SPEC: gl.
     token, end = _live_tokens(tile, SPEC)
     rows = ()
     for first in gl.static_range(0, COUNT, 32):
-        row = token + (HALF * COUNT + first) + 4 * (sm90.lane() & 7) + (sm90.lane() >> 3)
+        row = token + (HALF * COUNT + first) + 4 * (ptx.lane() & 7) + (ptx.lane() >> 3)
         sources = gl.load(tokens.gather_rows + gl.minimum(row, end - 1))
         for step in gl.static_range(min(COUNT - first, 32) // 4):
             rows += (lanes.shuffle_in_eight(sources, step),)
@@ -42,7 +42,7 @@ def copy_rows(
     """Start the copies of the stage at `a_tile`, 16 rows at a time while any is live. K is a multiple of 16 bytes."""
     FIRST: gl.constexpr = HALF * 4 * len(rows)
     B_TILES: gl.constexpr = SPEC.mainloop.b_tiles
-    quarter, vector = sm90.lane() >> 3, sm90.lane() & 7
+    quarter, vector = ptx.lane() >> 3, ptx.lane() & 7
     token, end = _live_tokens(tile, SPEC)
     for part in gl.static_range(B_TILES):
         position = k + part * ROW_BYTES + 16 * vector
@@ -58,7 +58,7 @@ def copy_rows(
             if FIRST + 4 * batch < end - token:
                 for step in gl.static_range(batch, batch + 4):
                     destination = (odd if step % 2 else even) + (FIRST + 4 * step) * ROW_BYTES
-                    sm90.cp_async_vector(destination, base, rows[step], tokens.data_stride, is_past_end)
+                    memory.cp_async_vector(destination, base, rows[step], tokens.data_stride, is_past_end)
 
 
 @gluon.jit

@@ -7,7 +7,7 @@ from anygemm.gemm.backends.hopper.arguments import MainloopArgs, OperandArgs, Ou
 from anygemm.gemm.backends.hopper.device import pipeline
 from anygemm.gemm.backends.hopper.device.records import WorkTile
 from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
-from anygemm.primitives import sm90
+from anygemm.primitives import memory, ptx, sm90
 
 ROW_BYTES = gl.constexpr(mainloop_spec.ROW_BYTES)
 WEIGHT_LINES = gl.constexpr(256)  # Cache lines of weights for each CTA. More would hold up its other warps.
@@ -36,9 +36,9 @@ def first_weights(weights: OperandArgs, tile: WorkTile, mainloop: MainloopArgs, 
     first_block = pipeline.k_blocks(mainloop)[0]
     last_byte = mainloop.k.to(gl.int64) * SPEC.operands.weights.mma_bytes - 1
     for offset in gl.static_range(0, ROWS, 32):
-        rows = weights.prefetch_data + gl.minimum(first + offset + sm90.lane(), end - 1) * weights.prefetch_stride
+        rows = weights.prefetch_data + gl.minimum(first + offset + ptx.lane(), end - 1) * weights.prefetch_stride
         for block in gl.static_range(BLOCKS):
-            sm90.prefetch_to_l2(rows + gl.minimum((first_block + block).to(gl.int64) * ROW_BYTES, last_byte))
+            memory.prefetch_to_l2(rows + gl.minimum((first_block + block).to(gl.int64) * ROW_BYTES, last_byte))
 
 
 @gluon.jit

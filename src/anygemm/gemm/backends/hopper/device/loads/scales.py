@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from anygemm.gemm.backends.hopper.arguments import OperandArgs
 from anygemm.gemm.backends.hopper.device.records import WorkTile
 from anygemm.gemm.device.row_order import interleaved, shuffled
-from anygemm.primitives import sm90
+from anygemm.primitives import memory, ptx, sm90
 
 
 @gluon.jit
@@ -34,7 +34,7 @@ def locate(
     end = (tile.row_end if SPEC.grouping.k_layout is None else tile.padded_end) if IS_A else tile.column_end
     pointers, bulk = (), ()
     for word in gl.static_range(0, COUNT, 32):
-        offset = (word + sm90.lane()) * (1 if IS_A else SCALE_N)
+        offset = (word + ptx.lane()) * (1 if IS_A else SCALE_N)
         if SPEC.grouping.gating is not None and not IS_A:  # The second subtile's ups start at the end of the gates.
             row = first + offset % SPEC.tile.subtile_n + gl.where(offset < SPEC.tile.subtile_n, 0, end)
         else:
@@ -78,11 +78,11 @@ def copy(
         sm90.arrive_for_lanes(full, LANES)
     else:
         for index in gl.static_range(SETS):
-            offset, words = _k_offset(operand, tile, k + index * STEP), target + index * SET_BYTES + 4 * sm90.lane()
+            offset, words = _k_offset(operand, tile, k + index * STEP), target + index * SET_BYTES + 4 * ptx.lane()
             for word in gl.static_range(0, COUNT, 32):
-                enabled = gl.to_tensor(True) if word + 32 <= COUNT else sm90.lane() < COUNT - word
-                sm90.cp_async_word(words + 4 * word, pointers[word // 32] + offset, enabled)
-        sm90.cp_async_arrive(full, sm90.lane() < LANES)
+                enabled = gl.to_tensor(True) if word + 32 <= COUNT else ptx.lane() < COUNT - word
+                memory.cp_async_word(words + 4 * word, pointers[word // 32] + offset, enabled)
+        sm90.cp_async_arrive(full, ptx.lane() < LANES)
 
 
 @gluon.jit

@@ -13,7 +13,7 @@ from anygemm.gemm.backends.hopper.arguments import SmemArgs
 from anygemm.gemm.backends.hopper.device import pipeline
 from anygemm.gemm.backends.hopper.device.fp4 import unfolded
 from anygemm.gemm.backends.hopper.device.records import ConsumerState, ConsumerThread
-from anygemm.primitives import sm90, wgmma
+from anygemm.primitives import memory, sm90, wgmma
 
 EARLY_COLUMNS = gl.constexpr(96)  # While its MMA runs, a stacked tile has the registers for this many of B's scales.
 
@@ -133,7 +133,7 @@ def read_b_scales(address: gl.tensor, SUBTILE: gl.constexpr, SPEC: gl.constexpr)
         b_scales = _read_column_scales(address, 0, EARLY_COLUMNS if SPEC.mainloop.reuses_b_scales else COLUMNS, SPEC)
     else:
         for index in gl.static_range(COLUMNS // SCALE_N):
-            scale = sm90.load_float(address + 4 * (SPEC.smem.a_scales + index))
+            scale = memory.load_float(address + 4 * (SPEC.smem.a_scales + index))
             b_scales += (scale,) * (SCALE_N // wgmma.CHUNK)
     return b_scales
 

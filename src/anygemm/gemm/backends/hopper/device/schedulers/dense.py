@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.backends.hopper.arguments import DenseScheduleArgs, MainloopArgs, SmemArgs
 from anygemm.gemm.backends.hopper.device.records import WorkTile
-from anygemm.primitives import sm90
+from anygemm.primitives import ptx, sm90
 
 
 @gluon.jit
@@ -18,9 +18,9 @@ def get_tile(
     schedule: DenseScheduleArgs, mainloop: MainloopArgs, smem: SmemArgs, iteration: gl.tensor, SPEC: gl.constexpr
 ) -> WorkTile:
     index = _tile_index(iteration)
-    band = sm90.divide(index, schedule.band_tiles_reciprocal)
+    band = ptx.divide(index, schedule.band_tiles_reciprocal)
     within, is_full = index - band * schedule.band_tiles, band < schedule.full_bands
-    n_tile = sm90.divide(within, gl.where(is_full, schedule.band_height_reciprocal, schedule.last_band_reciprocal))
+    n_tile = ptx.divide(within, gl.where(is_full, schedule.band_height_reciprocal, schedule.last_band_reciprocal))
     m_tile = (
         band * schedule.band_height
         + within
@@ -41,4 +41,4 @@ def tile_at(
 
 @gluon.jit
 def _tile_index(iteration: gl.tensor) -> gl.tensor:
-    return sm90.read("%clusterid.x") + iteration * sm90.read("%nclusterid.x")
+    return ptx.read("%clusterid.x") + iteration * ptx.read("%nclusterid.x")

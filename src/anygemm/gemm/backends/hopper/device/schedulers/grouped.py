@@ -14,7 +14,7 @@ from anygemm.gemm.backends.hopper.device.schedulers import tile_queue
 from anygemm.gemm.backends.hopper.spec import schedule as schedule_spec
 from anygemm.gemm.device.segments import entry, read_segment
 from anygemm.gemm.layout import Layout
-from anygemm.primitives import lanes, sm90
+from anygemm.primitives import lanes, memory, ptx
 from anygemm.primitives.tile_order import banded
 
 PREFETCHED_SEGMENTS = gl.constexpr(1024)
@@ -55,7 +55,7 @@ def fill_queue(
     if layout.entries is not None:
         _prefetch_layout(layout, KIND)
     for start in range(0, layout.segments, 32):
-        experts, firsts, ends, padded_ends = read_segment(layout, start + sm90.lane(), KIND)
+        experts, firsts, ends, padded_ends = read_segment(layout, start + ptx.lane(), KIND)
         if KIND == "row_experts":
             padded_ends = _merge_segments(layout, experts, firsts, padded_ends)
         counts = (padded_ends - firsts + TOKENS - 1) // TOKENS * layout.across
@@ -97,10 +97,10 @@ def fill_queue(
 def _prefetch_layout(layout: Layout, KIND: gl.constexpr) -> None:
     """The loop would otherwise wait for memory at every 32 segments."""
     for start in range(32, gl.minimum(layout.segments, PREFETCHED_SEGMENTS), 32):
-        index = gl.minimum(start + sm90.lane(), layout.segments - 1)
+        index = gl.minimum(start + ptx.lane(), layout.segments - 1)
         if KIND == "row_experts":
             index *= layout.alignment
-        sm90.prefetch(layout.entries + index.to(gl.int64) * layout.stride)
+        memory.prefetch(layout.entries + index.to(gl.int64) * layout.stride)
 
 
 @gluon.jit
@@ -109,7 +109,7 @@ def _merge_segments(layout: Layout, experts: gl.tensor, firsts: gl.tensor, padde
 
     Tiles can then span blocks, and are rasterised so that they share weights in L2.
     """
-    lane = sm90.lane()
+    lane = ptx.lane()
     follows_full_block = entry(layout, gl.maximum(firsts - 1, 0)) >= 0
     continues = (lane > 0) & (padded_ends > firsts) & follows_full_block & (lanes.shuffle(experts, lane - 1) == experts)
     last = lanes.first_lane(lanes.ballot(~continues) & (-2 << lane)) - 1
@@ -121,6 +121,6 @@ def _live_end(layout: Layout, row: gl.tensor, padded_end: gl.tensor, ROWS: gl.co
     """With "row_experts", the end of the last live row of a tile."""
     end = row
     for offset in gl.static_range(0, ROWS, 32):
-        candidate = gl.minimum(row + offset + sm90.lane(), padded_end - 1)
+        candidate = gl.minimum(row + offset + ptx.lane(), padded_end - 1)
         end = gl.where(entry(layout, candidate) >= 0, candidate + 1, end)
     return lanes.reduce_max(end)

@@ -13,7 +13,7 @@ from anygemm.gemm.backends.hopper.device.schedulers import tile_queue
 from anygemm.gemm.backends.hopper.spec import schedule as schedule_spec
 from anygemm.gemm.device import depths
 from anygemm.gemm.layout import KGroupLayout
-from anygemm.primitives import lanes, sm90
+from anygemm.primitives import lanes, ptx, sm90
 from anygemm.primitives.tile_order import banded
 
 
@@ -38,12 +38,12 @@ def fill_queue(
     BLOCK_N: gl.constexpr = SPEC.tile.block_n
     m_tiles = (layout.rows + BLOCK_M * mainloop.multicast - 1) // (BLOCK_M * mainloop.multicast)
     n_tiles = (layout.columns + BLOCK_N - 1) // BLOCK_N
-    index, iteration, map_index = sm90.read("%clusterid.x"), gl.to_tensor(0), gl.to_tensor(0)
+    index, iteration, map_index = ptx.read("%clusterid.x"), gl.to_tensor(0), gl.to_tensor(0)
     before, scales_before = gl.to_tensor(0), gl.to_tensor(0)
     sm90.wait_for_previous_grid()
     for first in range(0, layout.groups, 32):
         # Each lane finds where one group's data and scales start along K.
-        groups = first + sm90.lane()
+        groups = first + ptx.lane()
         sizes = depths.read_size(layout, groups, KIND)
         steps, scale_steps = depths.strides(layout, sizes)
         starts = before + lanes.inclusive_scan(steps) - steps
@@ -66,7 +66,7 @@ def fill_queue(
                     tile_queue.push(
                         smem, iteration, (first + owner, row, n_tile * BLOCK_N, size, scale_start, map_index)
                     )
-                    index, iteration = index + sm90.read("%nclusterid.x"), iteration + 1
+                    index, iteration = index + ptx.read("%nclusterid.x"), iteration + 1
                 map_index += 1
             index -= tiles
     tile_queue.push(smem, iteration, (-1,))

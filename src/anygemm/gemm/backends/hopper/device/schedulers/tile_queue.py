@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.backends.hopper.arguments import SmemArgs
 from anygemm.gemm.backends.hopper.spec import smem as smem_spec
-from anygemm.primitives import sm90
+from anygemm.primitives import memory, ptx, sm90
 
 SLOTS = gl.constexpr(smem_spec.QUEUE_SLOTS)
 # Byte offsets in a slot.
@@ -35,9 +35,9 @@ def wait_for_room(smem: SmemArgs, iteration: gl.tensor) -> None:
 def push(smem: SmemArgs, iteration: gl.tensor, fields: gl.tuple) -> None:
     wait_for_room(smem, iteration)
     for field in gl.static_range(len(fields)):
-        sm90.store_integer(_slot(smem, iteration) + FIELDS + 4 * field, fields[field])
-    sm90.sync_warp()
-    sm90.arrive(_slot(smem, iteration) + FULL, sm90.lane() == 0)
+        memory.store_integer(_slot(smem, iteration) + FIELDS + 4 * field, fields[field])
+    ptx.sync_warp()
+    sm90.arrive(_slot(smem, iteration) + FULL, ptx.lane() == 0)
 
 
 @gluon.jit
@@ -50,14 +50,14 @@ def has_tile(layout: gl.tuple, smem: SmemArgs, iteration: gl.tensor) -> gl.tenso
 def read_fields(smem: SmemArgs, iteration: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
     fields = ()
     for field in gl.static_range(COUNT):
-        fields += (sm90.load_integer(_slot(smem, iteration) + FIELDS + 4 * field),)
+        fields += (memory.load_integer(_slot(smem, iteration) + FIELDS + 4 * field),)
     return fields
 
 
 @gluon.jit
 def release(smem: SmemArgs, iteration: gl.tensor) -> None:
-    sm90.sync_warp()
-    sm90.arrive(_slot(smem, iteration) + EMPTY, (sm90.lane() == 0) & (iteration >= 0))
+    ptx.sync_warp()
+    sm90.arrive(_slot(smem, iteration) + EMPTY, (ptx.lane() == 0) & (iteration >= 0))
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.indexer.selection.backends.hopper import smem
 from anygemm.indexer.selection.backends.hopper.device.records import Slice
-from anygemm.primitives import lanes, sm90
+from anygemm.primitives import lanes, memory, ptx, sm90
 
 _PART_BYTES = gl.constexpr(4 * smem.BINS // 32)  # A 32nd of the bins, which a warp reads in one load.
 
@@ -14,7 +14,7 @@ _PART_BYTES = gl.constexpr(4 * smem.BINS // 32)  # A 32nd of the bins, which a w
 def clear(base: gl.tensor, thread: gl.tensor, WARPS: gl.constexpr) -> None:
     zero = gl.to_tensor(0)
     for first in gl.static_range(0, 4 * smem.BINS, 16 * 32 * WARPS):
-        sm90.store_vector(base, smem.HISTOGRAM + first + 16 * thread, (zero, zero, zero, zero))
+        memory.store_vector(base, smem.HISTOGRAM + first + 16 * thread, (zero, zero, zero, zero))
 
 
 @gluon.jit
@@ -22,7 +22,7 @@ def sync_ranks(part: Slice, MAX_RANKS: gl.constexpr) -> None:
     if MAX_RANKS > 1 and part.ranks > 1:
         sm90.sync_cluster()
     else:
-        sm90.sync_block()
+        ptx.sync_block()
 
 
 @gluon.jit
@@ -31,12 +31,12 @@ def find_bin(part: Slice, needed: gl.tensor, WARPS: gl.constexpr, MAX_RANKS: gl.
 
     Then two counts over the earlier slices: of that bin, and of the bins before it.
     """
-    warp, lane = sm90.warp(), sm90.lane()
-    sm90.sync_block()
+    warp, lane = ptx.warp(), ptx.lane()
+    ptx.sync_block()
     for first in gl.static_range(0, 32, WARPS):
-        counts = sm90.load_vector(part.smem + smem.HISTOGRAM + (first + warp) * _PART_BYTES + 16 * lane)
+        counts = memory.load_vector(part.smem + smem.HISTOGRAM + (first + warp) * _PART_BYTES + 16 * lane)
         total = lanes.reduce_sum(counts[0] + counts[1] + counts[2] + counts[3])
-        sm90.store_integer(part.smem + smem.BIN_SUMS + 4 * (first + warp), total)
+        memory.store_integer(part.smem + smem.BIN_SUMS + 4 * (first + warp), total)
     sync_ranks(part, MAX_RANKS)
     if warp == 0:
         sums, earlier_sums = _read_all(part, smem.BIN_SUMS + 4 * (lane & -4), MAX_RANKS)
@@ -51,9 +51,9 @@ def find_bin(part: Slice, needed: gl.tensor, WARPS: gl.constexpr, MAX_RANKS: gl.
             found = _either(is_later, later, found)
         found = (coarse * (smem.BINS // 32) + 4 * owner + fine,) + found
         for field in gl.static_range(5):
-            sm90.store_integer(part.smem + smem.CUT + 4 * field, lanes.shuffle(found[field], owner))
-    sm90.sync_block()
-    return sm90.load_vector(part.smem + smem.CUT) + (sm90.load_integer(part.smem + smem.CUT + 16),)
+            memory.store_integer(part.smem + smem.CUT + 4 * field, lanes.shuffle(found[field], owner))
+    ptx.sync_block()
+    return memory.load_vector(part.smem + smem.CUT) + (memory.load_integer(part.smem + smem.CUT + 16),)
 
 
 @gluon.jit
@@ -70,7 +70,7 @@ def _read_all(part: Slice, offset: gl.tensor, MAX_RANKS: gl.constexpr) -> tuple[
                     _either(first + rank < part.rank, _add(earlier, loaded), earlier),
                 )
     else:
-        totals = sm90.load_vector(part.smem + offset)
+        totals = memory.load_vector(part.smem + offset)
     return totals, earlier
 
 

@@ -17,7 +17,7 @@ from anygemm.indexer.selection.backends.hopper import smem
 from anygemm.indexer.selection.backends.hopper.device import histogram
 from anygemm.indexer.selection.backends.hopper.device import logits as order
 from anygemm.indexer.selection.backends.hopper.device.records import Cut, Slice
-from anygemm.primitives import lanes, sm90
+from anygemm.primitives import lanes, memory, ptx, sm90
 from anygemm.primitives.matrices import address
 from anygemm.runtime.kernels import Matrices
 
@@ -39,11 +39,11 @@ def hopper_topk(
     WARPS: gl.constexpr,
     MAX_RANKS: gl.constexpr,
 ) -> None:
-    thread, rank, base = sm90.read("%tid.x"), sm90.cluster_rank(), sm90.smem_base()
-    for row in range(sm90.read("%clusterid.x"), ranges.rows, sm90.read("%nclusterid.x")):
+    thread, rank, base = ptx.read("%tid.x"), sm90.cluster_rank(), memory.smem_base()
+    for row in range(ptx.read("%clusterid.x"), ranges.rows, ptx.read("%nclusterid.x")):
         request = row // ranges.rows_per_group
         histogram.clear(base, thread, WARPS)
-        sm90.store_integer(base + smem.APPENDED + 4 * (thread & 1), gl.to_tensor(0))  # And EARLIER_WINNERS.
+        memory.store_integer(base + smem.APPENDED + 4 * (thread & 1), gl.to_tensor(0))  # And EARLIER_WINNERS.
         sm90.wait_for_previous_grid()  # This late, the steps above overlap it. Every CTA has a row.
         start, end = row_range(ranges, request, row - request * ranges.rows_per_group)
         length, ranks = end - start, gl.where(end - start > smem.LONGEST_SOLO_ROW, cluster, 1)
@@ -57,7 +57,7 @@ def hopper_topk(
                 offsets = ()
                 for step in gl.static_range(_STORES):
                     index = gl.minimum(batch + step * 32 * WARPS + thread, count - 1)
-                    offsets += (sm90.load_integer(base + smem.HISTOGRAM + 4 * index) if length > k else index,)
+                    offsets += (memory.load_integer(base + smem.HISTOGRAM + 4 * index) if length > k else index,)
                 for step in gl.static_range(_STORES):
                     index, key = batch + step * 32 * WARPS + thread, gl.to_tensor(offsets[step])
                     if table is None:
@@ -66,8 +66,8 @@ def hopper_topk(
                         page = clamp_page(table, load_page_entry(table, request, key // page_size))
                         key = page * page_size + key % page_size
                     key = gl.where(offsets[step] < length, key, -1)
-                    sm90.store_global(address(out, 0, row, first + index), key, index < count)
-            sm90.sync_block()  # The next row's histogram takes the same memory.
+                    memory.store_global(address(out, 0, row, first + index), key, index < count)
+            ptx.sync_block()  # The next row's histogram takes the same memory.
 
 
 @gluon.jit
@@ -81,7 +81,7 @@ def _slice(
     WARPS: gl.constexpr,
 ) -> tuple[Slice, gl.tuple]:
     """And the thread's first two groups, which are loaded along with the sample."""
-    thread = sm90.pinned(thread)  # Else what follows from it would be kept in registers for every row.
+    thread = ptx.pinned(thread)  # Else what follows from it would be kept in registers for every row.
     skew = (source.to(gl.int64) >> 2).to(gl.int32) & 3
     words = (length + skew + 31) >> 5
     slice_words = (words + ranks - 1) >> lanes.first_lane(ranks)
@@ -89,7 +89,7 @@ def _slice(
     part = Slice(source, length, skew, 4 * first, 4 * end, rank, ranks, base, 0.0, 0.0)
     values = order.load_group(part, 4 * first + thread), order.load_group(part, 4 * first + thread + 32 * WARPS)
     if first + thread < end:
-        sm90.prefetch_to_l2(source + gl.minimum(32 * (first + thread), length - 1))
+        memory.prefetch_to_l2(source + gl.minimum(32 * (first + thread), length - 1))
     slope, intercept = order.fit_bins(source, length, base, thread, WARPS)
     return Slice(*part[:-2], slope, intercept), values
 
@@ -111,7 +111,7 @@ def _select(
     while candidates > smem.MAX_CANDIDATES:
         histogram.sync_ranks(part, MAX_RANKS)  # The other CTAs have read this histogram.
         histogram.clear(part.smem, thread, WARPS)
-        sm90.sync_block()
+        ptx.sync_block()
         _visit_bin(part, Cut(found, prefix, shift, candidates, needed, 0, 0), None, thread, WARPS, MAX_RANKS)
         digit, candidates, needed, earlier_candidates, more = histogram.find_bin(part, needed, WARPS, MAX_RANKS)
         prefix, shift, earlier_chosen = prefix << smem.BIN_BITS | digit, shift - smem.BIN_BITS, earlier_chosen + more
@@ -119,8 +119,8 @@ def _select(
     _visit_bin(part, cut, bitmap, thread, WARPS, MAX_RANKS)
     histogram.sync_ranks(part, MAX_RANKS)  # After this, no CTA touches another's memory.
     _mark_winners(part, cut, bitmap, WARPS)
-    sm90.sync_block()
-    first = earlier_chosen + sm90.load_integer(part.smem + smem.EARLIER_WINNERS)
+    ptx.sync_block()
+    first = earlier_chosen + memory.load_integer(part.smem + smem.EARLIER_WINNERS)
     return first, _list_marked(part, bitmap, thread, WARPS)
 
 
@@ -139,7 +139,9 @@ def _count_bins(part: Slice, loaded: gl.tuple, thread: gl.tensor, WARPS: gl.cons
 @gluon.jit
 def _count_group(part: Slice, values: gl.tuple) -> None:
     for index in gl.static_range(len(values)):
-        sm90.count_in_smem(part.smem + smem.HISTOGRAM + 4 * (order.bin_bits(part, values[index]) - order.ROUNDER_BITS))
+        memory.count_in_smem(
+            part.smem + smem.HISTOGRAM + 4 * (order.bin_bits(part, values[index]) - order.ROUNDER_BITS)
+        )
 
 
 @gluon.jit
@@ -161,20 +163,20 @@ def _visit_bin(
             if key >> cut.shift == cut.prefix:
                 if bitmap is None:
                     digit = (key >> cut.shift - smem.BIN_BITS).to(gl.int32) & smem.BINS - 1
-                    sm90.count_in_smem(part.smem + smem.HISTOGRAM + 4 * digit)
+                    memory.count_in_smem(part.smem + smem.HISTOGRAM + 4 * digit)
                 else:
                     _append(part, cut, key, MAX_RANKS)
             chosen |= (key >> cut.shift < cut.prefix).to(gl.int32) << position
             in_bin &= in_bin - 1
         if bitmap is not None:
-            sm90.store_byte(bitmap + group - part.first_group, chosen)
+            memory.store_byte(bitmap + group - part.first_group, chosen)
         group, values = group + 32 * WARPS, following
 
 
 @gluon.jit
 def _append(part: Slice, cut: Cut, key: gl.tensor, MAX_RANKS: gl.constexpr) -> None:
     """To the list of every CTA."""
-    index = cut.earlier_candidates + sm90.take_number(part.smem + smem.APPENDED)
+    index = cut.earlier_candidates + memory.take_number(part.smem + smem.APPENDED)
     if MAX_RANKS > 1 and part.ranks > 1:
         for rank in range(part.ranks):
             sm90.store_long(sm90.map_to_cluster_rank(part.smem + smem.CANDIDATES + 8 * index, rank), key)
@@ -185,40 +187,42 @@ def _append(part: Slice, cut: Cut, key: gl.tensor, MAX_RANKS: gl.constexpr) -> N
 @gluon.jit
 def _mark_winners(part: Slice, cut: Cut, bitmap: gl.tensor, WARPS: gl.constexpr) -> None:
     """A warp ranks a candidate. Each CTA ranks them all, to learn how many the slices before its own have chosen."""
-    lane, keys = sm90.lane(), part.smem + smem.CANDIDATES
-    for candidate in range(sm90.warp(), cut.candidates, WARPS):
-        key, better, first = sm90.load_long(keys + 8 * candidate), gl.to_tensor(0), gl.to_tensor(0)
+    lane, keys = ptx.lane(), part.smem + smem.CANDIDATES
+    for candidate in range(ptx.warp(), cut.candidates, WARPS):
+        key, better, first = memory.load_long(keys + 8 * candidate), gl.to_tensor(0), gl.to_tensor(0)
         while first < cut.candidates:
-            better += ((first + lane < cut.candidates) & (sm90.load_long(keys + 8 * (first + lane)) < key)).to(gl.int32)
+            better += ((first + lane < cut.candidates) & (memory.load_long(keys + 8 * (first + lane)) < key)).to(
+                gl.int32
+            )
             first += 32
         if (lanes.reduce_sum(better) < cut.needed) & (lane == 0):
             bit = (key.to(gl.int32) & (1 << order.OFFSET_BITS) - 1) + part.skew - smem.GROUP * part.first_group
             if bit < 0:
-                sm90.count_in_smem(part.smem + smem.EARLIER_WINNERS)
+                memory.count_in_smem(part.smem + smem.EARLIER_WINNERS)
             elif bit < smem.GROUP * (part.end_group - part.first_group):
-                sm90.set_bits(bitmap + 4 * (bit >> 5), 1 << (bit & 31))
+                memory.set_bits(bitmap + 4 * (bit >> 5), 1 << (bit & 31))
 
 
 @gluon.jit
 def _list_marked(part: Slice, bitmap: gl.tensor, thread: gl.tensor, WARPS: gl.constexpr) -> gl.tensor:
     """Each thread lists a run of the bitmap's 16-bit words, after those of the threads before it."""
-    words, lane = (part.end_group - part.first_group) >> 1, sm90.lane()
+    words, lane = (part.end_group - part.first_group) >> 1, ptx.lane()
     run = (words + 32 * WARPS - 1) // (32 * WARPS)
     word, end, count = thread * run, gl.minimum((thread + 1) * run, words), gl.to_tensor(0)
     while word < end:
-        count += lanes.count_bits(sm90.load_half_word(bitmap + 2 * word))
+        count += lanes.count_bits(memory.load_half_word(bitmap + 2 * word))
         word += 1
     place = lanes.inclusive_scan(count) - count
-    sm90.store_integer(part.smem + smem.WARP_VALUES + 4 * (thread >> 5), lanes.reduce_sum(count))
-    sm90.sync_block()
-    warp_count = gl.where(lane < WARPS, sm90.load_integer(part.smem + smem.WARP_VALUES + 4 * lane), 0)
+    memory.store_integer(part.smem + smem.WARP_VALUES + 4 * (thread >> 5), lanes.reduce_sum(count))
+    ptx.sync_block()
+    warp_count = gl.where(lane < WARPS, memory.load_integer(part.smem + smem.WARP_VALUES + 4 * lane), 0)
     place += lanes.reduce_sum(gl.where(lane < thread >> 5, warp_count, 0))
     total, word = lanes.reduce_sum(warp_count), thread * run
     while word < end:
-        bits, offset = sm90.load_half_word(bitmap + 2 * word), smem.GROUP * part.first_group + 16 * word - part.skew
+        bits, offset = memory.load_half_word(bitmap + 2 * word), smem.GROUP * part.first_group + 16 * word - part.skew
         while bits != 0:
-            sm90.store_integer(part.smem + smem.HISTOGRAM + 4 * place, offset + lanes.first_lane(bits))
+            memory.store_integer(part.smem + smem.HISTOGRAM + 4 * place, offset + lanes.first_lane(bits))
             bits, place = bits & bits - 1, place + 1
         word += 1
-    sm90.sync_block()
+    ptx.sync_block()
     return total

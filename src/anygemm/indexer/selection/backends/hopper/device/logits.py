@@ -8,7 +8,8 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.indexer.selection.backends.hopper import smem
 from anygemm.indexer.selection.backends.hopper.device.records import Slice
-from anygemm.primitives import lanes, sm90
+from anygemm.primitives import lanes, memory, ptx
+from anygemm.primitives.float_order import from_ordered, to_ordered
 
 KEY_BITS = gl.constexpr(5 * smem.BIN_BITS)
 OFFSET_BITS = gl.constexpr(KEY_BITS.value - 32)
@@ -17,7 +18,7 @@ ROUNDER_BITS = gl.constexpr(0x4B000000)
 _HUGE = gl.constexpr(1e30)
 
 _LOAD_GROUP = gl.constexpr(
-    sm90.scoped(
+    ptx.scoped(
         """.reg .pred p; .reg .b32 at; add.s32 at, $9, 8; setp.ge.s32 p, $9, 0; setp.le.and.s32 p, at, $10, p;
         @!p bra edge; ld.global.v4.f32 {$0, $1, $2, $3}, [$8]; ld.global.v4.f32 {$4, $5, $6, $7}, [$8+16];
         bra loaded; edge:"""
@@ -50,14 +51,14 @@ def fit_bins(
     """
     sample = gl.load(logits + (thread.to(gl.int64) * length // (32 * WARPS)))
     is_usual = gl.abs(sample) < _HUGE
-    highest = lanes.reduce_max(_ordered(gl.where(is_usual, sample, -_HUGE)))
-    lowest = lanes.reduce_max(_ordered(gl.where(is_usual, -sample, -_HUGE)))
-    sm90.store_integer(base + smem.WARP_VALUES + 8 * (thread >> 5), highest)
-    sm90.store_integer(base + smem.WARP_VALUES + 8 * (thread >> 5) + 4, lowest)
-    sm90.sync_block()
+    highest = lanes.reduce_max(to_ordered(gl.where(is_usual, sample, -_HUGE)))
+    lowest = lanes.reduce_max(to_ordered(gl.where(is_usual, -sample, -_HUGE)))
+    memory.store_integer(base + smem.WARP_VALUES + 8 * (thread >> 5), highest)
+    memory.store_integer(base + smem.WARP_VALUES + 8 * (thread >> 5) + 4, lowest)
+    ptx.sync_block()
     values = base + smem.WARP_VALUES + 8 * (thread & (WARPS - 1))
-    high = _value(lanes.reduce_max(sm90.load_integer(values)))
-    low = -_value(lanes.reduce_max(sm90.load_integer(values + 4)))
+    high = from_ordered(lanes.reduce_max(memory.load_integer(values)))
+    low = -from_ordered(lanes.reduce_max(memory.load_integer(values + 4)))
     slope = 1.0 / gl.maximum(1.5 * (high - low), gl.abs(low) * 1e-6 + 1 / _HUGE)  # The best may lie above the sample.
     return slope, -low * slope
 
@@ -74,17 +75,5 @@ def bin_bits(part: Slice, logit: gl.tensor) -> gl.tensor:
 def sort_key(part: Slice, offset: gl.tensor) -> gl.tensor:
     """KEY_BITS that differ for each logit of a row. Of equal logits, the earlier is less."""
     logit = gl.load(part.logits + offset, offset.to(gl.uint32) < part.length.to(gl.uint32), float("-inf"))
-    falling = 0x7FFFFFFF - _ordered(gl.where(logit == logit, logit, float("-inf"))).to(gl.int64)
+    falling = 0x7FFFFFFF - to_ordered(gl.where(logit == logit, logit, float("-inf"))).to(gl.int64)
     return falling << OFFSET_BITS | offset & (1 << OFFSET_BITS) - 1
-
-
-@gluon.jit
-def _ordered(value: gl.tensor) -> gl.tensor:
-    """An integer that orders as the float does. Both zeros give 0."""
-    bits = value.to(gl.int32, bitcast=True)
-    return gl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-
-
-@gluon.jit
-def _value(ordered: gl.tensor) -> gl.tensor:
-    return gl.where(ordered < 0, -ordered | -0x80000000, ordered).to(gl.float32, bitcast=True)

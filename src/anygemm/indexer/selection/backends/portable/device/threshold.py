@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from anygemm.indexer.selection.backends.portable.device.candidates import count_at_least
+from anygemm.primitives.float_order import from_ordered, to_ordered
 
 _MARGIN = tl.constexpr(1 / 128)  # A guess stays at least this fraction of the interval away from its ends.
 _MAX_GUESSES = tl.constexpr(16)  # After this many guesses, bisection of the bits ends the search within 32 steps.
@@ -22,17 +23,17 @@ def find_threshold(
     for index in tl.static_range(len(logits)):
         smallest = tl.where(logits[index] < smallest, logits[index], smallest)
         largest = tl.where(logits[index] > largest, logits[index], largest)
-    low, high = _ordered(tl.min(smallest)), _ordered(tl.max(largest)) + 1
+    low, high = to_ordered(tl.min(smallest)), to_ordered(tl.max(largest)) + 1
     # Regula falsi on the log of the odds of reaching a value, which is nearly linear for bell-shaped logits.
     target = _log_odds(tl.minimum(count, (k + max_kept) // 2), count)
     low_error, high_error = _log_odds(count, count) - target, target - _log_odds(count * 0, count)
     above_low, step, was_enough = count, count * 0, count < 0
     while (above_low > max_kept) & (low + 1 < high):
         fraction = tl.minimum(tl.maximum(low_error / (low_error + high_error), _MARGIN), 1 - _MARGIN)
-        guess = _ordered(_value(low) * (1 - fraction) + _value(high) * fraction)
+        guess = to_ordered(from_ordered(low) * (1 - fraction) + from_ordered(high) * fraction)
         uses_guess = (step < _MAX_GUESSES) & (guess > low) & (guess < high)
         middle = tl.where(uses_guess, guess, (low >> 1) + (high >> 1) + (low & high & 1))
-        above = tl.sum(count_at_least(logits, _value(middle)))
+        above = tl.sum(count_at_least(logits, from_ordered(middle)))
         is_enough, error = above >= k, tl.abs(_log_odds(above, count) - target)
         # The Illinois rule: without it, one end of the interval would never move.
         decay = tl.where((step > 0) & (is_enough == was_enough), 0.5, 1.0)
@@ -41,23 +42,10 @@ def find_threshold(
         low_error = tl.where(is_enough, error, low_error * decay)
         high_error = tl.where(is_enough, high_error * decay, error)
         step, was_enough = step + 1, is_enough
-    return _value(low), above_low
+    return from_ordered(low), above_low
 
 
 @triton.jit
 def _log_odds(above: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Roughly `log(above / (count - above))` times a constant: a float's bits are close to its logarithm."""
     return ((above + 0.5).to(tl.int32, bitcast=True) - (count - above + 0.5).to(tl.int32, bitcast=True)).to(tl.float32)
-
-
-@triton.jit
-def _ordered(value: tl.tensor) -> tl.tensor:
-    """An integer that orders as the float does. Both zeros give 0."""
-    bits = value.to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-
-
-@triton.jit
-def _value(ordered: tl.tensor) -> tl.tensor:
-    """The inverse of `_ordered`."""
-    return tl.where(ordered < 0, -ordered | -0x80000000, ordered).to(tl.float32, bitcast=True)
