@@ -95,6 +95,8 @@ def _choose_tile(heads: int, columns: SlotColumns, device: Device) -> AttentionC
         return AttentionConfig(16, 32)
     if device.capability == 90 and heads > 32:
         return AttentionConfig(64, 64, warps=8, loads_early=True, splits_scores=True)
+    if device.capability < 90:
+        return _choose_ampere_tile(heads, columns, device)
     if columns.quantized:  # Decoding frees a buffer before the MMAs, so the next tile can load into it during them.
         options = [AttentionConfig(32, keys, 8, loads_early=True) for keys in (64, 32)]
         if heads <= 16:
@@ -112,6 +114,15 @@ def _choose_tile(heads: int, columns: SlotColumns, device: Device) -> AttentionC
     else:
         options = [AttentionConfig(16, 64, 8, stages=3), AttentionConfig(16, 32, stages=3)]
     return next((option for option in options if _smem_bytes(option, columns) <= device.shared_memory), options[-1])
+
+
+def _choose_ampere_tile(heads: int, columns: SlotColumns, device: Device) -> AttentionConfig:
+    """Timed on an H100 with no more CTAs resident than an A100 or an A10 holds. Small CTAs win, two to an A100's SM."""
+    if heads <= 16:
+        return AttentionConfig(16, 32, loads_early=True)
+    large = AttentionConfig(32, 64, 8, loads_early=True)
+    fits = _smem_bytes(large, columns) <= device.shared_memory
+    return large if columns.quantized and fits else AttentionConfig(32, 32)
 
 
 def _smem_bytes(config: AttentionConfig, columns: SlotColumns) -> int:

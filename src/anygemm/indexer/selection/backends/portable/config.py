@@ -25,9 +25,9 @@ class TopKConfig(NamedTuple):
 
 def choose_config(rows: int, max_length: int, k: int, device: Device) -> TopKConfig:
     """Small CTAs on one SM hide each other's latency. With too few rows for that, the largest CTA is best, as it
-    needs the fewest threshold searches."""
+    needs the fewest threshold searches. So it is where it alone holds a whole row."""
     capacity = min(max(4 * next_power_of_two(k), _MIN_CAPACITY), _MAX_CAPACITY)
-    if 4 * rows <= device.sms and max_length > capacity:
+    if max_length > capacity and (4 * rows <= device.sms or max_length <= _MAX_CAPACITY == 2 * capacity):
         capacity = _MAX_CAPACITY
     return TopKConfig(capacity, capacity // _CANDIDATES_PER_THREAD // device.warp_size, _MAX_CAPACITY // capacity)
 
