@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 import anygemm
+from anygemm.bench import torch_logits
 from anygemm.bench.accuracy import ExpectedLogits, sample, worst_of
 from anygemm.bench.case import Case, Trial, Work, allocating_trial, kept_outputs, race_trials
 from anygemm.bench.libraries import Library
@@ -26,7 +27,10 @@ _PEER_QUERIES = 2  # The most queries that DeepGEMM takes for one request.
 class Indexer(Case):
     top_k: int | None = field(default=None, kw_only=True)  # If given, the call also selects this many indices.
 
-    peers = ("deepgemm",)
+    peers = ("deepgemm", "bf16")
+
+    def admits(self, library: Library) -> bool:
+        return super().admits(library) and not (self.top_k and library.kind == "bf16")
 
     @property
     @abc.abstractmethod
@@ -107,6 +111,8 @@ class Prefill(Indexer):
         return [q, *random_keys(self.keys, generator), weights, torch.zeros_like(ends), ends]
 
     def bind(self, library: Library, sets: Sequence[Operands]) -> Binding:
+        if library.kind == "bf16":
+            return Binding(torch_logits.prefill, sets)
         logits, k = library.module.fp8_mqa_logits, self.top_k
 
         def call(q: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, *rows: torch.Tensor) -> Operands:
@@ -157,6 +163,8 @@ class Paged(Indexer):
 
     def bind(self, library: Library, sets: Sequence[Operands]) -> Binding:
         """Engines make the schedule once for all layers, so it is not timed. Nor is making the peer's mask."""
+        if library.kind == "bf16":
+            return Binding(torch_logits.paged, sets)
         module, k = library.module, self.top_k
         if library.is_ours and k is not None:
             select = functools.partial(anygemm.paged_indexer_topk, k=k)

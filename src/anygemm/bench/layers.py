@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -27,7 +28,7 @@ class Linear(LayerCase):
     n: int
     k: int
 
-    peers = ("marlin",)
+    peers: ClassVar[tuple[str, ...]] = ("marlin", "decoded")
 
     @property
     def label(self) -> str:
@@ -46,6 +47,8 @@ class Linear(LayerCase):
     def bind(self, library: Library, sets: Sequence[Operands]) -> Binding:
         if library.is_ours:
             return Binding(lambda x, data, scales: [anygemm.linear(x, (data, scales))], sets)
+        if library.kind == "decoded":
+            return Binding(lambda x, *weight: [x @ anygemm.dequantize(weight, x.dtype).T], sets)
         return vllm_peers.marlin_linear(sets)
 
     def worst_error(self, operands: Operands, results: Operands) -> float:

@@ -21,6 +21,7 @@ PEERS = {
     "cublaslt": "cuBLASLt",
     "bf16": "torch BF16",
     "fp32": "torch FP32 scores",
+    "decoded": "decode + cuBLAS",  # Each call decodes the whole weight to BF16 first.
     "local": "local layer",  # Our MoE layer with no `ExpertGroup`.
     **vllm_peers.NAMES,
 }
@@ -62,7 +63,7 @@ def our_variants(backends: Sequence[str], archs: Sequence[int], pdl: bool, devic
     """One for each back end and one for each architecture; with neither, the one that the settings choose."""
     current = settings.current()
     variants = [Library("anygemm", pdl, None if backend == "auto" else backend) for backend in backends]
-    variants += [Library("anygemm", pdl, "portable", arch) for arch in archs]
+    variants += [Library("anygemm", pdl, None, arch) for arch in archs]
     variants = variants or [Library("anygemm", pdl, current.backend, current.arch)]
     for backend in backends:
         if backend not in ("auto", *BACKENDS):
@@ -84,7 +85,7 @@ def peer_kinds(names: Sequence[str]) -> list[str]:
 
 
 def why_unavailable(peer: Library, device: torch.device) -> str | None:
-    if peer.kind not in ("bf16", "fp32", "local") and (device.type != "cuda" or torch.version.hip):
+    if peer.kind not in ("bf16", "fp32", "decoded", "local") and (device.type != "cuda" or torch.version.hip):
         return "it needs an NVIDIA GPU"
     if peer.kind in vllm_peers.NAMES:
         return vllm_peers.why_unavailable(peer.kind, describe_device(device).capability)
