@@ -18,6 +18,7 @@ if not HAS_GPU:
 torch.set_num_threads(1)  # The workers of pytest-xdist already fill the cores.
 
 import anygemm  # noqa: E402
+import ctas  # noqa: E402
 from anygemm.runtime.backends import describe_device, is_interpreting  # noqa: E402
 
 if is_interpreting():
@@ -46,6 +47,15 @@ if CAPABILITY > 80:
 @pytest.fixture(params=BACKENDS)
 def device(request):
     with anygemm.override(**BACKENDS[request.param]):
+        yield torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def ampere():
+    """A device on which calls run the Ampere back end: the GPU, or with none, the CPU by emulation."""
+    if HAS_GPU and not CAPABILITY:
+        pytest.skip("needs an NVIDIA GPU, or none")
+    with anygemm.override(backend="ampere", arch=80) if HAS_GPU else ctas.emulated_a100():
         yield torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
 

@@ -107,20 +107,30 @@ def local_experts(ids, expert_map, experts):
     return [[table[i] if table.get(i) in range(experts) else -1 for i in row] for row in ids.tolist()]
 
 
-def assert_layer(out, layer, activation=ACTIVATIONS["silu"], block=(128, 128), x_block=(1, 128)):
-    """Only x is quantised here. Each rounding after it widens the bound by what it can do to that element."""
-    x = _rounded_to_fp8(layer.x) if isinstance(layer.x, torch.Tensor) else exact_values(layer.x, x_block)
+def assert_layer(out, layer, activation=ACTIVATIONS["silu"], block=(128, 128), x_block=(1, 128), weight_only=False):
+    """At most x is quantised here. Each rounding after it widens the bound by what it can do to that element."""
+    if weight_only:
+        x = layer.x.double()
+    else:
+        x = _rounded_to_fp8(layer.x) if isinstance(layer.x, torch.Tensor) else exact_values(layer.x, x_block)
     chosen = local_experts(layer.topk_ids, layer.expert_map, len(layer.w13[0]))
     chosen = torch.tensor(chosen, device=x.device).view(layer.topk_ids.shape)
     exact, allowed = torch.zeros_like(x), torch.zeros_like(x)
     for expert in chosen[chosen >= 0].unique().tolist():
         tokens, slots = (chosen == expert).nonzero().T
         w13, w2 = (exact_values([part[expert] for part in pair], block) for pair in (layer.w13, layer.w2))
-        y, error = _expert(x[tokens], w13, w2, activation)
+        y, error = (_weight_only_expert if weight_only else _expert)(x[tokens], w13, w2, activation)
         weights = layer.topk_weights[tokens, slots, None].double()
         exact.index_add_(0, tokens, weights * y)
         allowed.index_add_(0, tokens, weights.abs() * error)
     assert_within(out, exact, allowed + exact.abs() / 128)
+
+
+def _weight_only_expert(x, w13, w2, activation):
+    """The activation and the result are rounded to BF16, by a 256th at most. Nothing else is."""
+    h = exact_activation(*(x @ w13.T).chunk(2, -1), activation)
+    y = h @ w2.T
+    return y, torch.minimum(h.abs() @ w2.abs().T / 256, 0.012 * _root_sum_square(h, w2)) + y.abs() / 256 + 1e-5
 
 
 def _expert(x, w13, w2, activation):

@@ -40,7 +40,7 @@ def test_doctor_gives_each_layers_shape_and_back_end(run, tmp_path):
     result = run("doctor --model . --tp 8 --ep 8 --target sm90 --target SM_80")
     assert re.findall(r"refuse DeepGEMM's GEMMs on (\w+)", result.output) == ["A100"]
     plug_in = "anygemm's plug-in"
-    for gemms, indexer in (("hopper", "hopper | anygemm as DeepGEMM"), ("portable", "portable | nothing")):
+    for gemms, indexer in (("hopper", "hopper | anygemm as DeepGEMM"), ("ampere", "portable | nothing")):
         assert f"q_b | (3072, 1536) | FP8 128x128 | {gemms} | {plug_in}" in lines(result)
         assert f"indexer | 64 heads of 128, top 2048 | {indexer}" in lines(result)
         assert f"experts | 32 x (4096, 7168) (7168, 2048), top 8 of 256 | FP8 128x128 | {gemms} | {plug_in}" in lines(

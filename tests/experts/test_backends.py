@@ -32,8 +32,9 @@ class RecordingGemm(GemmBackend):
 
 @pytest.fixture
 def new_name(monkeypatch):
-    monkeypatch.setitem(backends.BACKENDS, "ampere", backends.Backend("ampere", tuned_for=(80,)))
-    return "ampere"
+    monkeypatch.delitem(backends.BACKENDS, "ampere")
+    monkeypatch.setitem(backends.BACKENDS, "new", backends.Backend("new", tuned_for=(80,)))
+    return "new"
 
 
 def plan_moe(hidden, intermediate, weight=lambda n, k: pair(n, k, (128, 128)), target="sm80"):
@@ -66,10 +67,10 @@ def test_a_new_gemm_back_end_gets_padded_operands(new_name, monkeypatch, k_multi
     assert kernels(planned).count("sum_slots") == 2
 
 
-@pytest.mark.parametrize(("intermediate", "count"), [(56, 0), (40, 2)])
+@pytest.mark.parametrize(("intermediate", "count"), [(56, 0), (40, 1)])
 def test_the_activation_pads_its_rows_for_fp4_where_they_have_room(intermediate, count):
-    planned = plan_moe(128, intermediate, lambda n, k: (empty(n, k // 2, dtype=FP4), empty(n, -(-k // 32))))
-    assert copies(planned, "the activation") == count
+    planned = plan_moe(128, intermediate, lambda n, k: (empty(n, k // 2, dtype=FP4), empty(n, -(-k // 32))), "sm120")
+    assert copies(planned, "the activation") == count * kernels(planned).count("sum_slots")
 
 
 def test_a_new_back_end_can_replace_one_step(new_name, monkeypatch):

@@ -138,7 +138,7 @@ def test_a_long_prompt_stays_within_the_bound_and_prepares_weights_once(target):
 
 def test_odd_weights_are_copied_once_and_the_activation_never():
     workspace = empty(anygemm.moe_workspace_size(5, 8, 32, 256, 200), dtype=torch.uint8)
-    names = kernels(plan_layer(20, hidden=256, intermediate=200, workspace=workspace, target="sm80"))
+    names = kernels(plan_layer(20, hidden=256, intermediate=200, workspace=workspace, target="sm120"))
     assert (names.count("copy_matrix"), names.count("sum_slots")) == (1, 4)
 
 
@@ -276,7 +276,7 @@ def test_overlapping_kernels_give_the_bits_of_serial_ones(kernel_device, tokens,
 def test_which_kernels_start_early(pdl, target, first, others):
     layer = random_layer("cpu", tokens=40)
     starts = [step.starts_early for step in plan(anygemm.moe, *layer, target=target, changes={"pdl": pdl}).steps]
-    assert len(starts) >= 5
+    assert len(starts) >= 4
     assert starts == [first] + [others] * (len(starts) - 1)
 
 

@@ -11,4 +11,5 @@ class Backend(NamedTuple):
 
 PORTABLE = Backend("portable")  # It serves whatever a tuned back end lacks or refuses.
 REFERENCE = Backend("reference", has_kernels=False)
-BACKENDS = {backend.name: backend for backend in (Backend("hopper", tuned_for=(90,)), PORTABLE, REFERENCE)}
+_TUNED = Backend("hopper", tuned_for=(90,)), Backend("ampere", tuned_for=(80, 86, 89))
+BACKENDS = {backend.name: backend for backend in (*_TUNED, PORTABLE, REFERENCE)}

@@ -112,7 +112,7 @@ def configure(**changes: Unpack[Changes]) -> None:
     """Change settings for the whole process.
 
     Args:
-        backend: Force "hopper", "portable" or "reference"; None chooses by device.
+        backend: Force "hopper", "ampere", "portable" or "reference"; None chooses by device.
         arch: Run the code of an older NVIDIA architecture, such as 80; None uses the GPU's own.
         strict: Raise `SlowPathError` where a call would log a slow-path warning.
         num_sms: Use at most this many SMs; 0 uses the whole GPU.

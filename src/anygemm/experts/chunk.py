@@ -1,5 +1,7 @@
 """The steps that one chunk of tokens goes through: the sort, the first GEMM, the activation and the second GEMM."""
 
+import torch
+
 from anygemm.core.views import ALIGNMENT, View
 from anygemm.experts.arguments import LayerOptions
 from anygemm.experts.backend import ExpertsBackend
@@ -9,7 +11,7 @@ from anygemm.experts.workspace import ChunkBuffers
 from anygemm.formats.functions import quantize_into
 from anygemm.formats.operands import Operand
 from anygemm.gemm.grouped import plan_grouped
-from anygemm.gemm.problem import GatedEpilogue, GemmOperand, Groups, RowOrder
+from anygemm.gemm.problem import GatedEpilogue, GemmOperand, Groups, RowOrder, Unscaled
 from anygemm.runtime.plan import Plan
 
 
@@ -29,11 +31,19 @@ def plan_chunk(
     (gemm, w13, w2), permutation, activated = experts, buffers.permutation, buffers.activated
     layout = permutation.ends, permutation.alignment, routing.expected_rows
     groups = Groups("ends", *layout, is_guess=routing.has_remote_tokens, zeroes_padding=False)
-    x, row_tokens = _plan_sorted_input(plan, backend, x, routing, buffers, gemm.gathers(w13, groups))
+    is_weight_only = isinstance(x, Unscaled) and isinstance(w13, Operand)
+    x, row_tokens = _plan_sorted_input(plan, backend, x, routing, buffers, is_weight_only or gemm.gathers(w13, groups))
 
     names, order = ("x", "w13"), RowOrder(*options.w13_order)
     scales = activated.scales if isinstance(activated, Operand) else None
-    if isinstance(x, Operand) and scales and gemm.fuses_gating(plan, x.block[-1], w13, groups):
+    if is_weight_only:
+        result, activated = activated.data, _widened(activated, w2.shape[2])
+        if activated.data != result:
+            plan.compute("pad the activation with zeros", torch.Tensor.zero_, activated.data)
+        plan_grouped(
+            plan, names, x, w13, result, groups, row_tokens, GatedEpilogue(options.activation, None), backend=gemm
+        )
+    elif isinstance(x, Operand) and scales and gemm.fuses_gating(plan, x.block[-1], w13, groups):
         epilogue = GatedEpilogue(options.activation, scales)
         plan_grouped(plan, names, x, w13, activated.data, groups, row_tokens, epilogue, order=order, backend=gemm)
     else:

@@ -45,6 +45,7 @@ def moe(
 
     Args:
         x: [..., H]. A pair `(data, scales)`, or a float tensor, which is quantised per row in blocks of 128.
+            Where `linear` leaves a float tensor in 16 bits, so does this, and the activation is BF16.
         w13: A pair of shape [local experts, 2I, H] in FP8 or FP4, gate rows first, for up to 4096 experts. Scale
             blocks run over all 2I rows, so halves that were quantised apart can be concatenated only if I is a
             multiple of the block.

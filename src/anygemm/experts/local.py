@@ -15,12 +15,13 @@ from anygemm.experts.arguments import (
 )
 from anygemm.experts.backends import BACKENDS
 from anygemm.experts.chunk import plan_chunk
-from anygemm.experts.records import ROW_SCHEME, GemvLayer
+from anygemm.experts.records import ROW_SCHEME, GemvLayer, Routing
 from anygemm.experts.routing import check_topk_weights, describe_routing
 from anygemm.experts.weights import Experts, describe_experts, prepare_experts, prepare_tokens
 from anygemm.experts.workspace import BumpAllocator, check_workspace, partition_workspace, plan_workspace
 from anygemm.formats.functions import describe_tokens
 from anygemm.formats.operands import Operand, value_shape
+from anygemm.gemm.backends import is_weight_only
 from anygemm.gemm.problem import CHECKPOINT_ORDER, RowOrder, Unscaled
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
@@ -60,7 +61,8 @@ def plan_local_layer(plan: Plan, views: LayerTensors, options: LayerOptions) -> 
         return results
 
     tokens, top_k = routing.topk_ids.shape
-    sizes = experts.sizes(top_k)
+    keeps_floats = _is_weight_only(plan, views, options, experts, routing)
+    sizes = experts.sizes(top_k, keeps_floats)
     workspace, chunk_size = plan_workspace(plan, tokens, sizes, views.workspace)
     w13, w2 = experts
     if (
@@ -73,10 +75,11 @@ def plan_local_layer(plan: Plan, views: LayerTensors, options: LayerOptions) -> 
         activated = BumpAllocator(workspace.slot).take((tokens * top_k, sizes.intermediate), torch.float32)
         rows, weights = plan.flatten("x", views.x), plan.flatten("topk_weights", views.topk_weights)
         with plan.as_matrix(result) as out:
-            backend.plan_gemv(plan, GemvLayer(rows, w13, w2, weights, activated, out), routing, options.activation)
+            layer = GemvLayer(rows, w13, w2, weights, activated, out, quantises=not keeps_floats)
+            backend.plan_gemv(plan, layer, routing, options.activation)
         return results
 
-    ready_x = Unscaled(views.x) if experts.is_bf16 else pair  # None if each chunk has to quantise its tokens.
+    ready_x = Unscaled(views.x) if experts.is_bf16 or keeps_floats else pair  # None if each chunk quantises its own.
     prepared = prepare_experts(plan, experts, (ready_x or ROW_SCHEME).format)
     x = prepare_tokens(plan, ready_x, prepared) if ready_x else plan.flatten("x", views.x)
     weights = plan.flatten("topk_weights", views.topk_weights)
@@ -107,8 +110,17 @@ def plan_local_layer(plan: Plan, views: LayerTensors, options: LayerOptions) -> 
 def _is_plain(views: LayerTensors, options: LayerOptions) -> bool:
     """Whether it has floating-point tokens, and none of the options of Mega MoE or of expert parallelism."""
     extras = views.x_scales, views.addend, views.statistics, options.expected_tokens
-    orders = {RowOrder(*options.w13_order), RowOrder(*options.w2_order)}
-    return all(extra is None for extra in extras) and orders == {CHECKPOINT_ORDER}
+    return all(extra is None for extra in extras) and _has_checkpoint_order(options)
+
+
+def _is_weight_only(plan: Plan, views: LayerTensors, options: LayerOptions, experts: Experts, routing: Routing) -> bool:
+    weights = [weight for weight in experts if isinstance(weight, Operand)]
+    is_possible = bool(weights) and views.x_scales is None and _has_checkpoint_order(options)
+    return is_possible and is_weight_only(plan, routing.expected_rows, *weights)
+
+
+def _has_checkpoint_order(options: LayerOptions) -> bool:
+    return RowOrder(*options.w13_order) == RowOrder(*options.w2_order) == CHECKPOINT_ORDER
 
 
 local_layer = Operation(

@@ -79,3 +79,4 @@ class GemvLayer(NamedTuple):
     topk_weights: View
     activated: View  # Scratch memory: FP32 [slots, I].
     out: View
+    quantises: bool  # The tokens and the activation, as the layer would with more tokens.

@@ -13,7 +13,7 @@ from anygemm.formats.operands import Operand, describe_operand, shape_of, value_
 from anygemm.formats.records import BF16, ROW_FP8, Format
 from anygemm.gemm.backend import GemmBackend, Product
 from anygemm.gemm.backends import choose_backend
-from anygemm.gemm.operands import gatherable_tokens, loadable_experts
+from anygemm.gemm.operands import float_tokens, gatherable_tokens, loadable_experts
 from anygemm.gemm.problem import GemmOperand, Unscaled
 from anygemm.runtime.plan import Plan
 
@@ -29,9 +29,9 @@ class Experts(NamedTuple):
         """Nothing in the layer is quantised."""
         return isinstance(self.w2, Unscaled)
 
-    def sizes(self, top_k: int) -> LayerSizes:
+    def sizes(self, top_k: int, is_weight_only: bool = False) -> LayerSizes:
         experts, hidden, intermediate = self.w2.shape
-        return LayerSizes(top_k, experts, hidden, intermediate, self.is_bf16)
+        return LayerSizes(top_k, experts, hidden, intermediate, self.is_bf16, is_weight_only)
 
 
 class PreparedExperts(NamedTuple):
@@ -56,7 +56,7 @@ def describe_experts(operation: str, views: LayerTensors, allows_bf16: bool) -> 
 def prepare_experts(plan: Plan, experts: Experts, tokens: Format) -> PreparedExperts:
     """Choose the back end of both GEMMs, and make any copies of the weights once for all chunks."""
     w13, w2 = experts
-    activated = BF16 if experts.is_bf16 else ROW_FP8
+    activated = BF16 if tokens == BF16 else ROW_FP8
     products = Product("grouped", "x", tokens, w13.format), Product("grouped", "the activation", activated, w2.format)
     gemm = choose_backend(plan, *products)
     w2 = loadable_experts(plan, "w2", w2, gemm.needs(activated, w2.format))
@@ -68,6 +68,8 @@ def prepare_tokens(plan: Plan, x: GemmOperand, experts: PreparedExperts) -> Gemm
     """Make any copy that the first GEMM needs of tokens that are already in its format, once for all chunks."""
     if isinstance(x, Operand):
         return gatherable_tokens(plan, "x", x, experts.gemm.needs(x.format, experts.w13.format))
+    if isinstance(experts.w13, Operand):
+        return float_tokens(plan, "x", x.data, experts.w13)
     return Unscaled(plan.flatten("x", x.data))
 
 

@@ -30,6 +30,7 @@ class LayerSizes(NamedTuple):
     hidden: int
     intermediate: int
     is_bf16: bool = False  # Nothing is quantised.
+    is_weight_only: bool = False  # Only the weights are. The first GEMM gathers its tokens and activates.
 
 
 class BumpAllocator:
@@ -62,8 +63,8 @@ class ChunkBuffers(NamedTuple):
 def moe_workspace_size(tokens: int, top_k: int, local_experts: int, hidden: int, intermediate: int) -> int:
     """The bytes of `workspace` with which `moe` runs at full speed on up to `tokens` tokens.
 
-    They serve any dtype, back end and routing: a slot takes about `I + max(4I + H, 2H)` bytes. They are at most 2 GiB,
-    unless a single token needs more, and a prompt that does not fit runs in even chunks of tokens. Only widened
+    They serve any dtype, back end and routing: a slot takes about `max(5I + H, 2I + 2H)` bytes. They are at most
+    2 GiB, unless a single token needs more, and a prompt that does not fit runs in even chunks of tokens. Only widened
     scales, and the copies of operands that kernels cannot load as they are, lie outside the workspace.
     """
     name = "moe_workspace_size"
@@ -71,7 +72,8 @@ def moe_workspace_size(tokens: int, top_k: int, local_experts: int, hidden: int,
     top_k, experts, hidden, intermediate = (check_count(name, argument, value) for argument, value in given.items())
     sizes = LayerSizes(top_k, experts, hidden, intermediate)
     check_expert_count(name, sizes.experts)
-    return _bounded_size(check_count(name, "tokens", tokens), sizes)
+    tokens = check_count(name, "tokens", tokens)
+    return max(_bounded_size(tokens, sizes._replace(is_weight_only=flag)) for flag in (False, True))
 
 
 def check_workspace(operation: str, workspace: View) -> None:
@@ -98,13 +100,13 @@ def plan_workspace(plan: Plan, tokens: int, sizes: LayerSizes, workspace: View |
 
 def partition_workspace(slot: int, tokens: int, sizes: LayerSizes, first_token: int = 0) -> ChunkBuffers:
     """Lay out a chunk's buffers in the call's `slot`-th tensor. Fewer tokens never need more bytes."""
-    top_k, experts, hidden, intermediate, is_bf16 = sizes
+    top_k, experts, hidden, intermediate, is_bf16, is_weight_only = sizes
     rows, allocator = max_permuted_rows(tokens * top_k, experts, ROW_ALIGNMENT), BumpAllocator(slot)
     take = allocator.take
 
     def take_factor(height: int, width: int, row_major_scales: bool = False) -> GemmOperand:
-        if is_bf16:
-            return Unscaled(take((height, width), torch.bfloat16, ALIGNMENT))
+        if is_bf16 or is_weight_only:  # The pitch has room for the padded K of an FP4 weight.
+            return Unscaled(take((height, width), torch.bfloat16, 2 * ALIGNMENT))
         blocks = ceil_div(width, GATED_BLOCK)
         scales = (
             take((height, blocks), torch.float32)
@@ -122,10 +124,11 @@ def partition_workspace(slot: int, tokens: int, sizes: LayerSizes, first_token: 
         row_tokens=take((rows,), torch.int32),
         first_token=first_token,
     )
-    quantized_x, activated = take_factor(tokens, hidden), take_factor(rows, intermediate)
+    staged_tokens, staged_rows = (0, 0) if is_weight_only else (tokens, rows)
+    quantized_x, activated = take_factor(staged_tokens, hidden), take_factor(rows, intermediate)
     overlay = copy.copy(allocator)
-    gate_up = take((rows, 2 * intermediate), torch.bfloat16, ALIGNMENT)
-    permuted_x = take_factor(rows, hidden, row_major_scales=True)  # Its rows are written in scattered order.
+    gate_up = take((staged_rows, 2 * intermediate), torch.bfloat16, ALIGNMENT)
+    permuted_x = take_factor(staged_rows, hidden, row_major_scales=True)  # Its rows are written in scattered order.
     y = overlay.take((rows, hidden), torch.bfloat16, ALIGNMENT)
     return ChunkBuffers(quantized_x, permutation, activated, gate_up, permuted_x, y, max(allocator.used, overlay.used))
 

@@ -77,6 +77,13 @@ class GemmBackend(abc.ABC):
         """
         return Quantized(with_aligned_rows(weight.data), with_fastest_scales(weight, weight_format))
 
+    def is_weight_only(self, plan: Plan, rows: float, weight: Operand) -> bool:
+        """Whether it multiplies this many float tokens by the weight as they are, in `plan_dense` or `plan_grouped`.
+
+        A grouped product is then one of `moe`, and gathers its tokens and fuses the activation.
+        """
+        return False
+
     def quantises_tokens(self, plan: Plan, tokens: Unscaled, weight: Operand) -> bool:
         """Whether `plan_dense` takes these float tokens, to quantise them in blocks of 128, and gains by that."""
         return False

@@ -15,8 +15,8 @@ from anygemm.formats.operands import Operand, describe_operand, shape_of, value_
 from anygemm.formats.records import BF16, ELEMENTS
 from anygemm.formats.scheme import Scheme
 from anygemm.gemm.backend import Product
-from anygemm.gemm.backends import choose_backend, reference
-from anygemm.gemm.operands import loadable, merge_leading_axes
+from anygemm.gemm.backends import choose_backend, is_weight_only, reference
+from anygemm.gemm.operands import float_tokens, loadable, merge_leading_axes
 from anygemm.gemm.problem import K_BLOCK, MMA_DEPTH, GemmOperand, HeadSplits, Problem, Unscaled
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
@@ -43,7 +43,8 @@ def linear(
 
     Args:
         x: [..., K]. A pair `(data, scales)`, or a float tensor, which is quantised per row in the weight's
-            blocks along K, or in blocks of 128 for an FP4 weight.
+            blocks along K, or in blocks of 128 for an FP4 weight. On SM80 and SM86 it stays in 16 bits, as it does
+            on SM89 for few rows.
         weight: A pair of shape [N, K], in FP8 or FP4.
         bias: [N], in BF16, FP16 or FP32.
         out: [..., N], in BF16, FP16 or FP32, with any strides.
@@ -150,9 +151,22 @@ def _plan_linear(
     addend = out if accumulate else None
     if pair:
         plan_gemm(plan, _NAMES, pair, weight, result, addend, bias)
+    elif x.numel and result.numel and is_weight_only(plan, x.numel // k, weight):
+        _plan_weight_only(plan, x, weight, result, addend, bias)
     else:
         _plan_float_gemm(plan, x, weight, result, addend, bias)
     return (result,) if out is None else ()
+
+
+def _plan_weight_only(plan: Plan, x: View, weight: Operand, out: View, addend: View | None, bias: View | None) -> None:
+    check_lengths(plan.operation, "x", (x.numel // x.shape[-1], x.shape[-1]))
+    check_lengths(plan.operation, "weight", weight.shape)
+    backend = choose_backend(plan, Product("dense", "x", BF16, weight.format))
+    b = loadable(plan, "weight", merge_leading_axes(plan, "weight", weight), backend.needs(BF16, weight.format))
+    a = float_tokens(plan, "x", x, b)
+    with plan.as_matrix(out) as matrix:
+        addend = addend and plan.flatten("out", addend)
+        backend.plan_dense(plan, Problem((a.shape[0], b.shape[0], b.shape[1]), a, b, matrix, addend, bias))
 
 
 def _plan_float_gemm(plan: Plan, x: View, weight: Operand, out: View, addend: View | None, bias: View | None) -> None:

@@ -2,7 +2,11 @@
 
 from typing import Literal
 
-from anygemm.core.views import ALIGNMENT
+import torch
+
+from anygemm.core.dtypes import FP8
+from anygemm.core.views import ALIGNMENT, MAX_LENGTH, View
+from anygemm.formats.backends import BACKENDS as FORMAT_BACKENDS
 from anygemm.formats.conversions import align_rows, flatten_operand, gatherable
 from anygemm.formats.operands import Operand
 from anygemm.gemm.backend import Needs
@@ -75,3 +79,18 @@ def _loadable_values(plan: Plan, name: str, values: Unscaled, order: Order) -> U
     source = data.transposed() if order == "k_first" else data
     copy = align_rows(plan, f"copy {name} into aligned rows", source)._replace(shape=source.shape)
     return Unscaled(copy.transposed() if order == "k_first" else copy)
+
+
+def float_tokens(plan: Plan, name: str, x: View, weight: GemmOperand) -> Unscaled:
+    """For a weight-only product with a loadable weight: aligned rows in 16 bits, as long as the weight's.
+
+    FP32 is rounded to BF16. So is FP16 for an FP4 weight, whose scales do not fit FP16.
+    """
+    rows, k = plan.flatten(name, x), weight.shape[-1]
+    dtype = x.dtype if x.dtype == torch.float16 and weight.format.element == FP8 else torch.bfloat16
+    has_short_stride = rows.shape[0] == 1 or 2 * rows.strides[0] <= MAX_LENGTH
+    if rows.dtype == dtype and rows.shape[1] == k and rows.has_aligned_rows and has_short_stride:
+        return Unscaled(rows)
+    copy = plan.allocate((rows.shape[0], k), dtype)
+    plan.choose(FORMAT_BACKENDS).plan_copy(plan, f"copy {name} into aligned rows of 16-bit floats", rows, copy)
+    return Unscaled(copy)

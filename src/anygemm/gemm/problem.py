@@ -18,7 +18,7 @@ KGroupKind = Literal["sizes", "ends"]
 
 
 class Unscaled(NamedTuple):
-    """BF16 matrices, or tokens yet to be quantised. A GPU back end gets them with aligned rows or aligned columns."""
+    """BF16 matrices, or float tokens. A GPU back end gets them with aligned rows or aligned columns."""
 
     data: View
 
@@ -36,7 +36,7 @@ class Unscaled(NamedTuple):
         return self.data.shape
 
 
-GemmOperand = Operand | Unscaled  # Both quantised or both BF16, unless a back end `quantises_tokens` itself.
+GemmOperand = Operand | Unscaled  # Both quantised or both BF16, unless a back end takes float tokens.
 
 
 class HeadSplits(NamedTuple):
@@ -102,10 +102,10 @@ class Groups(NamedTuple):
 
 
 class GatedEpilogue(NamedTuple):
-    """The product's columns are gates, then as many ups. Join them, and quantise each row in blocks of 128."""
+    """The product's columns are gates, then as many ups. Join them, and quantise rows in blocks of 128."""
 
     activation: Activation
-    scales: View  # FP32 [M, N / 256]; `out` is then FP8 [M, N / 2].
+    scales: View | None  # FP32 [M, N / 256]; `out` is then FP8 [M, N / 2]. With None, it is BF16.
 
 
 class RowOrder(NamedTuple):

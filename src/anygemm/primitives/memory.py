@@ -25,15 +25,22 @@ def cp_async_word(destination: gl.tensor, source: gl.tensor, enabled: gl.tensor)
 
 @gluon.jit
 def cp_async_vector(
-    destination: gl.tensor, base: gl.tensor, row: gl.tensor, stride: gl.tensor, zero: gl.tensor
+    destination: gl.tensor,
+    base: gl.tensor,
+    row: gl.tensor,
+    stride: gl.tensor,
+    zero: gl.tensor,
+    AHEAD: gl.constexpr = False,
 ) -> None:
     """Each thread starts a copy to shared memory of the 16 bytes at `base + row * stride`, or of zeros.
 
-    ptxas joins the two 32-bit multiply-adds into one instruction, where `mad.wide` would become three.
+    AHEAD has L2 fetch all 256 bytes around them. ptxas joins the two 32-bit multiply-adds into one instruction, where
+    `mad.wide` would become three.
     """
-    TEXT: gl.constexpr = """.reg .b64 source; .reg .b32 low, high; .reg .pred zero; setp.ne.b32 zero, $5, 0;
-        mov.b64 {low, high}, $2; mad.lo.cc.u32 low, $3, $4, low; madc.hi.u32 high, $3, $4, high;
-        mov.b64 source, {low, high}; cp.async.cg.shared.global [$1], [source], 16, zero;"""
+    HINT: gl.constexpr = ".L2::256B" if AHEAD else ""
+    TEXT: gl.constexpr = f""".reg .b64 source; .reg .b32 low, high; .reg .pred zero; setp.ne.b32 zero, $5, 0;
+        mov.b64 {{low, high}}, $2; mad.lo.cc.u32 low, $3, $4, low; madc.hi.u32 high, $3, $4, high;
+        mov.b64 source, {{low, high}}; cp.async.cg.shared.global{HINT} [$1], [source], 16, zero;"""
     execute(TEXT, ",r,l,r,r,r", (destination, base, row, stride, zero.to(gl.int32)))
 
 
@@ -52,6 +59,19 @@ def cp_async_or_zeros(
 
 
 @gluon.jit
+def cp_async_commit() -> None:
+    """This thread's copies since its last commit become a group."""
+    execute("cp.async.commit_group;", "", ())
+
+
+@gluon.jit
+def cp_async_wait(PENDING: gl.constexpr) -> None:
+    """Wait for all but this thread's newest PENDING groups."""
+    TEXT: gl.constexpr = f"cp.async.wait_group {PENDING};"
+    execute(TEXT, "", ())
+
+
+@gluon.jit
 def cp_async_wait_all() -> None:
     execute("cp.async.wait_all;", "", ())
 
@@ -65,6 +85,18 @@ def load_float(address: gl.tensor) -> gl.tensor:
 def load_two_floats(address: gl.tensor) -> gl.tuple:
     TEXT: gl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$2];"
     return gl.inline_asm_elementwise(TEXT, "=f,=f,r", [address], (gl.float32,) * 2, is_pure=False, pack=1)
+
+
+@gluon.jit
+def load_four_floats(address: gl.tensor) -> gl.tuple:
+    TEXT: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(TEXT, "=f,=f,=f,=f,r", [address], (gl.float32,) * 4, is_pure=False, pack=1)
+
+
+@gluon.jit
+def load_two_integers(address: gl.tensor) -> gl.tuple:
+    TEXT: gl.constexpr = "ld.shared.v2.b32 {$0, $1}, [$2];"
+    return gl.inline_asm_elementwise(TEXT, "=r,=r,r", [address], (gl.int32,) * 2, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -151,6 +183,13 @@ def store_global_words(pointer: gl.tensor, words: gl.tuple, enabled: gl.tensor) 
     """Each enabled thread writes 8 aligned bytes."""
     TEXT: gl.constexpr = ".reg .pred on; setp.ne.b32 on, $4, 0; @on st.global.v2.b32 [$1], {$2, $3};"
     execute(TEXT, ",l,r,r,r", (pointer.to(gl.int64),) + words + (enabled.to(gl.int32),))
+
+
+@gluon.jit
+def store_global_floats(pointer: gl.tensor, values: gl.tuple, enabled: gl.tensor) -> None:
+    """Each enabled thread writes 16 aligned bytes."""
+    TEXT: gl.constexpr = ".reg .pred on; setp.ne.b32 on, $6, 0; @on st.global.v4.f32 [$1], {$2, $3, $4, $5};"
+    execute(TEXT, ",l,f,f,f,f,r", (pointer.to(gl.int64),) + values + (enabled.to(gl.int32),))
 
 
 @gluon.jit

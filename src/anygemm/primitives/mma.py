@@ -1,7 +1,7 @@
-"""The warp-level `mma.sync` in FP16, and the conversions that feed it, on a thread's registers one by one.
+"""The warp-level `mma.sync` in 16 bits, and the conversions that feed it, on a thread's registers one by one.
 
 A warp multiplies a 16x16 A by a 16x8 B. Lane l is in quad `l // 4`. It holds A's rows `quad` and `quad + 8`, B's
-column `quad`, and in those two rows the result's columns `l % 4 * 2` and the next. A word holds two FP16 numbers.
+column `quad`, and in those two rows the result's columns `l % 4 * 2` and the next. A word holds a pair of numbers.
 """
 
 from triton.experimental import gluon
@@ -11,16 +11,43 @@ from anygemm.primitives.ptx import scoped
 
 
 @gluon.jit
-def multiply(upper: gl.tuple, lower: gl.tuple, b: gl.tuple, sums: gl.tuple) -> gl.tuple:
+def multiply(upper: gl.tuple, lower: gl.tuple, b: gl.tuple, sums: gl.tuple, IS_BF16: gl.constexpr = False) -> gl.tuple:
     """Each operand is two words. The lanes of a quad may share K in any way, provided that A and B agree."""
+    KIND: gl.constexpr = "bf16" if IS_BF16 else "f16"
     TEXT: gl.constexpr = (
-        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, "
+        f"mma.sync.aligned.m16n8k16.row.col.f32.{KIND}.{KIND}.f32 {{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, "
         "{$10, $11, $12, $13};"
     )
     operands = (upper[0], lower[0], upper[1], lower[1]) + b + sums
     return gl.inline_asm_elementwise(
         TEXT, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", operands, (gl.float32,) * 4, is_pure=False, pack=1
     )
+
+
+@gluon.jit
+def permute_bytes(low: gl.tensor, high: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    """Each of the selector's four digits picks one of the eight bytes, or with 8 added, copies of that byte's sign."""
+    operands = low, high, gl.to_tensor(selector)
+    return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def multiply_add_pairs(left: gl.tensor, right: gl.tensor, addend: gl.tensor) -> gl.tensor:
+    """In BF16, with subnormals."""
+    TEXT: gl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [left, right, addend], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def multiply_pairs(left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    """Before SM90 BF16 has no plain product, so this adds -0."""
+    return multiply_add_pairs(left, right, gl.to_tensor(-0x7FFF8000))
+
+
+@gluon.jit
+def reciprocal(value: gl.tensor) -> gl.tensor:
+    """Of a normal number, to one unit in the last place, and exactly for a power of two."""
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [value], gl.float32, is_pure=True, pack=1)
 
 
 @gluon.jit

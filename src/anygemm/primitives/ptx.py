@@ -26,6 +26,12 @@ def read(REGISTER: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def thread() -> gl.tensor:
+    """The mask tells the compiler that it is not negative, so that divisions become shifts."""
+    return read("%tid.x") & 1023
+
+
+@gluon.jit
 def lane() -> gl.tensor:
     return read("%laneid")
 

@@ -74,6 +74,10 @@ class Plan:
         why = ". ".join(filter(None, self._refusal)) if self._refusal else "it has no such back end"
         raise bad_argument(self.operation, "the back end", "serve this call", f"{names}: {why}")
 
+    def preferred(self, backends: Mapping[str, Implementation]) -> Implementation:
+        """The one that `choose` asks first. Nothing is chosen by this."""
+        return next(backends[backend.name] for backend in self._eligible if backend.name in backends)
+
     def choose_pytorch(self, reason: str) -> None:
         """For a call that is left to PyTorch on every device."""
         self._eligible, self._reason = (REFERENCE,), reason

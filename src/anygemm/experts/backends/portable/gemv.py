@@ -19,6 +19,7 @@ from anygemm.runtime.plan import Plan
 
 # From timings of eight layers on an H200, with uniform routing.
 MAX_SLOTS = 128
+MAX_SLOTS_WITHOUT_FP8 = 32  # Decoding in software. From two layers, as SM80 on an H100.
 MAX_REREAD_BYTES = 64 << 20
 
 
@@ -30,13 +31,15 @@ class GemvTile(NamedTuple):
 def prefers_gemv(plan: Plan, routing: Routing, w13: Operand, w2: Operand) -> bool:
     if plan.settings.deterministic or plan.settings.tiling or plan.sms < plan.device.sms:
         return False
+    if 80 <= plan.device.capability < 89 and routing.topk_ids.numel > MAX_SLOTS_WITHOUT_FP8:
+        return False
     return _is_streamable(w13) and _is_streamable(w2) and _is_faster(routing, w2)
 
 
 def plan_gemv(plan: Plan, layer: GemvLayer, routing: Routing, activation: Activation) -> None:
     (tokens, top_k), (_, hidden, intermediate) = routing.topk_ids.shape, layer.w2.shape
     params = RoutingParams.of(routing, tokens * top_k)
-    sizes = {"HIDDEN": hidden, "INTERMEDIATE": intermediate, "TOP_K": top_k}
+    sizes = {"HIDDEN": hidden, "INTERMEDIATE": intermediate, "TOP_K": top_k, "QUANTISES": layer.quantises}
     form, alpha, beta, clamp = kernel_form(activation)
     gate_up = {
         "x": Matrices.vectorised(layer.x),

@@ -128,6 +128,7 @@ def _weight_args(problem: GroupedProblem, spec: KernelSpec, multicast: int) -> O
 
 
 def _gated_args(out: View, gating: GatedEpilogue, spec: KernelSpec) -> GatedOutputArgs:
+    assert gating.scales is not None
     row_stride, column_stride = map(Long, gating.scales.strides)
     scales, floor = Pointer(gating.scales, hinted=False), Scheme((1, GATED_BLOCK)).floor
     _, alpha, beta, clamp = kernel_form(gating.activation)

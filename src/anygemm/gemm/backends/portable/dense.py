@@ -24,7 +24,7 @@ _SUM_COLUMNS = 512
 
 
 def plan_gemm(plan: Plan, problem: Problem) -> None:
-    (m, n, _), a, b, out, addend, bias, alpha, gaps = problem
+    (m, n, _), a, b, _, _, _, alpha, gaps = problem
     k = matrix_depth = a.shape[-1]  # With its padding, which lies in the last scale block and keeps loads whole.
     if is_summed := a.data.ndim == 3:
         k = a.data.shape[0] * align(k, BF16_DEPTH)
@@ -34,9 +34,8 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
         tiling = choose_fp4_tiling(*facts) if has_fp4(a, b) else choose_tiling(*facts, isinstance(a, Unscaled))
     split_depth = align(ceil_div(k, tiling.splits), K_BLOCK)
     splits = ceil_div(k, split_depth)
-    final = {"out": out, "addend": addend, "bias": bias and bias._replace(shape=(m, n), strides=(0, *bias.strides))}
     parts = plan.allocate((splits, m, n), torch.float32) if splits > 1 else None
-    targets = {"out": parts, "addend": None, "bias": None} if parts else final
+    targets = {"out": parts, "addend": None, "bias": None} if parts else _final_targets(problem)
 
     left, right = (b, a) if tiling.swap_ab else (a, b)
     mode = LoopSpec.of(tiling, a, b, problem.scale_depth, plan.device)
@@ -70,7 +69,7 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     )
     plan.launch(call)
     if parts:
-        _sum_splits(plan, parts, final, gaps)
+        plan_sum_splits(plan, parts, problem)
 
 
 def _widen(plan: Plan, data: View, tile_rows: int, depth: int) -> View:
@@ -94,8 +93,9 @@ def _widen(plan: Plan, data: View, tile_rows: int, depth: int) -> View:
     return wide
 
 
-def _sum_splits(plan: Plan, parts: View, final: dict[str, View | None], gaps: HeadSplits | None) -> None:
-    splits, m, n = parts.shape
+def plan_sum_splits(plan: Plan, parts: View, problem: Problem) -> None:
+    """Finish a problem from up to MAX_SPLITS partial products in FP32."""
+    (splits, m, n), final, gaps = parts.shape, _final_targets(problem), problem.gaps
     extent = {"splits": splits, "rows": m, "columns": Hinted(n, wide=False)}
     call = KernelCall(
         "anygemm.gemm.backends.portable.device.kernels:sum_splits",
@@ -105,6 +105,11 @@ def _sum_splits(plan: Plan, parts: View, final: dict[str, View | None], gaps: He
         summary=f"add {splits} partial products",
     )
     plan.launch(call)
+
+
+def _final_targets(problem: Problem) -> dict[str, View | None]:
+    bias = problem.bias and problem.bias._replace(shape=problem.shape[:2], strides=(0, *problem.bias.strides))
+    return {"out": problem.out, "addend": problem.addend, "bias": bias}
 
 
 def _hinted(gaps: HeadSplits | None) -> HeadSplits | None:

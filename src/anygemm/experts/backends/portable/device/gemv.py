@@ -1,6 +1,6 @@
 """An MoE layer for a few tokens, as two kernels of matrix-vector products on the FP32 cores.
 
-Each slot streams its own expert, so nothing is sorted. Every CTA quantises the vector that it multiplies by.
+Each slot streams its own expert, so nothing is sorted. Each CTA may quantise the vector that it multiplies by.
 A step along K covers BLOCKS scale blocks. A thread sums its 16-byte vectors alone, and threads meet only at the end.
 The sizes are compiled in, as divisions and masks would take more instructions than the products.
 """
@@ -36,6 +36,7 @@ def gate_up_gemv(
     HIDDEN: tl.constexpr,
     INTERMEDIATE: tl.constexpr,
     TOP_K: tl.constexpr,
+    QUANTISES: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -60,9 +61,11 @@ def gate_up_gemv(
             gate_scale = tl.load(address(scales, expert, first // SCALE_ROWS, block), has_block, other=0.0)
             up_scale = tl.load(address(scales, expert, (INTERMEDIATE + first) // SCALE_ROWS, block), has_block, 0.0)
             values = tl.load(address(x, 0, token, column), mask, other=0.0).to(tl.float32)
-            values, scale = quantize_tile(values, floor, 1, _BLOCK, False, ARCH)
-            gate += _partial_sums(gate_codes, values, ARCH) * (gate_scale * scale)[:, :, None]
-            up += _partial_sums(up_codes, values, ARCH) * (up_scale * scale)[:, :, None]
+            if QUANTISES:
+                token_codes, scale = quantize_tile(values, floor, 1, _BLOCK, False, ARCH)
+                values, gate_scale, up_scale = decode_fp8(token_codes, ARCH), gate_scale * scale, up_scale * scale
+            gate += _partial_sums(gate_codes, values, ARCH) * gate_scale[:, :, None]
+            up += _partial_sums(up_codes, values, ARCH) * up_scale[:, :, None]
         tl.store(address(activated, 0, slot, row), gated(_total(gate), _total(up), alpha, beta, clamp, FORM))
 
 
@@ -78,6 +81,7 @@ def down_gemv(
     HIDDEN: tl.constexpr,
     INTERMEDIATE: tl.constexpr,
     TOP_K: tl.constexpr,
+    QUANTISES: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -105,10 +109,10 @@ def down_gemv(
         factor *= tl.load(address(weights, 0, token, choice), is_live, other=0.0).to(tl.float32)
         wait_for_previous_grid(ARCH)
         values = tl.load(address(activated, 0, slot, column), mask, other=0.0)
-        # Nothing else sees these codes, so they do without the quantiser's two exact divisions.
-        scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), floor) * (1 / 448)
-        values = encode_fp8(values * (1 / scale), ARCH)
-        total += _partial_sums(codes, values, ARCH) * (factor * scale)[:, :, None]
+        if QUANTISES:  # Nothing else sees these codes, so they do without the quantiser's two exact divisions.
+            scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), floor) * (1 / 448)
+            values, factor = decode_fp8(encode_fp8(values * (1 / scale), ARCH), ARCH), factor * scale
+        total += _partial_sums(codes, values, ARCH) * factor[:, :, None]
     tl.store(address(out, 0, token, row), _total(total))
 
 
@@ -130,13 +134,13 @@ def _load_rows(
 
 
 @triton.jit
-def _partial_sums(rows: tl.tuple, codes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    """[blocks, vectors, rows]: the products of the rows with the vector's `codes`, summed within each thread."""
-    values, sums = decode_fp8(codes, ARCH) * (1.0 if ARCH >= 89 else 256.0), ()  # See `to_mma_operand`.
+def _partial_sums(rows: tl.tuple, vector: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """[blocks, vectors, rows]: the products of the rows with the vector, summed within each thread."""
+    values, sums = vector * (1.0 if ARCH >= 89 else 256.0), ()  # See `to_mma_operand`.
     for row in tl.static_range(len(rows)):
         products = to_mma_operand(rows[row], ARCH).to(tl.float32) * values
-        sums += (tl.sum(products.reshape(codes.shape[0], _VECTORS, _BLOCK // _VECTORS), 2),)
-    return _stack(sums).reshape(codes.shape[0], _VECTORS, len(rows))
+        sums += (tl.sum(products.reshape(vector.shape[0], _VECTORS, _BLOCK // _VECTORS), 2),)
+    return _stack(sums).reshape(vector.shape[0], _VECTORS, len(rows))
 
 
 @triton.jit

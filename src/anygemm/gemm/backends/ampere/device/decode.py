@@ -1,0 +1,53 @@
+"""Weights to pairs of 16-bit floats, with no conversion instruction.
+
+A byte permutation extends each code's sign to 16 bits. A shift then puts its exponent at the low end of the float's,
+which makes subnormals right too, and a mask drops the rest. The result is too small by a power of two.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from anygemm.primitives import mma
+
+FP16_FACTOR = gl.constexpr(256.0)  # What the sums lack where FP8 is decoded to FP16.
+FP8_BIAS = gl.constexpr(120)  # In BF16, FP8 is too small by 2 to this power.
+EXPONENT_STEP = gl.constexpr(0x00800080)  # Of a pair of BF16.
+_FP4_FACTOR = gl.constexpr((127 + 126) * EXPONENT_STEP.value)
+
+# Masks, as signed words.
+_FP8_IN_FP16 = gl.constexpr(0xBF80BF80 - 2**32)
+_FP8_IN_BF16 = gl.constexpr(0x87F087F0 - 2**32)
+_FP4_IN_BF16 = gl.constexpr(0x81C081C0 - 2**32)
+_TOP_BITS = gl.constexpr(0x80808080 - 2**32)
+
+
+@gluon.jit
+def fp8(word: gl.tensor, factor: gl.tensor, zero: gl.tensor, IS_FP16: gl.constexpr) -> gl.tuple:
+    """Four codes as two pairs. BF16 is multiplied by `factor`, as its products would underflow, and added to `zero`."""
+    pairs = ()
+    for selector in gl.static_range(0x9180, 0xB3A3, 0x2222):
+        extended = mma.permute_bytes(word, word, selector)
+        if IS_FP16:
+            pairs += ((extended << 7) & _FP8_IN_FP16,)
+        else:
+            pairs += (mma.multiply_add_pairs((extended << 4) & _FP8_IN_BF16, factor, zero),)
+    return pairs
+
+
+@gluon.jit
+def note_nans(flags: gl.tensor, words: gl.tuple) -> gl.tensor:
+    """`fp8` reads NaN as 480. Adding 1 flips a code's top bit only for NaN, or beside one. The flags are 0 if none."""
+    for index in gl.static_range(len(words)):
+        flags |= (words[index] + 0x01010101) ^ words[index]
+    return flags & _TOP_BITS
+
+
+@gluon.jit
+def fp4(word: gl.tensor, scale: gl.tensor) -> gl.tuple:
+    """Eight codes as four pairs of BF16, times their scale unless that is None."""
+    evens, pairs = word << 4, ()
+    for selector in gl.static_range(0xC480, 0xF7B4, 0x1111):
+        small = (mma.permute_bytes(evens, word, selector) << 2) & _FP4_IN_BF16
+        pair = mma.multiply_pairs(small, gl.to_tensor(_FP4_FACTOR))
+        pairs += (pair if scale is None else mma.multiply_pairs(pair, scale),)
+    return pairs

@@ -1,0 +1,188 @@
+"""A warp's products for one stage.
+
+Its sums are a tuple by octet of tokens, then by strip of weights, of an MMA's four registers. A lane's rows are
+`quad` and `quad + 8` of each strip. Of both operands it takes the run of K that has its number in the quad.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from anygemm.gemm.backends.ampere.arguments import Sources, Step
+from anygemm.gemm.backends.ampere.device import copies, decode, scales
+from anygemm.gemm.backends.ampere.device.copies import place
+from anygemm.primitives import memory, mma, ptx
+
+
+@gluon.jit
+def zeros(HEIGHT: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
+    STRIPS: gl.constexpr = SPEC.strips
+    return (((gl.to_tensor(0.0),) * 4,) * STRIPS,) * (HEIGHT // 8)
+
+
+@gluon.jit
+def warp_corner(SPEC: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """This warp's first row, and its number along K."""
+    warp = ptx.thread() >> 5
+    return warp % SPEC.row_warps * 16 * SPEC.strips, warp // SPEC.row_warps % SPEC.k_warps
+
+
+@gluon.jit
+def multiply_stage(
+    sums: gl.tuple, state: gl.tuple, step: Step, sources: Sources, SPEC: gl.constexpr
+) -> tuple[gl.tuple, gl.tuple]:
+    """It also refills the free stage."""
+    DEPTH: gl.constexpr = SPEC.warp_depth
+    BLOCK: gl.constexpr = SPEC.block_depth
+    if not SPEC.refills_late:
+        _refill(step, sources, len(sums), SPEC)
+    for offset in gl.static_range(0, DEPTH, BLOCK):
+        sums, state = _multiply_block(sums, state, step, sources, offset, SPEC)
+    return sums, state
+
+
+@gluon.jit
+def _refill(step: Step, sources: Sources, OCTETS: gl.constexpr, SPEC: gl.constexpr) -> None:
+    ahead = step.position + (SPEC.stages - 1) * SPEC.depth
+    if SPEC.refills_late:
+        copies.start(sources, step.free_slot, ahead, 8 * OCTETS, SPEC)
+    else:
+        copies.start_if_inside(sources, step.free_slot, ahead, 8 * OCTETS, SPEC)
+
+
+@gluon.jit
+def _multiply_block(
+    sums: gl.tuple, state: gl.tuple, step: Step, sources: Sources, OFFSET: gl.constexpr, SPEC: gl.constexpr
+) -> tuple[gl.tuple, gl.tuple]:
+    """The part of K, at OFFSET in the warp's share, that has one word of scales in each row."""
+    ROWS: gl.constexpr = 2 * SPEC.strips
+    WORDS: gl.constexpr = SPEC.rows // SPEC.scale_rows
+    RUN: gl.constexpr = SPEC.run
+    PROMOTES: gl.constexpr = not (SPEC.is_mx or SPEC.rescales)
+    units, nans = state
+    first_row, k_warp = warp_corner(SPEC)
+    start = k_warp * SPEC.warp_depth
+    own = start // SPEC.scale_depth * WORDS + (first_row + (ptx.thread() >> 2 & 7)) // SPEC.scale_rows
+    address = step.stage + 4 * own + (SPEC.scales_offset + OFFSET // SPEC.scale_depth * WORDS * 4)
+    words, factors = (memory.load_integer(address),), ()
+    for row in gl.static_range(1, ROWS):  # The compiler merges the work of rows that share a word.
+        words += (memory.load_integer(address + 32 * row) if SPEC.scale_rows == 1 else words[0],)
+
+    if SPEC.is_mx:
+        selector = scales.exponent_selector(sources.k_end - step.position - start - OFFSET)
+        for row in gl.static_range(ROWS):
+            factors += (scales.power_of_two(words[row], selector),)
+    elif SPEC.rescales:
+        ratios, new_units = (), ()
+        for row in gl.static_range(ROWS):
+            factor, unit = scales.split(words[row])
+            factors, new_units = factors + (factor,), new_units + (unit,)
+            ratios += (units[row] * mma.reciprocal(unit),)
+        sums, units = _scale_and_add(sums, ratios, None), new_units
+    else:
+        factors = (gl.to_tensor(scales.UNIT_FACTOR),) * ROWS
+
+    products = zeros(8 * len(sums), SPEC) if PROMOTES else sums
+    for offset in gl.static_range(OFFSET, OFFSET + SPEC.block_depth, 4 * RUN):
+        products, nans = _multiply_runs(products, nans, factors, step, sources, offset, SPEC)
+    if PROMOTES:
+        floats = ()
+        for row in gl.static_range(ROWS):
+            floats += (words[row].to(gl.float32, bitcast=True),)
+        products = _scale_and_add(products, floats, sums)
+    return products, (units, nans)
+
+
+@gluon.jit
+def _multiply_runs(
+    sums: gl.tuple,
+    nans: gl.tuple,
+    factors: gl.tuple,
+    step: Step,
+    sources: Sources,
+    OFFSET: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> tuple[gl.tuple, gl.tuple]:
+    """A quad's four runs, eight values of each at a time."""
+    RUN: gl.constexpr = SPEC.run
+    PER_BYTE: gl.constexpr = 2 if SPEC.is_fp4 else 1
+    first_row, k_warp = warp_corner(SPEC)
+    quad, run = ptx.thread() >> 2 & 7, k_warp * SPEC.warp_depth + (ptx.thread() & 3) * SPEC.run
+    own = place(first_row + quad, run // PER_BYTE >> 4, SPEC.weight_pitch, False) + (run // PER_BYTE & 15)
+    address, codes = _past(step.stage, own, OFFSET // PER_BYTE), ()
+    for row in gl.static_range(len(factors)):
+        if SPEC.run // PER_BYTE == 4:
+            codes += ((memory.load_integer(address + 8 * row * SPEC.weight_pitch),),)
+        elif SPEC.run // PER_BYTE == 8:
+            codes += (memory.load_two_integers(address + 8 * row * SPEC.weight_pitch),)
+        else:
+            codes += (memory.load_vector(address + 8 * row * SPEC.weight_pitch),)
+
+    if not SPEC.is_fp4:
+        flagged = ()
+        for row in gl.static_range(len(factors)):
+            flagged += (decode.note_nans(nans[row], codes[row]),)
+        nans = flagged
+
+    own = place(quad, run >> 3, SPEC.token_pitch, SPEC.run == 32)
+    for part in gl.static_range(RUN // 8):
+        weights = ()
+        for row in gl.static_range(len(factors)):
+            if SPEC.is_fp4:
+                weights += (decode.fp4(codes[row][part], factors[row] if SPEC.is_mx else None),)
+            else:
+                # A use of the flags. Without one, ptxas keeps all codes in registers, to test them last.
+                zero = nans[row] if part == RUN // 8 - 1 else gl.to_tensor(0)
+                low = decode.fp8(codes[row][2 * part], factors[row], zero, SPEC.is_fp16)
+                weights += (low + decode.fp8(codes[row][2 * part + 1], factors[row], zero, SPEC.is_fp16),)
+        address = _past(step.stage, own, 2 * OFFSET + 16 * part) + SPEC.tokens_offset
+        sums = _multiply_octets(sums, weights, address, SPEC)
+        if SPEC.refills_late and OFFSET == 0 and part == 0:
+            _refill(step, sources, len(sums), SPEC)
+    return sums, nans
+
+
+@gluon.jit
+def _past(stage: gl.tensor, own: gl.tensor, BYTES: gl.constexpr) -> gl.tensor:
+    """The address BYTES further along a row than the swizzled offset `own`. Whole lines become a load's immediate."""
+    return stage + (own ^ (BYTES % 128)) + BYTES // 128 * 128
+
+
+@gluon.jit
+def _multiply_octets(sums: gl.tuple, weights: gl.tuple, address: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
+    added = ()
+    for octet in gl.static_range(len(sums)):
+        tokens = memory.load_vector(address + 8 * octet * SPEC.token_pitch)
+        added += (_multiply_octet(sums[octet], weights, tokens, SPEC.is_fp16),)
+    return added
+
+
+@gluon.jit
+def _multiply_octet(sums: gl.tuple, weights: gl.tuple, tokens: gl.tuple, IS_FP16: gl.constexpr) -> gl.tuple:
+    for word in gl.static_range(0, 4, 2):
+        added = ()
+        for strip in gl.static_range(len(sums)):
+            upper, lower = weights[2 * strip][word : word + 2], weights[2 * strip + 1][word : word + 2]
+            added += (mma.multiply(upper, lower, tokens[word : word + 2], sums[strip], not IS_FP16),)
+        sums = added
+    return sums
+
+
+@gluon.jit
+def _scale_and_add(sums: gl.tuple, factors: gl.tuple, addends: gl.tuple) -> gl.tuple:
+    """Multiply each row by its factor. `addends` may be None."""
+    scaled = ()
+    for octet in gl.static_range(len(sums)):
+        scaled += (scale_octet(sums[octet], factors, None if addends is None else addends[octet]),)
+    return scaled
+
+
+@gluon.jit
+def scale_octet(sums: gl.tuple, factors: gl.tuple, addends: gl.tuple) -> gl.tuple:
+    scaled = ()
+    for strip in gl.static_range(len(sums)):
+        registers = ()
+        for register in gl.static_range(4):
+            value = sums[strip][register] * factors[2 * strip + register // 2]
+            registers += (value if addends is None else value + addends[strip][register],)
+        scaled += (registers,)
+    return scaled

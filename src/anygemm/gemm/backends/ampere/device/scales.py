@@ -1,0 +1,61 @@
+"""Apply the weights' scales, with no rounding to 16 bits.
+
+MXFP4's are powers of two, so they multiply the decoded weights. FP8's are applied in FP32, in one of two ways:
+
+- Promotion: a K block is summed from zero, and then scaled and added to the sums.
+- Rescaling, for tiles with no registers for a second set of sums. A scale's power of two multiplies the weights, and
+  the sums are kept in units of the rest of it, its mantissa. At each block they change to the new unit.
+
+A lane's state has, for each of its rows, that unit and the flags of `decode.note_nans`.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from anygemm.gemm.backends.ampere.device import decode
+from anygemm.primitives import lanes, mma, ptx
+
+UNIT_FACTOR = gl.constexpr((127 + decode.FP8_BIAS.value) * decode.EXPONENT_STEP.value)
+
+
+@gluon.jit
+def initial_state(SPEC: gl.constexpr) -> gl.tuple:
+    ROWS: gl.constexpr = 2 * SPEC.strips
+    return (gl.to_tensor(1.0),) * ROWS, (gl.to_tensor(0),) * ROWS
+
+
+@gluon.jit
+def final_factors(state: gl.tuple, SPEC: gl.constexpr) -> gl.tuple:
+    """What each row's sums have yet to be multiplied by."""
+    factors = ()
+    for row in gl.static_range(len(state[0])):
+        factor = state[0][row] * (decode.FP16_FACTOR if SPEC.is_fp16 else 1.0)
+        if not SPEC.is_fp4:
+            quads = lanes.ballot(state[1][row] != 0) >> (ptx.lane() & 28)
+            factor = gl.where((quads & 15) != 0, float("nan"), factor)
+        factors += (factor,)
+    return factors
+
+
+@gluon.jit
+def split(scale: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """An FP32 scale as a factor for `decode.fp8` and a unit. The limits keep the factor and the weights normal."""
+    exponent = gl.minimum(gl.maximum((scale >> 23) & 255, 17), 254 - decode.FP8_BIAS)
+    value = scale.to(gl.float32, bitcast=True)
+    unit = value * ((254 - exponent) << 23).to(gl.float32, bitcast=True)
+    return gl.where(value == 0, 0, (exponent + decode.FP8_BIAS) * decode.EXPONENT_STEP), gl.where(value == 0, 1.0, unit)
+
+
+@gluon.jit
+def exponent_selector(depth_left: gl.tensor) -> gl.tensor:
+    """It picks this lane's exponent from a word, or 0 past the end of K, where the word may hold anything."""
+    block = ptx.lane() & 3
+    return gl.where(32 * block < depth_left, 0x4040 + 0x0101 * block, 0x4444)
+
+
+@gluon.jit
+def power_of_two(word: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    """A UE8M0 exponent as a pair of BF16. Code 0 is the subnormal 2^-127, and 255 is NaN."""
+    pair = mma.permute_bytes(word, gl.to_tensor(0), selector) * 128
+    pair = gl.maximum(pair, 0x00400040)
+    return mma.multiply_add_pairs(pair, gl.to_tensor(0), pair)  # Infinity times zero.
