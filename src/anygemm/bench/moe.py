@@ -51,7 +51,7 @@ class Moe(Case):
         """x, the data and scales of w13 and of w2, ids, weights, and the expert map where some are not local."""
         generator = torch.Generator(device).manual_seed(0)
         operands = [
-            random_data.random_bf16((self.tokens, self.hidden), generator),
+            random_data.random_exact_tokens(self.tokens, self.hidden, generator),
             *random_data.random_weights(self.local_experts, 2 * self.intermediate, self.hidden, generator),
             *random_data.random_weights(self.local_experts, self.hidden, self.intermediate, generator),
             random_data.uniform_routing(self.tokens, self.experts, self.top_k).to(device, copy=True),
