@@ -34,9 +34,7 @@ DENSE_ATTENTION = (
     r"cp_gather_and_upconvert_fp8_kv_cache",
 )
 # torch and cuBLAS pick their kernels by the real card.
-_LIBRARIES = re.compile(
-    r"^Mem(cpy|set)|^memcpy|^memset|\bat::|at_cuda_detail::|cublas|nvjet_|_xmma_|cutlass_\d\d_|gemv"
-)
+_LIBRARIES = re.compile(r"^Mem(cpy|set)|^memcpy|^memset|\bat::|at_cuda_detail::|cublas|nvjet_|_xmma_|cutlass_\d\d_")
 _STUB = 1 / 4  # Code this much smaller than Hopper's has had its body compiled out.
 
 

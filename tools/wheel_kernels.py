@@ -39,5 +39,5 @@ def _functions(library, arch, folder):
 
 def family(name):
     """A kernel's name without its namespaces, template arguments and parameters."""
-    plain = re.split("[<(]", name.replace("(anonymous namespace)", ""))[0]
-    return re.split("::| ", plain)[-1]
+    plain = re.sub(r"^std::enable_if<.*?>::type |\(anonymous namespace\)", "", name)
+    return re.split("::| ", re.split("[<(]", plain)[0])[-1]

@@ -68,7 +68,7 @@ def judge(name: str, log: str, result: Path) -> Iterator[tuple[bool, str]]:
             continue
         tokens, worst = Finding(*report["findings"][kind])
         yield worst <= 1, f"{kind} is off float64 by {worst:.2f} of what is allowed, in batches of {tokens} tokens"
-    yield report["graph_gap"] == 0, f"CUDA graphs change its log-probabilities by {report['graph_gap']:g}"
+    yield not any(report["graph_gaps"]), f"CUDA graphs change each batch's log-probabilities by {report['graph_gaps']}"
 
 
 if __name__ == "__main__":

@@ -37,8 +37,9 @@ RUNS = {
         },
     ),
 }
-# The prompts' lengths in each batch. Some pass the top-k, and the last batch mixes decode with a prompt's second chunk.
-AUDITED = ((3000,), (2500, 2100, *range(3, 210, 7)), (8000, 3000))
+# Each batch's prompt lengths and new tokens. Some pass the top-k, and the last mixes decode with a second chunk.
+# Each decode step has a captured size. One runner pads a batch only for its graph, and other tiles round differently.
+AUDITED = (((3000,), 4), ((2500, 2100, *range(3, 210, 7)), 4), ((8000, 3000), 2))
 _RECORDED = ((PREFILL_TOKENS,), (64,) * 256, (1,), (20,) * 8)
 _NEW_TOKENS = 4
 
@@ -67,8 +68,8 @@ def witness(folder: Path, name: str) -> None:
         options = {"kv_cache_memory_bytes": 2 << 30, **(run.options or {})}
         engine = Engine(folder / name, seed_uneven_weights, **options)
     with record.noting_launches(launched):
-        batches = [engine.prompts(*lengths) for lengths in AUDITED]
-        replayed = [engine.complete(prompts, _NEW_TOKENS) for prompts in batches]
+        batches = [(engine.prompts(*lengths), tokens) for lengths, tokens in AUDITED]
+        replayed = [engine.complete(*batch) for batch in batches]
         for lengths in _RECORDED:
             engine.complete(engine.prompts(*lengths), _NEW_TOKENS, temperature=1, top_k=50, top_p=0.9)
         engine.score()
@@ -79,9 +80,9 @@ def witness(folder: Path, name: str) -> None:
 
     audit = Audit()
     with _without_graphs(), audit.watching():
-        audited = [engine.complete(prompts, _NEW_TOKENS) for prompts in batches]
+        audited = [engine.complete(*batch) for batch in batches]
     gaps = [(torch.tensor(one) - torch.tensor(other)).abs().max() for one, other in zip(replayed, audited, strict=True)]
-    result = {"findings": audit.findings(), "graph_gap": float(torch.stack(gaps).max())}
+    result = {"findings": audit.findings(), "graph_gaps": list(map(float, gaps))}
     (folder / f"{name}.json").write_text(json.dumps(result))
 
 

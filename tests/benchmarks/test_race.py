@@ -35,7 +35,7 @@ def test_an_engine_that_fails_has_its_log_shown(monkeypatch, tmp_path):
 )
 def test_an_engine_as_sm80_is_judged_by_each_kind_of_layer(tmp_path, errors, gap, verdicts):
     findings = {kind: audit.Finding([1], error) for kind, error in zip(audit.KINDS, errors, strict=False)}
-    (result := tmp_path / "ours.json").write_text(json.dumps({"findings": findings, "graph_gap": gap}))
+    (result := tmp_path / "ours.json").write_text(json.dumps({"findings": findings, "graph_gaps": [0, gap]}))
     assert [is_right for is_right, _ in as_sm80.judge("ours", "", result)] == verdicts
 
 
