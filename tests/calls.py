@@ -209,6 +209,10 @@ NATIVE = {
     "permute": lambda m: call(anygemm.permute, tokens(m), layer(m)[3], 4, alignment=1),
     "unpermute": lambda m: call(anygemm.unpermute, floats(4, N), layer(m)[3].int(), layer(m)[4], scale=0.5),
     "moe": lambda m: call(anygemm.moe, *layer(m), activation=anygemm.SiTU(alpha=0.8)),
+    "moe, biases": lambda m: call(
+        anygemm.moe, *layer(m), activation=anygemm.GeGLU("tanh"), interleaved=True, w2_bias=floats(4, 256)
+    ),
+    "activate, no gate": lambda m: call(anygemm.activate, floats(m, 256), activation=anygemm.Ungated("relu2")),
     "moe, workspace": moe_with_workspace,
     "indexer_logits": lambda m: call(anygemm.indexer_logits, *prefill(m)),
     "indexer_logits, out": lambda m: call(anygemm.indexer_logits, *prefill(m), max_length=m, out=floats(m, m)),

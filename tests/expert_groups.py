@@ -14,6 +14,7 @@ import torch.distributed as dist
 import anygemm
 from anygemm.experts.backends.portable import permutation
 from anygemm.experts.parallel import rendezvous
+from anygemm.experts.workspace import quantised_workspace_size
 from layers import assert_layer, random_layer
 
 HAS_GPU = torch.cuda.is_available()
@@ -25,7 +26,7 @@ INTERMEDIATE = 128 if HAS_GPU else 32  # The interpreter's time goes by the GEMM
 
 
 @contextlib.contextmanager
-def joined(process_group, transport, kind=anygemm.ExpertGroup, **changes):
+def joined(process_group, transport, **changes):
     """A group with two experts on each rank, under a back end that suits its transport."""
     sizes = {"num_experts": 2 * process_group.size(), **SIZES, **changes}
     with contextlib.ExitStack() as stack:
@@ -33,7 +34,9 @@ def joined(process_group, transport, kind=anygemm.ExpertGroup, **changes):
             stack.enter_context(anygemm.override(backend="portable"))
             stack.enter_context(mapped_files())
             stack.enter_context(mock.patch.object(permutation, "SLOTS", 4))  # Masked slots cost the interpreter time.
-        group = stack.enter_context(contextlib.closing(kind(process_group, **sizes, transport=transport)))
+        group = stack.enter_context(
+            contextlib.closing(anygemm.ExpertGroup(process_group, **sizes, transport=transport))
+        )
         assert group.transport == transport
         if transport == SYMMETRIC:
             spoil(group, process_group)
@@ -88,7 +91,7 @@ def own_layer(group, tokens, seed=0, hidden=SIZES["hidden"]):
 
 
 def workspace_size(tokens):
-    return anygemm.moe_workspace_size(tokens, SIZES["top_k"], 2, SIZES["hidden"], INTERMEDIATE)
+    return quantised_workspace_size(tokens, SIZES["top_k"], 2, SIZES["hidden"], INTERMEDIATE)
 
 
 def share_of(layer, experts):

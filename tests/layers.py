@@ -8,10 +8,11 @@ import torch
 from torch.nn.functional import pad
 
 import anygemm
-from anygemm import SiTU, SwiGLU
+from anygemm import GeGLU, SiTU, SwiGLU, Ungated
+from anygemm.experts.workspace import quantised_workspace_size
 from anygemm.gemm.backends import BACKENDS
 from anygemm.runtime import operation
-from oracle import FP8, Guarded, assert_within, exact_values, random_pair
+from oracle import FP8, Guarded, assert_within, exact_values, random_pair, random_values
 
 MARGIN = 4096
 # Each of these parameters changes the result markedly for gates and ups near 1.
@@ -21,6 +22,14 @@ ACTIVATIONS = {
     "alpha and beta": SwiGLU(clamp=1.5, alpha=1.7, beta=1.0),
     "situ": SiTU(alpha=0.8, beta=1.2),
     "situ with a plain up": SiTU(alpha=0.8, beta=0.0),
+}
+GEGLUS = [GeGLU(), GeGLU("tanh")]
+UNGATED = [Ungated(name) for name in ("relu2", "gelu", "gelu_tanh", "silu")]
+_FUNCTIONS = {
+    "relu2": lambda x: x.clamp(min=0) ** 2,
+    "gelu": lambda x: x * torch.special.ndtr(x),
+    "gelu_tanh": lambda x: x / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    "silu": lambda x: x / (1 + torch.exp(-x)),
 }
 
 
@@ -48,21 +57,36 @@ def random_layer(device, tokens=9, top_k=2, experts=4, hidden=160, intermediate=
     return Layer(x, w13, w2, ids, weights)
 
 
+def without_gate(layer):
+    """Its `w13` is half as high. Its scales must be one block of rows, or whole blocks in each half."""
+    return layer._replace(w13=tuple(part[:, : -(-part.shape[1] // 2)] for part in layer.w13))
+
+
+def random_biases(layer, dtype=torch.bfloat16):
+    """As keywords of `moe`."""
+    shapes = {"w13_bias": layer.w13[0].shape[:2], "w2_bias": layer.w2[0].shape[:2]}
+    device = layer.topk_ids.device
+    return {name: random_values(shape, device, seed, dtype) for seed, (name, shape) in enumerate(shapes.items(), 7)}
+
+
 def workspace_size(layer, tokens=None):
+    """With `tokens`, it has room for chunks of just so many."""
     all_tokens, top_k = layer.topk_ids.shape
-    return anygemm.moe_workspace_size(tokens or all_tokens, top_k, *layer.w2[0].shape)
+    size = quantised_workspace_size if tokens else anygemm.moe_workspace_size
+    return size(tokens or all_tokens, top_k, *layer.w2[0].shape)
 
 
-def run_guarded(layer, activation=ACTIVATIONS["silu"], chunk=None, dtype=torch.bfloat16, **blocks):
-    """Check a call whose output and workspace are full of NaN and lie between guard bands."""
+def run_guarded(layer, activation=ACTIVATIONS["silu"], chunk=None, dtype=torch.bfloat16, extras=None, **blocks):
+    """Check a call whose output and workspace are full of NaN and lie between guard bands. `extras` are keywords."""
     device = layer.topk_ids.device
     out = Guarded((len(layer.topk_ids), layer.w2[0].shape[1]), dtype, device)
     memory = torch.full((workspace_size(layer, chunk) + 2 * MARGIN,), 0xFF, dtype=torch.uint8, device=device)
-    assert anygemm.moe(*layer, activation=activation, workspace=memory[MARGIN:-MARGIN], out=out.tensor) is out.tensor
+    options = {"activation": activation, "workspace": memory[MARGIN:-MARGIN], **(extras or {})}
+    assert anygemm.moe(*layer, **options, out=out.tensor) is out.tensor
     out.check()
     assert (memory[:MARGIN] == 0xFF).all()
     assert (memory[-MARGIN:] == 0xFF).all()
-    assert_layer(out.tensor, layer, activation, **blocks)
+    assert_layer(out.tensor, layer, activation, **blocks, **extras or {})
     return out.tensor
 
 
@@ -84,7 +108,18 @@ def never_gathering():
         yield
 
 
+def gates_and_ups(values, activation, interleaved=False):
+    """With no gate, both are all the values."""
+    if isinstance(activation, Ungated):
+        return values, values
+    return (values[..., ::2], values[..., 1::2]) if interleaved else values.chunk(2, -1)
+
+
 def exact_activation(gate, up, activation):
+    if isinstance(activation, Ungated):
+        return _FUNCTIONS[activation.function](up)
+    if isinstance(activation, GeGLU):
+        return _FUNCTIONS["gelu" if activation.approximate == "none" else "gelu_tanh"](gate) * up
     alpha, beta = activation.alpha, activation.beta
     if isinstance(activation, SiTU):
         return (
@@ -107,19 +142,37 @@ def local_experts(ids, expert_map, experts):
     return [[table[i] if table.get(i) in range(experts) else -1 for i in row] for row in ids.tolist()]
 
 
-def assert_layer(out, layer, activation=ACTIVATIONS["silu"], block=(128, 128), x_block=(1, 128), weight_only=False):
+def assert_layer(
+    out,
+    layer,
+    activation=ACTIVATIONS["silu"],
+    block=(128, 128),
+    x_block=(1, 128),
+    weight_only=False,
+    interleaved=False,
+    w13_bias=None,
+    w2_bias=None,
+):
     """At most x is quantised here. Each rounding after it widens the bound by what it can do to that element."""
+    is_bf16 = isinstance(layer.w13, torch.Tensor)
     if weight_only:
         x = layer.x.double()
     else:
         x = _rounded_to_fp8(layer.x) if isinstance(layer.x, torch.Tensor) else exact_values(layer.x, x_block)
-    chosen = local_experts(layer.topk_ids, layer.expert_map, len(layer.w13[0]))
+    chosen = local_experts(layer.topk_ids, layer.expert_map, len(layer.w13 if is_bf16 else layer.w13[0]))
     chosen = torch.tensor(chosen, device=x.device).view(layer.topk_ids.shape)
     exact, allowed = torch.zeros_like(x), torch.zeros_like(x)
     for expert in chosen[chosen >= 0].unique().tolist():
         tokens, slots = (chosen == expert).nonzero().T
-        w13, w2 = (exact_values([part[expert] for part in pair], block) for pair in (layer.w13, layer.w2))
-        y, error = (_weight_only_expert if weight_only else _expert)(x[tokens], w13, w2, activation)
+        w13, w2 = (
+            w[expert].double() if is_bf16 else exact_values([part[expert] for part in w], block) for w in layer[1:3]
+        )
+        if weight_only and not (interleaved or w13_bias is not None or isinstance(activation, Ungated) or is_bf16):
+            y, error = _weight_only_expert(x[tokens], w13, w2, activation)
+        else:
+            bias = 0 if w13_bias is None else w13_bias[expert].double()
+            y, error = _expert(x[tokens], w13, w2, activation, interleaved, bias, 256 if weight_only else 16)
+        y += 0 if w2_bias is None else w2_bias[expert].double()
         weights = layer.topk_weights[tokens, slots, None].double()
         exact.index_add_(0, tokens, weights * y)
         allowed.index_add_(0, tokens, weights.abs() * error)
@@ -133,16 +186,19 @@ def _weight_only_expert(x, w13, w2, activation):
     return y, torch.minimum(h.abs() @ w2.abs().T / 256, 0.012 * _root_sum_square(h, w2)) + y.abs() / 256 + 1e-5
 
 
-def _expert(x, w13, w2, activation):
+def _expert(x, w13, w2, activation, interleaved, bias, steps):
+    """The activation is rounded by one in `steps` at most: 16 in FP8, and 256 in BF16."""
     products = x @ w13.T
     slack = products.abs() / 128 + 0.005 * _root_sum_square(x, w13)
-    (gate, up), (gate_slack, up_slack) = products.chunk(2, -1), slack.chunk(2, -1)
+    (gate, up), (gate_slack, up_slack) = (
+        gates_and_ups(each, activation, interleaved) for each in (products + bias, slack)
+    )
     h = exact_activation(gate, up, activation)
     corners = [exact_activation(gate + i * gate_slack, up + j * up_slack, activation) for i in (-1, 1) for j in (-1, 1)]
     drift = (torch.stack(corners) - h).abs().amax(0) + block_maxima(h) / 448 / 1024
     # FP8 rounds by a sixteenth at most, with a deviation of 2.7%: a long sum stays within six deviations.
     spread = _root_sum_square(h, w2)
-    rounding = torch.minimum((h.abs() + drift) @ w2.abs().T / 16, 6 * 0.027 * spread)
+    rounding = torch.minimum((h.abs() + drift) @ w2.abs().T / steps, 6 * 0.027 * 16 / steps * spread)
     y = h @ w2.T
     return y, rounding + _root_sum_square(drift, w2) + y.abs() / 128 + 0.005 * spread
 

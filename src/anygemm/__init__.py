@@ -5,7 +5,7 @@ import torch as _torch
 from anygemm import nn
 from anygemm.attention.functions import Attended, sparse_attention
 from anygemm.attention.latent.functions import gather_latent, store_latent
-from anygemm.core.activations import SiTU, SwiGLU
+from anygemm.core.activations import GeGLU, SiTU, SwiGLU, Ungated
 from anygemm.core.errors import AnygemmError, ArgumentError, KernelError, SlowPathError
 from anygemm.core.formats import Quantized
 from anygemm.core.settings import configure, override
@@ -42,6 +42,7 @@ __all__ = [
     "ExpertGroup",
     "Explanation",
     "Format",
+    "GeGLU",
     "KernelError",
     "Permuted",
     "Prepared",
@@ -49,6 +50,7 @@ __all__ = [
     "SiTU",
     "SlowPathError",
     "SwiGLU",
+    "Ungated",
     "activate",
     "configure",
     "dequantize",

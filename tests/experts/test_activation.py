@@ -5,8 +5,8 @@ import torch
 
 import anygemm
 from groups import KINDS, grouped_operands
-from layers import ACTIVATIONS, block_maxima, exact_activation
-from oracle import FP8, Guarded, assert_within, exact_values, restride, same_bits
+from layers import ACTIVATIONS, GEGLUS, UNGATED, block_maxima, exact_activation, gates_and_ups
+from oracle import FP8, Guarded, assert_within, exact_values, random_values, restride, same_bits
 
 UNWRITTEN = 0xFF
 
@@ -15,9 +15,9 @@ def random_gate_up(*shape, device, dtype=torch.bfloat16):
     return (1.5 * torch.randn(shape, generator=torch.Generator(device).manual_seed(0), device=device)).to(dtype)
 
 
-def assert_activated(pair, gate_up, activation=ACTIVATIONS["silu"], block=128, power_of_two=False):
+def assert_activated(pair, gate_up, activation=ACTIVATIONS["silu"], block=128, power_of_two=False, interleaved=False):
     """Each scale fits its block, and each value is within half a step of FP8."""
-    exact = exact_activation(*gate_up.double().chunk(2, -1), activation)
+    exact = exact_activation(*gates_and_ups(gate_up.double(), activation, interleaved), activation)
     scales, fitting = pair[1].double(), block_maxima(exact, block)[..., ::block].clamp(min=1e-30) / 448
     if power_of_two:
         assert (torch.frexp(scales).mantissa == 0.5).all()
@@ -149,7 +149,7 @@ LAYOUT, DATA = torch.zeros(4, dtype=torch.int32), torch.empty(4, 16, dtype=FP8)
         ({"counts": LAYOUT}, "gate_up to have 3 dimensions with counts"),
         ({"ends": LAYOUT, "alignment": -1}, "alignment"),
         ({"block": 96}, "block to be a power of two"),
-        ({"activation": None}, "activation to be a SwiGLU or a SiTU"),
+        ({"activation": None}, "activation to be a SwiGLU, SiTU, GeGLU or Ungated"),
         ({"out": DATA}, "out to be a pair"),
         ({"out": (DATA, None)}, "the scales of out to be a tensor"),
         ({"out": (DATA, torch.empty(4, 2))}, r"the scales of out to have shape \[4, 1\]"),
@@ -159,3 +159,63 @@ LAYOUT, DATA = torch.zeros(4, dtype=torch.int32), torch.empty(4, 16, dtype=FP8)
 def test_refusals(change, message):
     with pytest.raises(anygemm.ArgumentError, match=message):
         anygemm.activate(**{"gate_up": torch.ones(4, 32)} | change)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+@pytest.mark.parametrize("activation", [*GEGLUS, *UNGATED], ids=repr)
+def test_gelu_and_functions_with_no_gate(device, activation):
+    gate_up = random_gate_up(3, 272, device=device)
+    gate_up[0], gate_up[1, :3] = 0, torch.tensor([-200, 200, 1e-3])
+    gate_up[2] = -2 - gate_up[2].abs() / 4  # Only here does FP8 tell the two GELUs apart.
+    assert_activated(anygemm.activate(gate_up, activation=activation), gate_up, activation)
+
+
+@pytest.mark.parametrize("activation", [*GEGLUS, *UNGATED], ids=repr)
+@pytest.mark.gpu
+def test_nan_stays_nan(device, activation):
+    pair = anygemm.activate(torch.full((1, 32), torch.nan, device=device), activation=activation)
+    assert exact_values(pair, (1, 128)).isnan().all()
+
+
+@pytest.mark.parametrize(
+    "columns", [272, pytest.param(2880, marks=pytest.mark.gpu), pytest.param(7, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("interleaved", [pytest.param(False, marks=pytest.mark.gpu), True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_expert_gets_its_own_bias(device, kind, interleaved, columns):
+    counts = [2, 0, 3]
+    case = grouped_operands(kind, counts, 1, 1, device, alignment=4)
+    is_live = ~case.x[1][..., 0].isnan()
+    gate_up = random_gate_up(*is_live.shape, 2 * columns, device=device)
+    bias = random_values((3, 2 * columns), device, 1)
+    codes, scales = run(gate_up, **case.options, interleaved=interleaved, bias=bias)
+    sums = gate_up[is_live].double() + bias.repeat_interleave(torch.tensor(counts, device=device), 0)
+    assert_activated((codes[is_live].view(FP8), scales[is_live]), sums, interleaved=interleaved)
+    assert (codes[~is_live] == UNWRITTEN).all()
+
+
+def test_a_bias_with_no_layout(device):
+    gate_up, bias = random_gate_up(2, 3, 64, device=device), random_values((128,), device, 1, torch.float32)[::2]
+    assert_activated(anygemm.activate(gate_up, bias=bias), gate_up.double() + bias)
+
+
+def test_a_row_whose_expert_has_no_bias_is_dead(device):
+    row_experts = torch.tensor([0, 2, 1], dtype=torch.int32, device=device)
+    gate_up = random_gate_up(3, 32, device=device)
+    codes, _ = run(gate_up, row_experts=row_experts, alignment=1, bias=gate_up[:2])
+    assert (codes == UNWRITTEN).all(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bias": torch.ones(1, 8)}, r"bias to have shape \[8\]"),
+        ({"bias": torch.ones(3, 8), "ends": torch.ones(2, dtype=torch.int32)}, r"bias to have shape \[2, 8\]"),
+        ({"bias": torch.ones(8).double()}, "bias to have dtype"),
+        ({"interleaved": "yes"}, "interleaved to be True or False"),
+        ({"interleaved": True, "activation": UNGATED[0]}, "interleaved to be False for Ungated"),
+    ],
+)
+def test_bad_biases_and_gates(options, message):
+    with pytest.raises(anygemm.ArgumentError, match=message):
+        anygemm.activate(torch.ones(4, 8), **options)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import anygemm
+from anygemm.experts.workspace import quantised_workspace_size
 from layers import ACTIVATIONS, assert_layer, random_layer, run_guarded, showing_the_activation
 from oracle import Guarded, restride, same_bits
 
@@ -82,7 +83,7 @@ def test_settings_that_keep_the_grouped_gemms(kernel_device, setting):
 @pytest.mark.gpu
 def test_layers_in_a_chain_with_dependent_launch(kernel_device):
     layer = few_tokens(kernel_device, 1, 8, 2048, 768)
-    workspace = torch.empty(anygemm.moe_workspace_size(1, 8, 64, 2048, 768), dtype=torch.uint8, device=kernel_device)
+    workspace = torch.empty(quantised_workspace_size(1, 8, 64, 2048, 768), dtype=torch.uint8, device=kernel_device)
 
     def chain():
         x = layer.x

@@ -6,6 +6,7 @@ import torch
 import anygemm
 import planning
 from anygemm.core.activations import kernel_form
+from anygemm.experts.workspace import quantised_workspace_size
 from anygemm.runtime.kernels import KernelCall
 from layers import ACTIVATIONS, assert_layer, random_layer, run_guarded, showing_the_activation, workspace_size
 from oracle import FP8, Guarded, random_pair, restride, same_bits
@@ -137,7 +138,7 @@ def test_a_long_prompt_stays_within_the_bound_and_prepares_weights_once(target):
 
 
 def test_odd_weights_are_copied_once_and_the_activation_never():
-    workspace = empty(anygemm.moe_workspace_size(5, 8, 32, 256, 200), dtype=torch.uint8)
+    workspace = empty(quantised_workspace_size(5, 8, 32, 256, 200), dtype=torch.uint8)
     names = kernels(plan_layer(20, hidden=256, intermediate=200, workspace=workspace, target="sm120"))
     assert (names.count("copy_matrix"), names.count("sum_slots")) == (1, 4)
 
@@ -163,8 +164,8 @@ def scratch(size):
     ("change", "message"),
     [
         (lambda layer: {"group": object()}, "group to be None or an ExpertGroup"),
-        (lambda layer: {"activation": "silu"}, "activation to be a SwiGLU or a SiTU"),
-        (lambda layer: {"activation": ["silu"]}, "activation to be a SwiGLU or a SiTU"),
+        (lambda layer: {"activation": "silu"}, "activation to be a SwiGLU, SiTU, GeGLU or Ungated"),
+        (lambda layer: {"activation": ["silu"]}, "activation to be a SwiGLU, SiTU, GeGLU or Ungated"),
         (lambda layer: {"x": layer.x[:, :128]}, "x to have 160 columns"),
         (lambda layer: {"x": layer.x.to(FP8)}, "x, unless it is a pair"),
         (lambda layer: {"w13": layer.w13[0]}, "w13 to be a pair"),

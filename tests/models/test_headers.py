@@ -3,10 +3,13 @@
 import json
 
 import pytest
+import torch
 
 import anygemm
+from anygemm.core.device import TARGETS
 from anygemm.models.checkpoint import read_checkpoint
 from anygemm.models.layers import missing_from_moe, weights_of
+from anygemm.models.planning import explain_layer
 from anygemm.models.rank import describe_model
 from anygemm.models.sources import meta_model
 from configs import FP8, QWEN3_30B, save, scheme
@@ -116,7 +119,9 @@ def test_experts_as_gpt_oss_stores_them(tmp_path):
     (layer,) = plan(tmp_path, tensors, model_type="gpt_oss", hidden_act="silu", swiglu_limit=7).layers
     assert (layer.w13[:2], layer.w2[:2], layer.w2.storage.label) == ((5760, 2880), (2880, 2880), "MXFP4")
     assert layer.activation == anygemm.SwiGLU(clamp=7, alpha=1.702, beta=1)
-    assert missing_from_moe(layer) == ["biases", "interleaved gates"]
+    assert (layer.bias, layer.is_interleaved, missing_from_moe(layer)) == (True, True, [])
+    steps = explain_layer(layer, torch.bfloat16, TARGETS["sm90"]).steps
+    assert sum("interleaved swiglu with a bias" in step or "rows and biases" in step for step in steps) == 2
 
 
 def test_mamba_and_experts_with_no_gate(tmp_path):
@@ -130,7 +135,9 @@ def test_mamba_and_experts_with_no_gate(tmp_path):
         "Mamba output": [(512, 512)],
         "experts": [(128, 512), (512, 128)],
     }
-    assert missing_from_moe(model.layers[-1]) == ["the activation relu2", "experts with no gate"]
+    assert (model.layers[-1].activation, missing_from_moe(model.layers[-1])) == (anygemm.Ungated("relu2"), [])
+    model = describe_model(checkpoint(tmp_path, tensors, mlp_hidden_act="relu", n_groups=1, ssm_state_size=64), 2)
+    assert missing_from_moe(model.layers[-1]) == ["the activation relu with no gate"]
 
 
 @pytest.mark.parametrize(("tp", "rows"), [(1, 768), (2, 384), (4, 128 + 2 * 64), (8, 64 + 2 * 64)])

@@ -70,9 +70,9 @@ def test_the_built_in_families_agree_with_transformers(tmp_path, monkeypatch, co
         (MIXTRAL, []),
         (MOE | {"model_type": "qwen3_5_moe_text", "num_experts": 4}, []),
         (MOE | {"model_type": "granitemoe", "num_local_experts": 4}, []),
-        (MOE | {"model_type": "gpt_oss", "num_local_experts": 4}, ["biases", "interleaved gates"]),
+        (MOE | {"model_type": "gpt_oss", "num_local_experts": 4}, []),
         (MOE | {"model_type": "llama4_text", "num_local_experts": 4}, ["router weights on the input"]),
-        (NEMOTRON, ["the activation relu2", "experts with no gate"]),
+        (NEMOTRON, []),
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
 )

@@ -31,7 +31,7 @@ from expert_groups import (
     through_experts,
     workspace_size,
 )
-from layers import never_gathering
+from layers import never_gathering, random_biases
 from oracle import assert_within
 from ranks import Ranks
 
@@ -110,17 +110,26 @@ def check_dispatch_while_another_thread_compiles(process_group, transport):
 
 
 def check_bf16(process_group, transport):
-    class Unquantised(anygemm.ExpertGroup):
-        _is_bf16 = True
-
-    with joined(process_group, transport, Unquantised) as group:
+    with joined(process_group, transport, token_dtype=torch.bfloat16) as group:
         layer = own_layer(group, TOKENS[2 * group.rank])
         whole = [anygemm.dequantize(pair, torch.bfloat16) for pair in (layer.w13, layer.w2)]
         routing, own = (layer.topk_ids, layer.topk_weights), slice(2 * group.rank, 2 * group.rank + 2)
-        out = run_layer(layer.x, *(weight[own] for weight in whole), *routing, group)
+        out = anygemm.moe(layer.x, *(weight[own] for weight in whole), *routing, group=group)
         with anygemm.override(backend="reference"):
-            expected = run_layer(layer.x, *whole, *routing).double()
+            expected = anygemm.moe(layer.x, *whole, *routing).double()
         assert_within(out, expected, expected.abs().amax(1, keepdim=True).expand_as(out) / 32)
+        with pytest.raises(anygemm.ArgumentError, match="token_dtype"):
+            run(group, layer)
+        with pytest.raises(anygemm.ArgumentError, match="token_dtype"):
+            group.dispatch(layer.x, *routing)
+
+
+def check_biases(process_group, transport):
+    with joined(process_group, transport) as group:
+        layer = own_layer(group, 2 + group.rank)
+        biases, own = random_biases(layer), slice(2 * group.rank, 2 * group.rank + 2)
+        out = run(group, layer, interleaved=True, **{name: bias[own] for name, bias in biases.items()})
+        assert_right(out, layer, interleaved=True, **biases)
 
 
 def check_odd_shapes(process_group, transport):
@@ -245,6 +254,7 @@ def test_the_layer(ranks, size, transport, settings):
         check_backward_is_refused,
         check_dispatch_while_another_thread_compiles,
         check_bf16,
+        check_biases,
         check_odd_shapes,
         check_permuted_rows,
     ],

@@ -3,6 +3,7 @@
 import torch
 
 import anygemm
+from anygemm.experts.workspace import quantised_workspace_size
 from experts.test_activation import assert_activated
 from experts.test_fp4 import MX, for_oracle, weights_of
 from experts.test_permutation import assert_permuted, assert_summed
@@ -19,7 +20,7 @@ def moe(draw):
     (tokens, top_k), out = layer.topk_ids.shape, draw.output(layer.x.shape)
     workspace = None
     if draw.chance(0.3):
-        size = anygemm.moe_workspace_size(draw.randint(tokens // 3 + 1, tokens), top_k, *layer.w2[0].shape)
+        size = quantised_workspace_size(draw.randint(tokens // 3 + 1, tokens), top_k, *layer.w2[0].shape)
         workspace = draw.writable(torch.full((size,), 0xFF, dtype=torch.uint8))
     draw.run(anygemm.moe, *layer, workspace=workspace, out=out)
     assert_layer(out, layer)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from anygemm.core import settings
+from anygemm.core.activations import SiTU, SwiGLU
 from anygemm.core.device import Device
 from anygemm.engines.serving import is_blackwell
 from anygemm.engines.vllm import experts, linear, sparse, sparse_workloads, warmup, workloads
@@ -168,7 +169,7 @@ def _decide_experts(
         experts.Sizes(tokens, layer.top_k, layer.local, layer.w2.n, layer.w2.k),
         deployment,
         format=stored,
-        activation=layer.activation if layer.activation and layer.is_gated else layer.function,
+        activation=layer.activation if isinstance(layer.activation, (SwiGLU, SiTU)) else layer.function,
         tensor_ranks=max(model.tp // model.ep, 1),
         all_to_all=_DEFAULT_ALL_TO_ALL if is_data_parallel else None,
         has_bias=layer.bias,

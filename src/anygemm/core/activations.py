@@ -1,10 +1,14 @@
-"""The functions that join an expert's gate and up projections."""
+"""The functions between an expert's two GEMMs. All but `Ungated` join a gate and an up projection."""
 
 import math
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from anygemm.core.checks import FP32_MAX, check_fp32, is_number
 from anygemm.core.errors import bad_argument
+
+Function = Literal["relu2", "gelu", "gelu_tanh", "silu"]
+UNGATED_FUNCTIONS: tuple[Function, ...] = get_args(Function)
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,45 @@ class SiTU:
             raise bad_argument("SiTU", "alpha", "differ from 0", self.alpha)
 
 
-Activation = SwiGLU | SiTU
+@dataclass(frozen=True)
+class GeGLU:
+    """`gelu(gate) * up`. `approximate` is as in `torch.nn.GELU`: "none" for the error function, or "tanh"."""
+
+    approximate: Literal["none", "tanh"] = "none"
+
+    def __post_init__(self) -> None:
+        if self.approximate not in ("none", "tanh"):
+            raise bad_argument("GeGLU", "approximate", 'be "none" or "tanh"', repr(self.approximate))
+
+    @property
+    def function(self) -> Function:
+        """That of the gate, by its name in `Ungated`."""
+        return "gelu_tanh" if self.approximate == "tanh" else "gelu"
+
+
+@dataclass(frozen=True)
+class Ungated:
+    """`function(up)`, for experts with no gate. "relu2" is the square of ReLU."""
+
+    function: Function
+
+    def __post_init__(self) -> None:
+        if self.function not in UNGATED_FUNCTIONS:
+            raise bad_argument("Ungated", "function", f"be one of {', '.join(UNGATED_FUNCTIONS)}", repr(self.function))
+
+
+Activation = SwiGLU | SiTU | GeGLU | Ungated
+
+
+def projections(activation: Activation) -> int:
+    """How many of the first GEMM's columns make one of the activation."""
+    return 1 if isinstance(activation, Ungated) else 2
 
 
 def kernel_form(activation: Activation) -> tuple[str, float, float, float]:
     """What `primitives.gating.gated` takes: its compile-time FORM, then alpha, beta and the clamp."""
+    if isinstance(activation, (GeGLU, Ungated)):
+        return activation.function, 1.0, 0.0, math.inf
     alpha, beta = float(activation.alpha), float(activation.beta)
     if isinstance(activation, SiTU):
         return "situ" if beta else "situ gate", alpha, beta, math.inf

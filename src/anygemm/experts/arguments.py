@@ -20,6 +20,8 @@ class LayerTensors(NamedTuple):
     topk_ids: Any
     topk_weights: Any
     expert_map: Any = None
+    w13_bias: Any = None
+    w2_bias: Any = None
     addend: Any = None
     statistics: Any = None
     workspace: Any = None
@@ -30,9 +32,9 @@ class LayerOptions(NamedTuple):
     """The arguments that are not tensors. A row order is a plain tuple here, as a compiled graph can hold no other."""
 
     activation: Activation
+    interleaved: bool = False  # The rows of w13 are gates and ups in turn.
     w13_order: tuple[Any, ...] = ()  # The fields of a `RowOrder`. Empty for a checkpoint's order.
     w2_order: tuple[Any, ...] = ()
-    allows_bf16: bool = False  # Weights without scales are BF16 weights, and not an error.
     expected_tokens: int | None = None  # If given, kernels are chosen for this many tokens and not for those of x.
 
 

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from anygemm.core.activations import Activation
 from anygemm.core.views import View
-from anygemm.experts.records import GemvLayer, Permutation, RecvTokens, Routing
+from anygemm.experts.records import Activator, GemvLayer, Permutation, RecvTokens, Routing, SlotBias
 from anygemm.formats.operands import Operand
 from anygemm.formats.scheme import Scheme
 from anygemm.gemm.problem import Groups
@@ -52,7 +52,7 @@ class ExpertsBackend(Protocol):
         data: View,
         scales: View | None,
         groups: Groups | None,
-        activation: Activation,
+        activator: Activator,
         scheme: Scheme,
         awaits_only_rows: bool = False,
     ) -> None:
@@ -71,8 +71,9 @@ class ExpertsBackend(Protocol):
         out: View,
         scale: float = 1.0,
         addend: View | None = None,
+        bias: SlotBias | None = None,
     ) -> None:
         """`out[t] = scale * sum(weights[t, k] * y[slot_rows[t, k]]) + addend[t]`, in FP32 and in the order of k.
 
-        The views are matrices, and only `y` may be empty. With no `weights`, each is 1.
+        The views are matrices, and only `y` may be empty. With no `weights`, each is 1. A `bias` needs them.
         """

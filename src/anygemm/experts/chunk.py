@@ -28,7 +28,7 @@ def plan_chunk(
 
     A `View` is the chunk's own tokens, which are yet to be quantised. A `GemmOperand` holds the tokens of all chunks.
     """
-    (gemm, w13, w2), permutation, activated = experts, buffers.permutation, buffers.activated
+    (gemm, w13, w2, activator), permutation, activated = experts, buffers.permutation, buffers.activated
     layout = permutation.ends, permutation.alignment, routing.expected_rows
     groups = Groups("ends", *layout, is_guess=routing.has_remote_tokens, zeroes_padding=False)
     is_weight_only = isinstance(x, Unscaled) and isinstance(w13, Operand)
@@ -36,14 +36,16 @@ def plan_chunk(
 
     names, order = ("x", "w13"), RowOrder(*options.w13_order)
     scales = activated.scales if isinstance(activated, Operand) else None
-    if is_weight_only:
+    if is_weight_only and activator.is_fusable:
         result, activated = activated.data, _widened(activated, w2.shape[2])
         if activated.data != result:
             plan.compute("pad the activation with zeros", torch.Tensor.zero_, activated.data)
         plan_grouped(
             plan, names, x, w13, result, groups, row_tokens, GatedEpilogue(options.activation, None), backend=gemm
         )
-    elif isinstance(x, Operand) and scales and gemm.fuses_gating(plan, x.block[-1], w13, groups):
+    elif (
+        isinstance(x, Operand) and scales and activator.is_fusable and gemm.fuses_gating(plan, x.block[-1], w13, groups)
+    ):
         epilogue = GatedEpilogue(options.activation, scales)
         plan_grouped(plan, names, x, w13, activated.data, groups, row_tokens, epilogue, order=order, backend=gemm)
     else:
@@ -51,9 +53,7 @@ def plan_chunk(
         activated = _widened(activated, w2.shape[2])
         gate_up, data = (plan.flatten("gate_up", view, 2) for view in (buffers.gate_up, activated.data))
         scales = scales and plan.flatten("gate_up", scales, 2)
-        backend.plan_activate(
-            plan, gate_up, data, scales, groups, options.activation, ROW_SCHEME, awaits_only_rows=True
-        )
+        backend.plan_activate(plan, gate_up, data, scales, groups, activator, ROW_SCHEME, awaits_only_rows=True)
 
     names, order = ("the activation", "w2"), RowOrder(*options.w2_order)
     plan_grouped(plan, names, activated, w2, buffers.y, groups, order=order, backend=gemm, awaits_only_a=True)

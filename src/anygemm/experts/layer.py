@@ -23,14 +23,17 @@ _DEFAULT_OPTIONS = LayerOptions(activation=SILU)
 
 def moe(
     x: torch.Tensor | Pair,
-    w13: Pair,
-    w2: Pair,
+    w13: torch.Tensor | Pair,
+    w2: torch.Tensor | Pair,
     topk_ids: torch.Tensor,
     topk_weights: torch.Tensor,
     expert_map: torch.Tensor | None = None,
     group: ExpertGroup | None = None,
     *,
     activation: Activation = SILU,
+    interleaved: bool = False,
+    w13_bias: torch.Tensor | None = None,
+    w2_bias: torch.Tensor | None = None,
     workspace: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -48,13 +51,18 @@ def moe(
             Where `linear` leaves a float tensor in 16 bits, so does this, and the activation is BF16.
         w13: A pair of shape [local experts, 2I, H] in FP8 or FP4, gate rows first, for up to 4096 experts. Scale
             blocks run over all 2I rows, so halves that were quantised apart can be concatenated only if I is a
-            multiple of the block.
+            multiple of the block. With an `Ungated` activation it is [local experts, I, H]. Either weight's MXFP4
+            data may be in blocks, [local experts, N, K/32, 16]. Both may be BF16 tensors, with BF16 tokens, and
+            nothing is quantised then.
         w2: A pair of shape [local experts, H, I].
         topk_ids: [..., top-k], int32 or int64.
         topk_weights: [..., top-k], in BF16, FP16, FP32 or FP64.
         expert_map: [all experts], int32 or int64: each id's local expert, or -1. Without it, ids are local.
         group: The ranks that share the experts. All call together, with global ids and no `expert_map`.
-        activation: A `SwiGLU` or a `SiTU`. Its result is quantised per row in blocks of 128.
+        activation: A `SwiGLU`, `SiTU`, `GeGLU` or `Ungated`. Its result is quantised per row in blocks of 128.
+        interleaved: The rows of w13 are gate, up, gate, up, and so on.
+        w13_bias: [local experts, 2I] in BF16, FP16 or FP32, a value for each row of w13.
+        w2_bias: [local experts, H]. It is added to a slot's result in FP32, and weighted with it.
         workspace: Contiguous, 16-byte aligned uint8 scratch memory, which no other stream may use meanwhile. With
             less than `moe_workspace_size`, the tokens run in more chunks. By default each call allocates its own.
         out: [..., H] in BF16, FP16 or FP32, with any strides.
@@ -62,8 +70,8 @@ def moe(
     Returns:
         `out`, or a new contiguous tensor of x's dtype, BF16 for a pair. A backward pass through it raises.
     """
-    w13_data, w13_scales = split_pair("moe", "w13", w13)
-    w2_data, w2_scales = split_pair("moe", "w2", w2)
+    w13_data, w13_scales = _data_and_scales("w13", w13)
+    w2_data, w2_scales = _data_and_scales("w2", w2)
     x_data, x_scales = (x, None) if isinstance(x, torch.Tensor) else split_pair("moe", "x", x)
     is_traced = is_dynamo_compiling()
     tensors = (LayerTensors if is_traced else _eager_tensors)(
@@ -76,12 +84,15 @@ def moe(
         topk_ids=topk_ids,
         topk_weights=topk_weights,
         expert_map=expert_map,
+        w13_bias=w13_bias,
+        w2_bias=w2_bias,
         workspace=workspace,
         out=out,
     )
     if is_traced:
-        return _run(tensors, LayerOptions(activation=activation), group)
-    return _run(tensors, _DEFAULT_OPTIONS if activation is SILU else _eager_options(activation=activation), group)
+        return _run(tensors, LayerOptions(activation, interleaved), group)
+    is_default = activation is SILU and interleaved is False
+    return _run(tensors, _DEFAULT_OPTIONS if is_default else _eager_options(activation, interleaved), group)
 
 
 def run_layer(
@@ -98,7 +109,7 @@ def run_layer(
     statistics: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Like `moe`. Both weights may be BF16 tensors instead, with BF16 tokens: nothing is quantised then.
+    """Like `moe`.
 
     Args:
         orders: How w13 and w2 store their rows.
@@ -123,12 +134,14 @@ def run_layer(
         out=out,
     )
     options = (LayerOptions if is_traced else _eager_options)(
-        activation=activation, w13_order=tuple(orders[0]), w2_order=tuple(orders[1]), allows_bf16=True
+        activation=activation, w13_order=tuple(orders[0]), w2_order=tuple(orders[1])
     )
     return _run(tensors, options, group)
 
 
 def _data_and_scales(name: str, operand: torch.Tensor | Pair) -> Sequence[torch.Tensor | None]:
+    if isinstance(operand, tuple) and len(operand) == 2:  # First, as asking whether it is a tensor is slow.
+        return operand
     return (operand, None) if isinstance(operand, torch.Tensor) else split_pair("moe", name, operand)
 
 

@@ -13,9 +13,10 @@ from anygemm.experts.arguments import (
     LayerTensors,
     with_records,
 )
+from anygemm.experts.backend import ExpertsBackend
 from anygemm.experts.backends import BACKENDS
 from anygemm.experts.chunk import plan_chunk
-from anygemm.experts.records import ROW_SCHEME, GemvLayer, Routing
+from anygemm.experts.records import ROW_SCHEME, GemvLayer, Routing, SlotBias
 from anygemm.experts.routing import check_topk_weights, describe_routing
 from anygemm.experts.weights import Experts, describe_experts, prepare_experts, prepare_tokens
 from anygemm.experts.workspace import BumpAllocator, check_workspace, partition_workspace, plan_workspace
@@ -27,10 +28,11 @@ from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
 
 
-def describe_layer(operation: str, views: LayerTensors, options: LayerOptions) -> Experts:
+def describe_layer(plan: Plan, views: LayerTensors, options: LayerOptions) -> Experts:
     """Check all arguments but the tokens' format and the routing."""
-    experts = describe_experts(operation, views, options.allows_bf16)
-    check_activation(operation, options.activation)
+    operation = plan.operation
+    check_activation(operation, options.activation, options.interleaved)
+    experts = describe_experts(plan, views, options)
     if views.workspace is not None:
         check_workspace(operation, views.workspace)
     for argument, view in (("addend", views.addend), ("out", views.out)):
@@ -48,13 +50,15 @@ def allocate_result(plan: Plan, views: LayerTensors) -> View:
 def plan_local_layer(plan: Plan, views: LayerTensors, options: LayerOptions) -> tuple[View, ...]:
     name, backend = plan.operation, plan.choose(BACKENDS)
     pair = describe_tokens(name, views.x, views.x_scales)
-    experts = describe_layer(name, views, options)
+    experts = describe_layer(plan, views, options)
     routing = describe_routing(plan, views.x, views.topk_ids, views.expert_map, views.w13.shape[0])
     check_topk_weights(name, views.topk_weights, "topk_ids", views.topk_ids)
     result = views.out or allocate_result(plan, views)
     results = (result,) if views.out is None else ()
     if not (views.topk_ids.numel and views.w13.numel):
-        if result.numel and views.addend:
+        if result.numel and views.w2_bias and views.w2_bias.numel and views.topk_ids.numel:
+            _plan_only_biases(plan, backend, views, routing, result)
+        elif result.numel and views.addend:
             plan.copy("copy the addend", result, views.addend)
         elif result.numel:
             plan.compute("write the sum of no experts", torch.Tensor.zero_, result)
@@ -64,9 +68,10 @@ def plan_local_layer(plan: Plan, views: LayerTensors, options: LayerOptions) -> 
     keeps_floats = _is_weight_only(plan, views, options, experts, routing)
     sizes = experts.sizes(top_k, keeps_floats)
     workspace, chunk_size = plan_workspace(plan, tokens, sizes, views.workspace)
-    w13, w2 = experts
+    w13, w2, activator = experts
     if (
         chunk_size == tokens
+        and activator.is_fusable
         and _is_plain(views, options)
         and isinstance(w13, Operand)
         and isinstance(w2, Operand)
@@ -80,7 +85,7 @@ def plan_local_layer(plan: Plan, views: LayerTensors, options: LayerOptions) -> 
         return results
 
     ready_x = Unscaled(views.x) if experts.is_bf16 or keeps_floats else pair  # None if each chunk quantises its own.
-    prepared = prepare_experts(plan, experts, (ready_x or ROW_SCHEME).format)
+    prepared = prepare_experts(plan, experts, (ready_x or ROW_SCHEME).format, options)
     x = prepare_tokens(plan, ready_x, prepared) if ready_x else plan.flatten("x", views.x)
     weights = plan.flatten("topk_weights", views.topk_weights)
     addend = views.addend and plan.flatten("addend", views.addend)
@@ -103,18 +108,27 @@ def plan_local_layer(plan: Plan, views: LayerTensors, options: LayerOptions) -> 
                 weights.rows(first, count),
                 out.rows(first, count),
                 addend=addend and addend.rows(first, count),
+                bias=views.w2_bias and SlotBias(views.w2_bias, chunk_routing),
             )
     return results
 
 
+def _plan_only_biases(plan: Plan, backend: ExpertsBackend, views: LayerTensors, routing: Routing, result: View) -> None:
+    """With I = 0, an expert's result is its bias. `y` has no rows, so whatever `slot_rows` holds is dead."""
+    y, slot_rows = views.w2_bias.rows(0, 0), plan.allocate(routing.topk_ids.shape, torch.int32)
+    weights, bias = plan.flatten("topk_weights", views.topk_weights), SlotBias(views.w2_bias, routing)
+    with plan.as_matrix(result) as out:
+        backend.plan_weighted_sum(plan, y, slot_rows, weights, out, bias=bias)
+
+
 def _is_plain(views: LayerTensors, options: LayerOptions) -> bool:
-    """Whether it has floating-point tokens, and none of the options of Mega MoE or of expert parallelism."""
-    extras = views.x_scales, views.addend, views.statistics, options.expected_tokens
+    """Whether it has floating-point tokens, no second bias, and no option of Mega MoE or of expert parallelism."""
+    extras = views.x_scales, views.w2_bias, views.addend, views.statistics, options.expected_tokens
     return all(extra is None for extra in extras) and _has_checkpoint_order(options)
 
 
 def _is_weight_only(plan: Plan, views: LayerTensors, options: LayerOptions, experts: Experts, routing: Routing) -> bool:
-    weights = [weight for weight in experts if isinstance(weight, Operand)]
+    weights = [weight for weight in (experts.w13, experts.w2) if isinstance(weight, Operand)]
     is_possible = bool(weights) and views.x_scales is None and _has_checkpoint_order(options)
     return is_possible and is_weight_only(plan, routing.expected_rows, *weights)
 

@@ -5,6 +5,7 @@ A slot is one of a token's top-k choices of expert. It is dead if its id leads t
 
 from typing import Any, NamedTuple
 
+from anygemm.core.activations import Activation, projections
 from anygemm.core.views import View
 from anygemm.formats.operands import Operand
 from anygemm.formats.scheme import Scheme
@@ -68,6 +69,26 @@ class Permutation(NamedTuple):
     first_token: int = 0  # It is added to every entry of `row_tokens`.
     rows_per_expert: int | None = None  # The masked layout: expert g starts at g times this, and `ends` gets counts.
     scratch: View | None = None  # For the sort's histograms. With None, the back end allocates what it needs.
+
+
+class Activator(NamedTuple):
+    """All that lies between the first GEMM's result and the second one's input, but for quantising."""
+
+    activation: Activation
+    interleaved: bool = False  # Gates and ups alternate. Otherwise the gates come first.
+    bias: View | None = None  # [experts, the GEMM's columns]. It is added first.
+
+    @property
+    def is_fusable(self) -> bool:
+        """Whether a GEMM's epilogue, or the matrix-vector kernel, can do it."""
+        return projections(self.activation) == 2 and not self.interleaved and self.bias is None
+
+
+class SlotBias(NamedTuple):
+    """What is added to each live slot's result before it is weighted."""
+
+    rows: View  # [local experts, H]
+    routing: Routing
 
 
 class GemvLayer(NamedTuple):

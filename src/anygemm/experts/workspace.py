@@ -30,7 +30,9 @@ class LayerSizes(NamedTuple):
     hidden: int
     intermediate: int
     is_bf16: bool = False  # Nothing is quantised.
-    is_weight_only: bool = False  # Only the weights are. The first GEMM gathers its tokens and activates.
+    is_weight_only: bool = False  # Only the weights are. The first GEMM gathers its tokens.
+    is_fusable: bool = True  # A weight-only GEMM then activates too.
+    projections: int = 2  # The first GEMM's result is this many times as wide as the activation.
 
 
 class BumpAllocator:
@@ -63,7 +65,7 @@ class ChunkBuffers(NamedTuple):
 def moe_workspace_size(tokens: int, top_k: int, local_experts: int, hidden: int, intermediate: int) -> int:
     """The bytes of `workspace` with which `moe` runs at full speed on up to `tokens` tokens.
 
-    They serve any dtype, back end and routing: a slot takes about `max(5I + H, 2I + 2H)` bytes. They are at most
+    They serve any weights, activation, back end and routing: a slot takes about `6I + 2H` bytes. They are at most
     2 GiB, unless a single token needs more, and a prompt that does not fit runs in even chunks of tokens. Only widened
     scales, and the copies of operands that kernels cannot load as they are, lie outside the workspace.
     """
@@ -73,6 +75,13 @@ def moe_workspace_size(tokens: int, top_k: int, local_experts: int, hidden: int,
     sizes = LayerSizes(top_k, experts, hidden, intermediate)
     check_expert_count(name, sizes.experts)
     tokens = check_count(name, "tokens", tokens)
+    others = sizes._replace(is_bf16=True), sizes._replace(is_weight_only=True, is_fusable=False)
+    return max(quantised_workspace_size(tokens, *sizes[:4]), *(_bounded_size(tokens, each) for each in others))
+
+
+def quantised_workspace_size(tokens: int, top_k: int, experts: int, hidden: int, intermediate: int) -> int:
+    """For quantised weights and a fusable activation, where a slot takes about `max(5I + H, 2I + 2H)` bytes."""
+    sizes = LayerSizes(top_k, experts, hidden, intermediate)
     return max(_bounded_size(tokens, sizes._replace(is_weight_only=flag)) for flag in (False, True))
 
 
@@ -100,7 +109,7 @@ def plan_workspace(plan: Plan, tokens: int, sizes: LayerSizes, workspace: View |
 
 def partition_workspace(slot: int, tokens: int, sizes: LayerSizes, first_token: int = 0) -> ChunkBuffers:
     """Lay out a chunk's buffers in the call's `slot`-th tensor. Fewer tokens never need more bytes."""
-    top_k, experts, hidden, intermediate, is_bf16, is_weight_only = sizes
+    top_k, experts, hidden, intermediate, is_bf16, is_weight_only, is_fusable, projections = sizes
     rows, allocator = max_permuted_rows(tokens * top_k, experts, ROW_ALIGNMENT), BumpAllocator(slot)
     take = allocator.take
 
@@ -124,10 +133,12 @@ def partition_workspace(slot: int, tokens: int, sizes: LayerSizes, first_token: 
         row_tokens=take((rows,), torch.int32),
         first_token=first_token,
     )
-    staged_tokens, staged_rows = (0, 0) if is_weight_only else (tokens, rows)
+    staged_tokens, staged_rows = 0 if is_weight_only or is_bf16 else tokens, 0 if is_weight_only else rows
     quantized_x, activated = take_factor(staged_tokens, hidden), take_factor(rows, intermediate)
     overlay = copy.copy(allocator)
-    gate_up = take((staged_rows, 2 * intermediate), torch.bfloat16, ALIGNMENT)
+    gate_up = take(
+        (0 if is_weight_only and is_fusable else rows, projections * intermediate), torch.bfloat16, ALIGNMENT
+    )
     permuted_x = take_factor(staged_rows, hidden, row_major_scales=True)  # Its rows are written in scattered order.
     y = overlay.take((rows, hidden), torch.bfloat16, ALIGNMENT)
     return ChunkBuffers(quantized_x, permutation, activated, gate_up, permuted_x, y, max(allocator.used, overlay.used))

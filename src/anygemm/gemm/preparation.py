@@ -1,12 +1,15 @@
 """`prepare`: do to a weight once, at load time, what each call would otherwise repeat."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from anygemm.core import settings
+from anygemm.core.checks import check_dense
+from anygemm.core.dtypes import FP4_DTYPES
 from anygemm.core.formats import Pair, Quantized, split_pair
-from anygemm.formats.records import ROW_FP8, Format
+from anygemm.formats.records import MX_BLOCK, ROW_FP8, Format
 from anygemm.formats.stated import describe_pair, to_plain_pair
 from anygemm.gemm.backend import Product
 from anygemm.gemm.backends import choose_backend
@@ -27,6 +30,11 @@ class Prepared(NamedTuple):
         return describe_pair("Prepared.format", self.data, self.scales).format
 
 
+def is_in_blocks(shape: Sequence[int], dtype: torch.dtype, scales_shape: Sequence[int]) -> bool:
+    """Whether FP4 data is [experts, N, K/32, 16] with a scale for each block, as in gpt-oss's checkpoints."""
+    return dtype in FP4_DTYPES and len(shape) == 4 and tuple(shape) == (*scales_shape, MX_BLOCK // 2)
+
+
 def prepare(weight: Pair, format: Format | None = None) -> Prepared:  # noqa: A002 - the field's word.
     """Lay out a quantised weight for the GEMMs, so that no call converts its scales or copies its data.
 
@@ -35,7 +43,7 @@ def prepare(weight: Pair, format: Format | None = None) -> Prepared:  # noqa: A0
     kept. The values stay exactly the same, but for one FP32 rounding of each scale times a global scale.
 
     Args:
-        weight: A pair `(data, scales)` of shape [..., N, K], in FP8 or FP4.
+        weight: A pair `(data, scales)` of shape [..., N, K], in FP8 or FP4, or MXFP4 blocks [E, N, K/32, 16].
         format: How it is stored, where its dtypes and shapes do not say: for NVFP4, for scales in BF16, FP16 or
             plain bytes, or for a single packed word in each row. By default it is inferred as in `linear`.
 
@@ -44,6 +52,8 @@ def prepare(weight: Pair, format: Format | None = None) -> Prepared:  # noqa: A0
     """
     name = "prepare"
     data, scales = split_pair(name, "weight", weight)
+    if is_in_blocks(check_dense(name, "the data of weight", data).shape, data.dtype, getattr(scales, "shape", ())):
+        data = data.flatten(2)
     if format is not None:
         data, scales = to_plain_pair(name, data, scales, format)
     held = describe_pair(name, data, scales).format

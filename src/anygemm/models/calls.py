@@ -31,7 +31,7 @@ from anygemm.gemm.grouped import grouped_linear
 from anygemm.indexer.cache.functions import gather_keys, store_keys
 from anygemm.indexer.logits import indexer_logits, paged_indexer_logits
 from anygemm.indexer.selection.functions import indexer_topk, paged_indexer_topk
-from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Prenorm, SparseAttention
+from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Prenorm, SparseAttention, Weight
 from anygemm.models.layouts import ExpertRows, Layouts, Logits, ScaleLayout
 from anygemm.models.tensors import Tensors
 
@@ -152,7 +152,9 @@ def whole_moe(
     assert layer.activation
     x, ids, slot_weights, expert_map = _routed_arguments(tensors, layer, tokens, routing, quantised)
     (w13, w2), out = weights, tensors.activations(tokens, layer.w2.n) if quantised else None
-    return partial(moe, x, w13, w2, ids, slot_weights, expert_map, activation=layer.activation, out=out)
+    biases = {"w13_bias": _bias(tensors, layer, layer.w13), "w2_bias": _bias(tensors, layer, layer.w2)}
+    options: dict[str, Any] = {"activation": layer.activation, "interleaved": layer.is_interleaved, **biases}
+    return partial(moe, x, w13, w2, ids, slot_weights, expert_map, **options, out=out)
 
 
 def permute_tokens(tensors: Tensors, layer: Experts, tokens: int, routing: Routing, quantised: bool) -> Call:
@@ -167,8 +169,9 @@ def native_grouped_linear(tensors: Tensors, weight: Quantized, rows: ExpertRows)
 
 def activate_experts(tensors: Tensors, layer: Experts, rows: ExpertRows, power_of_two: bool) -> Call:
     assert layer.activation
-    gate_up, layout = tensors.activations(*rows.shape, layer.w13.n), _layout_argument(tensors, rows, layer.local)
-    return partial(activate, gate_up, activation=layer.activation, power_of_two=power_of_two, **layout)
+    gate_up, options = tensors.activations(*rows.shape, layer.w13.n), _layout_argument(tensors, rows, layer.local)
+    options |= {"interleaved": layer.is_interleaved, "bias": _bias(tensors, layer, layer.w13)}
+    return partial(activate, gate_up, activation=layer.activation, power_of_two=power_of_two, **options)
 
 
 def unpermute_tokens(tensors: Tensors, layer: Experts, tokens: int, rows: int) -> Call:
@@ -217,6 +220,10 @@ def attention(tensors: Tensors, layer: SparseAttention, batch: Batch, head_axis:
 
 def _n_and_k(weight: Quantized) -> tuple[int, int]:
     return weight.data.shape[-2], weight.data.shape[-1] * values_per_item(weight.data.dtype)
+
+
+def _bias(tensors: Tensors, layer: Experts, weight: Weight) -> torch.Tensor | None:
+    return tensors.activations(layer.local, weight.n) if layer.bias else None
 
 
 def _layout_argument(tensors: Tensors, rows: ExpertRows, experts: int) -> dict[str, Any]:

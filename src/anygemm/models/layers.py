@@ -106,10 +106,7 @@ def unsupported_format(layer: Layer) -> str | None:
 def missing_from_moe(layer: Experts) -> list[str]:
     """What these experts have that `moe` lacks. Their GEMMs run all the same, through `grouped_linear`."""
     needs = (
-        (layer.activation is None, f"the activation {layer.function}"),
-        (not layer.is_gated, "experts with no gate"),
-        (layer.bias, "biases"),
-        (layer.is_interleaved, "interleaved gates"),
+        (layer.activation is None, f"the activation {layer.function}" + " with no gate" * (not layer.is_gated)),
         (layer.weights_the_input, "router weights on the input"),
     )
     return [feature for is_missing, feature in needs if is_missing]

@@ -113,7 +113,7 @@ class _Rank:
         stored = _common_storage(firsts), downs[0].storage
         w13 = column_parallel_shard((width,) * (1 + is_gated), hidden, stored[0], ranks)
         w2 = row_parallel_shard(hidden, width, stored[1], ranks)
-        function, activation = activation_of(config, traits, index, True)
+        function, activation = activation_of(config, traits, index, True, is_gated)
         return Experts(
             *("experts", local, experts, top_k, w13, w2, activation),
             cuts_blocks=(w13.storage, w2.storage) != stored,

@@ -68,14 +68,16 @@ def routing(tokens: int, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
     return integers(tokens, top_k), empty(tokens, top_k)
 
 
-def expert_parallel(tokens: int, ranks: int = 8) -> Call:
+def expert_parallel(tokens: int, ranks: int = 8, has_bias: bool = False) -> Call:
     """`moe` on rank 1 of a group over symmetric memory, with DeepSeek-V3's sizes."""
     config = GroupConfig(ranks, global_experts=32 * ranks, top_k=8, hidden=7168, capacity=8192)
     memory = empty(SymmetricBuffers.of(0, config).size, dtype=torch.uint8)
     transport = SymmetricMemory(config, 1 % ranks, memory, [0] * ranks, barrier=lambda: None)
     w13, w2 = pair(4096, 7168, (128, 128), 32), pair(7168, 2048, (128, 128), 32)
     tensors = LayerTensors(bf16(tokens, 7168), None, *w13, *w2, empty(tokens, 8, dtype=torch.int64), empty(tokens, 8))
-    return partial(transport.moe, tensors, LayerOptions(SwiGLU()))
+    return partial(
+        transport.moe, tensors._replace(w2_bias=bf16(32, 7168) if has_bias else None), LayerOptions(SwiGLU())
+    )
 
 
 def prefill_tensors(rows: int, heads: int, head_size: int = 128) -> tuple[Any, ...]:

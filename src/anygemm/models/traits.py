@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from anygemm.core.activations import Activation, SiTU, StepSwiGLU, SwiGLU
+from anygemm.core.activations import UNGATED_FUNCTIONS, Activation, GeGLU, SiTU, StepSwiGLU, SwiGLU, Ungated
 from anygemm.models.config import Config
 
 
@@ -32,11 +32,13 @@ def _situ(config: Config) -> Activation:
     return SiTU(config.number("activation_situ_beta") or 1, config.number("activation_situ_linear_beta") or 0)
 
 
-# The functions that anygemm has.
+# The gated functions that anygemm has.
 _ACTIVATIONS: dict[str, Callable[[Config], Activation]] = {
     "silu": lambda config: SwiGLU(_clamp(config)),
     "swigluoai": lambda config: SwiGLU(_clamp(config) or 7.0, config.number("swiglu_alpha") or 1.702, 1.0),
     "situ": _situ,
+    "gelu": lambda _: GeGLU(),
+    "gelu_tanh": lambda _: GeGLU("tanh"),
 }
 
 
@@ -51,10 +53,14 @@ def traits_of(family: str) -> Traits:
     return _TRAITS.get(family, Traits())
 
 
-def activation_of(config: Config, traits: Traits, layer: int, is_routed: bool) -> tuple[str, Activation | None]:
+def activation_of(
+    config: Config, traits: Traits, layer: int, is_routed: bool, is_gated: bool = True
+) -> tuple[str, Activation | None]:
     """The name of a decoder layer's function, and anygemm's form of it if there is one."""
     given = traits.function or _stated_function(config)
     name = _FUNCTION_NAMES.get(given, given)
+    if not is_gated:
+        return name, Ungated(name) if name in UNGATED_FUNCTIONS else None
     key = "swiglu_limits" if is_routed else "swiglu_limits_shared"  # Step's models clamp only some layers.
     if any(limit := config.items(key)[layer : layer + 1]):
         return "swiglustep", StepSwiGLU(Config(config.path, {key: limit[0]}, prefix=config.prefix).number(key))

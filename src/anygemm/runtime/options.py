@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from anygemm.core.activations import SiTU, StepSwiGLU, SwiGLU
+from anygemm.core.activations import GeGLU, SiTU, StepSwiGLU, SwiGLU, Ungated
 
 
 def encode(value: Any, numbers: list[Any]) -> str:
@@ -24,7 +24,7 @@ def encode(value: Any, numbers: list[Any]) -> str:
     if type(value) in (tuple, list):
         items = "".join([f"{encode(item, numbers)}," for item in value])
         return f"({items})" if type(value) is tuple else f"[{items}]"
-    if type(value) in (SwiGLU, StepSwiGLU, SiTU):
+    if type(value) in (SwiGLU, StepSwiGLU, SiTU, GeGLU, Ungated):
         fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
         return f"{{'{type(value).__module__}:{type(value).__name__}': {encode(fields, numbers)}}}"
     numbers.append(value)

@@ -23,10 +23,6 @@ _BLOCK_M = 128  # It divides the capacity, so `shared_l1_acts_sf` needs no more 
 _PART_ALIGNMENT = 256
 
 
-class _Bf16Group(ExpertGroup):
-    _is_bf16 = True
-
-
 class _Part(NamedTuple):
     """One of a buffer's matrices, which has a row for each token."""
 
@@ -127,7 +123,7 @@ class SymmBuffer:
             shared: ExpertGroup = base._expert_group
             return shared
         is_bf16, sizes = self._group_settings()
-        return (_Bf16Group if is_bf16 else ExpertGroup)(self.group, **sizes)
+        return ExpertGroup(self.group, **sizes, token_dtype=torch.bfloat16 if is_bf16 else FP8)
 
     def _group_settings(self) -> tuple[bool, dict[str, Any]]:
         sizes = {"num_experts": self.num_experts, "top_k": self.num_topk, "hidden": self.hidden}

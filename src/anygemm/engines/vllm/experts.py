@@ -25,7 +25,7 @@ WeightFormat = Literal["fp8", "mxfp4"]  # FP8 is in blocks of 128x128.
 
 
 class Sizes(NamedTuple):
-    """Of one rank's layer, in the order of `moe_workspace_size`'s arguments."""
+    """Of one rank's layer, in the order of `quantised_workspace_size`'s arguments."""
 
     max_tokens: int
     top_k: int

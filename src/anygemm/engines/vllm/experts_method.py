@@ -18,7 +18,7 @@ from anygemm.engines.vllm.deployment import BLOCK
 from anygemm.engines.vllm.experts import ExpertsFacts, Sizes, WeightFormat, refusal, scale_blocks
 from anygemm.engines.vllm.loading import repeat_on_load
 from anygemm.engines.vllm.modular_experts import AnygemmBatchedExperts, AnygemmExperts
-from anygemm.experts.workspace import moe_workspace_size
+from anygemm.experts.workspace import quantised_workspace_size
 from anygemm.gemm.preparation import prepare
 
 _FORMATS: dict[str, WeightFormat] = {
@@ -38,7 +38,7 @@ class AnygemmMoEMethod(releases.ExpertsMethodBase):  # type: ignore[misc]
         self._stock, self._facts = stock, facts
         self.weight_scale_name = getattr(stock, "weight_scale_name", "weight_scale")
         self._marks_padding = releases.must_mark_padding()
-        self._used = moe_workspace_size(*facts.sizes)
+        self._used = quantised_workspace_size(*facts.sizes)
         # No less than vLLM's experts would reserve: another layer may count on that room once it cannot grow.
         tokens, top_k, _, hidden, intermediate = facts.sizes
         theirs = (

@@ -13,11 +13,11 @@ from anygemm.engines.vllm import releases
 from anygemm.engines.vllm.batched import run_batched
 from anygemm.engines.vllm.experts import ID_DTYPE, WEIGHT_DTYPE, ExpertsFacts
 from anygemm.experts.layer import moe
-from anygemm.experts.workspace import moe_workspace_size
+from anygemm.experts.workspace import quantised_workspace_size
 
 Shapes = tuple[tuple[int, ...], ...]  # Two workspaces and the result, which overlaps the first.
 
-_workspace_size = functools.lru_cache(4096)(moe_workspace_size)
+_workspace_size = functools.lru_cache(4096)(quantised_workspace_size)
 
 
 class AnygemmExperts(releases.ModularExperts):  # type: ignore[misc]

@@ -14,7 +14,7 @@ from anygemm.engines.vllm.deployment import BLOCK
 from anygemm.engines.vllm.experts import BATCHED_ALL_TO_ALL, ID_DTYPE, WEIGHT_DTYPE, ExpertsFacts, scale_blocks
 from anygemm.engines.vllm.sparse_workloads import NATIVE_QUERIES, Attention, Indexer, WindowAttention
 from anygemm.experts.layer import moe
-from anygemm.experts.workspace import moe_workspace_size
+from anygemm.experts.workspace import quantised_workspace_size
 from anygemm.gemm.functions import linear
 from anygemm.gemm.preparation import prepare
 from anygemm.indexer.keys import SCALE_BYTES
@@ -86,7 +86,7 @@ class Experts:
             empty(tokens, top_k, dtype=WEIGHT_DTYPE),
             integers(self.all_experts) if self.has_map else None,
             activation=activation,
-            workspace=empty(moe_workspace_size(*facts.sizes), dtype=torch.uint8),
+            workspace=empty(quantised_workspace_size(*facts.sizes), dtype=torch.uint8),
             out=out if facts.all_to_all else None,
         )
 

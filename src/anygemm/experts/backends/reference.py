@@ -3,10 +3,10 @@
 import torch
 from torch.nn.functional import pad
 
-from anygemm.core.activations import Activation, SiTU, StepSwiGLU
 from anygemm.core.views import MAX_LENGTH, View
 from anygemm.experts.backend import ExpertsBackend
-from anygemm.experts.records import ROW_SCHEME, Permutation, RecvTokens, Routing
+from anygemm.experts.formulas import activated
+from anygemm.experts.records import ROW_SCHEME, Activator, Permutation, RecvTokens, Routing, SlotBias
 from anygemm.formats.backends.reference import quantize
 from anygemm.formats.functions import plan_quantize
 from anygemm.formats.operands import Operand
@@ -61,12 +61,13 @@ class Reference(ExpertsBackend):
         data: View,
         scales: View | None,
         groups: Groups | None,
-        activation: Activation,
+        activator: Activator,
         scheme: Scheme,
         awaits_only_rows: bool = False,
     ) -> None:
         summary = "activate and quantise in PyTorch" if scales else "activate in PyTorch"
-        plan.compute(summary, _activate, gate_up, data, scales, groups and groups.layout, groups, activation, scheme)
+        views = gate_up, activator.bias, data, scales, groups and groups.layout
+        plan.compute(summary, _activate, *views, groups, activator, scheme)
 
     def plan_weighted_sum(
         self,
@@ -77,9 +78,18 @@ class Reference(ExpertsBackend):
         out: View,
         scale: float = 1.0,
         addend: View | None = None,
+        bias: SlotBias | None = None,
     ) -> None:
         summary = "weight and add each token's rows in PyTorch"
-        plan.compute(summary, _weighted_sum, y, slot_rows, weights, out, scale, addend)
+        biases = (bias.rows, bias.routing.topk_ids, bias.routing.expert_map) if bias else ()
+        plan.compute(summary, _weighted_sum, y, slot_rows, weights, out, scale, addend, *biases)
+
+
+def _mapped(ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:
+    ids = ids.long()
+    if expert_map is None:
+        return ids
+    return pad(expert_map.long(), (0, 1), value=-1)[ids.where((ids >= 0) & (ids < len(expert_map)), -1)]
 
 
 def _sort(
@@ -91,10 +101,7 @@ def _sort(
     alignment: int,
     first_token: int,
 ) -> None:
-    experts = ids.flatten().long()
-    if expert_map is not None:
-        is_mapped = (experts >= 0) & (experts < len(expert_map))
-        experts = pad(expert_map.long(), (0, 1), value=-1)[experts.where(is_mapped, -1)]
+    experts = _mapped(ids, expert_map).flatten()
     live_slots = ((experts >= 0) & (experts < len(ends))).nonzero()[:, 0]
     experts, order = experts[live_slots].sort(stable=True)
     slots, counts = live_slots[order], experts.bincount(minlength=len(ends))
@@ -144,25 +151,27 @@ def _label_rows(ends: torch.Tensor, row_experts: torch.Tensor, groups: Groups) -
 
 def _activate(
     gate_up: torch.Tensor,
+    bias: torch.Tensor | None,
     data: torch.Tensor,
     scales: torch.Tensor | None,
     layout: torch.Tensor | None,
     groups: Groups | None,
-    activation: Activation,
+    activator: Activator,
     scheme: Scheme,
 ) -> None:
     """The tensors are batches of matrices."""
     batches, height, _ = data.shape
-    runs = [(batch, 0, height) for batch in range(batches)]
+    runs = [(batch, 0, 0, height) for batch in range(batches)]
     if groups is not None and layout is not None:
-        found = segments(groups, layout.tolist(), height, MAX_LENGTH)
-        runs = [(expert if groups.kind == "counts" else 0, first, end) for expert, first, end, _ in found]
-    for batch, first, end in runs:
+        found = segments(groups, layout.tolist(), height, MAX_LENGTH if bias is None else len(bias))
+        runs = [(expert if groups.kind == "counts" else 0, expert, first, end) for expert, first, end, _ in found]
+    for batch, expert, first, end in runs:
         for top in range(first, end, _CHUNK_ROWS):
             rows = slice(batch, batch + 1), slice(top, min(top + _CHUNK_ROWS, end))
             # In FP32, the last bit of a sigmoid depends on the element's place in a vector, and so on the batch.
-            gate, up = gate_up[rows].double().chunk(2, dim=-1)
-            values = pad(_gated(gate, up, activation), (0, data.shape[2] - gate.shape[2]))
+            values = gate_up[rows].double() if bias is None else gate_up[rows].double() + bias[expert]
+            values = activated(values, activator.activation, activator.interleaved)
+            values = pad(values, (0, data.shape[2] - values.shape[2]))
             if scales is None:
                 data[rows] = values
             else:
@@ -176,23 +185,20 @@ def _weighted_sum(
     out: torch.Tensor,
     scale: float,
     addend: torch.Tensor | None,
+    bias: torch.Tensor | None = None,
+    ids: torch.Tensor | None = None,
+    expert_map: torch.Tensor | None = None,
 ) -> None:
     weights = torch.ones_like(slot_rows) if weights is None else weights
     for tokens in (slice(first, first + _CHUNK_ROWS) for first in range(0, len(out), _CHUNK_ROWS)):
         total = torch.zeros_like(out[tokens], dtype=torch.float32)
-        for rows, factors in zip(slot_rows[tokens].T, weights[tokens].T, strict=True):
-            live = ((rows >= 0) & (rows < len(y))).nonzero()[:, 0]
-            total[live] += y[rows[live]].float() * factors[live, None].float()
+        _add_rows(total, y, slot_rows[tokens], weights[tokens])
+        if bias is not None and ids is not None:
+            _add_rows(total, bias, _mapped(ids[tokens], expert_map), weights[tokens])
         out[tokens] = total * scale if addend is None else total * scale + addend[tokens]
 
 
-def _gated(gate: torch.Tensor, up: torch.Tensor, activation: Activation) -> torch.Tensor:
-    alpha, beta = float(activation.alpha), float(activation.beta)
-    if isinstance(activation, SiTU):
-        return alpha * (gate / alpha).tanh() * gate.sigmoid() * (beta * (up / beta).tanh() if beta else up)
-    limit = float(activation.clamp or torch.inf)
-    up = up.clamp(-limit, limit) + beta
-    if isinstance(activation, StepSwiGLU):
-        return (gate * (alpha * gate).sigmoid()).clamp(max=limit) * up
-    gate = gate.clamp(max=limit)
-    return gate * (alpha * gate).sigmoid() * up
+def _add_rows(total: torch.Tensor, source: torch.Tensor, slot_rows: torch.Tensor, weights: torch.Tensor) -> None:
+    for rows, factors in zip(slot_rows.T, weights.T, strict=True):
+        live = ((rows >= 0) & (rows < len(source))).nonzero()[:, 0]
+        total[live] += source[rows[live]].float() * factors[live, None].float()

@@ -74,12 +74,13 @@ def describe_parallel_layer(
         expected = "be None with a group, whose rank r has the r-th range of ids"
         raise bad_argument(name, "expert_map", expected, "a tensor")
     tokens = describe_dispatch(plan, config, DispatchInput(views.x, views.x_scales, views.topk_ids, views.topk_weights))
-    experts = describe_layer(name, views, options)
+    experts = describe_layer(plan, views, options)
     if views.w13.shape[0] != config.local_experts or not views.w13.numel:
         share = f"{config.local_experts} of the group's {config.global_experts} experts"
         raise bad_argument(name, "w13", f"hold {share}, none of them empty", shape_of(views.w13))
     if experts.is_bf16 != config.is_bf16:
-        raise bad_argument(name, "w13", "be quantised exactly if the group's tokens are", views.w13.dtype)
+        expected = "be in BF16 exactly if the group was built with token_dtype=torch.bfloat16"
+        raise bad_argument(name, "w13", expected, f"{views.w13.dtype} in a group for {config.dtype}")
     return tokens, experts
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
 from anygemm.core.checks import check_dense, check_dtype, check_flag, check_output
-from anygemm.core.dtypes import FLOAT_DTYPES
+from anygemm.core.dtypes import FLOAT_DTYPES, FP8
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, Quantized, split_pair
 from anygemm.core.views import View
@@ -72,12 +72,11 @@ class ExpertGroup:
         capacity: The most tokens that one rank passes to a call. Any routing of them fits, so none is dropped.
             Symmetric memory holds about `3 * ranks * capacity * hidden` bytes, and sizes each call's workspace and
             launches for `ranks * capacity` tokens, so choose no more than you need.
+        token_dtype: `torch.bfloat16` for BF16 weights. Tokens then travel unquantised, and only `moe` sends them.
         transport: "symmetric_memory" for NVIDIA GPUs of one node, "all_to_all" for any ranks, or "auto" for the first
             that can serve. All-to-all waits on the host in each call, so a CUDA graph cannot capture it.
         device: By default the current GPU, or the CPU where there is none.
     """
-
-    _is_bf16 = False  # A subclass may have tokens travel unquantised, for BF16 weights.
 
     def __init__(
         self,
@@ -87,6 +86,7 @@ class ExpertGroup:
         top_k: int,
         hidden: int,
         capacity: int,
+        token_dtype: torch.dtype = FP8,
         transport: Literal["auto", "symmetric_memory", "all_to_all"] = "auto",
         device: torch.device | str | int | None = None,
     ) -> None:
@@ -97,10 +97,11 @@ class ExpertGroup:
             raise bad_argument(rendezvous.NAME, "process_group", "be a group that holds this rank", repr(process_group))
         self.device = rendezvous.choose_device(device)
         given = {"num_experts": num_experts, "top_k": top_k, "hidden": hidden, "capacity": capacity}
-        formats = {"transport": transport, "the use of BF16": self._is_bf16}
+        formats = {"transport": transport, "token_dtype": token_dtype}
         config = rendezvous.agree_on_config(process_group, self.device, given | formats)
         self.rank, self.ranks, self.capacity = process_group.rank(), config.ranks, config.capacity
         self.local_experts = range(self.rank * config.local_experts, (self.rank + 1) * config.local_experts)
+        self.token_dtype = token_dtype
         self._transport: Transport | None
         with torch.inference_mode(False):
             self.transport, self._transport = rendezvous.connect(process_group, self.device, config, transport)
@@ -137,6 +138,7 @@ class ExpertGroup:
                 x, topk_ids, topk_weights, masked=masked, alignment=alignment
             )
             return untraced
+        check_dtype(name, "the group's tokens (token_dtype)", self.token_dtype, (FP8,))
         data, scales = (x, None) if isinstance(x, torch.Tensor) else split_pair(name, "x", x)
         tensors = DispatchInput(x=data, x_scales=scales, topk_ids=topk_ids, topk_weights=topk_weights)
         row_alignment = None if check_flag(name, "masked", masked) else check_alignment(name, alignment)

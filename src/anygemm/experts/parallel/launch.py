@@ -9,7 +9,7 @@ from anygemm.core.views import View
 from anygemm.experts.backends.portable import permutation as portable
 from anygemm.experts.parallel.checks import LocalTokens
 from anygemm.experts.parallel.config import CACHE_LINE, PARTIAL_SUM_DTYPE, SCALE_BLOCK, GroupConfig, Payload
-from anygemm.experts.records import ROW_SCHEME, RecvTokens
+from anygemm.experts.records import ROW_SCHEME, RecvTokens, SlotBias
 from anygemm.experts.workspace import BumpAllocator
 from anygemm.formats.operands import Operand
 from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer
@@ -102,6 +102,7 @@ def plan_return_sums(
     recv: RecvTokens,
     peers: Peers,
     expected: int,
+    bias: SlotBias | None = None,
 ) -> None:
     """The grid is sized for `expected` tokens, and still fills the GPU if more are received."""
     columns = partial_sums.shape[1]
@@ -111,6 +112,7 @@ def plan_return_sums(
         "y": Matrices.vectorised(y),
         "slot_rows": Matrices.by_rows(slot_rows),
         "weights": Matrices.by_rows(weights),
+        **portable.bias_arguments(bias),
         "partial_sums": _on_peers(partial_sums, vectorised=True),
         "recv": recv,
         "peers": peers,

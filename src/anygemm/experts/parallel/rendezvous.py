@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from anygemm.core import settings
 from anygemm.core.backends import BACKENDS
-from anygemm.core.checks import check_count, check_lengths, is_number
+from anygemm.core.checks import check_count, check_dtype, check_lengths, is_number
+from anygemm.core.dtypes import FP8
 from anygemm.core.errors import ArgumentError, SlowPathError, bad_argument
 from anygemm.experts.parallel.all_to_all import AllToAll
 from anygemm.experts.parallel.config import GroupConfig
@@ -53,10 +54,11 @@ def agree_on_config(process_group: dist.ProcessGroup, device: torch.device, give
                 raise bad_argument(NAME, name, "be the same on all ranks", actual)
     if given["transport"] not in ("auto", *TRANSPORTS):
         raise bad_argument(NAME, "transport", f"be one of auto, {', '.join(TRANSPORTS)}", repr(given["transport"]))
+    check_dtype(NAME, "the tokens (token_dtype)", given["token_dtype"], (FP8, torch.bfloat16))
     experts, top_k, hidden, capacity = (
         check_count(NAME, name, given[name], least=1) for name in ("num_experts", "top_k", "hidden", "capacity")
     )
-    config = GroupConfig(len(everyone), experts, top_k, hidden, capacity, given["the use of BF16"])
+    config = GroupConfig(len(everyone), experts, top_k, hidden, capacity, given["token_dtype"] == torch.bfloat16)
     if experts % config.ranks:
         raise bad_argument(NAME, "num_experts", f"be a multiple of the {config.ranks} ranks", experts)
     check_expert_count(NAME, config.local_experts)

@@ -36,7 +36,7 @@ from anygemm.experts.parallel.checks import (
 from anygemm.experts.parallel.config import SCALE_BLOCK, GroupConfig
 from anygemm.experts.parallel.launch import PEER_OFFSET_UNIT, Peers, SymmetricBuffers, plan_return_sums, plan_send
 from anygemm.experts.parallel.transport import DISPATCH_OUTPUT_NAMES, DispatchOutput, plan_permute_received, plan_reduce
-from anygemm.experts.records import RecvTokens, Routing
+from anygemm.experts.records import RecvTokens, Routing, SlotBias
 from anygemm.experts.weights import prepare_experts, prepare_tokens
 from anygemm.experts.workspace import partition_workspace, plan_workspace
 from anygemm.formats.operands import Operand
@@ -108,7 +108,7 @@ def _plan_moe(
     result = views.out or allocate_result(plan, views)
     sum_rows = plan.allocate((tokens.topk_ids.shape[0], config.ranks), torch.int32)
     expected = min(_expected_recv_tokens(config, sum_rows.shape[0]), chunk_size)
-    prepared = prepare_experts(plan, experts, BF16 if config.is_bf16 else ROW_FP8)
+    prepared = prepare_experts(plan, experts, BF16 if config.is_bf16 else ROW_FP8, options)
 
     plan_send(plan, config, tokens, symmetric, peers, sum_rows)
     _plan_barrier(plan, context)
@@ -120,8 +120,8 @@ def _plan_moe(
         recv = _recv_tokens(config, symmetric.recv_counts, first, chunk_size)
         routing = Routing(ids, None, config.local_experts, expected, recv, config.global_experts, views.statistics)
         plan_chunk(plan, backend, prepared, options, x, routing, buffers)
-        slot_rows = buffers.permutation.slot_rows
-        plan_return_sums(plan, buffers.y, slot_rows, weights, symmetric.partial_sums, recv, peers, expected)
+        slot_rows, bias = buffers.permutation.slot_rows, views.w2_bias and SlotBias(views.w2_bias, routing)
+        plan_return_sums(plan, buffers.y, slot_rows, weights, symmetric.partial_sums, recv, peers, expected, bias)
     _plan_barrier(plan, context)
     plan_reduce(plan, backend, symmetric.partial_sums, sum_rows, None, views.addend, result)
     return (result,) if views.out is None else ()

@@ -1,9 +1,10 @@
 """Tiles and arguments for the activation's kernel."""
 
-from anygemm.core.activations import Activation, kernel_form
+from anygemm.core.activations import kernel_form, projections
 from anygemm.core.integers import align, ceil_div, lowest_bit
 from anygemm.core.views import MAX_LENGTH, View
 from anygemm.experts.backends.portable.permutation import vector_registers
+from anygemm.experts.records import Activator
 from anygemm.formats.scheme import Scheme
 from anygemm.gemm.layout import Layout
 from anygemm.gemm.problem import Groups
@@ -15,7 +16,8 @@ WIDTHS = (256, 1024)  # The narrowest and the widest tile. A wide one has few ro
 WARPS = 4
 SEGMENTS = 256  # Experts, or blocks of rows, whose tiles a CTA counts at a time.
 REGISTERS = 72
-CTAS_PER_SM = 14  # Twice as many as are resident with that many registers.
+BIAS_REGISTERS = 128
+CTAS_PER_SM = 14  # Twice as many as are resident with REGISTERS.
 
 
 def plan_activate(
@@ -24,11 +26,12 @@ def plan_activate(
     data: View,
     scales: View | None,
     groups: Groups | None,
-    activation: Activation,
+    activator: Activator,
     scheme: Scheme,
     awaits_only_rows: bool = False,
 ) -> None:
-    (batches, rows, _), columns = data.shape, gate_up.shape[2] // 2
+    activation, interleaved, bias = activator
+    (batches, rows, _), columns = data.shape, gate_up.shape[2] // projections(activation)
     narrowest, widest = WIDTHS
     tile_columns = min(lowest_bit(align(columns, narrowest)), widest)
     tile_rows, column_tiles = TILE // tile_columns, ceil_div(columns, tile_columns)
@@ -36,11 +39,14 @@ def plan_activate(
     if groups is None:
         layout = Layout(None, None, None, batches, None, rows, None, column_tiles)
     else:
-        layout = Layout.of(groups, MAX_LENGTH, rows, None, column_tiles)
+        layout = Layout.of(groups, bias.shape[0] if bias else MAX_LENGTH, rows, None, column_tiles)
         tiles = min(tiles, CTAS_PER_SM * plan.device.sms)
     form, alpha, beta, clamp = kernel_form(activation)
+    gates = None if projections(activation) == 1 else "interleaved" if interleaved else "first"
+    name = {None: "ungated ", "interleaved": "interleaved ", "first": ""}[gates] + form + " with a bias" * bool(bias)
     arguments = {
         "gate_up": Matrices.vectorised(gate_up),
+        "bias": Matrices.optional(bias),
         "data": Matrices.vectorised(data),
         "scales": scales and Matrices.scattered(scales),
         "layout": layout,
@@ -55,6 +61,7 @@ def plan_activate(
     constants = {
         "KIND": groups and groups.kind,
         "FORM": form,
+        "GATES": gates,
         "BLOCK": scheme.block[1],
         "POWER_OF_TWO": scheme.power_of_two,
         "SEGMENTS": SEGMENTS,
@@ -68,7 +75,7 @@ def plan_activate(
         constants,
         grid=plan.grid(tiles),
         warps=WARPS,
-        registers=vector_registers(plan, gate_up, columns, REGISTERS),
-        summary=f"{form}{' and quantise' if scales else ''} in {tile_rows}x{tile_columns} tiles",
+        registers=vector_registers(plan, gate_up, columns, REGISTERS if bias is None else BIAS_REGISTERS),
+        summary=f"{name}{' and quantise' if scales else ''} in {tile_rows}x{tile_columns} tiles",
     )
     plan.launch(call)

@@ -2,8 +2,8 @@
 
 from anygemm.core.integers import ceil_div, log2, next_power_of_two
 from anygemm.core.views import View
-from anygemm.experts.backends.portable.records import LabelParams
-from anygemm.experts.records import ROW_SCHEME, Permutation, RecvTokens
+from anygemm.experts.backends.portable.records import LabelParams, RoutingParams
+from anygemm.experts.records import ROW_SCHEME, Permutation, RecvTokens, SlotBias
 from anygemm.formats.operands import Operand
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
@@ -78,6 +78,7 @@ def plan_weighted_sum(
     out: View,
     scale: float = 1.0,
     addend: View | None = None,
+    bias: SlotBias | None = None,
 ) -> None:
     tokens, columns = out.shape
     tiles = tokens * ceil_div(columns, SUM_COLUMNS)
@@ -88,6 +89,7 @@ def plan_weighted_sum(
         "y": Matrices.vectorised(y),
         "slot_rows": Matrices.by_rows(slot_rows),
         "weights": weights and Matrices.by_rows(weights),
+        **bias_arguments(bias),
         "addend": Matrices.optional(addend),
         "out": Matrices.vectorised(out),
         "scale": scale,
@@ -97,6 +99,7 @@ def plan_weighted_sum(
         "tiles": tiles,
         "columns": Hinted(columns, wide=False),
     }
+    terms = "rows and biases" if bias else "rows"
     call = KernelCall(
         "anygemm.experts.backends.portable.device.permutation:sum_slots",
         arguments,
@@ -104,9 +107,15 @@ def plan_weighted_sum(
         grid=plan.grid(ceil_div(tiles, tiles_per_cta)),
         warps=SUM_WARPS,
         registers=vector_registers(plan, y, columns, SUM_REGISTERS),
-        summary=f"{'weight and add' if weights else 'add'} each token's rows, {SUM_COLUMNS} columns at a time",
+        summary=f"{'weight and add' if weights else 'add'} each token's {terms}, {SUM_COLUMNS} columns at a time",
     )
     plan.launch(call)
+
+
+def bias_arguments(bias: SlotBias | None) -> dict[str, object]:
+    if bias is None:
+        return {"bias": None, "routing": None}
+    return {"bias": Matrices.vectorised(bias.rows), "routing": RoutingParams.of(bias.routing, slots=0)}
 
 
 def vector_registers(plan: Plan, source: View, columns: int, count: int) -> int | None:

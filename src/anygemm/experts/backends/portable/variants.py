@@ -31,4 +31,7 @@ def calls(device: Device) -> Iterator[Call]:
     staged = *pair(4096, 4096, (1, 128)), ids, empty(4096, 8)
     yield partial(compat.mega_moe_pre_dispatch_sm90, rows, ids, empty(4096, 8), *staged, 0)
     if device.capability < 89:  # One NVIDIA target and one of AMD.
+        yield partial(anygemm.activate, rows, activation=anygemm.Ungated("gelu"), bias=rows[0])
+        yield partial(anygemm.activate, rows, ends=layout, interleaved=True, bias=rows[:256])
+        yield expert_parallel(8, has_bias=True)
         yield expert_parallel(8)

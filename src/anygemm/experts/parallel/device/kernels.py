@@ -6,7 +6,8 @@ A matrix in that memory is addressed as a batch, whose index is a rank's entry i
 import triton
 import triton.language as tl
 
-from anygemm.experts.backends.portable.device.permutation import weighted_sum
+from anygemm.experts.backends.portable.device.permutation import add_biases, weighted_sum
+from anygemm.experts.backends.portable.records import RoutingParams
 from anygemm.experts.device.recv import recv_row, recv_token_count
 from anygemm.experts.parallel.launch import Peers
 from anygemm.experts.records import RecvTokens
@@ -84,6 +85,8 @@ def return_sums(
     y: Matrices,
     slot_rows: Matrices,
     weights: Matrices,
+    bias: Matrices,
+    routing: RoutingParams,
     partial_sums: Matrices,
     recv: RecvTokens,
     peers: Peers,
@@ -108,5 +111,7 @@ def return_sums(
         total, live_slots = weighted_sum(
             y, slot_rows, weights, token, row, column, rows, top_k, columns, SLOTS, COLUMNS
         )
+        if bias is not None:
+            total = add_biases(total, bias, routing, weights, row, column, columns)
         destination = address(partial_sums, peer, row + (peers.rank - source_rank) * peers.capacity, column)
         tl.store(destination, total, column < tl.where(live_slots > 0, columns, 0))

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from anygemm.formats.backends.portable.device.kernels import quantize_tile
-from anygemm.gemm.device.segments import live_ends, read_segment
+from anygemm.gemm.device.segments import entry, live_ends, read_segment
 from anygemm.gemm.layout import Layout
 from anygemm.primitives.dependent_launch import start_next_grid, wait_for_previous_grid
 from anygemm.primitives.gating import gated
@@ -15,6 +15,7 @@ from anygemm.runtime.kernels import Matrices
 @triton.jit
 def activate_rows(
     gate_up: Matrices,
+    bias: Matrices,
     data: Matrices,
     scales: Matrices,
     layout: Layout,
@@ -27,6 +28,7 @@ def activate_rows(
     awaits_only_rows: tl.tensor,
     KIND: tl.constexpr,
     FORM: tl.constexpr,
+    GATES: tl.constexpr,
     BLOCK: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     SEGMENTS: tl.constexpr,
@@ -37,6 +39,7 @@ def activate_rows(
     """A persistent kernel over the live tiles, so dead rows cost nothing. With no KIND of layout, all rows are live.
 
     A segment is one expert's rows, or one aligned block of them. A prefix sum of tile counts finds a tile's own.
+    GATES are "first" in a row, "interleaved" with the ups, or None. `bias` has a row for each expert.
     """
     if awaits_only_rows != 0:  # It finds its first tile, and the next kernel starts, while the previous one runs.
         start_next_grid(ARCH)
@@ -68,12 +71,30 @@ def activate_rows(
             is_live = row < end
             column_tile = within % layout.across
             column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-            gates, mask = address(gate_up, batch, row, column), is_live & (column < columns)
+            if GATES == "interleaved":
+                source, width = column_tile * (2 * COLUMNS) + tl.arange(0, 2 * COLUMNS)[None, :], 2 * columns
+            else:
+                source, width = column, columns
+            gates, mask = address(gate_up, batch, row, source), is_live & (source < width)
             if awaits_only_rows != 0:
                 wait_for_previous_grid(ARCH)
-            gate = tl.load(gates, mask, other=0.0)
-            up = tl.load(gates + tl.cast(columns, tl.int64) * gate_up.column_stride, mask, other=0.0)
-            values = gated(gate.to(tl.float32), up.to(tl.float32), alpha, beta, clamp, FORM)
+            gate, up = tl.load(gates, mask, other=0.0), 1.0
+            if GATES == "first":
+                up = tl.load(gates + tl.cast(columns, tl.int64) * gate_up.column_stride, mask, other=0.0)
+            gate, up = gate.to(tl.float32), tl.cast(up, tl.float32)
+            if bias is not None:
+                if KIND is None:
+                    expert = 0
+                elif KIND == "row_experts":
+                    expert = entry(layout, first)
+                else:
+                    expert = start + segment
+                gate += tl.load(address(bias, 0, expert, source), source < width, other=0.0).to(tl.float32)
+                if GATES == "first":
+                    up += tl.load(address(bias, 0, expert, columns + source), source < width, other=0.0).to(tl.float32)
+            if GATES == "interleaved":
+                gate, up = tl.split(gate.reshape(ROWS, COLUMNS, 2))
+            values = gated(gate, up, alpha, beta, clamp, FORM)
             if scales is not None:
                 values, scale = quantize_tile(values, floor, 1, BLOCK, POWER_OF_TWO, ARCH)
             # A gate of zero gives zero in every form, which fills the padded columns.

@@ -3,13 +3,16 @@
 import triton
 import triton.language as tl
 
-from anygemm.experts.backends.portable.records import LabelParams
+from anygemm.experts.backends.portable.device.routing import local_expert
+from anygemm.experts.backends.portable.records import LabelParams, RoutingParams
 from anygemm.experts.device.recv import recv_row, recv_token_count
 from anygemm.experts.records import RecvTokens
 from anygemm.formats.backends.portable.device.kernels import quantize_tile
 from anygemm.primitives.dependent_launch import wait_for_previous_grid
 from anygemm.primitives.matrices import address
 from anygemm.runtime.kernels import Matrices
+
+_BIAS_SLOTS = tl.constexpr(4)  # A token's slots whose biases are in flight together.
 
 
 @triton.jit
@@ -74,6 +77,8 @@ def sum_slots(
     y: Matrices,
     slot_rows: Matrices,
     weights: Matrices,
+    bias: Matrices,
+    routing: RoutingParams,
     addend: Matrices,
     out: Matrices,
     scale: tl.tensor,
@@ -93,6 +98,8 @@ def sum_slots(
         for tile in range(start, tl.minimum(start + tiles_per_cta, tiles)):
             token, column = tile // column_tiles, tile % column_tiles * COLUMNS + tl.arange(0, COLUMNS)
             total, _ = weighted_sum(y, slot_rows, weights, token, token, column, rows, top_k, columns, SLOTS, COLUMNS)
+            if bias is not None:
+                total = add_biases(total, bias, routing, weights, token, column, columns)
             total *= scale
             if addend is not None:
                 total += tl.load(address(addend, 0, token, column), column < columns).to(tl.float32)
@@ -135,6 +142,32 @@ def weighted_sum(
             else:
                 total += terms[slot].to(tl.float32) * factors[slot].to(tl.float32)
     return total, live_slots
+
+
+@triton.jit
+def add_biases(
+    total: tl.tensor,
+    bias: Matrices,
+    routing: RoutingParams,
+    weights: Matrices,
+    token: tl.tensor,
+    column: tl.tensor,
+    columns: tl.tensor,
+) -> tl.tensor:
+    """Add the bias of each live slot's expert, times the slot's weight. `token` is a row of the ids and weights."""
+    for first in range(0, routing.top_k, _BIAS_SLOTS):
+        experts, terms, factors = (), (), ()
+        for slot in tl.static_range(_BIAS_SLOTS):
+            choice = tl.cast(first + slot, tl.int32)
+            experts += (local_expert(routing, tl.cast(token, tl.int64), choice, choice < routing.top_k),)
+        for slot in tl.static_range(_BIAS_SLOTS):
+            is_live = experts[slot] >= 0
+            width = tl.where(is_live, columns, 0)
+            terms += (tl.load(address(bias, 0, experts[slot], column), column < width, other=0.0),)
+            factors += (tl.load(address(weights, 0, token, first + slot), is_live, other=0.0),)
+        for slot in tl.static_range(_BIAS_SLOTS):
+            total += terms[slot].to(tl.float32) * factors[slot].to(tl.float32)
+    return total
 
 
 @triton.jit
