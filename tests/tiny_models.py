@@ -16,8 +16,14 @@ FAMILIES = {
     | _LATENT
     | {"n_routed_experts": 4, "moe_intermediate_size": 128, "first_k_dense_replace": 1},
     "gpt_oss": _ROUTING | {"num_local_experts": 4, "head_dim": 64},
+    "nemotron_h": _ROUTING
+    | {"n_routed_experts": 4, "moe_intermediate_size": 128, "moe_shared_expert_intermediate_size": 128, "head_dim": 64}
+    | {"layers_block_type": ["attention", "moe"], "n_group": 1, "topk_group": 1},
+    "gemma4_text": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128}
+    | {"head_dim": 64, "global_head_dim": 64, "hidden_size_per_layer_input": 0},
 }
 MOE = ["qwen3_moe", "mixtral", "granitemoe", "deepseek_v3"]
+OTHER_MOE = ["gpt_oss", "nemotron_h", "gemma4_text"]  # Their experts are not plain SwiGLUs.
 TOKENS = torch.arange(3, 27).view(2, 12)
 
 

@@ -94,7 +94,12 @@ def test_small_blocks_stacked_experts_and_shards(quantize, family, changes):
 @pytest.mark.parametrize("weight_dtype", [FP8, FP4])
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [*((family, {}) for family in [*MOE, "gpt_oss"]), ("llama", RAGGED), ("mixtral", RAGGED), ("granitemoe", RAGGED)],
+    [
+        *((family, {}) for family in [*MOE, "nemotron_h", "gemma4_text"]),
+        ("llama", RAGGED),
+        ("mixtral", RAGGED),
+        ("granitemoe", RAGGED),
+    ],
 )
 def test_the_round_trip_gives_the_same_logits(tmp_path, register, place, family, changes, weight_dtype):
     model = nn.convert(build(family, **changes).to(place), weight_dtype=weight_dtype)
@@ -108,9 +113,9 @@ def test_the_round_trip_gives_the_same_logits(tmp_path, register, place, family,
         assert same_bits(logits(model), expected)
         model = load(tmp_path / name, device_map=place)
     assert same_bits(logits(model), expected)
-    assert (model.lm_head.weight is model.model.embed_tokens.weight) == model.config.tie_word_embeddings
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) == model.config.tie_word_embeddings
     sizes = [(tmp_path / name / "model.safetensors").stat().st_size for name in ("second", "floats")]
-    assert sizes[0] < sizes[1] * (0.95 if family == "gpt_oss" else 0.6)
+    assert sizes[0] < sizes[1] * 0.6
 
 
 @pytest.mark.parametrize("weight_dtype", [FP8, FP4])
@@ -149,7 +154,7 @@ def test_dequantize_gives_a_float_model(quantize, register):
 
 
 def test_experts_that_moe_cannot_run_are_dequantised(quantize, register, caplog):
-    folder = quantize(build("mixtral", hidden_act="gelu"))
+    folder = quantize(build("mixtral", hidden_act="mish"))
     expected = experts_of(load_floats(folder)).gate_up_proj
     register()
     assert torch.equal(experts_of(load(folder)).gate_up_proj, expected)

@@ -45,14 +45,6 @@ def test_every_float_parameter_keeps_its_gradient(place, family, trainable, chec
     assert max(errors.values()) < 0.2, errors
 
 
-def test_gpt_oss_keeps_its_experts_and_says_why(caplog):
-    plain = build("gpt_oss")
-    model = nn.convert(copy.deepcopy(plain), skip=["self_attn", "lm_head"])
-    assert same_bits(logits(model), logits(plain))
-    assert "with biases and interleaved gates and transposed weights: model.layers.0.mlp.experts" in caplog.text
-    assert "0.0% of the model's" in caplog.text
-
-
 def test_a_frozen_model_compiles_as_one_graph(place):
     model = nn.convert(build("qwen3_moe").to(place))
     assert same_bits(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(model))

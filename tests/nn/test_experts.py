@@ -49,10 +49,30 @@ class Stack(Module):
         return (each * shares[..., None]).sum(0)
 
 
+class Biased(Stack):
+    """As gpt-oss's are."""
+
+    has_bias, is_transposed, is_concatenated = True, True, False
+
+    def __init__(self, width, seed):
+        super().__init__(width, seed)
+        for name, weight in list(self.named_parameters()):
+            setattr(self, f"{name}_bias", Parameter(randn(*weight.shape[:2], seed=seed + 2)))
+            weight.data = weight.data.mT.contiguous()
+
+    def _apply_gate(self, gate_up):
+        return self.act_fn(gate_up[..., ::2]) * gate_up[..., 1::2]
+
+    def _dense(self, x, ids, weights):
+        each = self._apply_gate(x @ self.gate_up_proj + self.gate_up_proj_bias[:, None]) @ self.down_proj
+        shares = ((ids == torch.arange(3, device=x.device)[:, None, None]) * weights).sum(-1)
+        return ((each + self.down_proj_bias[:, None]) * shares[..., None]).sum(0)
+
+
 class Block(Module):
-    def __init__(self, width=96, seed=0):
+    def __init__(self, width=96, seed=0, kind=Stack):
         super().__init__()
-        self.router, self.experts = Parameter(randn(2, HIDDEN, seed=seed) / 16), Stack(width, seed)
+        self.router, self.experts = Parameter(randn(2, HIDDEN, seed=seed) / 16), kind(width, seed)
 
     def forward(self, x):
         # Expert 1 gets no token, 3 and -1 are other ranks', and some tokens choose one expert twice.
@@ -100,10 +120,26 @@ def test_results_and_every_gradient(place, mode):
         assert relative_error(model(tokens(place)), exact["y"]) < 0.06
 
 
-@pytest.mark.parametrize("target", ["sm90", "sm80"])
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize("place", PLACES)
+def test_biases_interleaved_gates_and_transposed_weights(place, trainable):
+    model, plain = nn.convert(Block(kind=Biased).to(place), trainable=trainable), Block(kind=Biased).to(place)
+    frozen = nn.convert(copy.deepcopy(model))
+    assert frozen.experts.down_proj.shape == (3, HIDDEN, 96)
+    assert frozen.experts.down_proj.is_contiguous()
+    nn.convert(plain, skip="experts").load_state_dict(frozen.state_dict())
+    ours, exact = gradients(model), gradients(plain)
+    errors = {name: relative_error(ours[name], exact[name]) for name in ours}
+    assert len(errors) == (7 if trainable else 5)
+    assert max(errors.values()) < 0.08, errors
+    with torch.no_grad():
+        assert relative_error(model(tokens(place)), exact["y"]) < 0.06
+
+
+@pytest.mark.parametrize(("target", "kind"), [("sm90", Stack), ("sm80", Stack), ("sm90", Biased)])
 @pytest.mark.parametrize("mode", MODES)
-def test_both_passes_stay_on_a_gpus_tuned_path_and_read_no_data(target, mode):
-    model = nn.convert(Block().to("meta"), **MODES[mode])
+def test_both_passes_stay_on_a_gpus_tuned_path_and_read_no_data(target, kind, mode):
+    model = nn.convert(Block(kind=kind).to("meta"), **MODES[mode])
     with settings.scoped(target=TARGETS[target], backend=None, arch=None), record_plans() as plans:
         gradients(model)
         with torch.no_grad():
@@ -132,8 +168,9 @@ def test_a_clamp_is_kept(trainable):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"has_bias": True, "is_concatenated": False}, "biases and interleaved gates"),
-        ({"act_fn": torch.nn.GELU()}, "these experts' activation"),
+        ({"has_post_expert_norm": True}, "a norm of their own"),
+        ({"is_concatenated": False}, "these experts' activation"),
+        ({"act_fn": torch.nn.Mish()}, "these experts' activation"),
         ({"forward": print}, "a forward of their own"),
         ({"gain": Parameter(torch.ones(3))}, "not plain parameters"),
     ],

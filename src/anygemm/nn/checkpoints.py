@@ -9,7 +9,9 @@ from anygemm.core.dtypes import FLOAT_DTYPES, FP4_DTYPES, FP8, PACKED_UE8M0, SCA
 from anygemm.core.errors import bad_argument
 from anygemm.core.integers import ceil_div
 from anygemm.formats.stated import refuse_nvfp4_values
+from anygemm.nn.converted import Converted
 from anygemm.nn.frozen import LAYER, SCALES, SUFFIX, WEIGHT
+from anygemm.nn.stacked import as_multiplied
 
 if TYPE_CHECKING:
     from anygemm.nn.layer import Linear
@@ -25,14 +27,13 @@ def check_entries(layer: "Linear", entries: dict[str, Any], prefix: str) -> None
         _check_entry(prefix + "bias", entries[prefix + "bias"], [layer.out_features])
 
 
-def check_stack(
-    key: str, weight: Any, scales: Any, held: torch.Tensor, block: tuple[int, int], is_frozen: bool
-) -> None:
+def check_stack(key: str, weight: Any, scales: Any, layer: Converted, held: torch.Tensor) -> None:
     """The entries for one projection of all experts, which the layer holds like `held`."""
-    is_fp4 = held.dtype in FP4_DTYPES
+    block, is_frozen, is_fp4 = layer.block, layer._is_frozen, held.dtype in FP4_DTYPES
+    held = held if is_frozen else as_multiplied(layer, held)
     shape = [*held.shape[:-1], held.shape[-1] * (2 if is_fp4 else 1)]
     if weight is not None and scales is None and getattr(weight, "dtype", None) in FLOAT_DTYPES:
-        _check_entry(key, weight, shape)
+        _check_entry(key, weight, list(as_multiplied(layer, torch.empty(shape, device="meta")).shape))
     elif weight is not None:
         _check_entry(key, weight, list(held.shape), FP4_DTYPES if is_fp4 else (FP8,))
     if scales is not None:

@@ -84,9 +84,12 @@ def convert(
     for layer in layers:
         if keeps_blocks and isinstance(layer, Converted):
             blocks |= dict.fromkeys(weights_of(layer), layer.block)
+    owners = {weight: layer for layer in (() if trainable else layers) for weight in weights_of(layer)}
     frozen = {
-        weight: (freeze_sharded if is_sharded(weight) else freeze)(weight, blocks[weight], weight_dtype)
-        for weight in (() if trainable else blocks)
+        weight: freeze_sharded(weight, blocks[weight], weight_dtype)
+        if is_sharded(weight)
+        else freeze(stacked.as_multiplied(layer, weight), blocks[weight], weight_dtype)
+        for weight, layer in owners.items()
     }
     adopt(model, {layer: blocks[weights_of(layer)[0]] for layer in layers}, frozen)
     for obstacle in dict.fromkeys(obstacles.values()):
@@ -116,14 +119,17 @@ def adopt(
 
 
 def weights_of(layer: Module) -> list[Parameter]:
-    return [getattr(layer, name) for name in ((WEIGHT,) if isinstance(layer, torch.nn.Linear) else stacked.PROJECTIONS)]
+    return [
+        getattr(layer, name)
+        for name in ((WEIGHT,) if isinstance(layer, torch.nn.Linear) else stacked.projections(layer))
+    ]
 
 
 def _linears(layer: Module) -> list[torch.nn.Linear]:
     """What a `skip` function is shown of a layer."""
     if isinstance(layer, torch.nn.Linear):
         return [layer]
-    stacks = [each for each in layer.parameters(recurse=False) if each.ndim == 3]
+    stacks = [stacked.as_multiplied(layer, each) for each in layer.parameters(recurse=False) if each.ndim == 3]
     return [torch.nn.Linear(each.shape[-1], each.shape[-2], False, "meta") for each in stacks]
 
 

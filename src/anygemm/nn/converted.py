@@ -8,26 +8,31 @@ import torch
 from torch.nn import Module, Parameter
 
 from anygemm.core.dtypes import FLOAT_DTYPES, FP4, FP4_DTYPES, FP8
-from anygemm.nn.frozen import SUFFIX, Change, explicit_scales, thaw
+from anygemm.nn.frozen import SUFFIX, Change, explicit_scales
+from anygemm.nn.stacked import thaw_for
 
 
 class Converted(Module):
     """A module whose products are block-scaled. A subclass also derives from the class that it stands in for."""
 
-    _WEIGHTS: ClassVar[tuple[str, ...]]  # Their scales' names end in `SUFFIX`.
     _PLAIN: ClassVar[type[Module]]
 
     block: tuple[int, int]
     _float_dtype = torch.float32  # That frozen weights would have, after the casts that they were spared.
 
     @property
+    def _weight_names(self) -> tuple[str, ...]:
+        """Their scales' names end in `SUFFIX`."""
+        raise NotImplementedError
+
+    @property
     def _is_frozen(self) -> bool:
-        return getattr(self, self._WEIGHTS[0] + SUFFIX) is not None
+        return getattr(self, self._weight_names[0] + SUFFIX) is not None
 
     @property
     def _weight_dtype(self) -> torch.dtype:
         """As `convert` takes it."""
-        return FP4 if getattr(self, self._WEIGHTS[0]).dtype in FP4_DTYPES else FP8
+        return FP4 if getattr(self, self._weight_names[0]).dtype in FP4_DTYPES else FP8
 
     def _check_whole(self, prefix: str = "") -> None:
         """Raise if a weight was loaded without its scales, or the reverse."""
@@ -44,7 +49,7 @@ class Converted(Module):
     def _make_plain(self) -> None:
         """Become the class that was converted again, with the values of the frozen weights."""
         self._check_whole()
-        weights = {name: thaw(*self._pair(name), self._float_dtype) for name in self._WEIGHTS}
+        weights = {name: thaw_for(self, *self._pair(name), self._float_dtype) for name in self._weight_names}
         for name, weight in weights.items():
             self._parameters[name] = Parameter(weight, requires_grad=False)
             del self._parameters[name + SUFFIX]
@@ -58,9 +63,10 @@ class Converted(Module):
     @contextlib.contextmanager
     def _as_plain(self, keeps_edits: bool = False) -> Iterator[None]:
         """For code that reads the weights' values. With `keeps_edits`, a layer whose values change stays plain."""
-        kind, frozen = type(self), {name: self._parameters[name] for name in self._stored_names()}
+        kind, names = type(self), self._weight_names
+        frozen = {name: self._parameters[name] for name in self._stored_names()}
         self._make_plain()
-        before = {name: getattr(self, name).clone() for name in kind._WEIGHTS if keeps_edits}
+        before = {name: getattr(self, name).clone() for name in names if keeps_edits}
         try:
             yield
         finally:
@@ -69,7 +75,7 @@ class Converted(Module):
                 self._parameters.update(frozen)
 
     def _stored_names(self) -> list[str]:
-        return [name + end for name in self._WEIGHTS for end in ("", SUFFIX)]
+        return [name + end for name in self._weight_names for end in ("", SUFFIX)]
 
 
 def frozen_layers(model: Module) -> dict[str, Converted]:

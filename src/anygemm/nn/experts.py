@@ -8,19 +8,19 @@ import torch
 from torch.nn import Module, Parameter
 from typing_extensions import Self
 
-from anygemm.core.activations import SwiGLU
+from anygemm.core.activations import Activation
 from anygemm.core.dtypes import FLOAT_DTYPES, FP4
 from anygemm.core.errors import ArgumentError
 from anygemm.experts.layer import moe
 from anygemm.nn.autograd import needs_gradient
 from anygemm.nn.checkpoints import check_stack
 from anygemm.nn.converted import Converted
-from anygemm.nn.frozen import SCALES, SUFFIX, WEIGHT, Change, freeze, thaw, without_casts
+from anygemm.nn.frozen import SCALES, SUFFIX, WEIGHT, Change, freeze, without_casts
 from anygemm.nn.libraries import guard_libraries
 from anygemm.nn.pairing import MissingHalf, Pairing, half_loaded
 from anygemm.nn.recomputation import unseen
 from anygemm.nn.routed import routed_experts
-from anygemm.nn.stacked import PROJECTIONS, find_activation
+from anygemm.nn.stacked import BIAS, as_multiplied, find_activation, is_interleaved, projections, thaw_for
 
 
 class Experts(Converted):
@@ -29,25 +29,32 @@ class Experts(Converted):
     `gate_up_proj` is [experts, 2I, H] and `down_proj` is [experts, H, I]. Frozen, each has its scales under its name
     and `_scale_inv`, and they load and move as a `Linear`'s do. A call is one `anygemm.moe` if the weights are frozen
     and no gradient is needed, and otherwise two `nn.grouped_linear`s.
+
+    With no gate, the first is `up_proj`. Biases stay in floating point. A class that holds its float weights
+    transposed, as gpt-oss's does, goes on doing so, but its frozen ones have the shapes above.
     """
 
-    _WEIGHTS = PROJECTIONS
-
-    gate_up_proj: Parameter
-    down_proj: Parameter
-    _activation: SwiGLU
+    _activation: Activation
     _pairings: dict[str, Pairing]
 
+    @property
+    def _weight_names(self) -> tuple[str, ...]:
+        return projections(self)
+
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        x, ids, weights, activation = hidden_states, top_k_index, top_k_weights, self._activation
+        x, ids, weights, (first, second) = hidden_states, top_k_index, top_k_weights, projections(self)
+        biases = [getattr(self, name + BIAS) if self.has_bias else None for name in (first, second)]
+        options: dict[str, Any] = {"activation": self._activation, "interleaved": is_interleaved(self)}
+        options["w13_bias"], options["w2_bias"] = biases
         if not self._is_frozen:
-            return routed_experts(x, self.gate_up_proj, self.down_proj, ids, weights, activation)
+            up, down = as_multiplied(self, getattr(self, first)), as_multiplied(self, getattr(self, second))
+            return routed_experts(x, up, down, ids, weights, **options)
         self._check_whole(is_call=True)
-        w13, w2 = self._pair(PROJECTIONS[0]), self._pair(PROJECTIONS[1])
-        if needs_gradient(x, weights, *w13, *w2):
-            return routed_experts(x, w13, w2, ids, weights, activation)
+        w13, w2 = self._pair(first), self._pair(second)
+        if needs_gradient(x, weights, *w13, *w2, *biases):
+            return routed_experts(x, w13, w2, ids, weights, **options)
         with unseen():
-            return moe(x, w13, w2, ids, weights, activation=activation)
+            return moe(x, w13, w2, ids, weights, **options)
 
     def train(self, mode: bool = True) -> Self:
         self._settle()  # For a compiled model, whose forward pass sees only what was settled before it.
@@ -73,7 +80,7 @@ class Experts(Converted):
             module._activation = find_activation(module)
             module.__class__ = _subclass(type(module))  # type: ignore[arg-type]
         module.block, module._pairings, module._float_dtype = block, {}, module.down_proj.dtype
-        for name in PROJECTIONS:
+        for name in projections(module):
             weight, scales = frozen.get(getattr(module, name), (getattr(module, name), None))
             module.register_parameter(name, weight)
             module.register_parameter(name + SUFFIX, scales)
@@ -120,7 +127,7 @@ class Experts(Converted):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         entries = {key: entry for key, entry in state_dict.items() if not isinstance(entry, MissingHalf)}
         try:
-            for name in PROJECTIONS:
+            for name in self._weight_names:
                 self._fit_entries(entries, prefix + name, name)
         except ArgumentError as error:
             arguments[-1].append(str(error))
@@ -135,11 +142,11 @@ class Experts(Converted):
     def _fit_entries(self, entries: dict[str, Any], key: str, name: str) -> None:
         """Check a checkpoint's weight and scales, and bring them into the form in which the layer holds them."""
         weight, scales, held = entries.pop(key, None), entries.pop(key + SUFFIX, None), getattr(self, name)
-        check_stack(key, weight, scales, held, self.block, self._is_frozen)
+        check_stack(key, weight, scales, self, held)
         if not self._is_frozen:
-            weight, scales = weight if scales is None else thaw(weight, scales, held.dtype), None
+            weight, scales = weight if scales is None else thaw_for(self, weight, scales, held.dtype), None
         elif weight is not None and weight.dtype in FLOAT_DTYPES:
-            weight, scales = freeze(weight, self.block, self._weight_dtype)
+            weight, scales = freeze(as_multiplied(self, weight), self.block, self._weight_dtype)
         elif self._weight_dtype == FP4:
             weight, scales = (each if each is None else each.view(torch.uint8) for each in (weight, scales))
         elif scales is not None:

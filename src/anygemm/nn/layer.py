@@ -45,7 +45,7 @@ class Linear(Converted, torch.nn.Linear):
             FP32 scales `weight_scale_inv`.
     """
 
-    _WEIGHTS = (WEIGHT,)
+    _weight_names = (WEIGHT,)
     _PLAIN = torch.nn.Linear
 
     weight_scale_inv: Parameter | None

@@ -12,8 +12,8 @@ from anygemm.core.dtypes import FLOAT_DTYPES, FP8
 from anygemm.core.errors import ArgumentError
 from anygemm.formats.records import FP8_MAX
 from anygemm.nn.checkpoints import check_together
-from anygemm.nn.frozen import LAYER, SCALES, SUFFIX, WEIGHT, thaw
-from anygemm.nn.stacked import PROJECTIONS
+from anygemm.nn.frozen import LAYER, SCALES, SUFFIX, WEIGHT
+from anygemm.nn.stacked import projections, thaw_for
 
 
 @functools.cache
@@ -66,17 +66,17 @@ def _prepare_entries(model: Module, entries: dict[str, Any], prefix: str, metada
 
 def _thaw_for_plain_layers(model: Module, entries: dict[str, Any], prefix: str) -> None:
     """A layer that was not converted would take FP8 codes for its values."""
-    for name, _, held in _plain_weights(model):
+    for name, layer, held in _plain_weights(model):
         key = prefix + name
         if isinstance(weight := entries.get(key), torch.Tensor) and weight.dtype == FP8:
             check_together(key, weight, entries.get(key + SUFFIX))
-            entries[key] = thaw(weight, entries.pop(key + SUFFIX), held.dtype)
+            entries[key] = thaw_for(layer, weight, entries.pop(key + SUFFIX), held.dtype)
 
 
 def _plain_weights(model: Module) -> Iterator[tuple[str, Module, torch.Tensor]]:
     """Those of linears and experts that are not ours, with their keys."""
     for path, module in model.named_modules(remove_duplicate=False):
-        for name in (WEIGHT,) if isinstance(module, torch.nn.Linear) else PROJECTIONS:
+        for name in (WEIGHT,) if isinstance(module, torch.nn.Linear) else projections(module):
             if _is_plain(module, name):
                 yield f"{path}.{name}" if path else name, module, getattr(module, name)
 

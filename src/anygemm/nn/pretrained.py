@@ -19,9 +19,10 @@ from torch.nn import Module, Parameter
 from anygemm.core.dtypes import FLOAT_DTYPES
 from anygemm.core.errors import bad_argument
 from anygemm.nn.converted import Converted, frozen_layers
-from anygemm.nn.frozen import SUFFIX, explicit_scales, thaw
+from anygemm.nn.frozen import SUFFIX, explicit_scales
 from anygemm.nn.loading import check_dropped_keys
 from anygemm.nn.pairing import half_loaded
+from anygemm.nn.stacked import thaw_for
 
 Weights = dict[tuple[Module, str], Parameter]  # By their layers and names.
 # Given a model, its frozen layers and the arguments of `save_pretrained`, one may give a model to save as it is.
@@ -57,7 +58,7 @@ def _wrap(base: Any) -> None:
             weights = _thaw_layers(layers, dtype)
         else:
             call.arguments["state_dict"] = _thaw_entries(given, layers, dtype)
-            weights = {(each, name): _placeholder(dtype) for each in layers.values() for name in each._WEIGHTS}
+            weights = {(each, name): _placeholder(dtype) for each in layers.values() for name in each._weight_names}
         return save(with_weights(model, weights), *call.args[1:], **call.kwargs)
 
     base.save_pretrained = save_pretrained
@@ -112,17 +113,17 @@ def _float_dtype(model: Module) -> torch.dtype:
 def _thaw_layers(layers: dict[str, Converted], dtype: torch.dtype) -> Weights:
     by_weight: dict[torch.Tensor, Parameter] = {}  # Shared weights stay shared.
     for prefix, layer in layers.items():
-        for name in layer._WEIGHTS:
+        for name in layer._weight_names:
             if (weight := getattr(layer, name)) not in by_weight:
                 scales = getattr(layer, name + SUFFIX)
                 by_weight[weight] = Parameter(_values(prefix + name, layer, weight, scales, dtype))
-    return {(layer, name): by_weight[getattr(layer, name)] for layer in layers.values() for name in layer._WEIGHTS}
+    return {(layer, name): by_weight[getattr(layer, name)] for layer in layers.values() for name in layer._weight_names}
 
 
 def _thaw_entries(given: dict[str, Any], layers: dict[str, Converted], dtype: torch.dtype) -> dict[str, Any]:
     entries = dict(given)
     for prefix, layer in layers.items():
-        for key in (prefix + name for name in layer._WEIGHTS):
+        for key in (prefix + name for name in layer._weight_names):
             weight, scales = entries.get(key), entries.pop(key + SUFFIX, None)
             if weight is not None and weight.dtype not in FLOAT_DTYPES:
                 entries[key] = _values(key, layer, weight, scales, dtype)
@@ -140,7 +141,7 @@ def _values(
     if weight.is_meta or scales.is_meta:
         expected = "be in memory: load it, or move the model off its offload"
         raise bad_argument("save_pretrained", key, expected, "a tensor on the meta device")
-    return thaw(weight, explicit_scales(weight, scales, layer.block), dtype).cpu()
+    return thaw_for(layer, weight, explicit_scales(weight, scales, layer.block), dtype).cpu()
 
 
 def _placeholder(dtype: torch.dtype) -> Parameter:
@@ -155,8 +156,8 @@ def with_weights(module: Module, weights: Weights) -> Module:
         name: None if child is None else with_weights(child, weights) for name, child in module._modules.items()
     }
     vars(twin).update(vars(module), _modules=children)
-    if isinstance(module, Converted) and (module, module._WEIGHTS[0]) in weights:
-        floats = {name: weights[module, name] for name in module._WEIGHTS}
+    if isinstance(module, Converted) and (module, module._weight_names[0]) in weights:
+        floats = {name: weights[module, name] for name in module._weight_names}
         vars(twin)["_parameters"] = module._parameters | floats | {name + SUFFIX: None for name in floats}
         vars(twin)["_pairings"] = {}
     return twin

@@ -3,8 +3,9 @@
 import torch
 from torch.nn.functional import pad
 
-from anygemm.core.activations import SwiGLU
+from anygemm.core.activations import Activation
 from anygemm.core.formats import Pair
+from anygemm.experts.formulas import activated
 from anygemm.gemm.problem import K_BLOCK
 from anygemm.nn.grouped import grouped_linear
 
@@ -15,7 +16,11 @@ def routed_experts(
     w2: torch.Tensor | Pair,
     topk_ids: torch.Tensor,
     topk_weights: torch.Tensor,
-    activation: SwiGLU,
+    *,
+    activation: Activation,
+    interleaved: bool,
+    w13_bias: torch.Tensor | None,
+    w2_bias: torch.Tensor | None,
 ) -> torch.Tensor:
     """Like `anygemm.moe`, for `x` of shape [tokens, H]. The weights may be floats. No device data is read."""
     experts = (w2 if isinstance(w2, torch.Tensor) else w2[0]).shape[0]
@@ -24,17 +29,16 @@ def routed_experts(
     rows = x.new_zeros(topk_ids.numel() + experts * (K_BLOCK - 1), x.shape[-1])
     rows = rows.index_put((slot_rows,), x[:, None].expand(-1, topk_ids.shape[-1], -1))
     gate_up = grouped_linear(rows, w13, ends=ends)
-    y = grouped_linear(swiglu(gate_up, activation), w2, ends=ends)
+    if w13_bias is not None:  # Biases are gathered in FP32, so that their gradients are summed in it.
+        row_experts = torch.searchsorted(
+            ends, torch.arange(rows.shape[0], device=x.device, dtype=ends.dtype), right=True
+        )
+        gate_up = (gate_up + w13_bias.float()[row_experts.clamp(max=experts - 1)]).to(gate_up.dtype)
+    y = grouped_linear(activated(gate_up, activation, interleaved), w2, ends=ends)[slot_rows]
+    if w2_bias is not None:
+        y = y + w2_bias.float()[torch.where(is_live, topk_ids, 0)]
     weights = torch.where(is_live, topk_weights, 0).float()
-    return (y[slot_rows] * weights[..., None]).sum(1).to(x.dtype)
-
-
-def swiglu(gate_up: torch.Tensor, activation: SwiGLU) -> torch.Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    if activation.clamp is not None:
-        gate, up = gate.clamp(max=activation.clamp), up.clamp(-activation.clamp, activation.clamp)
-    gated = torch.nn.functional.silu(gate) if activation.alpha == 1 else gate * torch.sigmoid(activation.alpha * gate)
-    return gated * (up + activation.beta if activation.beta else up)
+    return (y * weights[..., None]).sum(1).to(x.dtype)
 
 
 def _arrange_slots(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor]:

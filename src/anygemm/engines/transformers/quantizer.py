@@ -107,8 +107,10 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         for key, owner in owners.items():
             path = key.rpartition(".")[0]
             if stacked.holds_experts(path, owner):
-                if any(self._stored.get(f"{path}.{name}") != self._stored[key] for name in stacked.PROJECTIONS):
+                if any(self._stored.get(f"{path}.{name}") != self._stored[key] for name in stacked.projections(owner)):
                     obstacles[owner] = "the projections of these experts differ in format"
+                elif getattr(owner, "is_transposed", False):
+                    obstacles[owner] = "these experts are stored transposed"
             elif not isinstance(owner, torch.nn.Linear):
                 obstacles[owner] = "they belong to no linear layer"
         layers = [owner for owner in dict.fromkeys(owners.values()) if owner not in obstacles]

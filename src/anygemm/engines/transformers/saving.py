@@ -23,8 +23,10 @@ def quantised_twin(model: Any, layers: dict[str, Converted], arguments: dict[str
     """A copy whose config states the format, with its tensors put in `arguments`. None if no config could state it."""
     if not isinstance(model, PreTrainedModel) or model.dtype not in FLOAT_DTYPES or hasattr(model, "hf_quantizer"):
         return None
+    if any(getattr(layer, "is_transposed", False) for layer in layers.values()):
+        return None
     entries = dict(arguments.get("state_dict") or model.state_dict())
-    keys = [prefix + name for prefix, layer in layers.items() for name in layer._WEIGHTS]
+    keys = [prefix + name for prefix, layer in layers.items() for name in layer._weight_names]
     if (scheme := _common_scheme(layers, keys, entries)) is None:
         return None
     conversions = _conversions(model) if arguments.get("save_original_format", True) else []
