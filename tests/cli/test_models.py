@@ -165,10 +165,10 @@ def test_doctor_tells_that_nvfp4_is_slow(run, tmp_path):
 
 
 def test_doctor_names_what_moe_lacks(run, tmp_path):
-    save(tmp_path, QWEN3_30B | {"hidden_act": "gelu_pytorch_tanh"})
+    save(tmp_path, QWEN3_30B | {"hidden_act": "mish"})
     result = run("doctor --model . --target sm90")
     assert (result.exit_code, "| hopper, GEMMs only" in "".join(lines(result))) == (0, True)
-    assert "experts: anygemm.moe does not have the activation gelu_tanh." in result.output
+    assert "experts: anygemm.moe does not have the activation mish." in result.output
 
 
 @pytest.mark.parametrize(
