@@ -1,5 +1,6 @@
 """`anygemm quantize` on files. tests/hugging_face and tests/servers give its results to the real loaders."""
 
+import fnmatch
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ import anygemm
 from anygemm.cli import app
 from anygemm.export import target, writing
 from anygemm.models.checkpoint import read_checkpoint
+from anygemm.models.sources import hub
 from fp4 import fp4_values
 from gradients import randn, relative_error
 from oracle import FP8, exact_values, same_bits
@@ -161,28 +163,69 @@ def test_the_block_is_the_largest_that_divides_most_widths(quantize, refuses):
     assert read()[f"{EXPERT}.down_proj.weight_scale_inv"].shape == (3, 2)
 
 
-def test_companions_are_copied_through_links_and_other_weights_are_not(quantize):
-    write(model(), quantization_config=None)
-    kept = ["LICENSE", "templates/tools.jinja", "vocabulary é.txt"]
-    for name in [
-        *kept,
-        "pytorch_model.bin",
-        "checkpoint-9/optimizer.pt",
-        "checkpoint-9/state.json",
-        ".git/HEAD",
-        "._x",
-    ]:
-        Path("in", name).parent.mkdir(exist_ok=True)
-        Path("in", name).write_bytes(name.encode())
+def touch(*names):
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(Path(name).name.encode())
+
+
+@pytest.mark.parametrize("has_code", [False, True])
+def test_only_what_goes_with_a_model_is_copied_and_through_links(quantize, has_code):
+    write(model(), quantization_config=None, **{"auto_map": {"AutoModel": "code.Model"}} if has_code else {})
+    kept = ["LICENSE", "1_Pooling/config.json", "vocabulary é.txt", "adapter_config.json", "adapter_model.safetensors"]
+    private = ["token", "hf_token.txt", "credentials.json", "train.jsonl", "run_config.json", "wandb/run/notes.md"]
+    weights = ["pytorch_model.bin", "model.npz", "optimizer.pkl", "params.json", "state/__0_0.distcp"]
+    folders = ["checkpoint-9/optimizer.pt", "checkpoint-9/config.json", ".git/README.md", "._tokenizer.json"]
+    touch("templates/tools.jinja", *(f"in/{name}" for name in [*kept, *private, *weights, *folders, "code.py"]))
     shutil.move("in/tokenizer.json", "blob")
     Path("in/tokenizer.json").symlink_to("../blob")
+    Path("in/additional_chat_templates").symlink_to("../templates")
+    kept += ["additional_chat_templates/tools.jinja", *["code.py"] * has_code]
     Path("out").mkdir()
-    quantize()
+    output = " ".join(quantize().output.split())
+    assert (
+        f"Not copied: checkpoint-9, {'code.py, ' * (not has_code)}credentials.json, hf_token.txt, model.npz" in output
+    )
     files = {path.relative_to("out").as_posix(): path for path in Path("out").rglob("*") if path.is_file()}
     assert files.keys() == {*kept, "tokenizer.json", "config.json", "model.safetensors", "weight_errors.json"}
-    assert all(files[name].read_bytes() == name.encode() for name in kept)
-    assert not files["tokenizer.json"].is_symlink()
+    assert all(files[name].read_bytes() == Path(name).name.encode() for name in kept)
+    assert not any(path.is_symlink() for path in Path("out").rglob("*"))
     assert files["model.safetensors"].stat().st_mode == files["config.json"].stat().st_mode
+
+
+def test_a_target_is_judged_by_where_its_path_leads(refuses):
+    write(model())
+    touch("old/config.json")
+    Path("link").symlink_to("in")
+    Path("loop").symlink_to("loop")
+    refuses("is not empty", "in new/../old")
+    refuses("never written to", "in link/out")
+    refuses("cannot write", "in loop/out")
+
+
+def test_a_config_that_names_its_weights(quantize, refuses):
+    write(model(), shards=2, transformers_weights="model.safetensors.index.json")
+    write(model(), "other", transformers_weights="tuned.safetensors")
+    refuses("names tuned.safetensors", "other out")
+    assert quantize().exit_code == 0
+    assert "transformers_weights" not in Path("out/config.json").read_text()
+
+
+def test_of_a_repository_that_holds_its_weights_twice_one_set_is_fetched(quantize, monkeypatch):
+    def fetch_files(repository, patterns):
+        revisions.append(repository.revision)
+        Path("commit").mkdir(exist_ok=True)
+        for name in {name for pattern in patterns for name in fnmatch.filter(files, pattern)}:
+            shutil.copy(Path("in", name), "commit")
+        return Path("commit")
+
+    write(model(), shards=2)
+    files, revisions = [path.name for path in Path("in").iterdir()] + ["consolidated.safetensors"], []
+    touch("in/consolidated.safetensors")
+    monkeypatch.setattr(hub, "fetch_files", fetch_files)
+    assert quantize("org/name out").exit_code == 0
+    assert {path.name for path in Path("commit").iterdir()} == set(files[:-1])
+    assert revisions == [None, "commit"]
 
 
 @pytest.mark.parametrize(
@@ -213,6 +256,7 @@ def test_bad_arguments(refuses, words, message):
         (lambda shard: save_file(dict(list(load_file(shard).items())[1:]), shard), "does not hold"),
         (lambda shard: save_file(model(), shard), "is in both"),
         (lambda shard: [each.unlink() for each in shard.parent.glob("*.safetensors")], "no model in safetensors"),
+        (lambda shard: Path("in/vocab.json").symlink_to("gone"), "links to one that is gone"),
         (lambda shard: Path("in/config.json").write_text("{"), "is not JSON"),
     ],
 )

@@ -24,6 +24,7 @@ from anygemm.export.target import check_unused
 from anygemm.export.writing import REPORT, write_checkpoint
 
 _SIDES = (128, 64, 32)
+_NAMED = 20  # Of the files that are not copied.
 _FORMAT_HELP = "fp8 for the layers' projections and experts, or mxfp4 for the experts alone."
 _BLOCK_HELP = "The side of an FP8 scale block: 128, 64 or 32. By default the largest that divides most widths."
 _SKIP_HELP = "Leave these modules in floating point, as in layers.0 or '*_attn'. Repeatable."
@@ -53,6 +54,9 @@ def quantize(
     for reason, matrices in selection.reasons.items():
         more = f" and {len(matrices) - 1} more" * (len(matrices) > 1)
         say(f"Left in floating point, as {reason}: {matrices[0].name}{more}.", "yellow")
+    if others := [str(path.relative_to(opened.folder)) for path in opened.others]:
+        more = f" and {len(others) - _NAMED} more" * (len(others) > _NAMED)
+        say(f"Not copied: {', '.join(others[:_NAMED])}{more}.", "yellow")
 
     track = functools.partial(tracked, description="Tensors", total=len(opened.tensors))
     with _exiting_on_sigterm():

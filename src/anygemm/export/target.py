@@ -17,12 +17,13 @@ SHARD_BYTES = 2 << 30
 
 
 def check_unused(target: Path) -> None:
+    real = Path(os.path.realpath(target))  # A path such as new/../old exists only once its parents are made.
     with _reporting(target):
-        if os.path.lexists(target) and not target.is_dir():
+        if any(map(os.path.lexists, (target, real))) and not real.is_dir():
             raise ArgumentError(f"{target} is not a folder")
-        if (target / DRAFT).exists():
+        if (real / DRAFT).exists():
             raise ArgumentError(f"another run is writing {target}, or was killed. If so, remove {target / DRAFT}")
-        if target.exists() and any(target.iterdir()):
+        if real.exists() and any(real.iterdir()):
             raise ArgumentError(f"{target} is not empty. Name a new folder: nothing is overwritten")
 
 
@@ -33,6 +34,7 @@ def drafting(target: Path, size: int) -> Iterator[Path]:
     It lies inside the target, which may be a mount point.
     """
     check_unused(target)
+    target = Path(os.path.realpath(target))
     draft = target / DRAFT
     with _reporting(target), contextlib.ExitStack() as undo:
         for folder in reversed((target, *target.parents)):

@@ -1,5 +1,6 @@
 """`write_checkpoint`: stream the source's tensors into the target."""
 
+import os
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +13,7 @@ from anygemm.core.dtypes import FP4
 from anygemm.core.errors import ArgumentError
 from anygemm.export.rounding import Loss, round_matrix
 from anygemm.export.selection import Job, Selection, experts_module
-from anygemm.export.source import Source, companions
+from anygemm.export.source import Source
 from anygemm.export.target import Shards, drafting, write_json
 
 REPORT = "weight_errors.json"
@@ -33,13 +34,14 @@ def write_checkpoint(
     track: Callable[[Iterable[Entry]], Iterable[Entry]] = iter,
 ) -> Written:
     """`track` sees each of the source's tensors go by."""
-    if target.resolve().is_relative_to(source.folder.resolve()):
+    if Path(os.path.realpath(target)).is_relative_to(os.path.realpath(source.folder)):
         raise ArgumentError(f"{target} is inside {source.folder}, which is never written to. Name a folder beside it")
     scheme, losses = selection.scheme, defaultdict[str, Loss](Loss)
     with drafting(target, _least_size(source, selection)) as draft:
-        for path in companions(source.folder):
-            (draft / path).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source.folder / path, draft / path)
+        for path in source.companions:
+            copy = draft / path.relative_to(source.folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
         shards = Shards(draft)
         for name, file in track(_entries(source)):
             if (job := selection.jobs.get(name)) is None:

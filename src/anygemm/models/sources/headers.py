@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -20,23 +21,31 @@ class HeaderError(ArgumentError):
 
 def read_headers(folder: Path) -> dict[str, Tensor]:
     """Empty if the folder has no safetensors file."""
-    files = sorted(folder.glob("*.safetensors"))
-    if files and os.path.lexists(folder / INDEX):  # Other files may hold the same weights again.
-        files = _indexed_files(folder)
-    elif folder / "model.safetensors" in files:
-        files = [folder / "model.safetensors"]
-    else:
-        files = [file for file in files if not file.name.startswith((".", "adapter_model"))]
-        _check_none_missing(files)
+    files = find_weights(folder) if any(folder.glob("*.safetensors")) else {}
     return {name: tensor for file in files for name, tensor in _read_header(file).items()}
 
 
-def _indexed_files(folder: Path) -> list[Path]:
+def find_weights(folder: Path) -> dict[Path, list[str]]:
+    """The model's files, with the tensors that an index lists in each. Other files may hold the same weights again."""
+    if os.path.lexists(folder / INDEX):
+        return _read_index(folder)
+    files = sorted(folder.glob("*.safetensors"))
+    if folder / "model.safetensors" in files:
+        return {folder / "model.safetensors": []}
+    files = [file for file in files if not file.name.startswith((".", "adapter_model"))]
+    _check_none_missing(files)
+    return {file: [] for file in files}
+
+
+def _read_index(folder: Path) -> dict[Path, list[str]]:
     try:
-        names = read_config(folder / INDEX, _MAX_INDEX).section("weight_map").values.values()
+        homes = read_config(folder / INDEX, _MAX_INDEX).section("weight_map").values
     except ArgumentError as error:
         raise HeaderError(str(error)) from error
-    return [folder / name for name in sorted(set(map(str, names)))]
+    listed = defaultdict(list)
+    for name, home in homes.items():
+        listed[str(home)].append(name)
+    return {folder / home: listed[home] for home in sorted(listed)}
 
 
 def _check_none_missing(files: list[Path]) -> None:
