@@ -136,6 +136,14 @@ def test_transformers_by_itself_reads_what_was_saved_or_refuses(tmp_path, regist
         assert relative_error(logits(load_floats(tmp_path)), logits(model)) < 0.1
 
 
+def test_float_layers_are_saved_under_the_names_by_which_engines_look_for_them(tmp_path, register):
+    register()
+    nn.convert(build("llama"), skip=["layers.0", "q_proj"]).save_pretrained(tmp_path)
+    left = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["modules_to_not_convert"]
+    fused = [name for name in left if name.endswith(("qkv_proj", "gate_up_proj"))]
+    assert fused == ["model.layers.0.self_attn.qkv_proj", "model.layers.0.mlp.gate_up_proj"]
+
+
 def test_layers_in_several_formats_are_saved_as_floats(tmp_path, register):
     register()
     model = nn.convert(nn.convert(build("mixtral"), skip="experts"), weight_dtype=FP4)

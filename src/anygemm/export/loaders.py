@@ -33,10 +33,10 @@ _ENGINES_NAMES = {
 
 def with_aliases(left: list[str]) -> list[str]:
     """The modules that stay in floating point, under every name by which a loader may ask for them."""
-    return list(dict.fromkeys([*left, *map(_engines_name, left), *_HEADS]))
+    return list(dict.fromkeys([*left, *map(engines_name, left), *_HEADS]))
 
 
-def _engines_name(module: str) -> str:
+def engines_name(module: str) -> str:
     for pattern, name in _ENGINES_NAMES.items():
         module = re.sub(pattern, name, module)
     return module

@@ -12,6 +12,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from anygemm.core.dtypes import FLOAT_DTYPES, FP8
 from anygemm.engines.transformers.names import granite_conversions, only_stacks
+from anygemm.export.loaders import engines_name
 from anygemm.export.schemes import MXFP4, Scheme
 from anygemm.nn import stacked
 from anygemm.nn.converted import Converted
@@ -96,11 +97,12 @@ def _with_part_names(entries: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
 
 
 def _left(model: Module, layers: dict[str, Converted], conversions: list[Any]) -> list[str]:
-    """The modules with float matrices, by transformers' names and by the checkpoint's."""
+    """The modules with float matrices, by transformers' names, the checkpoint's and engines'."""
     renamings = [each.reverse_transform() for each in conversions[::-1] if not isinstance(each, WeightConverter)]
     names = []
     for name, module in model.named_modules(remove_duplicate=False):
         is_matrix = getattr(module._parameters.get("weight"), "ndim", 0) == 2
         if f"{name}." not in layers and (is_matrix or stacked.holds_experts(name, module)):
             names += [name, apply_renamings(f"{name}.weight", renamings).removesuffix(".weight")]
-    return list(dict.fromkeys(names))
+    frozen = {engines_name(prefix.removesuffix(".")) for prefix in layers}
+    return list(dict.fromkeys(names + [name for name in map(engines_name, names) if name not in frozen]))
