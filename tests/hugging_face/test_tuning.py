@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, get_peft_model
+from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 
 from anygemm import nn
 from gradients import relative_error
@@ -101,3 +101,22 @@ def test_adapters_on_layers_that_a_device_map_has_hooked():
 def test_lora_on_frozen_layers_compiles_as_one_graph():
     model = get_peft_model(nn.convert(build("llama", num_hidden_layers=1)), ADAPTERS["attention"]())
     assert same_bits(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(model))
+
+
+@pytest.mark.parametrize("weight_dtype", [FP8, FP4])
+def test_modules_to_save_are_trained_as_float_copies(tmp_path, weight_dtype):
+    def base():
+        return nn.convert(build("qwen3_moe", num_hidden_layers=1), weight_dtype=weight_dtype)
+
+    model = get_peft_model(base(), LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head", "mlp"]))
+    trained = {name: each for name, each in model.named_parameters() if ".modules_to_save." in name}
+    assert [each.dtype for each in trained.values()] == [torch.bfloat16] * 4
+    loss_of(model).backward()
+    assert all(each.grad.any() for each in trained.values())
+    torch.optim.SGD(trained.values(), 1).step()
+    with model.disable_adapter():
+        assert same_bits(logits(model), logits(base()))
+    model.save_pretrained(tmp_path)
+    assert same_bits(logits(PeftModel.from_pretrained(base(), tmp_path)), logits(model))
+    expected = logits(model)
+    assert relative_error(logits(model.merge_and_unload()), expected) < 0.08

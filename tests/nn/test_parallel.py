@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from torch.nn import GELU, Linear, Sequential
+from torch.nn import GELU, Linear, ReLU, Sequential
 
 from anygemm import nn
 from gradients import randn, relative_error
@@ -126,3 +126,42 @@ def uneven_values(group, weight_dtype, converts_first):
 @pytest.mark.parametrize("weight_dtype", [FP8, FP4])
 def test_shards_that_end_inside_a_scale_block_keep_their_values(ranks, weight_dtype, converts_first):
     ranks.run(uneven_values, weight_dtype, converts_first)
+
+
+def adding_in_place(group, shape):
+    from torch.distributed.fsdp import fully_shard
+
+    def gradients(is_sharded):
+        torch.manual_seed(0)
+        model = nn.convert(Sequential(Sequential(Linear(128, 128, False)), ReLU(inplace=True)), trainable=True)
+        for module in (model[0], model) * is_sharded:
+            fully_shard(module, mesh=mesh_of(group))
+        x = randn(*shape).requires_grad_()
+        model(x).sum().backward()
+        grad = model[0][0].weight.grad
+        return x.grad, grad.full_tensor() if is_sharded else grad
+
+    assert all(map(torch.equal, gradients(True), gradients(False)))
+
+
+@pytest.mark.parametrize("shape", [(8, 128), (2, 4, 128)])
+def test_fsdp_keeps_the_gradients_of_a_result_that_is_changed_in_place(ranks, shape):
+    ranks.run(adding_in_place, shape)
+
+
+def loading_floats(group, weight_dtype, converts_first):
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    model, floats, x = mlp(512, seed=1), mlp(512), randn(8, 128)
+    if converts_first:
+        nn.convert(model, weight_dtype=weight_dtype)
+    for each in (model, floats):
+        parallelize_module(each, mesh_of(group), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    nn.convert(model, weight_dtype=weight_dtype).load_state_dict(floats.state_dict())
+    assert torch.equal(model(x), nn.convert(floats, weight_dtype=weight_dtype)(x))
+
+
+@pytest.mark.parametrize("converts_first", [False, True])
+@pytest.mark.parametrize("weight_dtype", [FP8, FP4])
+def test_frozen_shards_load_float_ones(ranks, weight_dtype, converts_first):
+    ranks.run(loading_floats, weight_dtype, converts_first)

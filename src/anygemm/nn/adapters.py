@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from anygemm.nn.converted import Converted
+from anygemm.nn.converted import Converted, frozen_layers
 
 
 def wrap_adapter(module: Module) -> None:
@@ -20,6 +20,23 @@ def wrap_adapter(module: Module) -> None:
     adapter = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", ())
     if isinstance(module, adapter):
         _wrap(type(module))  # type: ignore[arg-type]
+    elif isinstance(module, getattr(sys.modules.get("peft.utils.other"), "ModulesToSaveWrapper", ())):
+        _wrap_copier(type(module))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _wrap_copier(kind: Any) -> None:
+    """For `modules_to_save`, PEFT trains a copy of a module. That of a frozen layer has to be a float one."""
+    update = kind.update
+
+    @functools.wraps(update)
+    def wrapped(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for layer in set(frozen_layers(wrapper.original_module).values()):
+                stack.enter_context(layer._as_plain())
+            return update(wrapper, *args, **kwargs)
+
+    kind.update = wrapped
 
 
 @functools.cache

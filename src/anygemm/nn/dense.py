@@ -11,7 +11,7 @@ from anygemm.core.formats import Pair
 from anygemm.gemm import functions as gemm
 from anygemm.nn.autograd import is_trained, remember_settings, restore_settings, result_dtype
 from anygemm.nn.operands import forward_operands, pad_to_vectors, quantize_columns, split_weight, transposed_weight
-from anygemm.nn.recomputation import as_one_operation, unseen
+from anygemm.nn.recomputation import as_one_operation, is_selective, unseen
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor | Pair, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -36,7 +36,11 @@ def linear(x: torch.Tensor, weight: torch.Tensor | Pair, bias: torch.Tensor | No
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     multiply = _Linear.apply if is_trained(name, data, scales, x, bias) else _forward
     y: torch.Tensor = multiply(rows, data, scales, bias, result_dtype(x))
-    return y.view(*x.shape[:-1], data.shape[0])
+    shape = [*x.shape[:-1], data.shape[0]]
+    if y.requires_grad and not is_selective():  # A policy that keeps `y` has to notice a write to it.
+        # As torch's matmul does. A write to a view would drop the hooks by which FSDP gathers and reduces.
+        return torch.ops.aten._unsafe_view.default(y, shape)  # type: ignore[no-any-return]
+    return y.view(shape)
 
 
 def _product(

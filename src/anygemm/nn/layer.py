@@ -17,7 +17,7 @@ from anygemm.nn.dense import linear
 from anygemm.nn.frozen import LAYER, SCALES, WEIGHT, check_format, explicit_scales, freeze, thaw, without_casts
 from anygemm.nn.libraries import guard_libraries
 from anygemm.nn.pairing import MissingHalf, Pairing, half_loaded
-from anygemm.nn.sharded import is_sharded, sharded_linear
+from anygemm.nn.sharded import freeze_sharded, is_sharded, sharded_linear
 
 
 class Linear(Converted, torch.nn.Linear):
@@ -194,6 +194,8 @@ class Linear(Converted, torch.nn.Linear):
         if self.weight_scale_inv is None:
             if scales is not None:
                 weight, scales = thaw(weight, scales, self.weight.dtype), None
+        elif weight is not None and weight.dtype in FLOAT_DTYPES and is_sharded(weight):
+            weight, scales = freeze_sharded(weight, self.block, self._weight_dtype, self.weight_scale_inv)
         elif weight is not None and weight.dtype in FLOAT_DTYPES:
             weight, scales = freeze(weight, self.block, self._weight_dtype)
         if scales is not None and self._widens_scales:

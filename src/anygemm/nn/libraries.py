@@ -25,5 +25,5 @@ def _watch_new_modules() -> None:
 def _on_new_child(parent: torch.nn.Module, name: str, _: object) -> None:
     if not torch.compiler.is_dynamo_compiling():  # A slice of a ModuleList registers modules.
         pretrained.wrap_imported()
-        if name == "base_layer":
+        if name in ("base_layer", "original_module"):
             adapters.wrap_adapter(parent)

@@ -24,14 +24,17 @@ def managed_by_fsdp(model: Module) -> set[Module]:
     return {module for root in model.modules() if isinstance(root, wrapper) for module in root.modules()}
 
 
-def freeze_sharded(weight: Any, block: tuple[int, int], dtype: torch.dtype) -> tuple[Parameter, Parameter]:
-    """To the bits that the whole weight would get. Every rank has all the scales."""
+def freeze_sharded(
+    weight: Any, block: tuple[int, int], dtype: torch.dtype, held_scales: Any = None
+) -> tuple[Parameter, Parameter]:
+    """To the bits that the whole weight would get. The scales are placed like `held_scales`, or else on every rank."""
     from torch.distributed.tensor import Replicate, distribute_tensor
 
     data, scales = freeze(weight.detach().full_tensor(), block, dtype)
     mesh = weight.device_mesh
+    placements = getattr(held_scales, "placements", [Replicate()] * mesh.ndim)
     data = distribute_tensor(data, mesh, weight.placements, src_data_rank=None)  # type: ignore[assignment]
-    scales = distribute_tensor(scales, mesh, [Replicate()] * mesh.ndim, src_data_rank=None)  # type: ignore[assignment]
+    scales = distribute_tensor(scales, mesh, placements, src_data_rank=None)  # type: ignore[assignment]
     return Parameter(data, requires_grad=False), Parameter(scales, requires_grad=False)
 
 
