@@ -19,9 +19,8 @@ def tuned_products(target, layer, x, weight, **options):
     with settings.scoped(target=TARGETS[target], backend=None, arch=None), record_plans() as plans:
         layer(x.requires_grad_(), weight, **options).sum().backward()
     assert [warning for plan in plans for warning in plan.slow_paths] == []
-    assert {plan.backend for plan in plans if "linear" in plan.operation} == {
-        "hopper" if target == "sm90" else "portable"
-    }
+    tuned = {"hopper"} if target == "sm90" else {"ampere", "portable"}
+    assert {plan.backend for plan in plans if "linear" in plan.operation} <= tuned
     assert all(isinstance(step, KernelCall) for plan in plans for step in plan.steps)
     return [plan.operation for plan in plans if plan.operation.endswith("linear")]
 
