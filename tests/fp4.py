@@ -2,7 +2,8 @@
 
 import torch
 
-from oracle import exact_values, pack_scales
+import anygemm
+from oracle import FP8, exact_values, pack_scales
 
 FP4 = torch.float4_e2m1fn_x2
 UE8M0 = torch.float8_e8m0fnu
@@ -26,6 +27,16 @@ def random_fp4(shape, device, seed=0, spread="close", block=(1, 32)):
     if spread == "fractions":
         scales = scales * (1 + torch.rand(counts, generator=generator, device=device))
     return data, scales
+
+
+def random_nvfp4(shape, device, seed=0):
+    """Prepared, with a global scale for each row that keeps a product as large as its input, and its values."""
+    data, scales = random_fp4(shape, device, seed, "fractions", (1, 16))
+    generator = torch.Generator(device).manual_seed(seed)
+    scales = (scales * 256).to(FP8)
+    factors = (1 + torch.rand(shape[:-1], generator=generator, device=device)) / (256 * shape[-1] ** 0.5)
+    weight = anygemm.prepare((data, scales), anygemm.Format(FP4, FP8, (1, 16), factors))
+    return weight, fp4_values((data, scales), (1, 16)) * factors[..., None]
 
 
 def unscaled(data):

@@ -143,7 +143,7 @@ class Warp:
     def sync_warp(self):
         """The lanes run in lockstep here."""
 
-    def wait_for_previous_grid(self):
+    def wait_for_previous_grid(self, arch=90):
         """There is none."""
 
     prefetch = load

@@ -158,10 +158,11 @@ def test_doctor_finds_a_back_end_for_mxfp4_experts(run, tmp_path):
     )
 
 
-def test_doctor_tells_that_nvfp4_is_slow(run, tmp_path):
+@pytest.mark.parametrize(("target", "backend"), [("sm90", "hopper |"), ("sm120", "portable, on a slow path")])
+def test_doctor_tells_where_nvfp4_is_slow(run, tmp_path, target, backend):
     save(tmp_path, QWEN3_30B | NVFP4_EXPERTS)
-    result = run("doctor --model . --target sm90")
-    assert (result.exit_code, "| NVFP4 1x16 | portable, on a slow path" in "".join(lines(result))) == (0, True)
+    result = run(f"doctor --model . --target {target}")
+    assert (result.exit_code, f"| NVFP4 1x16 | {backend}" in "".join(lines(result))) == (0, True)
 
 
 def test_doctor_names_what_moe_lacks(run, tmp_path):

@@ -10,7 +10,7 @@ from anygemm.core import settings
 from anygemm.core.device import TARGETS
 from anygemm.gemm.backends.ampere.heuristics import GROUPED_TILES
 from anygemm.models.sample_calls import bf16, mxfp4, routing
-from fp4 import random_fp4, stored, unscaled
+from fp4 import random_fp4, random_nvfp4, stored, unscaled
 from layers import ACTIVATIONS, assert_layer, random_layer, run_guarded, showing_the_activation
 from oracle import same_bits
 from planning import empty, pair, plan
@@ -69,6 +69,13 @@ def test_odd_widths_and_fine_blocks(ampere, hidden, intermediate, block):
 @pytest.mark.parametrize(("intermediate", "form"), [(160, "words"), (40, "e8m0")])
 def test_mxfp4(ampere, intermediate, form):
     check_mxfp4(random_layer(ampere, 3, 1, 1, 160, intermediate), form)
+
+
+def test_nvfp4_and_channel_scales(ampere):
+    layer = random_layer(ampere, 3, 1, 2, 48, 144, block=(1, 4096))
+    w13, values = random_nvfp4(layer.w13[0].shape, ampere)
+    out = anygemm.moe(layer.x, w13, *layer[2:])
+    assert_layer(out, layer._replace(w13=(values, torch.ones_like(values[..., :1]))), block=(1, 4096), weight_only=True)
 
 
 def test_fp16_tokens_whose_activation_passes_fp16(ampere):

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 import anygemm
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
+from anygemm.formats.records import WHOLE_AXIS
 from anygemm.gemm.backends.ampere import heuristics
 from anygemm.gemm.backends.ampere.spec import Operands
 from anygemm.runtime.backends import describe_device
-from fp4 import UE8M0, fp4_values, random_fp4, stored
+from fp4 import UE8M0, fp4_values, random_fp4, random_nvfp4, stored
 from oracle import FP8, Guarded, assert_within, exact_values, random_pair, random_values, restride, same_bits
 from planning import empty, pair, plan
 
@@ -29,6 +30,9 @@ KINDS = {
     "FP4 in blocks of 32": (BF16, "fp4", (1, 32)),
     "FP4 in blocks of 64": (BF16, "fp4", (1, 64)),
     "FP4 in blocks of 128": (BF16, "fp4", (128, 128)),
+    "NVFP4": (BF16, "nvfp4", (1, 16)),
+    "channel scales": (BF16, "fp8", (1, WHOLE_AXIS)),
+    "channel scales and FP16": (torch.float16, "fp8", (1, WHOLE_AXIS)),
 }
 TILES = list(heuristics.DENSE_TILES)
 SMALL, MEDIUM = TILES[0], heuristics.DETERMINISTIC_TILE  # The first promotes, and the second rescales.
@@ -40,6 +44,8 @@ def random_weight(kind, n, k, device):
     if element == "fp8":
         weight = random_pair((n, k), block, device)
         return weight, exact_values(weight, block)
+    if element == "nvfp4":
+        return random_nvfp4((n, k), device)
     weight = random_fp4((n, k), device, spread="wide" if element == "mx" else "fractions", block=block)
     return stored(weight, "words" if element == "mx" else "float32"), fp4_values(weight, block)
 
@@ -63,9 +69,9 @@ def tiles_and_kinds():
     """A GPU runs every tile with the usual kinds, and three with all. The emulation runs a tile or a kind once."""
     for index, tile in enumerate(TILES):
         for number, (kind, (dtype, element, block)) in enumerate(KINDS.items()):
-            operands = Operands(
-                element != "fp8", element == "mx", dtype != BF16, 128 if element == "mx" else block[1], 1
-            )
+            scaling = element if element in ("mx", "nvfp4") else "channel" if block[1] == WHOLE_AXIS else "promote"
+            depth = min(block[1] * (4 if scaling == element else 1), 128)
+            operands = Operands(element != "fp8", dtype != BF16, depth, scaling, 1)
             is_emulated = index % len(KINDS) == number
             if (config := operands.fit(tile, TARGETS["sm80"])) and (is_emulated or number < 2 or index % 6 == 0):
                 yield pytest.param(config, kind, marks=() if is_emulated else pytest.mark.gpu, id=f"{tile}, {kind}")
@@ -81,7 +87,7 @@ def test_each_tile_at_its_edges(ampere, tile, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["block FP8", "MXFP4", "FP16 tokens"])
+@pytest.mark.parametrize("kind", ["block FP8", "MXFP4", "FP16 tokens", "NVFP4"])
 @pytest.mark.parametrize(("n", "k"), [(576, 7168), (7168, 2048), (2880, 2880)])
 @pytest.mark.parametrize("arch", [80, 86])
 def test_model_shapes(ampere, arch, kind, n, k):
@@ -170,6 +176,15 @@ def test_every_fp4_code_with_the_extreme_exponents(ampere):
     torch.testing.assert_close(y.double(), fp4_values(weight)[:, :16].T, rtol=0, atol=0, equal_nan=True)
 
 
+def test_every_nvfp4_scale(ampere):
+    scales = torch.arange(256, device=ampere).to(torch.uint8)[:, None].view(FP8)
+    data = (torch.arange(8, device=ampere) * 0x22 + 0x10).to(torch.uint8).repeat(256, 1)
+    weight = anygemm.prepare((data, scales), anygemm.Format(torch.float4_e2m1fn_x2, FP8, (1, 16), 0.25))
+    with settings.scoped(tiling=MEDIUM):
+        y = anygemm.linear(torch.eye(16, dtype=BF16, device=ampere), weight)
+    torch.testing.assert_close(y.double(), fp4_values((data, scales), (1, 16)).T / 4, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_nan_token_stays_in_its_row(ampere):
     (weight, values), x = random_weight("block FP8", 16, 128, ampere), random_values((3, 128), ampere, 1)
     x[1, 5] = math.nan
@@ -234,7 +249,9 @@ def test_which_calls_are_weight_only():
 def test_every_choice_fits_its_card(shape, kind, target, deterministic):
     (m, n, k), (dtype, element, block) = (*shape[:2], 32 * shape[2]), KINDS[kind]
     data, scales = pair(n, k, block)
-    if element != "fp8":
+    if element == "nvfp4":
+        data, scales = empty(n, k // 2, dtype=torch.uint8), empty(n, -(-k // 64) + 1, dtype=torch.uint32)
+    elif element != "fp8":
         data, scales = empty(n, k // 2, dtype=torch.uint8), scales.to(UE8M0 if element == "mx" else torch.float32)
     options = {"target": target, "changes": {"deterministic": deterministic}}
     steps = plan(anygemm.linear, empty(m, k, dtype=dtype), (data, scales), **options).steps

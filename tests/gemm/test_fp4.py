@@ -237,7 +237,7 @@ def test_fp4_tokens_miss_the_hopper_kernel():
     [
         (64, torch.ones(8, 4), r"x to have 128 columns like FP4 weight \[8, 128\]"),
         (128, torch.ones(8, 3), r"scales of weight to split its shape \[8, 128\]"),
-        (128, torch.ones(8, 4).to(FP8), "scales of weight to have dtype .*torch.uint8"),
+        (128, torch.ones(8, 4).to(FP8), "scales of weight to come from anygemm.prepare"),
     ],
 )
 def test_refusals(columns, scales, message):

@@ -104,7 +104,7 @@ def test_nvfp4_is_read_once_it_is_stated(device, carrier):
     with pytest.raises(anygemm.ArgumentError):
         anygemm.prepare((data, scales.view(carrier)))
     weight = anygemm.prepare((data, scales.view(carrier)), Format(FP4, FP8, (1, 16), global_scale=0.3))
-    values = unscaled(data).double() * (scales.double() * 0.3).float().repeat_interleave(16, 1)
+    values = unscaled(data).double() * (scales.float() * 0.3).double().repeat_interleave(16, 1)
     assert torch.equal(anygemm.dequantize(weight), values.float())
     assert_plain_product(anygemm.linear(x, weight), exact_values(x, (1, 128)), values)
 

@@ -24,9 +24,9 @@ BAD_CALLS = {
         "x": (X[0].view(torch.float8_e5m2), X[1])
     },
     "data of x .* got torch.float8_e4m3fnuz": {"x": (X[0].view(torch.float8_e4m3fnuz), X[1])},
-    "scales of x to have dtype .* got torch.float16": {"x": (X[0], X[1].half())},
+    "scales of x to have dtype .* got torch.float64": {"x": (X[0], X[1].double())},
     r"scales of x to split its shape \[4, 256\] .* got shape \[4, 3\]": {"x": (X[0], torch.ones(4, 3))},
-    r"scales of x to have 2 dimensions .* got shape \[4\]": {"x": (X[0], torch.ones(4))},
+    r"scales of x to have 2 dimensions .* got shape \[2\]": {"x": (X[0], torch.ones(2))},
     r"x to have 256 columns like weight \[200, 256\], got shape \[4, 128\]": {"x": torch.ones(4, 128)},
     "weight to have 2 dimensions": {"weight": (WEIGHT[0][None], WEIGHT[1][None])},
     r"bias to have shape \[200\], got \[4\]": {"bias": torch.ones(4)},

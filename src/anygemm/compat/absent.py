@@ -3,7 +3,7 @@
 from typing import NoReturn
 
 NAMES_BY_REASON = {
-    "anygemm has no tensor-core kernel for NVFP4": (
+    "anygemm has no tensor-core kernel for NVFP4 tokens": (
         "NVFP4SymmBuffer",
         "cublaslt_nvfp4_gemm_nt",
         "fp4_fp4_mega_moe",

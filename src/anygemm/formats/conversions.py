@@ -1,25 +1,30 @@
 """Bring a quantised pair of any format into the one that kernels read: merged axes, and FP32 or MX scales."""
 
+from collections.abc import Collection
+
 import torch
 
-from anygemm.core.dtypes import FP4, PACKED_UE8M0, UE8M0
+from anygemm.core.dtypes import FLOAT_DTYPES, FP4, NVFP4_WORDS, PACKED_UE8M0, UE8M0
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import ALIGNMENT, MAX_LENGTH, View
+from anygemm.formats import nvfp4
 from anygemm.formats.backends import BACKENDS, reference
 from anygemm.formats.operands import Operand
 from anygemm.formats.records import MX_BLOCK, WHOLE_AXIS
 from anygemm.runtime.plan import Plan
 
 
-def flatten_operand(plan: Plan, name: str, operand: Operand, keep: int = 1, keeps_words: bool = False) -> Operand:
+def flatten_operand(
+    plan: Plan, name: str, operand: Operand, keep: int = 1, keeps: Collection[torch.dtype] = ()
+) -> Operand:
     """Merge all but the last `keep` axes of a non-empty operand into one, and make its scales FP32.
 
-    With `keeps_words`, MXFP4's exponents become packed words instead, where that takes no copy.
+    `keeps` names the kinds of words that the reader takes instead: NVFP4's, or MXFP4's where that takes no copy.
     """
     data, scales, block = operand.data, operand.scales, operand.block
-    if keeps_words and (words := _mx_words(operand)):
+    if PACKED_UE8M0 in keeps and (words := _mx_words(operand)):
         scales, block = words, (1,) * (data.ndim - 1) + (MX_BLOCK,)
-    elif scales.dtype != torch.float32:
+    elif scales.dtype != torch.float32 and not (operand.format.is_nvfp4 and NVFP4_WORDS in keeps):
         scales = _widen_scales(plan, name, scales, ceil_div(operand.shape[-1], block[-1]))
     leading, counts = data.shape[:-keep], scales.shape[:-keep]
     if counts == leading:
@@ -61,7 +66,12 @@ def _widen_scales(plan: Plan, name: str, scales: View, columns: int) -> View:
     wide = plan.allocate((*scales.shape[:-1], columns), torch.float32)
     keep = 1 if scales.flattened(1) else 2
     source, destination = plan.flatten(f"the scales of {name}", scales, keep), plan.flatten(name, wide, keep)
-    plan.choose(BACKENDS).plan_widen_scales(plan, f"widen the UE8M0 scales of {name}", source, destination)
+    if scales.dtype == NVFP4_WORDS:
+        plan.compute(f"widen the NVFP4 scales of {name}", nvfp4.widen_scales, source, destination)
+    elif scales.dtype in FLOAT_DTYPES:
+        plan.choose(BACKENDS).plan_copy(plan, f"widen the 16-bit scales of {name}", source, destination)
+    else:
+        plan.choose(BACKENDS).plan_widen_scales(plan, f"widen the UE8M0 scales of {name}", source, destination)
     return wide
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from anygemm.core.dtypes import FP4, PACKED_UE8M0, SCALES_PER_WORD, UE8M0
+from anygemm.core.dtypes import FLOAT_DTYPES, FP4, PACKED_UE8M0, SCALES_PER_WORD, UE8M0
 from anygemm.core.formats import Quantized
 from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import ALIGNMENT, View, row_major
@@ -21,15 +21,15 @@ def with_aligned_rows(data: torch.Tensor) -> torch.Tensor:
 
 
 def with_fastest_scales(weight: Quantized, weight_format: Format) -> torch.Tensor:
-    """MXFP4's exponents as words, and all other scales in FP32. Those of single rows are column-major."""
+    """MXFP4's and NVFP4's scales as words, and all others in FP32. Those of single rows are column-major."""
     data, scales = weight
-    if not data.numel():
+    if not data.numel() or weight_format.is_nvfp4:
         return scales
     count = ceil_div(data.shape[-1] * weight_format.values_per_item, weight_format.block[-1])
     is_per_row = data.ndim > 1 and scales.shape[:-1] == data.shape[:-1]
     is_mxfp4 = weight_format.element == FP4 and weight_format.block[-1] == MX_BLOCK and is_per_row
-    if weight_format.scale == torch.float32:
-        scales = scales.resolve_neg()
+    if weight_format.scale in FLOAT_DTYPES:
+        scales = scales.resolve_neg().float()
     elif is_mxfp4 and count > SCALES_PER_WORD:  # A single word would not state its block.
         scales = scales if weight_format.scale == PACKED_UE8M0 else join_words(to_bits(scales))
     else:

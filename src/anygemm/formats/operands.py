@@ -1,11 +1,12 @@
 """Quantised operands as plans see them, and how a plain pair's format follows from its dtypes and shapes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from anygemm.core.checks import check_dtype
-from anygemm.core.dtypes import FP4_PAIRS, FP8, PACKED_UE8M0, SCALES_PER_WORD, UE8M0
+from anygemm.core.dtypes import FP4, FP4_PAIRS, FP8, NVFP4_WORDS, PACKED_UE8M0, SCALES_PER_WORD, UE8M0
 from anygemm.core.errors import bad_argument
 from anygemm.core.integers import ceil_div
 from anygemm.core.views import View
@@ -51,6 +52,9 @@ def check_formats(operation: str, name: str, data: View, scales: View) -> tuple[
     """Checkpoints hold FP4 and its exponents in several types. Plans see one."""
     check_dtype(operation, f"the data of {name}", data.dtype, tuple(ELEMENTS))
     element = ELEMENTS[data.dtype]
+    if scales.dtype == FP8 and element.dtype == FP4:
+        expected = "come from anygemm.prepare, which takes NVFP4's global scale in its format"
+        raise bad_argument(operation, f"the scales of {name}", expected, scales.dtype)
     check_dtype(operation, f"the scales of {name}", scales.dtype, element.scale_dtypes)
     data = data if data.dtype == element.planned_as else data._replace(dtype=element.planned_as)
     return data, scales._replace(dtype=UE8M0) if scales.dtype == torch.uint8 else scales
@@ -64,11 +68,9 @@ def describe_operand(
     data, scales = check_formats(operation, name, data, scales)
     if data.ndim == 0:
         raise bad_argument(operation, f"the data of {name}", "have at least 1 dimension", "a scalar")
-    given = f"shape {list(scales.shape)}"
-    if scales.numel == 1:
-        scales = scales._replace(shape=(1,) * data.ndim, strides=(1,) * data.ndim)
-    if scales.ndim != data.ndim:
-        raise bad_argument(operation, f"the scales of {name}", f"have {data.ndim} dimensions like its data", given)
+    given, scales = f"shape {list(scales.shape)}", _with_all_axes(operation, name, data, scales)
+    if scales.dtype == NVFP4_WORDS:
+        return _describe_nvfp4(operation, name, data, scales, block)
 
     packing = [1] * (data.ndim - 1) + [SCALES_PER_WORD if scales.dtype == PACKED_UE8M0 else 1]
     values = value_shape(data)
@@ -89,6 +91,47 @@ def describe_operand(
     if data.dtype == FP4_PAIRS and data.numel:
         refuse_nvfp4_bytes(operation, f"the scales of {name}", stored.dtype, values[-1], block[-1])
     return Operand.of(data, scales, block)
+
+
+def full_scale_shape(operation: str, name: str, data: Sequence[int], scales: Sequence[int]) -> tuple[int, ...]:
+    """The shape of a checkpoint's scales with one axis for each of the data's. Only axes of length 1 come or go.
+
+    Fewer axes are the data's first ones: a scale for each row, or each expert. ModelOpt puts a 1 after each count of
+    blocks.
+    """
+    data, scales, rank = tuple(data), tuple(scales), len(data)
+    if len(scales) == rank:
+        return scales
+    if all(length == 1 for length in scales):
+        return (1,) * rank
+    if len(scales) == rank + 2 >= 4 and scales[-1] == scales[-3] == 1:
+        return (*scales[:-3], scales[-2])
+    if len(scales) == 1 and rank == 3 and data[0] == data[1] == scales[0]:
+        expected = f"have shape {[data[0], 1, 1]} or {[1, data[1], 1]}, as there are as many experts as rows"
+    elif len(scales) < rank and scales == data[: len(scales)]:
+        return scales + (1,) * (rank - len(scales))
+    else:
+        expected = f"have {rank} dimensions like its data, or one scale for each index of its first axes"
+    raise bad_argument(operation, name, expected, f"shape {list(scales)}")
+
+
+def _with_all_axes(operation: str, name: str, data: View, scales: View) -> View:
+    if scales.numel == 1:
+        return scales._replace(shape=(1,) * data.ndim, strides=(1,) * data.ndim)
+    if scales.ndim == data.ndim:
+        return scales
+    shape = full_scale_shape(operation, f"the scales of {name}", data.shape, scales.shape)
+    strides = iter([stride for length, stride in zip(scales.shape, scales.strides, strict=True) if length != 1])
+    return scales._replace(shape=shape, strides=tuple(1 if length == 1 else next(strides) for length in shape))
+
+
+def _describe_nvfp4(operation: str, name: str, data: View, words: View, block: tuple[int, ...] | None) -> Operand:
+    own = (1,) * (data.ndim - 1) + (NVFP4_BLOCK,)
+    shape = (*data.shape[:-1], ceil_div(value_shape(data)[-1], NVFP4_BLOCK * SCALES_PER_WORD) + 1)
+    if words.shape != shape or block not in (None, own):
+        expected = f"be as anygemm.prepare gives NVFP4's, of shape {list(shape)} and with no recipe"
+        raise bad_argument(operation, f"the scales of {name}", expected, f"{words.dtype} of shape {list(words.shape)}")
+    return Operand.of(data, words, own)
 
 
 def could_be_nvfp4(scale_dtype: torch.dtype, k: int, depth: int) -> bool:

@@ -5,7 +5,17 @@ from typing import Any, NamedTuple
 import torch
 
 from anygemm.core.checks import is_number
-from anygemm.core.dtypes import FP4, FP4_DTYPES, FP4_PAIRS, FP8, PACKED_UE8M0, SCALE_DTYPES, SCALES_PER_WORD, UE8M0
+from anygemm.core.dtypes import (
+    FP4,
+    FP4_DTYPES,
+    FP4_PAIRS,
+    FP8,
+    NVFP4_WORDS,
+    PACKED_UE8M0,
+    SCALE_DTYPES,
+    SCALES_PER_WORD,
+    UE8M0,
+)
 from anygemm.core.errors import bad_argument
 
 FP8_MAX = 448.0
@@ -30,8 +40,9 @@ class Element(NamedTuple):
     usual_scale: torch.dtype
 
 
-E4M3 = Element("FP8", FP8, (FP8,), FP8, 1, FP8_MAX, SCALE_DTYPES, (1, 128), torch.float32)
-E2M1 = Element("FP4", FP4, FP4_DTYPES, FP4_PAIRS, 2, FP4_MAX, (*SCALE_DTYPES, torch.uint8), (1, MX_BLOCK), UE8M0)
+_PAIR_SCALES = (*SCALE_DTYPES, torch.uint8, torch.bfloat16, torch.float16)
+E4M3 = Element("FP8", FP8, (FP8,), FP8, 1, FP8_MAX, _PAIR_SCALES, (1, 128), torch.float32)
+E2M1 = Element("FP4", FP4, FP4_DTYPES, FP4_PAIRS, 2, FP4_MAX, (*_PAIR_SCALES, NVFP4_WORDS), (1, MX_BLOCK), UE8M0)
 ELEMENTS = {stored: element for element in (E4M3, E2M1) for stored in element.stored_as}
 QUANTIZED_DTYPES = tuple(dict.fromkeys(element.dtype for element in ELEMENTS.values()))
 
@@ -46,16 +57,16 @@ class Format(NamedTuple):
 
     Attributes:
         element: `torch.float8_e4m3fn` or `torch.float4_e2m1fn_x2`, whatever dtype holds the bytes.
-        scale: `torch.float32`, `torch.float8_e8m0fnu`, `torch.int32` for four of those in a word, or
-            `torch.float8_e4m3fn`.
+        scale: A float of 16 or 32 bits, `torch.float8_e8m0fnu`, `torch.int32` for four of those in a word, or
+            `torch.float8_e4m3fn`. Prepared NVFP4 has `torch.uint32`, which holds its global scales too.
         block: The values that share a scale, along each of the last axes.
-        global_scale: One more factor for the whole tensor, as NVFP4 has.
+        global_scale: One more factor for the whole tensor. NVFP4's may be a tensor, with one for each expert or row.
     """
 
     element: torch.dtype
     scale: torch.dtype | None  # None for BF16, which has no scales.
     block: tuple[int, ...]
-    global_scale: float = 1.0
+    global_scale: float | torch.Tensor = 1.0
 
     @property
     def values_per_item(self) -> int:
@@ -63,7 +74,17 @@ class Format(NamedTuple):
 
     @property
     def scales_per_item(self) -> int:
-        return SCALES_PER_WORD if self.scale == PACKED_UE8M0 else 1
+        return SCALES_PER_WORD if self.scale in (PACKED_UE8M0, NVFP4_WORDS) else 1
+
+    @property
+    def is_nvfp4(self) -> bool:
+        """As `prepare` holds it."""
+        return self.scale == NVFP4_WORDS
+
+    @property
+    def has_channel_scales(self) -> bool:
+        """Whether it is FP8 with one scale for each row."""
+        return self.element == FP8 and self.block[-2:] == (1, WHOLE_AXIS)
 
     @property
     def largest(self) -> float:

@@ -10,10 +10,11 @@ from anygemm.core.dtypes import PACKED_UE8M0, UE8M0
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, Quantized, split_pair
 from anygemm.core.integers import ceil_div
+from anygemm.formats import nvfp4
 from anygemm.formats.backends.reference import word_bytes
 from anygemm.formats.narrow_floats import reinterpret, to_bits
 from anygemm.formats.operands import could_be_nvfp4
-from anygemm.formats.records import BLOCKS
+from anygemm.formats.records import BLOCKS, NVFP4_BLOCK
 from anygemm.formats.stated import describe_pair
 from anygemm.formats.words import is_single_word, with_default_block
 
@@ -45,6 +46,8 @@ def shard(weight: Pair, rank: int, world_size: int, *, dim: int, parts: int | Se
         raise bad_argument("shard", "dim", f"be an axis of a weight of shape {list(data.shape)}", repr(dim))
     dim %= data.ndim
     slices = _slices(_part_lengths(parts, shape[dim]), rank, world_size)
+    if operand.format.is_nvfp4:
+        return _shard_nvfp4(Quantized(data, scales), slices, dim)
     keeps_block = world_size == 1 or shape[dim] <= block[dim]
     packing = operand.format.values_per_item if dim == data.ndim - 1 else 1
     if any(length % packing for _, length in slices):
@@ -55,7 +58,7 @@ def shard(weight: Pair, rank: int, world_size: int, *, dim: int, parts: int | Se
     pieces = [codes.narrow(dim, start // packing, length // packing) for start, length in slices]
     data = reinterpret(torch.cat(pieces, dim).contiguous(), data.dtype)
     scales, dtype = to_bits(scales.detach()), scales.dtype
-    scales = scales.reshape((1,) * data.ndim) if scales.numel() == 1 else scales
+    scales = scales if scales.ndim == data.ndim else scales.reshape(operand.scales.shape)
     if scales.dtype == PACKED_UE8M0 and dim == data.ndim - 1:
         scales, dtype = word_bytes(scales), UE8M0  # The shape of words cannot state a fine block along a short K.
     step = block[dim] if keeps_block else finer_block(block[dim], [length for _, length in slices])
@@ -68,8 +71,30 @@ def shard(weight: Pair, rank: int, world_size: int, *, dim: int, parts: int | Se
     if is_single_word(dtype, scales.shape):
         return Quantized(data, with_default_block(scales))  # With any other block, the weight was refused.
     k, depth = (data.shape[-1] * packing, step) if dim == data.ndim - 1 else (shape[-1], block[-1])
-    dtype = UE8M0 if dtype == torch.uint8 and could_be_nvfp4(dtype, k, depth) else dtype
+    dtype = (
+        UE8M0
+        if dtype == torch.uint8 and operand.format.values_per_item > 1 and could_be_nvfp4(dtype, k, depth)
+        else dtype
+    )
     return Quantized(data, reinterpret(scales, dtype))
+
+
+def _shard_nvfp4(weight: Quantized, slices: Sequence[tuple[int, int]], dim: int) -> Quantized:
+    """A slice of K must hold whole blocks, as no kernel reads finer ones. All ranks' slices are equally long."""
+    data, k = to_bits(weight.data.detach()), 2 * weight.data.shape[-1]
+    codes, global_scales = nvfp4.split_scales(weight.scales, ceil_div(k, NVFP4_BLOCK))
+
+    def take(tensor: torch.Tensor, values: int) -> torch.Tensor:
+        return torch.cat([tensor.narrow(dim, start // values, ceil_div(n, values)) for start, n in slices], dim)
+
+    if dim < data.ndim - 1:
+        data, codes, global_scales = (take(tensor, 1) for tensor in (data, codes, global_scales))
+    elif slices != [(0, k)] and any(length % NVFP4_BLOCK for _, length in slices):
+        expected = f"leave each part of NVFP4 a multiple of {NVFP4_BLOCK} values along K"
+        raise bad_argument("shard", "world_size", expected, f"lengths {[length for _, length in slices]}")
+    else:
+        data, codes = take(data, 2), take(codes, NVFP4_BLOCK)
+    return Quantized(reinterpret(data.contiguous(), weight.data.dtype), nvfp4.join_scales(codes, global_scales))
 
 
 def finer_block(block: int, lengths: Sequence[int]) -> int:

@@ -44,7 +44,7 @@ def linear(
     Args:
         x: [..., K]. A pair `(data, scales)`, or a float tensor, which is quantised per row in the weight's
             blocks along K, or in blocks of 128 for an FP4 weight. On SM80 and SM86 it stays in 16 bits, as it does
-            on SM89 for few rows.
+            on SM89 for few rows, and up to SM90 for NVFP4.
         weight: A pair of shape [N, K], in FP8 or FP4.
         bias: [N], in BF16, FP16 or FP32.
         out: [..., N], in BF16, FP16 or FP32, with any strides.
@@ -162,7 +162,8 @@ def _plan_weight_only(plan: Plan, x: View, weight: Operand, out: View, addend: V
     check_lengths(plan.operation, "x", (x.numel // x.shape[-1], x.shape[-1]))
     check_lengths(plan.operation, "weight", weight.shape)
     backend = choose_backend(plan, Product("dense", "x", BF16, weight.format))
-    b = loadable(plan, "weight", merge_leading_axes(plan, "weight", weight), backend.needs(BF16, weight.format))
+    b = merge_leading_axes(plan, "weight", weight, is_weight_only=True)
+    b = loadable(plan, "weight", b, backend.needs(BF16, weight.format))
     a = float_tokens(plan, "x", x, b)
     with plan.as_matrix(out) as matrix:
         addend = addend and plan.flatten("out", addend)

@@ -165,7 +165,10 @@ def plan_grouped(
     check_order(plan.operation, names[1], b, order)
     backend = backend or choose_backend(plan, Product("grouped", names[0], a.format, b.format))
     shape, needs, steps = (out.shape[-2], *b.shape[1:]), backend.needs(a.format, b.format), len(plan.steps)
-    a, b = merge_leading_axes(plan, names[0], a, a.data.ndim - 1), merge_leading_axes(plan, names[1], b, 2)
+    a, b = (
+        merge_leading_axes(plan, names[0], a, a.data.ndim - 1),
+        merge_leading_axes(plan, names[1], b, 2, needs.is_weight_only),
+    )
     a = loadable(plan, names[0], a, needs, "either" if groups.kind == "counts" else "k_last")
     b = loadable(plan, names[1], b, needs, "k_last" if order.data_run else "either")
     if order.data_run and needs.abutting_experts:

@@ -4,7 +4,7 @@ from typing import Literal
 
 import torch
 
-from anygemm.core.dtypes import FP8
+from anygemm.core.dtypes import FP8, NVFP4_WORDS, PACKED_UE8M0
 from anygemm.core.views import ALIGNMENT, MAX_LENGTH, View
 from anygemm.formats.backends import BACKENDS as FORMAT_BACKENDS
 from anygemm.formats.conversions import align_rows, flatten_operand, gatherable
@@ -16,9 +16,12 @@ from anygemm.runtime.plan import Plan
 Order = Literal["either", "k_last", "k_first"]  # Which axis of BF16 matrices a kernel needs to be contiguous.
 
 
-def merge_leading_axes(plan: Plan, name: str, factor: GemmOperand, keep: int = 1) -> GemmOperand:
-    """BF16 operands come with no axes to merge."""
-    return flatten_operand(plan, name, factor, keep, keeps_words=True) if isinstance(factor, Operand) else factor
+def merge_leading_axes(
+    plan: Plan, name: str, factor: GemmOperand, keep: int = 1, is_weight_only: bool = False
+) -> GemmOperand:
+    """BF16 operands come with no axes to merge. Only the weight-only kernel reads NVFP4's words."""
+    words = (PACKED_UE8M0, NVFP4_WORDS) if is_weight_only else (PACKED_UE8M0,)
+    return flatten_operand(plan, name, factor, keep, words) if isinstance(factor, Operand) else factor
 
 
 def loadable(plan: Plan, name: str, factor: GemmOperand, needs: Needs, order: Order = "either") -> GemmOperand:
@@ -46,7 +49,7 @@ def loadable(plan: Plan, name: str, factor: GemmOperand, needs: Needs, order: Or
 
 def loadable_experts(plan: Plan, name: str, weight: GemmOperand, needs: Needs, order: Order = "either") -> GemmOperand:
     """For weights that several products of one call read. Their shape gives K, so padding shows only if needed."""
-    weight = merge_leading_axes(plan, name, weight, 2)
+    weight = merge_leading_axes(plan, name, weight, 2, needs.is_weight_only)
     copy = loadable(plan, name, weight, needs, order)
     return copy._replace(data=copy.data._replace(shape=weight.data.shape)) if needs.k_multiple == 1 else copy
 

@@ -9,10 +9,9 @@ from anygemm.core import settings
 from anygemm.core.checks import check_dense
 from anygemm.core.dtypes import FP4_DTYPES
 from anygemm.core.formats import Pair, Quantized, split_pair
-from anygemm.formats.records import MX_BLOCK, ROW_FP8, Format
+from anygemm.formats.records import MX_BLOCK, Format
 from anygemm.formats.stated import describe_pair, to_plain_pair
-from anygemm.gemm.backend import Product
-from anygemm.gemm.backends import choose_backend
+from anygemm.gemm.backends import BACKENDS
 from anygemm.runtime.backends import eligible_backends, planning_device
 from anygemm.runtime.gradients import block_backward
 from anygemm.runtime.plan import Plan
@@ -38,14 +37,14 @@ def is_in_blocks(shape: Sequence[int], dtype: torch.dtype, scales_shape: Sequenc
 def prepare(weight: Pair, format: Format | None = None) -> Prepared:  # noqa: A002 - the field's word.
     """Lay out a quantised weight for the GEMMs, so that no call converts its scales or copies its data.
 
-    FP8's UE8M0 scales are widened to FP32, MXFP4's are packed into column-major words, and data whose rows are not
-    contiguous and aligned is copied. What needs no change is shared with `weight`, and nothing else of `weight` is
-    kept. The values stay exactly the same, but for one FP32 rounding of each scale times a global scale.
+    MXFP4's and NVFP4's scales are packed into column-major words, and others are widened to FP32. Data whose rows are
+    not contiguous and aligned is copied. What needs no change is shared with `weight`, and nothing else of `weight` is
+    kept. The values stay exactly the same, except that a global scale outside NVFP4 is multiplied in, in FP32.
 
     Args:
         weight: A pair `(data, scales)` of shape [..., N, K], in FP8 or FP4, or MXFP4 blocks [E, N, K/32, 16].
-        format: How it is stored, where its dtypes and shapes do not say: for NVFP4, for scales in BF16, FP16 or
-            plain bytes, or for a single packed word in each row. By default it is inferred as in `linear`.
+        format: How it is stored, where its dtypes and shapes do not say: for NVFP4, or for a single packed word
+            in each row. By default it is inferred as in `linear`.
 
     Returns:
         A pair for `linear`, `grouped_linear`, `moe` and DeepGEMM's GEMMs, which need no recipe for it.
@@ -56,11 +55,12 @@ def prepare(weight: Pair, format: Format | None = None) -> Prepared:  # noqa: A0
         data = data.flatten(2)
     if format is not None:
         data, scales = to_plain_pair(name, data, scales, format)
-    held = describe_pair(name, data, scales).format
+    operand = describe_pair(name, data, scales)
+    held, scales = operand.format, scales if scales.numel() == 1 else scales.reshape(operand.scales.shape)
     current = settings.current()
     device = planning_device(name, data.device, current)
     plan = Plan(name, device, current, *eligible_backends(name, device, current), inputs=0)
-    backend = choose_backend(plan, Product("dense", "x", ROW_FP8, held))
+    backend = plan.preferred(BACKENDS)
     prepared = Prepared(*backend.prepare(Quantized(data.detach(), scales.detach()), held))
     block_backward(name, prepared, (), [tensor for tensor in (data, scales) if tensor.grad_fn is not None])
     return prepared

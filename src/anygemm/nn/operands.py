@@ -11,6 +11,7 @@ from anygemm.core.integers import align, ceil_div
 from anygemm.core.views import ALIGNMENT, View
 from anygemm.formats.backends import BACKENDS
 from anygemm.formats.functions import dequantize, quantize
+from anygemm.formats.operands import full_scale_shape
 from anygemm.gemm.problem import MMA_DEPTH
 from anygemm.runtime.operation import Operation
 from anygemm.runtime.plan import Plan
@@ -30,6 +31,8 @@ def split_weight(
         data, scales = split_pair(operation, "weight", weight)
         check_dense(operation, "the data of weight", data)
         check_dense(operation, "the scales of weight", scales)
+        if scales.ndim != data.ndim:
+            scales = scales.reshape(full_scale_shape(operation, "the scales of weight", data.shape, scales.shape))
     if data.ndim != len(axes):
         raise bad_argument(operation, "weight", f"have shape [{', '.join(axes)}]", list(data.shape))
     check_dense(operation, "x", x)
@@ -74,8 +77,6 @@ def transposed_weight(data: torch.Tensor, scales: torch.Tensor | None) -> Pair:
     """The values that the forward pass used, unless they are FP4 or their scales change too often along N."""
     if scales is None:
         return quantize_columns(data, WEIGHT_BLOCK)
-    if scales.numel() == 1:
-        scales = scales.reshape((1,) * data.ndim)
     if data.dtype != FP8 or scales.dtype == PACKED_UE8M0 or scales.shape[-2] > ceil_div(data.shape[-2], MMA_DEPTH):
         return quantize_columns(dequantize((data, scales)), WEIGHT_BLOCK)
     return _transpose((data,))[0], scales.mT.contiguous()

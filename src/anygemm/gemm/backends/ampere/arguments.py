@@ -15,7 +15,7 @@ class WeightArgs(NamedTuple):
     data: Any
     stride: Any
     expert_stride: Any
-    scales: Any  # Words: an FP32 number, or MXFP4's four exponents.
+    scales: Any  # Words: an FP32 number, or four scales of MXFP4 or NVFP4.
     scale_row_stride: Any
     scale_k_stride: Any
     scale_expert_stride: Any
@@ -23,6 +23,7 @@ class WeightArgs(NamedTuple):
     scale_k_shift: Any
     scale_expert_shift: Any
     columns: Any  # Of the result. With gating, the weight has that many gates and then as many ups.
+    channel_scales: Any  # If not None, an FP32 factor for each row, with the strides of `scales`.
 
 
 class GroupArgs(NamedTuple):

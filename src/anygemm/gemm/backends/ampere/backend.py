@@ -1,12 +1,11 @@
 """What the Ampere back end takes: float tokens, with weights whose scale blocks suit the tensor cores."""
 
 from anygemm.core.dtypes import FP4
-from anygemm.core.views import MAX_LENGTH
 from anygemm.formats.operands import Operand
 from anygemm.formats.records import BF16
 from anygemm.gemm.backend import GemmBackend, Product
 from anygemm.gemm.backends.ampere import launch
-from anygemm.gemm.problem import MMA_DEPTH, KGroupedProblem
+from anygemm.gemm.problem import KGroupedProblem
 from anygemm.runtime.plan import Plan, Refusal
 
 # SM89's FP8 tensor cores have twice the rate. An L40S's datasheet puts the end of the memory bound near 200 rows in
@@ -24,10 +23,9 @@ class Ampere(GemmBackend):
         return Refusal("the Ampere kernel multiplies only float tokens by quantised weights")
 
     def is_weight_only(self, plan: Plan, rows: float, weight: Operand) -> bool:
-        has_short_rows = weight.shape[-1] <= MAX_LENGTH // 2 and weight.data.strides[-2] <= MAX_LENGTH
         has_fp8_cores = plan.device.capability >= 89 and weight.format.element != FP4
         gains_by_fp8 = has_fp8_cores and rows > _MOST_ROWS_WITH_FP8_CORES and not plan.settings.deterministic
-        return weight.block[-1] >= MMA_DEPTH and has_short_rows and not gains_by_fp8
+        return launch.can_read(weight) and not gains_by_fp8
 
     def plan_k_grouped(self, plan: Plan, problem: KGroupedProblem) -> None:
         raise AssertionError("groups along K have no float tokens")

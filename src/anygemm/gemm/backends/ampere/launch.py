@@ -6,17 +6,23 @@ import torch
 
 from anygemm.core.activations import kernel_form
 from anygemm.core.integers import align, ceil_div, log2
-from anygemm.core.views import View
+from anygemm.core.views import MAX_LENGTH, View
 from anygemm.formats.operands import Operand
 from anygemm.gemm.backends.ampere import heuristics
 from anygemm.gemm.backends.ampere.arguments import GatingArgs, GroupArgs, TokenArgs, WeightArgs
 from anygemm.gemm.backends.ampere.spec import AmpereConfig, KernelSpec, Operands
 from anygemm.gemm.backends.portable.dense import plan_sum_splits
-from anygemm.gemm.problem import GroupedProblem, Problem
+from anygemm.gemm.problem import MMA_DEPTH, GroupedProblem, Problem
 from anygemm.runtime.kernels import KernelCall, Long, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
 _SM_REGISTERS = 1 << 16
+
+
+def can_read(weight: Operand) -> bool:
+    """Whether its scale blocks suit the tensor cores, and its rows and the tokens' have 32-bit offsets."""
+    has_short_rows = weight.shape[-1] <= MAX_LENGTH // 2 and weight.data.strides[-2] <= MAX_LENGTH
+    return has_short_rows and (weight.block[-1] >= MMA_DEPTH or weight.format.is_nvfp4)
 
 
 def plan_dense(plan: Plan, problem: Problem) -> None:
@@ -82,7 +88,7 @@ def _launch(
     call = KernelCall(
         f"anygemm.gemm.backends.ampere.device.kernels:{kernel}",
         arguments,
-        {"SPEC": spec},
+        {"SPEC": spec, "ARCH": plan.device.capability},
         grid=plan.grid(tiles),
         warps=config.warps,
         registers=min(_SM_REGISTERS // (spec.threads * config.ctas) & -8, 255),
@@ -101,6 +107,7 @@ def _tokens(tokens: View, sources: View | None) -> TokenArgs:
 def _weights(weight: Operand, columns: int) -> WeightArgs:
     data, scales, missing = weight.data.as_bytes(), weight.scales, 3 - weight.data.ndim
     expert_stride, stride, _ = (0,) * missing + data.strides
+    has_channel_scales = weight.format.is_nvfp4 or weight.format.has_channel_scales
     expert_block, row_block, k_block = (1,) * missing + weight.block
     scale_expert_stride, scale_row_stride, scale_k_stride = map(Long, (0,) * missing + scales.strides)
     return WeightArgs(
@@ -115,7 +122,15 @@ def _weights(weight: Operand, columns: int) -> WeightArgs:
         log2(k_block * weight.format.scales_per_item),
         log2(expert_block),
         columns,
+        Pointer(_channel_scales(weight), hinted=False) if has_channel_scales else None,
     )
+
+
+def _channel_scales(weight: Operand) -> View:
+    """Each row's last word: its only scale, or NVFP4's global one."""
+    last = weight.scales
+    offset = last.offset + 4 * (last.shape[-1] - 1) * last.strides[-1]
+    return last._replace(shape=(*last.shape[:-1], 1), dtype=torch.float32, offset=offset)
 
 
 def _has_vectors(out: View) -> bool:

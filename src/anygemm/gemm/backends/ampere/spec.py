@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
 from anygemm.core.device import Device
-from anygemm.core.dtypes import FP4, PACKED_UE8M0
+from anygemm.core.dtypes import FP4, NVFP4_WORDS, PACKED_UE8M0
 from anygemm.core.integers import align, log2
 from anygemm.core.views import View
 from anygemm.formats.operands import Operand
@@ -19,6 +19,9 @@ OCTET = 8  # Tokens in an MMA.
 _LINE = 128  # Bytes: all banks once.
 _MOST_PROMOTED_SUMS = 32
 _SM_WARPS = 8  # With 255 registers each.
+
+Scaling = Literal["mx", "nvfp4", "channel", "promote", "rescale"]  # See `device/scales.py`.
+_WORD_SCALINGS: dict[torch.dtype | None, Scaling] = {PACKED_UE8M0: "mx", NVFP4_WORDS: "nvfp4"}
 
 
 class AmpereConfig(NamedTuple):
@@ -60,11 +63,10 @@ class KernelSpec:
     k_warps: int
     heights: int
     is_fp4: bool
-    is_mx: bool  # The scales are MXFP4's exponents. Else FP32.
     is_fp16: bool  # The tokens, and so the MMA. Else BF16.
     scale_depth: int  # Values along K for each word of scales.
     scale_rows: int  # The rows for each of those: 1, or all of a warp's.
-    rescales: bool  # FP8 only: see `device/scales.py`.
+    scaling: Scaling
     gating: str | None  # The activation's form, if the tile's rows are gates and then as many ups.
     stores_vectors: bool
 
@@ -124,7 +126,7 @@ class KernelSpec:
 
     @property
     def scale_words(self) -> int:
-        return self.rows // self.scale_rows * self.depth // self.scale_depth
+        return 0 if self.scaling == "channel" else self.rows // self.scale_rows * self.depth // self.scale_depth
 
     @property
     def stage_bytes(self) -> int:
@@ -161,27 +163,30 @@ class Operands(NamedTuple):
     """What the tokens' and the weight's formats decide."""
 
     is_fp4: bool
-    is_mx: bool
     is_fp16: bool
     scale_depth: int
+    scaling: Scaling  # Larger tiles may turn "promote" into "rescale".
     block_rows: int  # Aligned runs of this many rows have one scale.
 
     @classmethod
     def of(cls, tokens: View, weight: Operand, gate_rows: int = 0) -> "Operands":
-        is_fp4, is_mx = weight.format.element == FP4, weight.format.scale == PACKED_UE8M0
-        depth = K_BLOCK if is_mx else min(weight.block[-1], K_BLOCK)
-        return cls(is_fp4, is_mx, tokens.dtype == torch.float16, depth, math.gcd(weight.block[-2], gate_rows, K_BLOCK))
+        held, scaling = weight.format, _WORD_SCALINGS.get(weight.format.scale, "promote")
+        depth, rows = min(held.block[-1] * held.scales_per_item, K_BLOCK), math.gcd(held.block[-2], gate_rows, K_BLOCK)
+        is_fp16 = tokens.dtype == torch.float16
+        return cls(held.element == FP4, is_fp16, depth, "channel" if held.has_channel_scales else scaling, rows)
 
     def spec(self, config: AmpereConfig, gating: str | None = None, stores_vectors: bool = True) -> KernelSpec:
         warp_rows, columns = config.rows // config.row_warps, config.rows // 2 if gating else config.rows
         scale_rows = warp_rows if min(self.block_rows, columns) >= warp_rows else 1
-        rescales = config.sums > _MOST_PROMOTED_SUMS and not (self.is_fp4 or self.is_fp16)
-        return KernelSpec(*config[:7], *self[:4], scale_rows, rescales, gating, stores_vectors)
+        rescales = self.scaling == "promote" and config.sums > _MOST_PROMOTED_SUMS and not (self.is_fp4 or self.is_fp16)
+        return KernelSpec(
+            *config[:7], *self[:3], scale_rows, "rescale" if rescales else self.scaling, gating, stores_vectors
+        )
 
     def fit(self, config: AmpereConfig, device: Device) -> AmpereConfig | None:
         """The tile with as many of its stages as the device has room for, or None if it cannot serve these."""
         spec = self.spec(config)
-        if config.sums > _MOST_PROMOTED_SUMS and not (spec.is_mx or spec.rescales):  # It holds two sets of sums.
+        if config.sums > _MOST_PROMOTED_SUMS and spec.scaling == "promote":  # It holds two sets of sums.
             if config.sums > 2 * _MOST_PROMOTED_SUMS:
                 return None
             config = config._replace(ctas=min(config.ctas, _SM_WARPS // config.warps))

@@ -4,14 +4,14 @@ from anygemm.core.dtypes import FP4, FP8
 from anygemm.formats.operands import Operand
 from anygemm.formats.records import Format
 from anygemm.gemm.backend import GemmBackend, Needs, Product
+from anygemm.gemm.backends.ampere import launch as weight_only
 from anygemm.gemm.backends.hopper import dense, grouped, k_grouped, streaming
 from anygemm.gemm.backends.hopper.heuristics.grouped import gathering_pays
-from anygemm.gemm.problem import GemmOperand, Groups, Problem, Unscaled
+from anygemm.gemm.problem import GemmOperand, GroupedProblem, Groups, Problem, Unscaled
 from anygemm.runtime.plan import Plan, Refusal
 
 
 class Hopper(GemmBackend):
-    plan_grouped = staticmethod(grouped.plan_grouped)
     plan_k_grouped = staticmethod(k_grouped.plan_k_grouped)
 
     def refusal(self, product: Product) -> Refusal | None:
@@ -33,14 +33,26 @@ class Hopper(GemmBackend):
 
     def needs(self, a: Format, b: Format) -> Needs:
         """K needs no padding, as TMA fills the end of a row with zeros."""
+        if b.is_nvfp4:
+            return super().needs(a, b)
         return Needs(k_multiple=1, abutting_experts=True, gathers_vectors=True)
+
+    def is_weight_only(self, plan: Plan, rows: float, weight: Operand) -> bool:
+        """NVFP4 times its scales does not fit FP8, so the Ampere kernel multiplies it in BF16."""
+        return weight.format.is_nvfp4 and weight_only.can_read(weight)
 
     def quantises_tokens(self, plan: Plan, tokens: Unscaled, weight: Operand) -> bool:
         return streaming.choose_spec(plan, tokens.data, weight) is not None
 
     def plan_dense(self, plan: Plan, problem: Problem) -> None:
         has_float_tokens = isinstance(problem.a, Unscaled) and isinstance(problem.b, Operand)
-        (streaming if has_float_tokens else dense).plan_gemm(plan, problem)
+        if problem.b.format.is_nvfp4:
+            weight_only.plan_dense(plan, problem)
+        else:
+            (streaming if has_float_tokens else dense).plan_gemm(plan, problem)
+
+    def plan_grouped(self, plan: Plan, problem: GroupedProblem) -> None:
+        (weight_only if problem.b.format.is_nvfp4 else grouped).plan_grouped(plan, problem)
 
     def fuses_gating(self, plan: Plan, a_block: int, b: GemmOperand, groups: Groups) -> bool:
         return isinstance(b, Operand) and b.format.element == FP8 and grouped.fuses_gating(plan, a_block, b, groups)

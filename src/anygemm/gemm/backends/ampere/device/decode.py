@@ -7,12 +7,13 @@ which makes subnormals right too, and a mask drops the rest. The result is too s
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.primitives import mma
+from anygemm.primitives import mma, ptx
 
-FP16_FACTOR = gl.constexpr(256.0)  # What the sums lack where FP8 is decoded to FP16.
+SMALL_SUMS = gl.constexpr(256.0)  # What the sums lack with NVFP4, and where FP8 is decoded to FP16.
 FP8_BIAS = gl.constexpr(120)  # In BF16, FP8 is too small by 2 to this power.
 EXPONENT_STEP = gl.constexpr(0x00800080)  # Of a pair of BF16.
-_FP4_FACTOR = gl.constexpr((127 + 126) * EXPONENT_STEP.value)
+FP8_FACTOR = gl.constexpr((127 + FP8_BIAS.value) * EXPONENT_STEP.value)  # These two restore the values.
+FP4_FACTOR = gl.constexpr((127 + 126) * EXPONENT_STEP.value)
 
 # Masks, as signed words.
 _FP8_IN_FP16 = gl.constexpr(0xBF80BF80 - 2**32)
@@ -43,11 +44,20 @@ def note_nans(flags: gl.tensor, words: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def fp4(word: gl.tensor, scale: gl.tensor) -> gl.tuple:
-    """Eight codes as four pairs of BF16, times their scale unless that is None."""
+def fp4(word: gl.tensor, factor: gl.tensor, RESTORES: gl.constexpr) -> gl.tuple:
+    """Eight codes as four pairs of BF16, times `factor`. RESTORES first multiplies them by FP4_FACTOR."""
     evens, pairs = word << 4, ()
     for selector in gl.static_range(0xC480, 0xF7B4, 0x1111):
-        small = (mma.permute_bytes(evens, word, selector) << 2) & _FP4_IN_BF16
-        pair = mma.multiply_pairs(small, gl.to_tensor(_FP4_FACTOR))
-        pairs += (pair if scale is None else mma.multiply_pairs(pair, scale),)
+        pair = (mma.permute_bytes(evens, word, selector) << 2) & _FP4_IN_BF16
+        if RESTORES:
+            pair = mma.multiply_pairs(pair, gl.to_tensor(FP4_FACTOR))
+        pairs += (mma.multiply_pairs(pair, factor),)
     return pairs
+
+
+@gluon.jit
+def fp4_factor(word: gl.tensor) -> gl.tensor:
+    """This lane's E4M3 scale of the word's four, as a factor for `fp4`. To fit BF16, it lacks SMALL_SUMS."""
+    extended = mma.permute_bytes(word, word, 0x8080 + 0x1111 * (ptx.lane() & 3))
+    scale = mma.multiply_pairs((extended << 4) & _FP8_IN_BF16, gl.to_tensor(FP8_FACTOR))
+    return mma.multiply_pairs(scale, gl.to_tensor(FP4_FACTOR - 8 * EXPONENT_STEP))

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.backends.ampere.arguments import GatingArgs, WorkTile
+from anygemm.gemm.backends.ampere.arguments import GatingArgs, WeightArgs, WorkTile
 from anygemm.gemm.backends.ampere.device.mainloop import scale_octet, warp_corner
 from anygemm.primitives import memory, mma, ptx
 from anygemm.primitives.gating import gated
@@ -30,10 +30,27 @@ def _share_octet(sums: gl.tuple, own: gl.tensor, PITCH: gl.constexpr) -> None:
 
 
 @gluon.jit
+def load_channel_scales(weights: WeightArgs, tile: WorkTile, SPEC: gl.constexpr) -> gl.tuple:
+    """Those of this thread's four columns, and with gating then of their ups. Without any, it is empty."""
+    ROWS: gl.constexpr = SPEC.rows
+    COLUMNS: gl.constexpr = SPEC.columns
+    factors = ()
+    if weights.channel_scales is not None:
+        expert = (tile.expert >> weights.scale_expert_shift).to(gl.int64) * weights.scale_expert_stride
+        column = tile.first_column + 4 * (ptx.thread() % (COLUMNS // 4))
+        for half in gl.static_range(ROWS // COLUMNS):
+            for index in gl.static_range(4):
+                row = gl.minimum(column + index, weights.columns - 1) + half * weights.columns
+                factors += (gl.load(weights.channel_scales + expert + row.to(gl.int64) * weights.scale_row_stride),)
+    return factors
+
+
+@gluon.jit
 def store_tile(
     out: Matrices,
     addend: Matrices,
     bias: Matrices,
+    factors: gl.tuple,
     gating: GatingArgs,
     tile: WorkTile,
     columns: gl.tensor,
@@ -51,9 +68,9 @@ def store_tile(
         results = ()
         for offset in gl.static_range(0, BATCH * PASS, PASS):
             source = base + gl.minimum(first + offset + own, tile.tokens - 1) * SPEC.sums_pitch
-            values = _total(source, SPEC)
+            values = _total(source, factors, 0, SPEC)
             if FORM is not None:
-                values = _activate(values, _total(source + 4 * SPEC.columns, SPEC), gating, FORM)
+                values = _activate(values, _total(source + 4 * SPEC.columns, factors, 4, SPEC), gating, FORM)
             results += (values,)
         for index in gl.static_range(BATCH):
             values, token = results[index], first + index * PASS + own
@@ -67,11 +84,14 @@ def store_tile(
 
 
 @gluon.jit
-def _total(source: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
+def _total(source: gl.tensor, factors: gl.tuple, FIRST: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
     K_WARPS: gl.constexpr = SPEC.k_warps
     total = memory.load_four_floats(source)
     for k_warp in gl.static_range(1, K_WARPS):
         total = _add(total, memory.load_four_floats(source + k_warp * SPEC.tokens * SPEC.sums_pitch))
+    if len(factors) > 0:
+        own = factors[FIRST : FIRST + 4]
+        total = total[0] * own[0], total[1] * own[1], total[2] * own[2], total[3] * own[3]
     return total
 
 

@@ -6,6 +6,7 @@ from triton.experimental.gluon import language as gl
 from anygemm.gemm.backends.ampere.arguments import GatingArgs, GroupArgs, Sources, Step, TokenArgs, WeightArgs, WorkTile
 from anygemm.gemm.backends.ampere.device import copies, epilogue, mainloop, scales
 from anygemm.primitives import lanes, memory, ptx
+from anygemm.primitives.dependent_launch import wait_for_previous_grid
 from anygemm.primitives.tile_order import banded
 from anygemm.runtime.kernels import Matrices
 
@@ -25,8 +26,10 @@ def ampere_dense_gemm(
     split_depth: gl.tensor,
     splits: gl.tensor,
     SPEC: gl.constexpr,
+    ARCH: gl.constexpr,
 ) -> None:
     """Each split of K has its own matrix of `out`."""
+    wait_for_previous_grid(ARCH)
     down, across = (m - 1) // SPEC.tokens + 1, (weights.columns - 1) // SPEC.columns + 1
     for index in range(gl.program_id(0), down * across * splits, gl.num_programs(0)):
         split, m_tile, n_tile = gl.to_tensor(0), gl.to_tensor(0), index
@@ -49,8 +52,10 @@ def ampere_grouped_gemm(
     groups: GroupArgs,
     k: gl.tensor,
     SPEC: gl.constexpr,
+    ARCH: gl.constexpr,
 ) -> None:
     """Each warp counts the live tiles for itself, so no kernel has to make a table of them."""
+    wait_for_previous_grid(ARCH)
     across = (weights.columns - 1) // SPEC.columns + 1
     index, span, zero = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)  # `index` counts from the span's first tile.
     while span < groups.experts:
@@ -118,8 +123,9 @@ def _compute_tile(
         least = 0 if level == HEIGHTS - 1 else SPEC.tokens >> (level + 1)
         if (tile.tokens > least) & (tile.tokens <= SPEC.tokens >> level):
             _sum_products(sources, tile.k_start, SPEC.tokens >> level, SPEC)
+    factors = epilogue.load_channel_scales(weights, tile, SPEC)
     ptx.sync_block()  # All sums are in shared memory.
-    epilogue.store_tile(out, addend, bias, gating, tile, weights.columns, SPEC)
+    epilogue.store_tile(out, addend, bias, factors, gating, tile, weights.columns, SPEC)
     ptx.sync_block()  # The next tile's copies overwrite them.
 
 

@@ -55,23 +55,22 @@ def _multiply_block(
 ) -> tuple[gl.tuple, gl.tuple]:
     """The part of K, at OFFSET in the warp's share, that has one word of scales in each row."""
     ROWS: gl.constexpr = 2 * SPEC.strips
-    WORDS: gl.constexpr = SPEC.rows // SPEC.scale_rows
     RUN: gl.constexpr = SPEC.run
-    PROMOTES: gl.constexpr = not (SPEC.is_mx or SPEC.rescales)
+    SCALING: gl.constexpr = SPEC.scaling
     units, nans = state
-    first_row, k_warp = warp_corner(SPEC)
-    start = k_warp * SPEC.warp_depth
-    own = start // SPEC.scale_depth * WORDS + (first_row + (ptx.thread() >> 2 & 7)) // SPEC.scale_rows
-    address = step.stage + 4 * own + (SPEC.scales_offset + OFFSET // SPEC.scale_depth * WORDS * 4)
-    words, factors = (memory.load_integer(address),), ()
-    for row in gl.static_range(1, ROWS):  # The compiler merges the work of rows that share a word.
-        words += (memory.load_integer(address + 32 * row) if SPEC.scale_rows == 1 else words[0],)
-
-    if SPEC.is_mx:
+    start = warp_corner(SPEC)[1] * SPEC.warp_depth
+    words, factors = () if SCALING == "channel" else _load_scales(step.stage, start, OFFSET, SPEC), ()
+    if SCALING == "mx":
         selector = scales.exponent_selector(sources.k_end - step.position - start - OFFSET)
         for row in gl.static_range(ROWS):
             factors += (scales.power_of_two(words[row], selector),)
-    elif SPEC.rescales:
+    elif SCALING == "nvfp4":
+        flagged = ()
+        for row in gl.static_range(ROWS):
+            factors += (decode.fp4_factor(words[row]),)
+            flagged += (decode.note_nans(nans[row], (words[row],)),)
+        nans = flagged
+    elif SCALING == "rescale":
         ratios, new_units = (), ()
         for row in gl.static_range(ROWS):
             factor, unit = scales.split(words[row])
@@ -79,17 +78,30 @@ def _multiply_block(
             ratios += (units[row] * mma.reciprocal(unit),)
         sums, units = _scale_and_add(sums, ratios, None), new_units
     else:
-        factors = (gl.to_tensor(scales.UNIT_FACTOR),) * ROWS
+        factors = (gl.to_tensor(decode.FP4_FACTOR if SPEC.is_fp4 else decode.FP8_FACTOR),) * ROWS
 
-    products = zeros(8 * len(sums), SPEC) if PROMOTES else sums
+    products = zeros(8 * len(sums), SPEC) if SCALING == "promote" else sums
     for offset in gl.static_range(OFFSET, OFFSET + SPEC.block_depth, 4 * RUN):
         products, nans = _multiply_runs(products, nans, factors, step, sources, offset, SPEC)
-    if PROMOTES:
+    if SCALING == "promote":
         floats = ()
         for row in gl.static_range(ROWS):
             floats += (words[row].to(gl.float32, bitcast=True),)
         products = _scale_and_add(products, floats, sums)
     return products, (units, nans)
+
+
+@gluon.jit
+def _load_scales(stage: gl.tensor, start: gl.tensor, OFFSET: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
+    """The word of each of this lane's rows, at `start + OFFSET` along the stage's K."""
+    ROWS: gl.constexpr = 2 * SPEC.strips
+    WORDS: gl.constexpr = SPEC.rows // SPEC.scale_rows
+    own = start // SPEC.scale_depth * WORDS + (warp_corner(SPEC)[0] + (ptx.thread() >> 2 & 7)) // SPEC.scale_rows
+    address = stage + 4 * own + (SPEC.scales_offset + OFFSET // SPEC.scale_depth * WORDS * 4)
+    words = (memory.load_integer(address),)
+    for row in gl.static_range(1, ROWS):  # The compiler merges the work of rows that share a word.
+        words += (memory.load_integer(address + 32 * row) if SPEC.scale_rows == 1 else words[0],)
+    return words
 
 
 @gluon.jit
@@ -128,7 +140,7 @@ def _multiply_runs(
         weights = ()
         for row in gl.static_range(len(factors)):
             if SPEC.is_fp4:
-                weights += (decode.fp4(codes[row][part], factors[row] if SPEC.is_mx else None),)
+                weights += (decode.fp4(codes[row][part], factors[row], SPEC.scaling == "mx"),)
             else:
                 # A use of the flags. Without one, ptxas keeps all codes in registers, to test them last.
                 zero = nans[row] if part == RUN // 8 - 1 else gl.to_tensor(0)

@@ -1,9 +1,9 @@
 """Apply the weights' scales, with no rounding to 16 bits.
 
-MXFP4's are powers of two, so they multiply the decoded weights. FP8's are applied in FP32, in one of two ways:
-
-- Promotion: a K block is summed from zero, and then scaled and added to the sums.
-- Rescaling, for tiles with no registers for a second set of sums. A scale's power of two multiplies the weights, and
+- "mx" and "nvfp4": they multiply the decoded weights, which BF16 holds exactly.
+- "channel": the epilogue applies a row's one scale, as it does NVFP4's global ones.
+- "promote": a K block is summed from zero, and then scaled and added to the sums.
+- "rescale", for tiles with no registers for a second set of sums: a scale's power of two multiplies the weights, and
   the sums are kept in units of the rest of it, its mantissa. At each block they change to the new unit.
 
 A lane's state has, for each of its rows, that unit and the flags of `decode.note_nans`.
@@ -14,8 +14,6 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.backends.ampere.device import decode
 from anygemm.primitives import lanes, mma, ptx
-
-UNIT_FACTOR = gl.constexpr((127 + decode.FP8_BIAS.value) * decode.EXPONENT_STEP.value)
 
 
 @gluon.jit
@@ -29,8 +27,8 @@ def final_factors(state: gl.tuple, SPEC: gl.constexpr) -> gl.tuple:
     """What each row's sums have yet to be multiplied by."""
     factors = ()
     for row in gl.static_range(len(state[0])):
-        factor = state[0][row] * (decode.FP16_FACTOR if SPEC.is_fp16 else 1.0)
-        if not SPEC.is_fp4:
+        factor = state[0][row] * (decode.SMALL_SUMS if SPEC.is_fp16 or SPEC.scaling == "nvfp4" else 1.0)
+        if not SPEC.is_fp4 or SPEC.scaling == "nvfp4":
             quads = lanes.ballot(state[1][row] != 0) >> (ptx.lane() & 28)
             factor = gl.where((quads & 15) != 0, float("nan"), factor)
         factors += (factor,)

@@ -1,0 +1,28 @@
+"""NVFP4's scales as `prepare` holds them, in one tensor so that the weight stays a pair.
+
+A row's words hold its E4M3 scales, four to a word with the first in the low byte, and then its global scale in FP32.
+Each row has its own, as fused projections and experts do not share one.
+"""
+
+import torch
+
+from anygemm.core.dtypes import FP8, NVFP4_WORDS
+from anygemm.formats.layouts import to_tma_columns
+from anygemm.formats.words import join_words, split_words
+
+
+def join_scales(codes: torch.Tensor, global_scales: torch.Tensor) -> torch.Tensor:
+    """From uint8 [..., N, blocks] and FP32 [..., N, 1]. The words are column-major."""
+    words = torch.cat([join_words(codes), global_scales.view(torch.int32)], -1)
+    return to_tma_columns(words).view(NVFP4_WORDS)
+
+
+def split_scales(words: torch.Tensor, blocks: int) -> tuple[torch.Tensor, torch.Tensor]:
+    signed = words.view(torch.int32)
+    return split_words(signed[..., :-1])[..., :blocks], signed[..., -1:].view(torch.float32)
+
+
+def widen_scales(words: torch.Tensor, out: torch.Tensor) -> None:
+    """Each block's scale times the global one, in FP32."""
+    codes, global_scales = split_scales(words, out.shape[-1])
+    torch.mul(codes.view(FP8).float(), global_scales, out=out)
