@@ -14,6 +14,7 @@ from anygemm.gemm.backends.hopper.heuristics.dense import cluster_configs
 from anygemm.gemm.backends.hopper.spec.operands import BF16_WEIGHTS, MXFP4_WEIGHTS
 from depths import Runs, assert_products_of_runs, pair_in_runs
 from fp4 import fp4_values, random_fp4
+from layers import random_layer, run_guarded
 from oracle import (
     Guarded,
     aligned,
@@ -128,3 +129,28 @@ def test_blocks_of_zeros_fold_whatever_their_scales(card, spec, n):
         )
     assert_plain_product(tiny, exact_values(x, (1, 128)), fp4_values((codes, scales)))
     assert same_bits(close, tiny)
+
+
+CHANNEL = ProblemTraits(weight_scale_rows=1, channel_scales=True)
+
+
+@pytest.mark.parametrize("spec", kernel_specs(CHANNEL), ids=lambda spec: spec.name)
+def test_every_config_with_channel_scales_gives_the_bits_of_a_small_one(card, spec):
+    m, n, k = 13 if spec.tile.swap_ab else 500, 1000, 1424
+    x, weight = random_pair((m, k), (1, 128), "cuda", 1), random_pair((n, k), (1, k), "cuda", 2)
+    bias = random_values((n,), "cuda", 3) if spec.tile.block_n in (16, 96, 256) else None
+    with settings.scoped(tiling=HopperConfig(kernel_specs(CHANNEL)[2])):
+        first = anygemm.linear(x, weight, bias)
+    for sms in (card.sms, 6):
+        for config in cluster_configs(spec, m, n, k, CHANNEL, card, sms):
+            out = Guarded((m, n), torch.bfloat16, "cuda")
+            with settings.scoped(tiling=config, num_sms=sms):
+                anygemm.linear(x, weight, bias, out=out.tensor)
+            out.check()
+            assert_product(out.tensor, x, weight, (1, 128), (1, k), bias)
+            assert config.split_k > 1 or same_bits(out.tensor, first)
+
+
+@pytest.mark.parametrize("tokens", [20, 200, 3000])
+def test_experts_with_channel_scales(card, tokens):
+    run_guarded(random_layer("cuda", tokens, 2, 8, 400, 272, block=(1, 4096)), block=(1, 4096))

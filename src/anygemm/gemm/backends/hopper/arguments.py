@@ -87,6 +87,12 @@ class OutputArgs(NamedTuple):
     gap_start: Any
     gap_width: Any
 
+    # With `OperandSpec.channel_scales`, the weights' scales:
+    channel_scales: Any = None
+    channel_stride: Any = None
+    channel_expert_stride: Any = None
+    channel_expert_shift: Any = None
+
 
 class GatedOutputArgs(NamedTuple):
     """The FP8 output of a fused activation."""

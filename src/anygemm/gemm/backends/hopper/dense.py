@@ -33,6 +33,7 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
         epilogue_loads=bias is not None or (addend is not None and not launch.adds_by_tma(out, addend)),
         allow_swap_ab=gaps is None,
         deterministic=deterministic,
+        channel_scales=weights.format.has_channel_scales,
     )
     config = plan.settings.tiling
     if not isinstance(config, HopperConfig):
@@ -44,6 +45,8 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     smem, smem_bytes = lay_out_smem(spec, split_k, traits.tma_store_itemsize, device.shared_memory)
     by_tma = traits.tma_store_itemsize > 0 and not tile.swap_ab
     output, epilogue = launch.output_args(out, spec, by_tma, addend, bias, alpha, gaps)
+    if spec.operands.channel_scales:
+        output = launch.with_channel_scales(output, weights)
 
     # TMA zero-fills rows past the end slowly, so no box is higher than its matrix. The stale rows are never stored.
     a_rows, b_rows = min(tile.block_m, rows), min(tile.block_n, columns) if multicast == 1 else tile.block_n // 2

@@ -7,7 +7,7 @@ from anygemm.formats.conversions import gatherable
 from anygemm.formats.operands import Operand
 from anygemm.formats.scheme import Scheme
 from anygemm.gemm.backends.hopper import launch
-from anygemm.gemm.backends.hopper.arguments import GatedOutputArgs, MainloopArgs, OperandArgs
+from anygemm.gemm.backends.hopper.arguments import GatedOutputArgs, MainloopArgs, OperandArgs, OutputArgs
 from anygemm.gemm.backends.hopper.heuristics import cost_model_for
 from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig, ProblemTraits
 from anygemm.gemm.backends.hopper.heuristics.grouped import (
@@ -22,7 +22,15 @@ from anygemm.gemm.backends.hopper.spec.kernel import KernelSpec, with_grouping
 from anygemm.gemm.backends.hopper.spec.operands import weight_kind
 from anygemm.gemm.backends.hopper.spec.schedule import Grouping
 from anygemm.gemm.layout import Layout
-from anygemm.gemm.problem import GATED_BLOCK, K_BLOCK, MMA_DEPTH, GatedEpilogue, GroupedProblem, Groups
+from anygemm.gemm.problem import (
+    CHECKPOINT_ORDER,
+    GATED_BLOCK,
+    K_BLOCK,
+    MMA_DEPTH,
+    GatedEpilogue,
+    GroupedProblem,
+    Groups,
+)
 from anygemm.runtime.kernels import Hinted, Long, Pointer
 from anygemm.runtime.plan import Plan
 
@@ -47,7 +55,7 @@ def fuses_gating(plan: Plan, a_block: int, b: Operand, groups: Groups) -> bool:
 
 
 def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
-    (_, n, k), a, b, out, groups, sources, gating, addend, _order, awaits_only_a = problem
+    (_, n, k), a, b, out, groups, sources, gating, addend, order, awaits_only_a = problem
     device = plan.device
     warps_have_one_expert = groups.kind == "counts" or groups.alignment % 16 == 0  # A TMA store is a warp's 16 rows.
     traits = launch.problem_traits(
@@ -58,6 +66,7 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
         # The FP8 and BF16 swap-AB tiles are so narrow that they take 4 times as long if the rows turn out to be many.
         allow_swap_ab=not groups.is_guess or weight_kind(b.format).needs_expansion,
         deterministic=plan.settings.deterministic,
+        channel_scales=b.format.has_channel_scales and order == CHECKPOINT_ORDER,
     )
     shape = GroupedShape.of(groups, b.data.shape[0], n, k, sources is not None)
     config = plan.settings.tiling
@@ -75,6 +84,9 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     output, epilogue = (
         (_gated_args(out, gating, spec), "store_gated") if gating else launch.output_args(out, spec, by_tma, addend)
     )
+    if spec.operands.channel_scales:
+        assert isinstance(output, OutputArgs)  # `fuses_gating` declines a scale for each row.
+        output = launch.with_channel_scales(output, b)
     tokens, weights = _token_args(plan, problem, spec), _weight_args(problem, spec, multicast)
     k_blocks = ceil_div(k, spec.mainloop.block_k)
     cluster = multicast if spec.schedule.can_multicast else Hinted(1)

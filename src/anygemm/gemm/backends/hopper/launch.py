@@ -6,6 +6,7 @@ import torch
 
 from anygemm.core.integers import align, log2, lowest_bit
 from anygemm.core.views import ALIGNMENT, View
+from anygemm.formats.operands import Operand
 from anygemm.gemm.backends.hopper.arguments import INTERLEAVED_ROWS, OperandArgs, OutputArgs
 from anygemm.gemm.backends.hopper.heuristics.config import ProblemTraits
 from anygemm.gemm.backends.hopper.spec.kernel import KernelSpec
@@ -42,6 +43,7 @@ def problem_traits(
     epilogue_loads: bool = False,
     allow_swap_ab: bool = False,
     deterministic: bool = False,
+    channel_scales: bool = False,
 ) -> ProblemTraits:
     weight_format = weights.format
     kind = weight_kind(weight_format)
@@ -52,7 +54,7 @@ def problem_traits(
     scale_k = scale_depth(tokens, tokens if kind.needs_expansion else weights)
     scale_rows, mn_major = min(weight_format.block[-2], 128), (is_mn_major(tokens), is_mn_major(weights))
     epilogue = store_itemsize, epilogue_loads, heavy_epilogue
-    return ProblemTraits(kind, scale_k, scale_rows, *epilogue, allow_swap_ab, mn_major)
+    return ProblemTraits(kind, scale_k, scale_rows, *epilogue, allow_swap_ab, mn_major, channel_scales)
 
 
 def operand_args(
@@ -111,6 +113,15 @@ def with_row_order(args: OperandArgs, order: RowOrder) -> OperandArgs:
 
 def output_map(out: View, spec: KernelSpec) -> TensorMap:
     return TensorMap("output_map", out, (16, spec.tile.store_box_n(out.dtype.itemsize)))
+
+
+def with_channel_scales(args: OutputArgs, weights: GemmOperand) -> OutputArgs:
+    assert isinstance(weights, Operand)
+    scales = weights.scales
+    args = args._replace(channel_scales=Pointer(scales, hinted=False), channel_stride=Hinted(scales.strides[-2]))
+    if scales.ndim == 2:
+        return args
+    return args._replace(channel_expert_stride=Long(scales.strides[0]), channel_expert_shift=log2(weights.block[0]))
 
 
 def output_args(

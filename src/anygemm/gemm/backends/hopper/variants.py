@@ -46,6 +46,8 @@ def _dense() -> Iterator[Call]:
         yield dense(m, n, k)
     for m, options in itertools.product((1, 32, 64, 128, 512, 4096), _SCALES_AND_EPILOGUES):
         yield dense(m, 4096, 7168, **options)
+    for m in (1, 4096):
+        yield dense(m, 4096, 7168, (1, 7168))  # Channel scales.
     for m in (64, 4096):
         yield dense(m, 4095, 7168, bias=True, add=True)  # An output that TMA cannot address.
     for m, (n, k), block in ((1, (2112, 7168), 128), (4, (24576, 1536), 1), (8, (5120, 2048), 128)):

@@ -202,17 +202,17 @@ def _coordinates(row: gl.tensor, column: gl.tensor, SPEC: gl.constexpr) -> tuple
 def _apply_terms(
     values: gl.tensor, output: OutputArgs, tile: WorkTile, FIRST: gl.constexpr, SPEC: gl.constexpr
 ) -> gl.tensor:
-    """Apply alpha, bias and addend to the chunk that starts at the tile's column FIRST."""
+    """Apply channel scales, alpha, bias and addend to the chunk that starts at the tile's column FIRST."""
     rows, columns = _coordinates(tile.row, tile.column, SPEC)
+    if output.channel_scales is not None:
+        scales = output.channel_scales
+        if output.channel_expert_stride is not None:
+            scales += (tile.expert >> output.channel_expert_shift).to(gl.int64) * output.channel_expert_stride
+        values *= _load_by_feature(scales, output.channel_stride, tile, FIRST, SPEC)
     if output.alpha is not None:
         values *= output.alpha
     if output.bias is not None:
-        if SPEC.tile.swap_ab:
-            bias = gl.load(output.bias + rows.to(gl.int64) * output.bias_stride, rows < tile.row_end)
-        else:
-            biases = output.bias + columns.to(gl.int64) * output.bias_stride
-            bias = gl.load(biases + _column_offset(FIRST, output.bias_stride), columns < tile.column_end - FIRST)
-        values += bias.to(gl.float32)
+        values += _load_by_feature(output.bias, output.bias_stride, tile, FIRST, SPEC).to(gl.float32)
     if output.addend is not None:
         addends = output.addend
         if output.addend_expert_stride is not None:
@@ -220,6 +220,20 @@ def _apply_terms(
         addends += _offsets(rows, output.addend_row_stride, columns, output.addend_column_stride)
         inside = _store_mask(tile, FIRST, SPEC)
         values += gl.load(addends + _column_offset(FIRST, output.addend_column_stride), inside).to(gl.float32)
+    return values
+
+
+@gluon.jit
+def _load_by_feature(
+    vector: gl.tensor, stride: gl.tensor, tile: WorkTile, FIRST: gl.constexpr, SPEC: gl.constexpr
+) -> gl.tensor:
+    """A chunk's part of a vector that has a number for each row of the weights."""
+    rows, columns = _coordinates(tile.row, tile.column, SPEC)
+    if SPEC.tile.swap_ab:
+        values = gl.load(vector + rows.to(gl.int64) * stride, rows < tile.row_end)
+    else:
+        pointers = vector + columns.to(gl.int64) * stride
+        values = gl.load(pointers + _column_offset(FIRST, stride), columns < tile.column_end - FIRST)
     return values
 
 

@@ -33,6 +33,8 @@ _TILES = (
 # It pays where B is costly: with a scale for each column, or expanded in shared memory. With block-scaled FP8 it
 # leaves room for only three stages, and loses to 128x256.
 _STACKED = TileShape(128, 128, subtiles=2, stacked=True)
+# The main loop ignores channel scales. It still copies one from each cache line, so that the epilogue finds them in L1.
+_CACHE_LINE_SCALES = 32
 _ACCUMULATOR_REGISTERS = {64: 152, 128: 192}  # By a subtile's rows. Addresses and the epilogue need the others.
 
 
@@ -45,14 +47,17 @@ def kernel_specs(traits: ProblemTraits) -> tuple[KernelSpec, ...]:
 def _fp8_specs(traits: ProblemTraits) -> Iterator[KernelSpec]:
     # A scale for each column doubles the FP32 work. Applying the two scales one after the other then reads fewer
     # registers than forming their product, but with finer blocks along K it spills.
-    separate_scales = traits.weight_scale_rows < 16 and traits.scale_k == K_BLOCK
+    rows = _CACHE_LINE_SCALES if traits.channel_scales else traits.weight_scale_rows
+    separate_scales = rows < 16 and traits.scale_k == K_BLOCK
     for tile, buffers, unroll in _TILES:
-        scale_n = min(lowest_bit(tile.subtile_n), traits.weight_scale_rows)
+        scale_n = min(lowest_bit(tile.subtile_n), rows)
         scale_n = 1 if tile.swap_ab or scale_n < 16 else scale_n
         buffer_registers = tile.subtile_n // 2 + (tile.subtile_n // 4 if scale_n == 1 else 0)
         fits = tile.block_n // 2 + buffers * buffer_registers <= _ACCUMULATOR_REGISTERS[tile.subtile_m]
         if fits and not (traits.heavy_epilogue and tile.block_n > 128):
-            operands = OperandSpec(traits.weights, traits.scale_k, scale_n, separate_scales)
+            operands = OperandSpec(
+                traits.weights, traits.scale_k, scale_n, separate_scales, channel_scales=traits.channel_scales
+            )
             yield KernelSpec(tile, buffers, max(unroll * traits.scale_k // K_BLOCK, 1), operands)
     if separate_scales and not (traits.epilogue_loads or traits.heavy_epilogue):
         yield KernelSpec(_STACKED, operands=OperandSpec(traits.weights, separate_scales=True))

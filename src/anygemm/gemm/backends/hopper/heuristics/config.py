@@ -19,6 +19,7 @@ class ProblemTraits(NamedTuple):
     heavy_epilogue: bool = False  # It loads an addend and more, for which the largest tiles lack the registers.
     allow_swap_ab: bool = True
     mn_major: tuple[bool, bool] = (False, False)  # Whether the tokens are, and whether the weights are.
+    channel_scales: bool = False  # As in `OperandSpec`.
 
 
 class HopperConfig(NamedTuple):

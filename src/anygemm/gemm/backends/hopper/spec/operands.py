@@ -56,3 +56,4 @@ class OperandSpec(NamedTuple):
     separate_scales: bool = False  # Multiply by the token's scale and then by the weight's, not by their product.
     a_mn_major: bool = False  # K is not the contiguous axis. The MMA can transpose only BF16.
     b_mn_major: bool = False
+    channel_scales: bool = False  # Each row of weights has one scale for all of K, which the epilogue applies.

@@ -58,7 +58,9 @@ def multiply(
 
             address = pipeline.scales(smem, stage, new % PER_SUBTILE, SPEC)
             a_scales = _read_a_scales(address, new % PER_STAGE // PER_SUBTILE, SPEC)
-            if SPEC.mainloop.reuses_b_scales and new % PER_STAGE > 0 and EPILOGUE is None:
+            if SPEC.operands.channel_scales and not SPEC.tile.swap_ab:
+                scales += ((a_scales, ()),)
+            elif SPEC.mainloop.reuses_b_scales and new % PER_STAGE > 0 and EPILOGUE is None:
                 scales += ((a_scales, scales[new - 1][1]),)
             else:
                 scales += ((a_scales, read_b_scales(address, new % PER_STAGE // PER_SUBTILE, SPEC)),)
@@ -153,7 +155,9 @@ def _promote(
     """Every kernel for a weight rounds alike here, swap-AB or not, so a token gets the same bits in any batch."""
     promoted = ()
     for chunk in gl.static_range(len(totals)):
-        if not SPEC.operands.separate_scales:
+        if SPEC.operands.channel_scales:
+            partial, scale = partials[chunk], b_scales[chunk] if SPEC.tile.swap_ab else a_scales
+        elif not SPEC.operands.separate_scales:
             partial, scale = partials[chunk], a_scales * b_scales[chunk]
         elif SPEC.tile.swap_ab:
             partial, scale = partials[chunk] * b_scales[chunk], a_scales
