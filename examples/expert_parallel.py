@@ -59,7 +59,7 @@ def main() -> None:
     topk_weights, topk_ids = torch.randn(tokens, experts, device=device).softmax(-1).topk(TOP_K)
     y = anygemm.moe(x, w13, w2, topk_ids, topk_weights, group=group)
 
-    alone = anygemm.moe(x, *load_experts(range(experts), device), topk_ids, topk_weights)
+    alone = anygemm.moe(anygemm.quantize(x), *load_experts(range(experts), device), topk_ids, topk_weights)
     difference = (y - alone).float().norm() / alone.float().norm()
     held = f"experts {group.local_experts[0]} to {group.local_experts[-1]}"
     summary = f"{held}, {tokens} tokens by {group.transport}, {difference:.2%} from the one-process layer"

@@ -11,7 +11,7 @@ from anygemm.models.layers import Experts
 from configs import FP8, GLM_5, KIMI_K3, QWEN3_30B, V4_PRO, V32, describe, scheme
 
 PLUG_IN, HUMMING = "anygemm's plug-in", "Humming (Marlin in 0.26)"
-ON_ADA = f"{PLUG_IN} (Triton in 0.26)"
+ON_ADA = "Marlin (Triton in 0.26)"
 BLOCKS = scheme(num_bits=8, type="float", block_structure=[128, 128])
 ROWS = scheme(num_bits=8, type="float", strategy="channel")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import anygemm
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
 from anygemm.engines.ownership import SHIM_FOLDER
@@ -202,11 +203,22 @@ def refusals_by_kind(deployment, stock_kernel="Marlin"):
     }
 
 
-@pytest.mark.parametrize("card", ["sm80", "sm86", "sm89"])
+@pytest.mark.parametrize("card", ["sm80", "sm86"])
 def test_before_hopper_only_marlin_is_replaced(card):
     deployment = Deployment(TARGETS[card])
     assert set(refusals_by_kind(deployment).values()) == set(refusals_by_kind(HOPPER, "Triton").values()) == {None}
     assert all("only Marlin, and not Triton" in each for each in refusals_by_kind(deployment, "Triton").values())
+
+
+def test_ada_gives_up_only_its_mxfp4_experts():
+    reasons = refusals_by_kind(Deployment(TARGETS["sm89"]))
+    assert [kind for kind, reason in reasons.items() if reason is None] == ["MXFP4 experts"]
+
+
+def test_a_forced_portable_back_end_leaves_the_layers():
+    layer = workloads.Linear(300, 2112, 7168, (128, 128), torch.bfloat16, has_bias=False)
+    with anygemm.override(backend="portable"):
+        assert warmup.slow_path(layer, TARGETS["sm80"]) == "the portable back end is forced"
 
 
 @pytest.mark.parametrize("kind", TAKEN_FROM_MARLIN)

@@ -144,3 +144,11 @@ def test_a_format_that_does_not_fit_is_refused(stated, message):
 def test_an_empty_weight_stays_empty(device, shape):
     weight = anygemm.quantize(torch.empty(shape, device=device), (1, 32), scale_dtype=UE8M0)
     assert anygemm.dequantize(anygemm.prepare(weight)).shape == shape
+
+
+def test_mxfp4_with_one_word_a_row_is_still_read_in_place():
+    weight = random_fp4((N, 128), "cpu")
+    prepared = anygemm.prepare(stored(weight, "uint8"))
+    assert torch.equal(anygemm.dequantize(prepared).double(), fp4_values(weight))
+    (call,) = plan(anygemm.linear, torch.ones(1, 128).bfloat16(), prepared, target="sm80").steps
+    assert call.constants["SPEC"].scaling == "mx"

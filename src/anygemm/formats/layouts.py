@@ -34,6 +34,8 @@ def with_fastest_scales(weight: Quantized, weight_format: Format) -> torch.Tenso
         scales = scales if weight_format.scale == PACKED_UE8M0 else join_words(to_bits(scales))
     else:
         exponents = split_words(scales)[..., :count] if weight_format.scale == PACKED_UE8M0 else scales
+        if is_mxfp4 and count == SCALES_PER_WORD:  # As contiguous bytes they do, and kernels still read one word.
+            return reinterpret(to_bits(exponents).contiguous(), UE8M0)
         scales = reinterpret(exponents, UE8M0).float()
     return to_tma_columns(scales) if is_per_row else scales
 

@@ -17,6 +17,8 @@ from anygemm.nn.recomputation import as_one_operation, is_selective, unseen
 def linear(x: torch.Tensor, weight: torch.Tensor | Pair, bias: torch.Tensor | None = None) -> torch.Tensor:
     """Compute `x @ weight.T + bias` in block-scaled FP8, and its gradients too.
 
+    Where `anygemm.linear` leaves float tokens in 16 bits, so do the result and the gradient of `x`.
+
     `x` is kept for the backward pass in FP8, and only if the weight needs a gradient. With a float weight, a length
     that is not a multiple of 16 costs a padded copy but no warning. A frozen weight is transposed in each backward
     pass, and requantised in 128x128 blocks if its scales are packed in int32 or cover fewer than 32 rows.

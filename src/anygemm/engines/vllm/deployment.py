@@ -9,10 +9,11 @@ from anygemm.core.device import Device
 
 HOPPER, AMPERE_TO_HOPPER = (90,), (80, 86, 89, 90)
 MARLIN = "Marlin"
-# Before Hopper we replace only Marlin: in these kinds of layer, on these compute capabilities.
+# Before Hopper we replace only Marlin: in these kinds of layer, on these compute capabilities. On SM89 a long
+# prompt's FP8 products would run on its FP8 tensor cores, which no other GPU can time.
 TAKEN_FROM_MARLIN = {
-    "FP8 linear layers": (80, 86, 89),
-    "FP8 experts": (80, 86, 89),
+    "FP8 linear layers": (80, 86),
+    "FP8 experts": (80, 86),
     "MXFP4 experts": (80, 86, 89),
 }
 BLOCK = 128

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from anygemm.core import settings
+from anygemm.core.backends import PORTABLE, REFERENCE
 from anygemm.core.device import Device
 from anygemm.core.integers import rising
 from anygemm.engines.vllm.workloads import Workload
@@ -39,6 +40,8 @@ def covering_counts(workload: Workload, gpu: Device) -> list[int]:
 
 
 def slow_path(workload: Workload, gpu: Device) -> str | None:
+    if (forced := settings.current().backend) in (PORTABLE.name, REFERENCE.name):
+        return f"the {forced} back end is forced"
     with settings.scoped(target=gpu):
         return next(iter(explain(functools.partial(workload.run, workload.max_tokens)).warnings), None)
 

@@ -41,6 +41,7 @@ def plan_gemv(plan: Plan, layer: GemvLayer, routing: Routing, activation: Activa
     params = RoutingParams.of(routing, tokens * top_k)
     sizes = {"HIDDEN": hidden, "INTERMEDIATE": intermediate, "TOP_K": top_k, "QUANTISES": layer.quantises}
     form, alpha, beta, clamp = kernel_form(activation)
+    verb = "quantise, multiply" if layer.quantises else "multiply"
     gate_up = {
         "x": Matrices.vectorised(layer.x),
         "w13": Matrices.vectorised(layer.w13.data),
@@ -63,10 +64,10 @@ def plan_gemv(plan: Plan, layer: GemvLayer, routing: Routing, activation: Activa
     }
     gate_up_tile, down_tile = _tiles(plan.device, tokens, top_k * ceil_div(intermediate, GATED_BLOCK))
     tile, constants = gate_up_tile, {"FORM": form, **sizes, "SCALE_ROWS": layer.w13.block[1]}
-    summary = f"quantise, multiply by w13 and {form}, {tile.rows} columns of a slot in each CTA"
+    summary = f"{verb} by w13 and {form}, {tile.rows} columns of a slot in each CTA"
     plan.launch(_call(plan, "gate_up_gemv", gate_up, constants, tile, tokens * top_k * intermediate, summary))
     tile, constants = down_tile, {**sizes, "SCALE_ROWS": layer.w2.block[1]}
-    summary = f"quantise, multiply by w2 and sum the slots, {tile.rows} columns of a token in each CTA"
+    summary = f"{verb} by w2 and sum the slots, {tile.rows} columns of a token in each CTA"
     plan.launch(_call(plan, "down_gemv", down, constants, tile, tokens * hidden, summary))
 
 

@@ -45,7 +45,8 @@ _BYTES_PER_US = 3.2e6
 _SPLIT_US = 2.0
 _SPLIT_BYTES_PER_US = 3.0e6
 
-# It stands in for the largest tile where that does not fit. An A100 would hold only one of it, which has too few warps.
+# It stands in for the largest tile where that does not fit. Only the slower tensor cores of such cards can be kept busy
+# by one CTA of four warps.
 _SMALL_CARDS_TILE = AmpereConfig(128, 128, 128, 2, 4, ctas=2)
 _LARGE_SHARED_MEMORY = 1 << 17
 _SHORTEST_SPLIT = 512
@@ -81,7 +82,8 @@ def _fastest_dense(m: int, n: int, k: int, operands: Operands, device: Device) -
             tiles = ceil_div(m, tile.tokens) * ceil_div(n, tile.rows)
             most = min(k // _SHORTEST_SPLIT, MAX_SPLITS, _MOST_PARTIAL_BYTES // (4 * m * n))
             for splits in {max(min(waves * device.sms // tiles, most), 1) for waves in (0, 1, 2)}:
-                time = dense_time(m, n, k, weight_bytes, tile._replace(splits=splits), DENSE_TILES[tile], device.sms)
+                timed = config._replace(splits=splits, ctas=operands.resident(config, device))
+                time = dense_time(m, n, k, weight_bytes, timed, DENSE_TILES[tile], device.sms)
                 options[config._replace(splits=splits)] = time
     return min(options, key=options.__getitem__)
 

@@ -18,6 +18,7 @@ STRIP = 16  # Rows of weights in an MMA.
 OCTET = 8  # Tokens in an MMA.
 _LINE = 128  # Bytes: all banks once.
 _MOST_PROMOTED_SUMS = 32
+_RESERVED = 1024  # Bytes of shared memory that the driver takes for each CTA.
 _SM_WARPS = 8  # With 255 registers each.
 
 Scaling = Literal["mx", "nvfp4", "channel", "promote", "rescale"]  # See `device/scales.py`.
@@ -191,5 +192,11 @@ class Operands(NamedTuple):
                 return None
             config = config._replace(ctas=min(config.ctas, _SM_WARPS // config.warps))
         config = config._replace(stages=min(config.stages, device.shared_memory // spec.stage_bytes))
-        fits = config.stages >= 2 and self.spec(config).shared_memory <= device.shared_memory
-        return config if fits and spec.is_legal else None
+        if config.stages < 2 or not (spec.is_legal and self.resident(config, device)):
+            return None
+        shallow = config._replace(stages=2)  # A second CTA hides more latency than a third stage.
+        return shallow if self.resident(config, device) < 2 <= self.resident(shallow, device) else config
+
+    def resident(self, config: AmpereConfig, device: Device) -> int:
+        """The CTAs that an SM holds."""
+        return min(config.ctas, (device.shared_memory + _RESERVED) // (self.spec(config).shared_memory + _RESERVED))
