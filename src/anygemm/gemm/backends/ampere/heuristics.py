@@ -107,7 +107,7 @@ def choose_grouped(
     elif rows <= 2:
         names = ["8 narrow" if k >= 2048 else "8"]
     elif rows <= 24:
-        names = ["32 deep" if operands.is_fp4 else "32", "32 narrow"]
+        names = ["32 deep" if operands.is_fp4 and device.shared_memory > _LARGE_SHARED_MEMORY else "32", "32 narrow"]
     else:  # With a short K, an SM needs several tiles at once, to hide their starts and ends.
         names = ["128", "128 narrow"] * (rows > 90 and k > 512) + ["64", "32 narrow"]
     *wider, narrowest = _fitted(operands, device, tuple(GROUPED_TILES[name] for name in names)).values()
