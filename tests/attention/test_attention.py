@@ -102,6 +102,15 @@ def test_rows_that_are_empty_short_or_start_late(device, splits):
         check(q, latent, indices)
 
 
+def test_partial_results_that_cancel_keep_their_last_bits(device):
+    q, latent = torch.zeros(1, 16, 64, dtype=BF16, device=device), torch.ones(32, 64, dtype=BF16, device=device)
+    latent[:8], latent[16:] = 1 + 2**-7, -1  # The first split's mean lies between two BF16 values.
+    indices = torch.arange(32, dtype=torch.int32, device=device)[None]
+    with scoped(tiling=AttentionConfig(16, 16, splits=2)):
+        out, _ = anygemm.sparse_attention(q, latent, indices, SCALE, value_size=64)
+    assert (out == 2**-9).all()
+
+
 def test_keys_that_follow_a_whole_scan_of_skipped_ones(device):
     q, latent, indices = operands(1, 1, 2070, device)
     indices[0, :2060] = -1

@@ -48,8 +48,8 @@ class Portable(AttentionBackend):
         keys_per_split = align(ceil_div(k, config.splits), config.block_keys)
         splits = ceil_div(k, keys_per_split)
         partial_out, partial_lse = out, lse
-        if splits > 1:
-            partial_out = plan.allocate((tokens * splits, heads, value_size), out.dtype)
+        if splits > 1:  # Rounding the partial results too would add as much noise as rounding the weights does.
+            partial_out = plan.allocate((tokens * splits, heads, value_size), torch.float32)
             partial_lse = plan.allocate((tokens * splits, heads), torch.float32)
         value_tiles = max(ceil_div(value_size, columns.value), 1)
         tiles = tokens * splits * value_tiles * ceil_div(heads, config.block_heads)
