@@ -300,7 +300,7 @@ def test_a_disk_that_is_too_small_or_fills_up(refuses, monkeypatch):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_never_looks_whole_and_leaves_nothing(quantize, refuses, monkeypatch, number):
+def test_an_interrupted_run_never_looks_whole_and_leaves_nothing(quantize, refuses, monkeypatch, request, number):
     def interrupt(*_):
         assert list(Path("out").iterdir()) == [Path("out/incomplete")]  # All that a kill would leave.
         assert not list(Path("out").rglob("config.json"))
@@ -310,6 +310,8 @@ def test_an_interrupted_run_never_looks_whole_and_leaves_nothing(quantize, refus
     write(model())
     before = snapshot()
     monkeypatch.setattr(writing, "write_json", interrupt)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore SIGINT.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     assert quantize().exit_code == 128 + number
     assert snapshot() == before
 

@@ -109,7 +109,8 @@ def test_a_row_count_that_depends_on_data_compiles(device):
 
     def step(function, least):
         y = function(x, torch.tensor(least, device=device))
-        return y.detach(), *torch.autograd.grad(y.sum(), [x, layer.weight])
+        with torch.autograd.set_multithreading_enabled(False):  # So that the chosen back end runs the backward pass.
+            return y.detach(), *torch.autograd.grad(y.sum(), [x, layer.weight])
 
     layer, x = nn.Linear(64, 48, device=device, trainable=True), randn(150, 64, device=device).requires_grad_()
     compiled = torch.compile(chosen, fullgraph=True, backend="aot_eager")
