@@ -190,6 +190,17 @@ def test_doctor_tells_whether_the_weights_fit(run, tmp_path, options, words):
     assert "parameters: | 30.5 billion, from the config" in lines(result)
 
 
+@pytest.mark.parametrize(
+    ("target", "words", "status"),
+    [("sm86", "They fit with --tp 32.", 0), ("sm89", "No engine starts with --tp 32, where they would fit.", 1)],
+)
+def test_doctor_advises_no_split_that_it_would_fail(run, tmp_path, target, words, status):
+    save(tmp_path, configs.V3 | {"num_hidden_layers": 61})
+    command = f"doctor --model . --target {target} --memory 24"
+    assert words in run(f"{command} --tp 8").output
+    assert run(f"{command} --tp 32").exit_code == status
+
+
 def test_doctor_fails_on_integer_experts(run, tmp_path):
     save(tmp_path, QWEN3_30B | INT4_EXPERTS)
     result = run("doctor --model . --target sm90")

@@ -5,9 +5,11 @@ import contextlib
 import torch
 
 from anygemm.cli.model import visible_gpus
+from anygemm.cli.prediction import under_plug_in
 from anygemm.cli.terminal import say
 from anygemm.core.device import TARGETS, Device
 from anygemm.core.errors import ArgumentError
+from anygemm.engines.serving import obstacles
 from anygemm.models.checkpoint import Checkpoint
 from anygemm.models.layers import Model
 from anygemm.models.rank import describe_rank
@@ -32,7 +34,8 @@ def print_memory(checkpoint: Checkpoint, model: Model, device: Device, given_gib
         say(f"{taken}, and fit: {(total - model.size) / _GIB:.1f} of {total / _GIB:.0f} GiB are left.")
     else:
         problem = "do not fit in" if model.size > total else "leave no room for a KV cache in"
-        say(f"{taken}, and {problem} {total / _GIB:.0f} GiB. {_remedy(checkpoint, total, model.tp)}", "yellow")
+        remedy = _remedy(checkpoint, device, total, model.tp)
+        say(f"{taken}, and {problem} {total / _GIB:.0f} GiB. {remedy}", "yellow")
 
 
 def _memory_of(device: Device) -> float | None:
@@ -42,9 +45,14 @@ def _memory_of(device: Device) -> float | None:
     return min(sizes, default=None)
 
 
-def _remedy(checkpoint: Checkpoint, total: float, tp: int) -> str:
+def _remedy(checkpoint: Checkpoint, device: Device, total: float, tp: int) -> str:
+    """The least --tp with which they fit. It may cut scale blocks that no engine loads, and so would a larger one."""
     for ranks in (ranks for ranks in _RANKS if ranks > tp):
         with contextlib.suppress(ArgumentError):  # The model does not divide among that many.
-            if (describe_rank(checkpoint, ranks, 1).size or 0) <= _USABLE * total:
-                return f"They fit with --tp {ranks}."
+            model = describe_rank(checkpoint, ranks, 1)
+            if (model.size or 0) > _USABLE * total:
+                continue
+            if obstacles(under_plug_in(model, [device if device.is_gpu else TARGETS["sm90"]]), gpus=[]):
+                return f"No engine starts with --tp {ranks}, where they would fit. Add --ep or pipeline parallelism."
+            return f"They fit with --tp {ranks}."
     return "No --tp alone makes them fit."
