@@ -142,7 +142,7 @@ def test_layers_start_and_reset_as_torchs_do(trainable):
     ("changes", "trainable", "message"),
     [
         ({"weight_scale_inv": torch.ones(4, 3)}, False, r"shape \[2, 2\] for block=\(128, 128\), got \[4, 3\]"),
-        ({"weight_scale_inv": torch.ones(2, 2, dtype=torch.uint8)}, False, "weight_scale_inv to have dtype"),
+        ({"weight_scale_inv": torch.ones(2, 2, dtype=torch.int8)}, False, "weight_scale_inv to have dtype"),
         ({"weight": torch.ones(N, K).to(torch.float8_e5m2)}, False, "weight to have dtype torch.float8_e4m3fn"),
         ({"weight": torch.ones(N, K)}, False, "weight to have dtype torch.float8_e4m3fn"),
         ({"weight": torch.ones(K, N).to(FP8)}, False, r"weight to have shape \[200, 144\]"),

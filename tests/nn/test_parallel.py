@@ -12,6 +12,14 @@ from oracle import FP8
 from ranks import Ranks
 
 FP4 = torch.float4_e2m1fn_x2
+FORMATS = {
+    "fp8": {},
+    "fp4": {"weight_dtype": FP4},
+    "nvfp4": {"weight_dtype": FP4, "scale_dtype": FP8},
+    "rows": {"block": (1, None)},
+    "tensor": {"block": (None, None)},
+}
+each_format = pytest.mark.parametrize("options", FORMATS.values(), ids=list(FORMATS))
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +37,8 @@ def mesh_of(group):
     return torch.distributed.DeviceMesh.from_group(group, "cpu")
 
 
-def under_ddp(group, weight_dtype):
-    model, first = (nn.convert(mlp(seed=seed), weight_dtype=weight_dtype) for seed in (group.rank(), 0))
+def under_ddp(group, options):
+    model, first = (nn.convert(mlp(seed=seed), **options) for seed in (group.rank(), 0))
     x = randn(8, 128)
     y = torch.nn.parallel.DistributedDataParallel(model, process_group=group)(x)
     y.sum().backward()
@@ -39,15 +47,15 @@ def under_ddp(group, weight_dtype):
     assert torch.equal(model[0].bias.grad, first[0].bias.grad)
 
 
-@pytest.mark.parametrize("weight_dtype", [FP8, FP4])
-def test_ddp_gives_every_rank_the_first_ones_frozen_weights(ranks, weight_dtype):
-    ranks.run(under_ddp, weight_dtype)
+@each_format
+def test_ddp_gives_every_rank_the_first_ones_frozen_weights(ranks, options):
+    ranks.run(under_ddp, options)
 
 
-def under_fsdp(group, weight_dtype):
+def under_fsdp(group, options):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    model, x = nn.convert(mlp(384), weight_dtype=weight_dtype), randn(8, 128, dtype=torch.bfloat16)
+    model, x = nn.convert(mlp(384), **options), randn(8, 128, dtype=torch.bfloat16)
     whole = copy.deepcopy(model).bfloat16()
     fully_shard(model, mesh=mesh_of(group), mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
     whole(x).sum().backward()
@@ -59,11 +67,11 @@ def under_fsdp(group, weight_dtype):
         assert torch.equal(model[0].bias.grad.full_tensor().bfloat16(), whole[0].bias.grad)
 
 
-@pytest.mark.parametrize("weight_dtype", [FP8, FP4])
-def test_fsdp_casts_neither_frozen_weights_nor_their_scales(ranks, weight_dtype):
-    if weight_dtype == FP4 and torch.__version__ < "2.13":
+@each_format
+def test_fsdp_casts_neither_frozen_weights_nor_their_scales(ranks, options):
+    if "weight_dtype" in options and torch.__version__ < "2.13":
         pytest.skip("this FSDP shards no integer parameter")
-    ranks.run(under_fsdp, weight_dtype)
+    ranks.run(under_fsdp, options)
 
 
 def after_fsdp(group):
@@ -103,17 +111,17 @@ def test_parallelize_module_before_or_after_convert(ranks, options, converts_fir
     assert max(ranks.run(in_parallel, options, 512, converts_first)) < 1e-5
 
 
-def uneven_values(group, weight_dtype, converts_first):
+def uneven_values(group, options, converts_first):
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     for style, sizes in ((ColwiseParallel, (128, 320)), (RowwiseParallel, (320, 256))):
         layer = Linear(*sizes, bias=False)
         layer.weight.data = randn(*layer.weight.shape)
-        whole, x = nn.convert(copy.deepcopy(layer), weight_dtype=weight_dtype), torch.eye(sizes[0])
+        whole, x = nn.convert(copy.deepcopy(layer), **options), torch.eye(sizes[0])
         if converts_first:
-            nn.convert(layer, weight_dtype=weight_dtype)
+            nn.convert(layer, **options)
         parallelize_module(layer, mesh_of(group), style())
-        nn.convert(layer, weight_dtype=weight_dtype)
+        nn.convert(layer, **options)
         y, expected = (
             (layer(x), whole(x).chunk(2, -1)[group.rank()])
             if style is ColwiseParallel
@@ -123,9 +131,9 @@ def uneven_values(group, weight_dtype, converts_first):
 
 
 @pytest.mark.parametrize("converts_first", [False, True])
-@pytest.mark.parametrize("weight_dtype", [FP8, FP4])
-def test_shards_that_end_inside_a_scale_block_keep_their_values(ranks, weight_dtype, converts_first):
-    ranks.run(uneven_values, weight_dtype, converts_first)
+@each_format
+def test_shards_that_end_inside_a_scale_block_keep_their_values(ranks, options, converts_first):
+    ranks.run(uneven_values, options, converts_first)
 
 
 def adding_in_place(group, shape):
@@ -149,19 +157,19 @@ def test_fsdp_keeps_the_gradients_of_a_result_that_is_changed_in_place(ranks, sh
     ranks.run(adding_in_place, shape)
 
 
-def loading_floats(group, weight_dtype, converts_first):
+def loading_floats(group, options, converts_first):
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     model, floats, x = mlp(512, seed=1), mlp(512), randn(8, 128)
     if converts_first:
-        nn.convert(model, weight_dtype=weight_dtype)
+        nn.convert(model, **options)
     for each in (model, floats):
         parallelize_module(each, mesh_of(group), {"0": ColwiseParallel(), "2": RowwiseParallel()})
-    nn.convert(model, weight_dtype=weight_dtype).load_state_dict(floats.state_dict())
-    assert torch.equal(model(x), nn.convert(floats, weight_dtype=weight_dtype)(x))
+    nn.convert(model, **options).load_state_dict(floats.state_dict())
+    assert torch.equal(model(x), nn.convert(floats, **options)(x))
 
 
 @pytest.mark.parametrize("converts_first", [False, True])
-@pytest.mark.parametrize("weight_dtype", [FP8, FP4])
-def test_frozen_shards_load_float_ones(ranks, weight_dtype, converts_first):
-    ranks.run(loading_floats, weight_dtype, converts_first)
+@each_format
+def test_frozen_shards_load_float_ones(ranks, options, converts_first):
+    ranks.run(loading_floats, options, converts_first)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anygemm.core.checks import is_number
+from anygemm.core.checks import check_dtype, is_number
 from anygemm.core.dtypes import (
     FP4,
     FP4_DTYPES,
@@ -24,6 +24,9 @@ MX_BLOCK = 32
 NVFP4_BLOCK = 16
 BLOCKS = (128, 64, 32, 16, 8, 4, 2, 1)
 WHOLE_AXIS = 1 << 31  # The block of a single scale that covers an axis longer than 128.
+
+
+Block = tuple[int | None, int | None]  # As callers give it.
 
 
 class Element(NamedTuple):
@@ -95,6 +98,30 @@ BF16 = Format(torch.bfloat16, None, (WHOLE_AXIS, WHOLE_AXIS))
 BLOCK_FP8 = Format(FP8, torch.float32, (128, 128))
 ROW_FP8 = Format(FP8, torch.float32, (1, 128))
 MXFP4 = Format(FP4, UE8M0, (1, MX_BLOCK))
+
+
+def check_wide_block(operation: str, block: Any, dtype: torch.dtype) -> tuple[int, int]:
+    """As `check_block`, but FP8 may also have one scale for each row or matrix, where None is a whole axis."""
+    if isinstance(block, (tuple, list)) and all(side is None or is_number(side) for side in block):
+        sides = tuple(WHOLE_AXIS if side is None else side for side in block)
+        if dtype == FP8 and sides in ((1, WHOLE_AXIS), (WHOLE_AXIS, WHOLE_AXIS)):
+            return int(sides[0]), WHOLE_AXIS
+        if WHOLE_AXIS in sides:
+            expected = "span a whole axis only for FP8, as (1, None) or (None, None)"
+            raise bad_argument(operation, "block", expected, repr(block))
+    return check_block(operation, block)
+
+
+def usual_block(dtype: torch.dtype, scale_dtype: Any) -> tuple[int, int]:
+    return (1, NVFP4_BLOCK) if (dtype, scale_dtype) == (FP4, FP8) else ELEMENTS[dtype].usual_block
+
+
+def check_scale_dtype(operation: str, scale_dtype: Any, dtype: torch.dtype, block: tuple[int, int]) -> None:
+    """For those that a quantiser writes."""
+    kinds = (torch.float32, UE8M0, FP8) if dtype == FP4 else (torch.float32, UE8M0)
+    check_dtype(operation, "the scales (scale_dtype)", scale_dtype, kinds)
+    if scale_dtype == FP8 and block != (1, NVFP4_BLOCK):
+        raise bad_argument(operation, "block", f"be (1, {NVFP4_BLOCK}) for NVFP4", block)
 
 
 def check_block(operation: str, block: Any) -> tuple[int, int]:

@@ -5,12 +5,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from anygemm.core.checks import check_dtype
-from anygemm.core.dtypes import FLOAT_DTYPES, FP4_DTYPES, FP8, PACKED_UE8M0, SCALE_DTYPES, SCALES_PER_WORD, UE8M0
+from anygemm.core.dtypes import (
+    FLOAT_DTYPES,
+    FP4_DTYPES,
+    FP8,
+    NVFP4_WORDS,
+    PACKED_UE8M0,
+    SCALE_DTYPES,
+    SCALES_PER_WORD,
+    UE8M0,
+)
 from anygemm.core.errors import bad_argument
 from anygemm.core.integers import ceil_div
+from anygemm.formats.records import WHOLE_AXIS
 from anygemm.formats.stated import refuse_nvfp4_values
 from anygemm.nn.converted import Converted
-from anygemm.nn.frozen import LAYER, SCALES, SUFFIX, WEIGHT
+from anygemm.nn.frozen import LAYER, SCALES, SUFFIX, WEIGHT, nvfp4_words, spell_block
 from anygemm.nn.stacked import as_multiplied
 
 if TYPE_CHECKING:
@@ -27,6 +37,13 @@ def check_entries(layer: "Linear", entries: dict[str, Any], prefix: str) -> None
         _check_entry(prefix + "bias", entries[prefix + "bias"], [layer.out_features])
 
 
+def restore_axes(layer: Converted, entries: dict[str, Any], key: str, ndim: int = 2) -> None:
+    """Checkpoints leave out the last axes of scales that cover whole rows or tensors."""
+    scales = entries.get(key)
+    if isinstance(scales, torch.Tensor) and layer.block[1] == WHOLE_AXIS and scales.ndim < ndim:
+        entries[key] = scales.reshape(*scales.shape, *(1,) * (ndim - scales.ndim))
+
+
 def check_stack(key: str, weight: Any, scales: Any, layer: Converted, held: torch.Tensor) -> None:
     """The entries for one projection of all experts, which the layer holds like `held`."""
     block, is_frozen, is_fp4 = layer.block, layer._is_frozen, held.dtype in FP4_DTYPES
@@ -36,9 +53,12 @@ def check_stack(key: str, weight: Any, scales: Any, layer: Converted, held: torc
         _check_entry(key, weight, list(as_multiplied(layer, torch.empty(shape, device="meta")).shape))
     elif weight is not None:
         _check_entry(key, weight, list(held.shape), FP4_DTYPES if is_fp4 else (FP8,))
-    if scales is not None:
-        counts, dtypes = [shape[0], *map(ceil_div, shape[1:], block)], (torch.uint8,) if is_fp4 else FLOAT_DTYPES
-        _check_entry(key + SUFFIX, scales, counts, (*dtypes, UE8M0), f" for block={block}")
+    if scales is not None and is_fp4 and layer._scale_dtype == FP8:
+        _check_words(key + SUFFIX, scales, shape)
+    elif scales is not None:
+        counts = [shape[0], *map(ceil_div, shape[1:], block)]
+        floats = FLOAT_DTYPES if not is_fp4 or layer._scale_dtype == torch.float32 else ()
+        _check_entry(key + SUFFIX, scales, counts, (*floats, torch.uint8, UE8M0), _for_block(layer))
     if not is_frozen:
         check_together(key, weight, scales)
 
@@ -55,7 +75,7 @@ def _check_fp8(layer: "Linear", prefix: str, weight: torch.Tensor | None, scales
         _check_entry(prefix + WEIGHT, weight, shape, (FP8, *FLOAT_DTYPES) if scales is None else (FP8,))
     if scales is not None:
         counts = list(map(ceil_div, shape, layer.block))
-        _check_entry(prefix + SCALES, scales, counts, (*FLOAT_DTYPES, UE8M0), f" for block={layer.block}")
+        _check_entry(prefix + SCALES, scales, counts, (*FLOAT_DTYPES, UE8M0, torch.uint8), _for_block(layer))
 
 
 def _check_fp4(layer: "Linear", prefix: str, weight: torch.Tensor | None, scales: torch.Tensor | None) -> None:
@@ -64,16 +84,28 @@ def _check_fp4(layer: "Linear", prefix: str, weight: torch.Tensor | None, scales
         _check_entry(prefix + WEIGHT, weight, shape, FLOAT_DTYPES)
     elif weight is not None:
         _check_entry(prefix + WEIGHT, weight, list(layer.weight.shape), FP4_DTYPES)
-    if scales is not None:
+    if scales is not None and layer._scale_dtype == FP8:
+        _check_words(prefix + SCALES, scales, shape)
+    elif scales is not None:
         rows, depth = layer.block
         depth *= SCALES_PER_WORD if getattr(scales, "dtype", None) == PACKED_UE8M0 else 1
         counts = list(map(ceil_div, shape, (rows, depth)))
-        _check_entry(prefix + SCALES, scales, counts, (*SCALE_DTYPES, torch.uint8), f" for block={layer.block}")
+        _check_entry(prefix + SCALES, scales, counts, (*SCALE_DTYPES, torch.uint8), _for_block(layer))
     missing = layer._find_missing()  # The other half may have come in an earlier shard.
     weight = layer.weight if weight is None and missing == SCALES else weight
     scales = layer.weight_scale_inv if scales is None and missing == WEIGHT else scales
     if weight is not None and weight.dtype in FP4_DTYPES and scales is not None and layer.block[0] == 1:
         refuse_nvfp4_values(LAYER, prefix + SCALES, weight, scales, layer.block[1])
+
+
+def _check_words(key: str, scales: torch.Tensor, shape: list[int]) -> None:
+    if getattr(scales, "dtype", None) == FP8:
+        raise bad_argument(LAYER, key, "come from anygemm.prepare, which adds NVFP4's global scale", FP8)
+    _check_entry(key, scales, [*shape[:-1], nvfp4_words(shape[-1])], (NVFP4_WORDS,), " for NVFP4")
+
+
+def _for_block(layer: Converted) -> str:
+    return f" for block={spell_block(layer.block)}"
 
 
 def _check_entry(

@@ -12,6 +12,7 @@ from torch.nn import Module, Parameter
 from anygemm.core.checks import check_dtype, check_flag
 from anygemm.core.dtypes import FLOAT_DTYPES, FP4_DTYPES, FP8
 from anygemm.core.errors import bad_argument
+from anygemm.formats.records import Block
 from anygemm.nn import stacked
 from anygemm.nn.adapters import wrap_adapter
 from anygemm.nn.converted import Converted
@@ -35,8 +36,9 @@ def convert(
     *,
     trainable: bool = False,
     skip: Skip = (),
-    block: tuple[int, int] | None = None,
+    block: Block | None = None,
     weight_dtype: torch.dtype = FP8,
+    scale_dtype: torch.dtype | None = None,
 ) -> Model:
     """Turn a model's `torch.nn.Linear`s into `Linear`s, and transformers' stacked experts into `Experts`, in place.
 
@@ -54,8 +56,10 @@ def convert(
             ("lm_head", "layers.0", "*_gate"), or a function of the name and the linear. For experts, it
             gets a linear on the meta device in the shape of each of their projections.
         block: The rows and columns that share a scale in a checkpoint, and in a frozen weight. By default 128x128,
-            or that of a layer that is already ours; and 1x32 for FP4.
+            or that of a layer that is already ours; and 1x32 for FP4. FP8 may take (1, None) for a scale in each row,
+            or (None, None) for one in each matrix.
         weight_dtype: `torch.float4_e2m1fn_x2` freezes them as MXFP4 instead.
+        scale_dtype: As for `Linear`: with it, weights are frozen as NVFP4 or MXFP8.
 
     Returns:
         `model`.
@@ -64,7 +68,7 @@ def convert(
         raise bad_argument(_NAME, "model", "be a torch.nn.Module", type(model).__name__)
     trainable = check_flag(_NAME, "trainable", trainable)
     keeps_blocks = block is None and weight_dtype == FP8
-    block = check_format(_NAME, block, weight_dtype, trainable)
+    sides = check_format(_NAME, block, weight_dtype, scale_dtype, trainable)
     is_skipped = _as_filter(skip)
     names: dict[Any, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -80,18 +84,20 @@ def convert(
     for layer in layers:
         for name, parameter in layer.named_parameters(names[layer][0], recurse=False):
             check_dtype(_NAME, name, parameter.dtype, FLOAT_DTYPES)
-    blocks = {weight: block for layer in layers for weight in weights_of(layer)}
+    blocks = {weight: sides for layer in layers for weight in weights_of(layer)}
     for layer in layers:
         if keeps_blocks and isinstance(layer, Converted):
             blocks |= dict.fromkeys(weights_of(layer), layer.block)
     owners = {weight: layer for layer in (() if trainable else layers) for weight in weights_of(layer)}
     frozen = {
-        weight: freeze_sharded(weight, blocks[weight], weight_dtype)
+        weight: freeze_sharded(weight, blocks[weight], weight_dtype, scale_dtype)
         if is_sharded(weight)
-        else freeze(stacked.as_multiplied(layer, weight), blocks[weight], weight_dtype)
+        else freeze(stacked.as_multiplied(layer, weight), blocks[weight], weight_dtype, scale_dtype)
         for weight, layer in owners.items()
     }
     adopt(model, {layer: blocks[weights_of(layer)[0]] for layer in layers}, frozen)
+    for layer in layers:
+        layer._scale_dtype = scale_dtype
     for obstacle in dict.fromkeys(obstacles.values()):
         left = ", ".join(names[layer][0] or "the model" for layer in obstacles if obstacles[layer] == obstacle)
         logger.warning("%s: not converted, as %s: %s. Pass them in skip to silence this.", _NAME, obstacle, left)

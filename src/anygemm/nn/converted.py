@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module, Parameter
 
 from anygemm.core.dtypes import FLOAT_DTYPES, FP4, FP4_DTYPES, FP8
-from anygemm.nn.frozen import SUFFIX, Change, explicit_scales
+from anygemm.nn.frozen import SUFFIX, Change, explicit_scales, spell_block
 from anygemm.nn.stacked import thaw_for
 
 
@@ -18,6 +18,7 @@ class Converted(Module):
     _PLAIN: ClassVar[type[Module]]
 
     block: tuple[int, int]
+    _scale_dtype: torch.dtype | None = None  # With which float weights are frozen, as `convert` takes it.
     _float_dtype = torch.float32  # That frozen weights would have, after the casts that they were spared.
 
     @property
@@ -41,6 +42,11 @@ class Converted(Module):
     def _pair(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         weight = getattr(self, name)
         return weight, explicit_scales(weight, getattr(self, name + SUFFIX), self.block)
+
+    def _describe_format(self) -> str:
+        text = f"block={spell_block(self.block)}, trainable={not self._is_frozen}"
+        text += f", weight_dtype={FP4}" * (self._weight_dtype == FP4)
+        return text + f", scale_dtype={self._scale_dtype}" * (self._scale_dtype is not None)
 
     def _follow_cast(self, change: Change) -> None:
         if (dtype := change(torch.empty(0, dtype=self._float_dtype, device="cpu")).dtype) in FLOAT_DTYPES:

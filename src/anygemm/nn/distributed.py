@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 
-from anygemm.core.dtypes import FP8, UE8M0
+from anygemm.core.dtypes import FP8, NVFP4_WORDS, UE8M0
 from anygemm.nn.converted import Converted
+
+_CARRIERS = {FP8: torch.uint8, UE8M0: torch.uint8, NVFP4_WORDS: torch.int32}
 
 
 @functools.cache
@@ -20,7 +22,8 @@ def guard_collectives() -> None:
     if not torch.distributed.is_available():
         return
     _wrap(importlib.import_module("torch.distributed.utils"), "_sync_params_and_buffers", _moving_bytes)  # DDP.
-    _wrap(importlib.import_module("torch.distributed.tensor._collective_utils"), "scatter", _moving_bytes)
+    for name in ("scatter", "broadcast"):
+        _wrap(importlib.import_module("torch.distributed.tensor._collective_utils"), name, _moving_bytes)
     fsdp = importlib.import_module("torch.distributed.fsdp")
     owner = getattr(getattr(getattr(fsdp, "_fully_shard", None), "_fsdp_param", None), "FSDPParam", None)
     _wrap(owner, "init_dtype_attrs", _sparing_frozen)
@@ -33,7 +36,8 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
 
 def _moving_bytes(collective: Callable[..., Any]) -> Callable[..., Any]:
     def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.view(torch.uint8) if tensor.dtype in (FP8, UE8M0) and type(tensor) is torch.Tensor else tensor
+        carrier = _CARRIERS.get(tensor.dtype) if type(tensor) is torch.Tensor else None
+        return tensor if carrier is None else tensor.view(carrier)
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, as_bytes, (args, kwargs))

@@ -9,13 +9,13 @@ from torch.nn import Module, Parameter
 from typing_extensions import Self
 
 from anygemm.core.activations import Activation
-from anygemm.core.dtypes import FLOAT_DTYPES, FP4
+from anygemm.core.dtypes import FLOAT_DTYPES
 from anygemm.core.errors import ArgumentError
 from anygemm.experts.layer import moe
 from anygemm.nn.autograd import needs_gradient
-from anygemm.nn.checkpoints import check_stack
+from anygemm.nn.checkpoints import check_stack, restore_axes
 from anygemm.nn.converted import Converted
-from anygemm.nn.frozen import SCALES, SUFFIX, WEIGHT, Change, freeze, without_casts
+from anygemm.nn.frozen import SCALES, SUFFIX, WEIGHT, Change, freeze, widen, without_casts
 from anygemm.nn.libraries import guard_libraries
 from anygemm.nn.pairing import MissingHalf, Pairing, half_loaded
 from anygemm.nn.recomputation import unseen
@@ -61,8 +61,7 @@ class Experts(Converted):
         return super().train(mode)
 
     def extra_repr(self) -> str:
-        dtype = f", weight_dtype={FP4}" * (self._weight_dtype == FP4)
-        return f"block={self.block}, trainable={not self._is_frozen}{dtype}"
+        return self._describe_format()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Pickle could not find a class that is made at run time."""
@@ -141,16 +140,18 @@ class Experts(Converted):
 
     def _fit_entries(self, entries: dict[str, Any], key: str, name: str) -> None:
         """Check a checkpoint's weight and scales, and bring them into the form in which the layer holds them."""
+        restore_axes(self, entries, key + SUFFIX, ndim=3)
         weight, scales, held = entries.pop(key, None), entries.pop(key + SUFFIX, None), getattr(self, name)
         check_stack(key, weight, scales, self, held)
         if not self._is_frozen:
             weight, scales = weight if scales is None else thaw_for(self, weight, scales, held.dtype), None
         elif weight is not None and weight.dtype in FLOAT_DTYPES:
-            weight, scales = freeze(as_multiplied(self, weight), self.block, self._weight_dtype)
-        elif self._weight_dtype == FP4:
-            weight, scales = (each if each is None else each.view(torch.uint8) for each in (weight, scales))
-        elif scales is not None:
-            scales = scales.float()
+            weight, scales = freeze(as_multiplied(self, weight), self.block, self._weight_dtype, self._scale_dtype)
+        else:
+            weight = weight if weight is None else weight.view(held.dtype)
+            dtype = getattr(self, name + SUFFIX).dtype
+            if scales is not None:
+                scales = widen(scales) if dtype.is_floating_point else scales.view(dtype)
         entries |= {key + end: each for end, each in (("", weight), (SUFFIX, scales)) if each is not None}
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn import Parameter
 
 from anygemm.core.checks import check_dtype
-from anygemm.core.dtypes import FP4, FP4_DTYPES, FP8, PACKED_UE8M0, UE8M0
+from anygemm.core.dtypes import FP4, FP4_DTYPES, FP8, NVFP4_WORDS, PACKED_UE8M0, SCALES_PER_WORD, UE8M0
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Quantized
 from anygemm.core.integers import ceil_div
@@ -15,7 +15,16 @@ from anygemm.core.settings import scoped
 from anygemm.core.views import allocate
 from anygemm.formats.functions import dequantize, quantize
 from anygemm.formats.narrow_floats import can_read
-from anygemm.formats.records import MX_BLOCK, QUANTIZED_DTYPES, check_block
+from anygemm.formats.records import (
+    MX_BLOCK,
+    NVFP4_BLOCK,
+    QUANTIZED_DTYPES,
+    WHOLE_AXIS,
+    Block,
+    check_scale_dtype,
+    check_wide_block,
+    usual_block,
+)
 from anygemm.nn.operands import WEIGHT_BLOCK
 
 LAYER = "nn.Linear"
@@ -26,24 +35,41 @@ _UE8M0_NAN = 255
 Change = Callable[[torch.Tensor], torch.Tensor]
 
 
-def check_format(operation: str, block: tuple[int, int] | None, dtype: torch.dtype, trainable: bool) -> tuple[int, int]:
+def check_format(
+    operation: str, block: Block | None, dtype: torch.dtype, scale_dtype: torch.dtype | None, trainable: bool
+) -> tuple[int, int]:
     """Check how a weight is to be held, and give its block."""
     check_dtype(operation, "the frozen weights (weight_dtype)", dtype, QUANTIZED_DTYPES)
     if trainable and dtype == FP4:
         raise bad_argument(operation, "trainable", "be False, as only frozen weights can be FP4", trainable)
-    if block is None:
-        return (1, MX_BLOCK) if dtype == FP4 else WEIGHT_BLOCK
-    return check_block(operation, block)
+    usual = usual_block(dtype, scale_dtype) if dtype == FP4 else WEIGHT_BLOCK
+    sides = check_wide_block(operation, usual if block is None else block, dtype)
+    if scale_dtype is not None:
+        check_scale_dtype(operation, scale_dtype, dtype, sides)
+    return sides
 
 
-def freeze(weight: torch.Tensor, block: tuple[int, int], dtype: torch.dtype = FP8) -> tuple[Parameter, Parameter]:
+def spell_block(block: tuple[int, int]) -> Block:
+    """As callers give it."""
+    rows, columns = (None if side == WHOLE_AXIS else side for side in block)
+    return rows, columns
+
+
+def nvfp4_words(columns: int) -> int:
+    """For a row of so many values, with its global scale."""
+    return ceil_div(columns, NVFP4_BLOCK * SCALES_PER_WORD) + 1
+
+
+def freeze(
+    weight: torch.Tensor, block: tuple[int, int], dtype: torch.dtype = FP8, scale_dtype: torch.dtype | None = None
+) -> tuple[Parameter, Parameter]:
     if dtype == FP4:
-        data, scales = _fp4_bytes(weight, block)
+        data, scales = _fp4_bytes(weight, block, scale_dtype)
     elif weight.is_meta:
         data, scales = weight.new_empty(weight.shape, dtype=FP8), weight.new_empty(_scale_shape(weight, block)).float()
     else:
         with _able_backend(weight):
-            data, scales = quantize(weight.detach(), block)
+            data, scales = quantize(weight.detach(), block, power_of_two=scale_dtype == UE8M0)
     return Parameter(data, requires_grad=False), Parameter(scales.contiguous(), requires_grad=False)
 
 
@@ -51,9 +77,13 @@ def thaw(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.
     """The values of a checkpoint's pair."""
     if data.is_meta:
         return data.new_empty(*data.shape[:-1], data.shape[-1] * (2 if data.dtype in FP4_DTYPES else 1), dtype=dtype)
-    scales = scales.float() if data.dtype == FP8 else scales
     with _able_backend(data):
         return dequantize(Quantized(data.detach(), scales.detach().to(data.device)), dtype)
+
+
+def widen(scales: torch.Tensor) -> torch.Tensor:
+    """A checkpoint's scales of FP8 as the layers hold them. Bytes are exponents."""
+    return (scales.view(UE8M0) if scales.dtype == torch.uint8 else scales).float()
 
 
 def explicit_scales(data: torch.Tensor, scales: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
@@ -77,7 +107,10 @@ def without_casts(change: Change, weights: Sequence[torch.Tensor], scales: Seque
         probe = change(allocate((0,), (1,), tensor.dtype, tensor.device))
         moved = change(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
         # After `to_empty`, scales that no loader writes must not give a number.
-        if tensor.is_meta and not moved.is_meta and any(tensor is each for each in scales):
+        is_blank = tensor.is_meta and not moved.is_meta and any(tensor is each for each in scales)
+        if is_blank and moved.dtype == NVFP4_WORDS:
+            moved.view(torch.int32).fill_(-1)
+        elif is_blank:
             moved.fill_(torch.nan if moved.is_floating_point() else _UE8M0_NAN)
         elif tensor.is_meta and can_read(moved):  # Reused memory might already hold the weight that is to come.
             moved.view(torch.uint8).fill_(_UE8M0_NAN)
@@ -94,16 +127,20 @@ def _able_backend(weight: torch.Tensor) -> AbstractContextManager[None]:
     return scoped(compile_only=False, backend=None) if weight.is_cpu else scoped(compile_only=False)
 
 
-def _fp4_bytes(weight: torch.Tensor, block: tuple[int, int]) -> list[torch.Tensor]:
-    """As uint8, which all of torch's copies and collectives take."""
+def _fp4_bytes(weight: torch.Tensor, block: tuple[int, int], scale_dtype: torch.dtype | None) -> list[torch.Tensor]:
+    """Codes and exponents are uint8, which all of torch's copies and collectives take."""
     *rows, columns = weight.shape
     if columns % 2:
         raise bad_argument(LAYER, "in_features", "be even for FP4", columns)
     if weight.is_meta:
-        shapes = [*rows, columns // 2], _scale_shape(weight, block)
-        return [weight.new_empty(shape, dtype=torch.uint8) for shape in shapes]
+        data = weight.new_empty([*rows, columns // 2], dtype=torch.uint8)
+        if scale_dtype == FP8:
+            return [data, weight.new_empty([*rows, nvfp4_words(columns)], dtype=NVFP4_WORDS)]
+        held = torch.float32 if scale_dtype == torch.float32 else torch.uint8
+        return [data, weight.new_empty(_scale_shape(weight, block), dtype=held)]
     with _able_backend(weight):
-        return [part.view(torch.uint8) for part in quantize(weight.detach(), block, dtype=FP4)]
+        pair = quantize(weight.detach(), block, dtype=FP4, scale_dtype=scale_dtype)
+    return [part.view(torch.uint8) if part.dtype in (FP4, UE8M0) else part for part in pair]
 
 
 def _scale_shape(weight: torch.Tensor, block: tuple[int, int]) -> list[int]:

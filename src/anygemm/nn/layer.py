@@ -1,4 +1,4 @@
-"""`Linear`: a module over `nn.linear` that reads and writes block-FP8 and MXFP4 checkpoints."""
+"""`Linear`: a module over `nn.linear` that reads and writes FP8 and FP4 checkpoints."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +8,14 @@ from torch.nn import Parameter
 from typing_extensions import Self
 
 from anygemm.core.checks import check_count, check_dtype, check_flag
-from anygemm.core.dtypes import FLOAT_DTYPES, FP8
+from anygemm.core.dtypes import FLOAT_DTYPES, FP8, UE8M0
 from anygemm.core.errors import ArgumentError
 from anygemm.core.views import allocate, row_major
-from anygemm.nn.checkpoints import check_entries
+from anygemm.formats.records import Block
+from anygemm.nn.checkpoints import check_entries, restore_axes
 from anygemm.nn.converted import Converted
 from anygemm.nn.dense import linear
-from anygemm.nn.frozen import LAYER, SCALES, WEIGHT, check_format, explicit_scales, freeze, thaw, without_casts
+from anygemm.nn.frozen import LAYER, SCALES, WEIGHT, check_format, explicit_scales, freeze, thaw, widen, without_casts
 from anygemm.nn.libraries import guard_libraries
 from anygemm.nn.pairing import MissingHalf, Pairing, half_loaded
 from anygemm.nn.sharded import freeze_sharded, is_sharded, sharded_linear
@@ -24,8 +25,9 @@ class Linear(Converted, torch.nn.Linear):
     """A `torch.nn.Linear` that multiplies in block-scaled FP8, backwards too.
 
     Despite its name, `weight_scale_inv` multiplies the data. Its shape is the weight's divided by `block`, rounded up.
-    A checkpoint's scales may be FP32, BF16, FP16 or `float8_e8m0fnu`, and a frozen layer's `state_dict` returns them in
-    that dtype. Any other dtype or shape fails `load_state_dict`, and leaves the layer as it was.
+    A checkpoint's scales may be FP32, BF16, FP16, `float8_e8m0fnu` or its bytes, and a frozen layer's `state_dict`
+    returns them in that dtype. Those of whole rows or of the tensor need no axes of length 1. Any other dtype or shape
+    fails `load_state_dict`, and leaves the layer as it was.
 
     An MXFP4 `weight` has shape [out_features, in_features / 2], and integer scales are UE8M0 exponents. The input's
     gradient then goes through a temporary FP32 copy of the weight, quantised to FP8.
@@ -38,9 +40,11 @@ class Linear(Converted, torch.nn.Linear):
     Args:
         dtype: That of the bias, and of a trainable weight.
         block: The rows and columns that share a scale in a checkpoint, and in a frozen weight. By default 128x128,
-            and 1x32 for FP4.
+            and 1x32 for FP4. FP8 may take (1, None) for a scale in each row, or (None, None) for a single one.
         weight_dtype: `torch.float4_e2m1fn_x2` freezes the weight as MXFP4. It and its scales are then uint8, or
             of the types of the checkpoint that is loaded.
+        scale_dtype: As in `anygemm.quantize`. `torch.float8_e4m3fn` makes FP4 NVFP4, whose scales are held and loaded
+            as `anygemm.prepare` gives them. `torch.float8_e8m0fnu` makes FP8 in blocks of (1, 32) MXFP8.
         trainable: Hold a float `weight` and quantise it in each call. Otherwise `weight` is frozen FP8, with the
             FP32 scales `weight_scale_inv`.
     """
@@ -60,16 +64,18 @@ class Linear(Converted, torch.nn.Linear):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
-        block: tuple[int, int] | None = None,
+        block: Block | None = None,
         weight_dtype: torch.dtype = FP8,
+        scale_dtype: torch.dtype | None = None,
         trainable: bool = False,
     ) -> None:
         sizes = check_count(LAYER, "in_features", in_features), check_count(LAYER, "out_features", out_features)
         check_dtype(LAYER, "the parameters (dtype)", dtype or torch.get_default_dtype(), FLOAT_DTYPES)
         trainable = check_flag(LAYER, "trainable", trainable)
-        block = check_format(LAYER, block, weight_dtype, trainable)
+        sides = check_format(LAYER, block, weight_dtype, scale_dtype, trainable)
         super().__init__(*sizes, bias, device, dtype)
-        self._adopt(block, None if trainable else freeze(self.weight, block, weight_dtype), Pairing())
+        self._scale_dtype = scale_dtype
+        self._adopt(sides, None if trainable else freeze(self.weight, sides, weight_dtype, scale_dtype), Pairing())
         self._pairing.is_blank = True
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:  # noqa: A002 - torch's keyword.
@@ -96,8 +102,7 @@ class Linear(Converted, torch.nn.Linear):
         return super().train(mode)
 
     def extra_repr(self) -> str:
-        dtype = f", weight_dtype={self._weight_dtype}" * (self._weight_dtype != FP8)
-        return f"{super().extra_repr()}, block={self.block}, trainable={self.weight_scale_inv is None}" + dtype
+        return f"{super().extra_repr()}, {self._describe_format()}"
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
@@ -160,8 +165,9 @@ class Linear(Converted, torch.nn.Linear):
             and self._widens_scales
             and not keep_vars
         ):
-            narrow = scales.detach().to(self._checkpoint_scale_dtype)
-            if scales.is_meta or torch.equal(narrow.float(), scales):  # They may have been changed since.
+            dtype = self._checkpoint_scale_dtype
+            narrow = scales.detach().to(UE8M0 if dtype == torch.uint8 else dtype).view(dtype)
+            if scales.is_meta or torch.equal(widen(narrow), scales):  # They may have been changed since.
                 destination[prefix + SCALES] = narrow
 
     def _load_from_state_dict(
@@ -176,6 +182,7 @@ class Linear(Converted, torch.nn.Linear):
     ) -> None:
         entries = {key: entry for key, entry in state_dict.items() if not isinstance(entry, MissingHalf)}
         try:
+            restore_axes(self, entries, prefix + SCALES)
             check_entries(self, entries, prefix)
         except ArgumentError as error:
             error_msgs.append(str(error))
@@ -195,11 +202,13 @@ class Linear(Converted, torch.nn.Linear):
             if scales is not None:
                 weight, scales = thaw(weight, scales, self.weight.dtype), None
         elif weight is not None and weight.dtype in FLOAT_DTYPES and is_sharded(weight):
-            weight, scales = freeze_sharded(weight, self.block, self._weight_dtype, self.weight_scale_inv)
+            weight, scales = freeze_sharded(
+                weight, self.block, self._weight_dtype, self._scale_dtype, self.weight_scale_inv
+            )
         elif weight is not None and weight.dtype in FLOAT_DTYPES:
-            weight, scales = freeze(weight, self.block, self._weight_dtype)
+            weight, scales = freeze(weight, self.block, self._weight_dtype, self._scale_dtype)
         if scales is not None and self._widens_scales:
-            scales, self._checkpoint_scale_dtype = scales.float(), scales.dtype
+            scales, self._checkpoint_scale_dtype = widen(scales), scales.dtype
         for name, entry in ((WEIGHT, weight), (SCALES, scales)):
             if entry is not None:
                 entries[prefix + name] = entry

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from anygemm.core.dtypes import FP4_DTYPES, UE8M0
+from anygemm.core.dtypes import FP4_DTYPES, NVFP4_WORDS, UE8M0
+from anygemm.core.errors import bad_argument
 from anygemm.core.integers import ceil_div
 from anygemm.core.views import row_major
+from anygemm.formats import nvfp4
+from anygemm.formats.records import NVFP4_BLOCK, WHOLE_AXIS
 from anygemm.nn.dense import linear
-from anygemm.nn.frozen import freeze
+from anygemm.nn.frozen import LAYER, freeze
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -25,12 +28,12 @@ def managed_by_fsdp(model: Module) -> set[Module]:
 
 
 def freeze_sharded(
-    weight: Any, block: tuple[int, int], dtype: torch.dtype, held_scales: Any = None
+    weight: Any, block: tuple[int, int], dtype: torch.dtype, scale_dtype: torch.dtype | None, held_scales: Any = None
 ) -> tuple[Parameter, Parameter]:
     """To the bits that the whole weight would get. The scales are placed like `held_scales`, or else on every rank."""
     from torch.distributed.tensor import Replicate, distribute_tensor
 
-    data, scales = freeze(weight.detach().full_tensor(), block, dtype)
+    data, scales = freeze(weight.detach().full_tensor(), block, dtype, scale_dtype)
     mesh = weight.device_mesh
     placements = getattr(held_scales, "placements", [Replicate()] * mesh.ndim)
     data = distribute_tensor(data, mesh, weight.placements, src_data_rank=None)  # type: ignore[assignment]
@@ -72,6 +75,8 @@ def _local_scales(weight: Any, scales: Any, block: tuple[int, int]) -> torch.Ten
     ranks = [
         math.prod(mesh.size(i) for i, each in enumerate(weight.placements) if each.is_shard(axis)) for axis in (0, 1)
     ]
+    if scales.dtype == NVFP4_WORDS:
+        return _local_words(weight, scales)
     is_even = all(
         ranks[axis] == 1 or weight.shape[axis] * packing[axis] % (ranks[axis] * block[axis]) == 0 for axis in (0, 1)
     )
@@ -80,10 +85,28 @@ def _local_scales(weight: Any, scales: Any, block: tuple[int, int]) -> torch.Ten
     else:
         local = scales.full_tensor()
         shape, offsets = compute_local_shape_and_global_offset(weight.shape, mesh, weight.placements)
-        for axis in (0, 1):
+        for axis in (axis for axis in (0, 1) if block[axis] != WHOLE_AXIS):
             start, length = offsets[axis] * packing[axis], shape[axis] * packing[axis]
             finer = math.gcd(start, block[axis])
             local = local.repeat_interleave(block[axis] // finer, axis).narrow(
                 axis, start // finer, ceil_div(length, finer)
             )
     return local.contiguous().view(UE8M0) if local.dtype == torch.uint8 else local.contiguous()  # type: ignore[no-any-return]
+
+
+def _local_words(weight: Any, words: Any) -> torch.Tensor:
+    """NVFP4's. Every shard of a row needs its global scale."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    mesh, k = weight.device_mesh, 2 * weight.shape[1]
+    signed = words.to_local().view(torch.int32)  # Collectives take no uint32.
+    signed = DTensor.from_local(signed, mesh, words.placements, shape=words.shape, stride=words.stride())
+    if not any(each.is_shard(1) for each in weight.placements):
+        return signed.redistribute(placements=weight.placements).to_local().view(NVFP4_WORDS)
+    parts = math.prod(mesh.size(axis) for axis, each in enumerate(weight.placements) if each.is_shard(1))
+    if k % (parts * NVFP4_BLOCK):  # On every rank, or the others would wait for this one.
+        raise bad_argument(LAYER, "in_features", f"give each of {parts} ranks a multiple of {NVFP4_BLOCK} for NVFP4", k)
+    (rows, _), (row, column) = compute_local_shape_and_global_offset(weight.shape, mesh, weight.placements)
+    codes, global_scales = nvfp4.split_scales(signed.full_tensor().narrow(0, row, rows), k // NVFP4_BLOCK)
+    return nvfp4.join_scales(codes.narrow(1, 2 * column // NVFP4_BLOCK, k // parts // NVFP4_BLOCK), global_scales)

@@ -36,7 +36,7 @@ def plan_copy(plan: Plan, summary: str, source: View, out: View) -> None:
 def quantize(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> None:
     """All tensors are [batch, rows, columns]."""
     block_rows = scheme.block[0]
-    for batch, first, last in _chunks(x.shape, block_rows):
+    for batch, first, last in chunks(x.shape, block_rows):
         rows, scale_rows = slice(first, last), slice(first // block_rows, last // block_rows)
         values, chunk_scales = _quantize_matrices(x[batch, rows].float(), scheme)
         if scheme.dtype == FP4:
@@ -54,7 +54,7 @@ def quantize(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, scheme: 
 def dequantize(data: torch.Tensor, scales: torch.Tensor, out: torch.Tensor, block: Sequence[int]) -> None:
     """All tensors are [batch, rows, columns], and the scales are FP32."""
     batches, rows, columns = (torch.arange(n, device=data.device) // b for n, b in zip(out.shape, block, strict=True))
-    for batch, first, last in _chunks(out.shape, 1):
+    for batch, first, last in chunks(out.shape, 1):
         chunk_scales = scales[batches[batch, None], rows[first:last]][..., columns]
         out[batch, first:last] = decode(data[batch, first:last]).float() * chunk_scales
 
@@ -95,7 +95,7 @@ def _copy_padded(source: torch.Tensor, out: torch.Tensor) -> None:
     to_bits(out).copy_(pad(to_bits(source), (0, out.shape[-1] - source.shape[-1])))
 
 
-def _chunks(shape: Sequence[int], row_multiple: int) -> list[tuple[slice, int, int]]:
+def chunks(shape: Sequence[int], row_multiple: int) -> list[tuple[slice, int, int]]:
     batches, rows, columns = shape
     height = ceil_div(ceil_div(_CHUNK_ELEMENTS, columns), row_multiple) * row_multiple
     depth = max(height // rows, 1)
