@@ -1,6 +1,7 @@
 """Tests against transformers, PEFT and compressed-tensors themselves. `make test-models` installs those."""
 
 import importlib.util
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -22,9 +23,7 @@ def register(monkeypatch):
     from anygemm.engines.transformers import quantizer, register
     from anygemm.nn import pretrained
 
-    for registry in (auto.AUTO_QUANTIZER_MAPPING, auto.AUTO_QUANTIZATION_CONFIG_MAPPING):
-        for method in ("fp8", "compressed-tensors"):
-            monkeypatch.setitem(registry, method, registry[method])
     monkeypatch.setattr(pretrained, "quantised_savers", [])
-    yield register
+    with patch.dict(auto.AUTO_QUANTIZER_MAPPING), patch.dict(auto.AUTO_QUANTIZATION_CONFIG_MAPPING):
+        yield register
     quantizer.register.cache_clear()

@@ -4,8 +4,7 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import FineGrainedFP8Config
 from typer.testing import CliRunner
 
 import anygemm
@@ -13,16 +12,11 @@ from anygemm import nn
 from anygemm.cli import app
 from gradients import relative_error
 from oracle import FP8, same_bits
+from saved_models import experts_of, load, rewrite, values
 from tiny_models import MOE, TOKENS, build, logits
 
 FP4 = torch.float4_e2m1fn_x2
 RAGGED = {"hidden_size": 192, "num_attention_heads": 3, "num_key_value_heads": 1, "intermediate_size": 160}
-
-
-def load(folder, **options):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
-    assert not any(report.values()), report
-    return model
 
 
 def load_floats(folder):
@@ -40,18 +34,6 @@ def quantize(tmp_path):
         return tmp_path / "target"
 
     return run
-
-
-def rewrite(folder, change):
-    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
-
-
-def values(layer, name):
-    return anygemm.dequantize((getattr(layer, name), getattr(layer, f"{name}_scale_inv")), torch.bfloat16).cpu()
-
-
-def experts_of(model):
-    return next(each for name, each in model.model.layers[1].named_modules() if name.endswith(".experts"))
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("fp8", 0.03), ("mxfp4", 0.12)])
@@ -245,7 +227,7 @@ def test_other_formats_stay_with_transformers(register):
     from transformers.quantizers import AutoHfQuantizer
 
     register()
-    for stated in ({"weight_block_size": None}, {"weight_block_size": [128, 128], "activation_scheme": "static"}):
+    for stated in ({"weight_block_size": [96, 96]}, {"weight_block_size": [128, 128], "modules_to_convert": ["x"]}):
         assert (
             type(AutoHfQuantizer.from_config({"quant_method": "fp8"} | stated)).__name__ == "FineGrainedFP8HfQuantizer"
         )

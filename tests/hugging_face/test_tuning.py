@@ -50,10 +50,12 @@ def test_a_frozen_model_compiles_as_one_graph(place):
     assert same_bits(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(model))
 
 
-@pytest.mark.parametrize("weight_dtype", [FP8, FP4])
+@pytest.mark.parametrize(
+    "options", [{}, {"weight_dtype": FP4}, {"weight_dtype": FP4, "scale_dtype": FP8}], ids=["fp8", "mxfp4", "nvfp4"]
+)
 @pytest.mark.parametrize("adapter", ADAPTERS)
-def test_an_adapter_trains_on_a_frozen_base_and_merges(place, adapter, weight_dtype):
-    base = nn.convert(build("qwen3_moe", num_experts_per_tok=4).to(place), weight_dtype=weight_dtype, skip="lm_head")
+def test_an_adapter_trains_on_a_frozen_base_and_merges(place, adapter, options):
+    base = nn.convert(build("qwen3_moe", num_experts_per_tok=4).to(place), skip="lm_head", **options)
     before, model = logits(base), get_peft_model(base, ADAPTERS[adapter]())
     assert relative_error(logits(model), before) < 0.08
     trained = [each for each in model.parameters() if each.requires_grad]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anygemm.core.dtypes import FP4, FP8
-from anygemm.formats.records import MX_BLOCK
+from anygemm.formats.records import MX_BLOCK, NVFP4_BLOCK, WHOLE_AXIS
 
 # Where transformers would misread a checkpoint, it mostly does so with no error. It validates these fields and
 # engines do not, so a remark in one makes it refuse, and its error shows the remark.
@@ -24,7 +24,8 @@ class Scheme(NamedTuple):
 
     @property
     def label(self) -> str:
-        return "MXFP4" if self.dtype == FP4 else f"FP8 in blocks of {self.block[0]}x{self.block[1]}"
+        names = {MXFP4: "MXFP4", NVFP4: "NVFP4", FP8_ROWS: "FP8 by row or tensor"}
+        return names.get(self, f"FP8 in blocks of {self.block[0]}x{self.block[1]}")
 
     @property
     def parts(self) -> tuple[str, str]:
@@ -42,6 +43,10 @@ class Scheme(NamedTuple):
 
 
 MXFP4 = Scheme(FP4, (1, MX_BLOCK))
+# These are only read.
+NVFP4 = Scheme(FP4, (1, NVFP4_BLOCK))
+MXFP8 = Scheme(FP8, (1, MX_BLOCK))
+FP8_ROWS = Scheme(FP8, (1, WHOLE_AXIS))
 
 
 def block_fp8(side: int) -> Scheme:

@@ -14,9 +14,9 @@ def _expert_rows(tokens: int, top_k: int, experts: int) -> ExpertRows:
 
 
 def register() -> None:
-    """From now on, `from_pretrained` runs block-FP8 and MXFP4 checkpoints on `anygemm.nn`'s layers, on any device.
+    """From now on, `from_pretrained` runs FP8 and FP4 checkpoints on `anygemm.nn`'s layers, on any device.
 
-    `save_pretrained` then writes a model with frozen layers as such a checkpoint, if they all have one format.
+    `save_pretrained` then writes a model with frozen layers quantised, if all are in one block FP8, or MXFP4.
     """
     from anygemm.engines.transformers import quantizer
 

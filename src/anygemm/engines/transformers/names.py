@@ -1,10 +1,12 @@
 """Between the tensors of a quantised checkpoint and the parameters of transformers' model."""
 
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -14,16 +16,20 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from anygemm.core.dtypes import UE8M0
+from anygemm.core.dtypes import NVFP4_WORDS, UE8M0
 from anygemm.core.errors import ArgumentError
 from anygemm.core.integers import ceil_div
-from anygemm.export.schemes import MXFP4, Scheme
+from anygemm.engines.transformers.row_scales import Part
+from anygemm.export.schemes import FP8_ROWS, MXFP4, NVFP4, Scheme
+from anygemm.formats.records import values_per_item
 from anygemm.models.modules import Tensor
 from anygemm.nn.frozen import SUFFIX
 
 _EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 _BYTES = ("U8", "I8")
-_SCALE_NAMES = (".weight_scale_inv", ".weight_scale", ".scale")
+_SCALE_NAMES = (".weight_scale_inv", ".weight_scale", ".scale", SUFFIX, "_scale")
+_GLOBAL_SCALE_NAMES = (".weight_scale_2", ".weight_global_scale")
+_UNAPPLIED = (".pre_quant_scale", ".weight_g_idx")
 _GRANITE_STACK = r"block_sparse_moe\.input_linear\.weight"
 _SCALE_DTYPES = {"U8": torch.uint8, "F8_E8M0": UE8M0}  # Floats are loaded as FP32.
 
@@ -56,8 +62,13 @@ def granite_conversions(conversions: list[Any]) -> list[Any]:
     ]
 
 
-def find_stored(model: Any, files: list[str] | None, fp8: Scheme) -> dict[str, Stored]:
-    """The model's parameters that the files hold quantised. Raises if one would not be loaded as it was meant."""
+def find_stored(
+    model: Any, files: list[str] | None, fp8: list[Scheme]
+) -> tuple[dict[str, Stored], dict[str, list[Part]]]:
+    """The model's parameters that the files hold quantised, and the parts of those whose scales we read ourselves.
+
+    Raises if one would not be loaded as it was meant.
+    """
     tensors, parameters = _read_headers(files), model.state_dict()
     conversions = load_conversions(get_model_conversion_mapping(model), model)
     renamings, converters = (
@@ -67,27 +78,35 @@ def find_stored(model: Any, files: list[str] | None, fp8: Scheme) -> dict[str, S
     def rename(key: str) -> Any:
         return rename_source_key(key, renamings, converters, model.base_model_prefix, parameters)
 
-    stored, names = {}, {}
+    stored: dict[str, Stored] = {}
+    names, parts = {}, defaultdict(list)
     for key, tensor in tensors.items():
+        if key.endswith(_UNAPPLIED):
+            raise ArgumentError(f"the checkpoint has {key}, which anygemm's layers do not apply")
         is_fp4 = tensor.dtype in _BYTES and key.endswith((".weight", ".weight_packed", "_proj"))
-        if not (is_fp4 or tensor.dtype == "F8_E4M3"):
+        if not (is_fp4 or (tensor.dtype == "F8_E4M3" and not key.endswith("_scale"))):
             continue
-        scheme, first = MXFP4 if is_fp4 else fp8, _EXPERT.sub("0", key)
-        if first not in names:  # Renaming is slow, and all of a layer's experts go to one parameter.
+        if (first := _EXPERT.sub("0", key)) not in names:  # Renaming is slow, and a layer's experts share a parameter.
             names[first] = rename(first)
         name, pattern = names[first] if names[first][1] or first == key else rename(key)
-        if name in parameters:  # A layer for speculative decoding is not.
-            if pattern:
-                _check_conversion(
-                    key, tensor, scheme, next(each for each in converters if pattern in each.source_patterns)
-                )
-            stored[name] = Stored(scheme, _SCALE_DTYPES.get(_find_scales(key, tensors, scheme).dtype, torch.float32))
-    return stored
+        if name not in parameters:  # A layer for speculative decoding is not.
+            continue
+        scales = _find_beside(key, tensors, _SCALE_NAMES, "scales")
+        scheme, place = _fitting_scheme(key, tensor, tensors[scales], [MXFP4, NVFP4] if is_fp4 else fp8), (0, 0)
+        if pattern:
+            converter = next(each for each in converters if pattern in each.source_patterns)
+            _check_conversion(key, tensor, scheme, converter)
+            place = int(next(iter(_EXPERT.findall(key)), 0)), converter.source_patterns.index(pattern)
+        found = Stored(scheme, _SCALE_DTYPES.get(tensors[scales].dtype, torch.float32))
+        if scheme in (NVFP4, FP8_ROWS):
+            found = Stored(scheme, NVFP4_WORDS if is_fp4 else torch.float32)
+            parts[name].append(Part(*place, tensor.shape[:-1], scales, _find_global(key, tensors) if is_fp4 else None))
+        if stored.setdefault(name, found) != found:
+            raise ArgumentError(f"{key} differs in format from the other weights of {name}")
+    return stored, dict(parts)
 
 
 def _read_headers(files: list[str] | None) -> dict[str, Tensor]:
-    from safetensors import safe_open
-
     if not files or any(Path(file).suffix != ".safetensors" for file in files):
         raise ArgumentError("anygemm loads a quantised checkpoint only from safetensors files")
     tensors: dict[str, Tensor] = {}
@@ -98,18 +117,40 @@ def _read_headers(files: list[str] | None) -> dict[str, Tensor]:
     return tensors
 
 
-def _find_scales(key: str, tensors: dict[str, Tensor], scheme: Scheme) -> Tensor:
-    """transformers would go on with uninitialised memory in place of missing ones."""
+def _find_beside(key: str, tensors: dict[str, Tensor], endings: tuple[str, ...], what: str) -> str:
+    """transformers would go on with uninitialised memory in place of missing scales."""
     module = key.removesuffix("_packed").removesuffix(".weight")
-    names = [module + end for end in (*_SCALE_NAMES, SUFFIX, "_scale")]
-    if (scales := next((tensors[name] for name in names if name in tensors), None)) is None:
-        raise ArgumentError(f"the checkpoint has the quantised {key}, but no scales for it")
-    *leading, rows, columns = tensors[key].shape
-    shape = (*leading, *map(ceil_div, (rows, columns * (2 if scheme == MXFP4 else 1)), scheme.block))
-    if scales.shape != shape or (scheme == MXFP4 and scales.dtype not in _SCALE_DTYPES):
-        actual = f"{scales.dtype} {list(scales.shape)}"
-        raise ArgumentError(f"the scales of {key} are {actual}, which does not fit {scheme.label}: {list(shape)}")
-    return scales
+    if (name := next((module + end for end in endings if module + end in tensors), None)) is None:
+        raise ArgumentError(f"the checkpoint has the quantised {key}, but no {what} for it")
+    return name
+
+
+def _find_global(key: str, tensors: dict[str, Tensor]) -> str:
+    name = _find_beside(key, tensors, _GLOBAL_SCALE_NAMES, "global scale")
+    if not _is_by_row(tensors[name].shape, tensors[key].shape):
+        raise ArgumentError(f"{name} has shape {list(tensors[name].shape)}, which does not fit {key}")
+    return name
+
+
+def _fitting_scheme(key: str, data: Tensor, scales: Tensor, schemes: list[Scheme]) -> Scheme:
+    *leading, rows, columns = data.shape
+    for scheme in schemes:
+        counts = (*leading, *map(ceil_div, (rows, columns * values_per_item(scheme.dtype)), scheme.block))
+        has_type = (
+            scales.dtype in _SCALE_DTYPES if scheme == MXFP4 else (scales.dtype == "F8_E4M3") == (scheme == NVFP4)
+        )
+        if has_type and (_is_by_row(scales.shape, data.shape) if scheme == FP8_ROWS else scales.shape == counts):
+            return scheme
+    stated = " or ".join(scheme.label for scheme in schemes) or "a config that states no FP8"
+    actual = f"{scales.dtype} {list(scales.shape)}"
+    raise ArgumentError(f"the scales of {key} {list(data.shape)} are {actual}, which does not fit {stated}")
+
+
+def _is_by_row(scales: tuple[int, ...], data: tuple[int, ...]) -> bool:
+    """Whether there is one for the tensor, or for each expert or row. Missing axes are the last ones."""
+    is_ambiguous = len(scales) == 1 and len(data) == 3 and scales[0] == data[1] > 1
+    fits = all(count in (1, length) for count, length in zip(scales, (*data[:-1], 1), strict=False))
+    return len(scales) <= len(data) and fits and not is_ambiguous
 
 
 def only_stacks(converter: Any) -> bool:

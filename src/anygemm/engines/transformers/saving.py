@@ -14,6 +14,7 @@ from anygemm.core.dtypes import FLOAT_DTYPES, FP8
 from anygemm.engines.transformers.names import granite_conversions, only_stacks
 from anygemm.export.loaders import engines_name
 from anygemm.export.schemes import MXFP4, Scheme
+from anygemm.formats.records import WHOLE_AXIS
 from anygemm.nn import stacked
 from anygemm.nn.converted import Converted
 from anygemm.nn.frozen import SUFFIX
@@ -56,7 +57,11 @@ def quantised_twin(model: Any, layers: dict[str, Converted], arguments: dict[str
 def _common_scheme(layers: dict[str, Converted], keys: list[str], entries: dict[str, Any]) -> Scheme | None:
     scheme, *others = {Scheme(layer._weight_dtype, layer.block) for layer in layers.values()}
     pairs: list[Any] = [entries.get(key + end) for key in keys for end in ("", SUFFIX)]
-    if others or not all(type(each) is torch.Tensor and not each.is_meta for each in pairs):
+    if (
+        others
+        or scheme.block[1] == WHOLE_AXIS
+        or not all(type(each) is torch.Tensor and not each.is_meta for each in pairs)
+    ):
         return None
     is_shared = len({each.data_ptr() for each in pairs}) < len(pairs)
     if scheme == MXFP4:

@@ -1,39 +1,47 @@
-"""Which of the checkpoints that transformers knows as `fp8` or `compressed-tensors` our layers hold."""
+"""Which of the checkpoints that a `quantization_config` describes our layers hold."""
 
 from typing import Any
 
-from anygemm.export.schemes import MXFP4
+from anygemm.core.dtypes import FP4, FP8
+from anygemm.export.schemes import FP8_ROWS, MXFP4, MXFP8, NVFP4, Scheme
 
 _SIDES = [1 << power for power in range(8)]
-_USUAL_BLOCK = (128, 128)
+_MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
+_GROUPED = {(4, MXFP4.block[1]): MXFP4, (4, NVFP4.block[1]): NVFP4, (8, MXFP8.block[1]): MXFP8}  # By bits and size.
 
 
-def stated_block(config: dict[str, Any]) -> tuple[int, int] | None:
-    """The block of a checkpoint's FP8 weights, if all that it quantises is block FP8 or MXFP4."""
-    if config.get("quant_method") == "fp8":
-        is_ours = config.get("activation_scheme", "dynamic") == "dynamic" and not config.get("modules_to_convert")
-        return _block(config.get("weight_block_size")) if is_ours and not config.get("moe_quant_algo") else None
+def stated_schemes(config: dict[str, Any]) -> list[Scheme] | None:
+    """Those that its FP8 weights may have, or None if our layers cannot hold it. FP4's tensors speak for themselves."""
+    method = config.get("quant_method")
+    if method == "modelopt":
+        return [FP8_ROWS, MXFP8] if config.get("quant_algo") in _MODELOPT else None
+    if method in ("fp8", "mxfp8"):
+        block = config.get("weight_block_size")
+        scheme = MXFP8 if method == "mxfp8" else FP8_ROWS if block is None else _in_blocks(block)
+        return [scheme] if scheme and not config.get("modules_to_convert") else None
     if any(config.get(extra) for extra in ("kv_cache_scheme", "transform_config", "sparsity_config")):
         return None
-    groups = list((config.get("config_groups") or {}).values())
-    if not groups or config.get("quantization_status", "").split(" ")[0] != "compressed":
+    schemes = [_group_scheme(group) for group in (config.get("config_groups") or {}).values()]
+    if not schemes or None in schemes or config.get("quantization_status", "").split(" ")[0] != "compressed":
         return None
-    blocks = {_group_block(group) for group in groups}
-    fp8 = blocks - {MXFP4.block}
-    return next(iter(fp8), _USUAL_BLOCK) if None not in blocks and len(fp8) < 2 else None
+    fp8 = list(dict.fromkeys(each for each in schemes if each and each.dtype != FP4))
+    return fp8 if len(set(fp8) - {FP8_ROWS, MXFP8}) < 2 else None  # A shape may fit two kinds of block.
 
 
-def _group_block(group: Any) -> tuple[int, int] | None:
-    if not isinstance(group, dict):
+def _group_scheme(group: Any) -> Scheme | None:
+    if not isinstance(group, dict) or group.get("output_activations"):
         return None
-    weights, inputs = group.get("weights") or {}, group.get("input_activations")
-    if weights.get("type") != "float" or (inputs and inputs.get("dynamic") is not True):
+    weights = group.get("weights") or {}
+    if weights.get("type") != "float" or weights.get("symmetric") is False or weights.get("actorder") == "group":
         return None
-    if (weights.get("num_bits"), weights.get("strategy"), weights.get("group_size")) == (4, "group", MXFP4.block[1]):
-        return MXFP4.block
-    return _block(weights.get("block_structure")) if weights.get("num_bits") == 8 else None
+    bits, strategy = weights.get("num_bits"), weights.get("strategy")
+    if strategy in ("group", "tensor_group"):
+        return _GROUPED.get((bits or 0, weights.get("group_size") or 0))
+    if bits != 8:
+        return None
+    return FP8_ROWS if strategy in ("channel", "tensor") else _in_blocks(weights.get("block_structure"))
 
 
-def _block(value: Any) -> tuple[int, int] | None:
+def _in_blocks(value: Any) -> Scheme | None:
     is_block = isinstance(value, (list, tuple)) and len(value) == 2 and all(side in _SIDES for side in value)
-    return (int(value[0]), int(value[1])) if is_block else None
+    return Scheme(FP8, (int(value[0]), int(value[1]))) if is_block else None

@@ -1,0 +1,160 @@
+"""Checkpoints that compressed-tensors itself quantises, and the same tensors as ModelOpt and DeepSeek name them."""
+
+import json
+
+import pytest
+import torch
+from compressed_tensors import ModelCompressor, quantization
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from safetensors.torch import load_file, save_file
+
+import anygemm
+from anygemm import nn
+from gradients import relative_error
+from oracle import FP8, same_bits
+from saved_models import experts_of, load, rewrite, values
+from tiny_models import TOKENS, build, logits
+
+FP4 = torch.float4_e2m1fn_x2
+PRESETS = ["FP8", "FP8_DYNAMIC", "MXFP8", "NVFP4", "NVFP4A16"]
+
+
+def compress(weights, preset):
+    """The weights' values after quantising, their tensors, and the config that states the format."""
+    layers = torch.nn.Sequential(*(torch.nn.Linear(*each.shape[::-1], bias=False) for each in weights.values()))
+    config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]})
+    quantization.apply_quantization_config(layers, config)
+    rounded = {}
+    for (name, weight), layer in zip(weights.items(), layers, strict=True):
+        layer.weight.data, stated, outer = weight.float(), layer.quantization_scheme.weights, None
+        if stated.strategy == "tensor_group":
+            outer = layer.weight_global_scale.data = generate_gparam(layer.weight.min(), layer.weight.max()).detach()
+        blocks = layer.weight.data.reshape(*layer.weight_scale.shape, -1)
+        scales, zeros = calculate_qparams(blocks.amin(-1), blocks.amax(-1), stated, outer)
+        layer.weight_scale.data = scales
+        rounded[name] = quantization.fake_quantize(layer.weight.data, scales, zeros, stated, global_scale=outer)
+    compressor = ModelCompressor.from_pretrained_model(layers)
+    compressor.compress_model(layers)
+    pairs = zip(weights, layers, strict=True)
+    tensors = {name.replace("weight", end): each for name, layer in pairs for end, each in layer.state_dict().items()}
+    return rounded, tensors, compressor
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Saves a model's projections quantised, and gives the float model that has their values."""
+
+    def run(family, preset):
+        build(family).save_pretrained(tmp_path)
+        held = load_file(tmp_path / "model.safetensors")
+        chosen = [name for name in held if name.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight"))]
+        weights = {name: held.pop(name) * (1 + place % 5 / 8) for place, name in enumerate(chosen)}  # No scales alike.
+        rounded, tensors, compressor = compress(weights, preset)
+        save_file(held | rounded, tmp_path / "model.safetensors", {"format": "pt"})
+        expected = load(tmp_path, dtype=torch.float32)
+        save_file(held | tensors, tmp_path / "model.safetensors", {"format": "pt"})
+        compressor.update_config(tmp_path)
+        return expected
+
+    return run
+
+
+def restate(folder, stated):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": stated}))
+
+
+def as_modelopt(held):
+    def respell(name, tensor):
+        if name.endswith("global_scale"):
+            name = name.replace("weight_global_scale", "weight_scale_2").replace("_global", "")
+            return name, tensor.reciprocal().reshape(())
+        return name.removesuffix("_packed"), tensor.reshape(()) if tensor.numel() == 1 else tensor
+
+    return dict(respell(*item) for item in held.items()) | {"model.layers.0.self_attn.k_proj.k_scale": torch.ones(())}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "mixtral"])
+def test_our_layers_hold_the_values_that_compressed_tensors_meant(write, register, tmp_path, place, family, preset):
+    expected = write(family, preset)
+    register()
+    model = load(tmp_path, device_map=place)
+    assert isinstance(model.model.layers[0].self_attn.o_proj, nn.Linear)
+    assert family == "llama" or isinstance(experts_of(model), nn.Experts)
+    held = model.state_dict()
+    for name, weight in expected.state_dict().items():
+        if name.endswith(("_proj", "_proj.weight")):
+            ours = anygemm.dequantize((held[name], held[f"{name}_scale_inv"])).cpu()
+            torch.testing.assert_close(ours, weight, rtol=2**-21, atol=0)
+    assert relative_error(logits(model).cpu(), logits(expected)) < 0.15
+    assert model.generate(TOKENS.to(place), max_new_tokens=2, min_new_tokens=2).shape == (2, 14)
+
+
+@pytest.mark.parametrize(
+    ("preset", "stated"),
+    [
+        ("NVFP4", {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+        ("FP8", {"quant_method": "modelopt", "quant_algo": "FP8"}),
+        ("FP8", {"quant_method": "fp8", "activation_scheme": "static"}),
+        ("MXFP8", {"quant_method": "mxfp8", "weight_block_size": [1, 32]}),
+    ],
+)
+def test_other_spellings(write, register, tmp_path, preset, stated):
+    write("qwen3_moe", preset)
+    register()
+    expected = logits(load(tmp_path))
+    rewrite(tmp_path, as_modelopt)
+    restate(tmp_path, stated)
+    assert same_bits(logits(load(tmp_path)), expected)
+
+
+@pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "NVFP4"])
+def test_they_are_saved_as_their_values(write, register, tmp_path, preset):
+    write("mixtral", preset)
+    register()
+    model = load(tmp_path)
+    model.save_pretrained(tmp_path / "again")
+    assert torch.equal(experts_of(load(tmp_path / "again")).down_proj, values(experts_of(model), "down_proj"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda held: {k: v for k, v in held.items() if "2.up_proj.weight_global" not in k}, "no global scale for it"),
+        (lambda held: {k: v.repeat(3) if "weight_global" in k else v for k, v in held.items()}, "does not fit"),
+        (lambda held: held | {"model.layers.0.self_attn.o_proj.pre_quant_scale": torch.ones(256)}, "do not apply"),
+    ],
+)
+def test_tensors_that_cannot_be_applied(write, register, tmp_path, change, message):
+    write("qwen3_moe", "NVFP4")
+    rewrite(tmp_path, change)
+    register()
+    with pytest.raises(anygemm.ArgumentError, match=message):
+        load(tmp_path)
+
+
+def test_offloading_and_other_modelopt_formats_are_refused(write, register, tmp_path):
+    write("mixtral", "NVFP4")
+    register()
+    places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
+    with pytest.raises(anygemm.ArgumentError, match="cannot offload"):
+        load(tmp_path, device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path / "offload")
+    restate(tmp_path, {"quant_method": "modelopt", "quant_algo": "INT4_AWQ"})
+    with pytest.raises(anygemm.ArgumentError, match="INT4_AWQ"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("preset", "options"),
+    [
+        ("FP8", {"block": (None, None)}),
+        ("FP8_DYNAMIC", {"block": (1, None)}),
+        ("NVFP4", {"dtype": FP4, "scale_dtype": FP8}),
+    ],
+)
+def test_quantize_rounds_as_compressed_tensors_does(preset, options):
+    weight = torch.randn(96, 512, generator=torch.Generator().manual_seed(0))
+    expected = compress({"weight": weight}, preset)[0]["weight"]
+    is_same = torch.isclose(anygemm.dequantize(anygemm.quantize(weight, **options)), expected, rtol=2**-21, atol=0)
+    assert is_same.float().mean() > 0.999  # A division and a product round some near ties differently.
