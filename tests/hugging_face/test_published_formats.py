@@ -45,7 +45,8 @@ def write(tmp_path):
     """Saves a model's projections quantised, and gives the float model that has their values."""
 
     def run(family, preset):
-        build(family).save_pretrained(tmp_path)
+        changes = {"num_experts": 11} if family == "qwen3_moe" else {}  # As text, 10 would sort before 2.
+        build(family, **changes).save_pretrained(tmp_path)
         held = load_file(tmp_path / "model.safetensors")
         chosen = [name for name in held if name.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight"))]
         weights = {name: held.pop(name) * (1 + place % 5 / 8) for place, name in enumerate(chosen)}  # No scales alike.
@@ -75,7 +76,7 @@ def as_modelopt(held):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "mixtral", "deepseek_v3"])
 def test_our_layers_hold_the_values_that_compressed_tensors_meant(write, register, tmp_path, place, family, preset):
     expected = write(family, preset)
     register()
