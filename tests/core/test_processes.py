@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and pr
 
 # Each job acts as a compiler does: it has a temporary file, a draft in the cache and a child of its own.
 PROGRAM = f"""
-import os, pathlib, signal, subprocess, sys, tempfile, types
+import contextlib, os, pathlib, signal, subprocess, sys, tempfile, types
 
 sys.modules["anygemm"] = types.ModuleType("anygemm")  # Without its __init__, which takes seconds to import torch.
 sys.modules["anygemm"].__path__ = [{str(Path(anygemm.__file__).parent)!r}]
@@ -37,8 +37,9 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Whatever the test's runner ignores.
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:
-        for done in run_in_processes(job, [[seconds] for seconds in sys.argv[1:]], 2):
-            break
+        # Left to its finaliser, the generator would print and swallow an exit that a signal raises as it closes.
+        with contextlib.closing(run_in_processes(job, [[seconds] for seconds in sys.argv[1:]], 2)) as jobs:
+            next(jobs)
     except KeyboardInterrupt:
         sys.exit(130)
     except RuntimeError as error:
