@@ -11,9 +11,9 @@ from benchmarks.race import audit
 from oracle import random_values
 from servers import steps
 from servers.building import HIDDEN, PREFIX
+from servers.layer_checks import experts_of, routing, share
 from servers.ranks import ARCH, DEVICE, HAS_GPU, IS_HOPPER, engine
 from servers.steps import Runner, Span
-from servers.test_vllm_layers import experts_of, routing, share
 from servers.test_vllm_sparse import PYTORCH_OPS, run_model
 
 pytestmark = [pytest.mark.skipif(IS_HOPPER, reason="needs ANYGEMM_ARCH"), pytest.mark.usefixtures("deadline")]
