@@ -10,7 +10,7 @@ from anygemm.core.checks import check_dtype, check_flag, is_integer
 from anygemm.core.dtypes import FLOAT_DTYPES, FP8, PACKED_UE8M0
 from anygemm.core.errors import bad_argument
 from anygemm.core.views import View
-from anygemm.formats.backends.reference import round_up_to_power_of_two
+from anygemm.formats.backends.reference import divide_exactly, round_up_to_power_of_two
 from anygemm.formats.functions import allocate_quantized, check_float_input, plan_dequantize, plan_quantize
 from anygemm.formats.operands import describe_operand
 from anygemm.formats.records import FP8_MAX
@@ -56,7 +56,7 @@ def per_custom_dims_cast_to_fp8(
     for axis in set(range(x.ndim)) - {int(dim) % x.ndim for dim in dims}:
         # `amax` refuses an empty axis, where `sum` gives the zeros that we want.
         largest = largest.amax(axis, keepdim=True) if x.shape[axis] else largest.sum(axis, keepdim=True)
-    scales = largest.clamp(min=SMALLEST_AMAX) / torch.full_like(largest, FP8_MAX)  # Exact on a GPU too, unlike `/ 448`.
+    scales = divide_exactly(largest.clamp(min=SMALLEST_AMAX), FP8_MAX)
     if use_ue8m0:
         scales = round_up_to_power_of_two(scales)
     data = (values * scales.reciprocal()).to(FP8).contiguous()

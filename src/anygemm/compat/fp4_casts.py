@@ -8,15 +8,15 @@ from torch.nn.functional import pad
 from anygemm.compat.casts import SMALLEST_AMAX
 from anygemm.compat.checks import check_tensor
 from anygemm.compat.recipes import check_granularity
-from anygemm.compat.ue4m3 import SMALLEST_UE4M3, cast_to_ue4m3, pack_ue4m3_to_int
+from anygemm.compat.ue4m3 import cast_to_ue4m3, pack_ue4m3_to_int
 from anygemm.compat.ue8m0 import pack_exponents, unpack_ue8m0_from_int
 from anygemm.core.checks import check_flag, is_number
 from anygemm.core.dtypes import FLOAT_DTYPES, FP4_DTYPES, PACKED_UE8M0, SCALES_PER_WORD
 from anygemm.core.errors import bad_argument
 from anygemm.core.integers import ceil_div
 from anygemm.formats import e2m1
-from anygemm.formats.backends.reference import round_up_to_power_of_two
-from anygemm.formats.records import FP4_MAX, NVFP4_BLOCK
+from anygemm.formats.backends.reference import divide_exactly, round_up_to_power_of_two
+from anygemm.formats.records import FP4_MAX, FP8_SMALLEST, NVFP4_BLOCK
 from anygemm.formats.stated import refuse_nvfp4_values
 from anygemm.formats.words import with_default_block
 from anygemm.runtime.gradients import without_gradient
@@ -32,7 +32,7 @@ def per_token_cast_to_fp4(
     if check_flag(name, "use_packed_ue8m0", use_packed_ue8m0) and not use_ue8m0:
         raise bad_argument(name, "use_ue8m0", "be True, as only powers of two can be packed", use_ue8m0)
     largest = blocks.abs().amax(-1).clamp(min=SMALLEST_AMAX)
-    scales = largest / torch.full_like(largest, FP4_MAX)  # Exact on a GPU too, unlike `/ 6`.
+    scales = divide_exactly(largest, FP4_MAX)
     if use_ue8m0:
         scales = round_up_to_power_of_two(scales)
     data = _encode(blocks * scales.reciprocal()[..., None], x.shape[-1])
@@ -68,7 +68,7 @@ def per_token_cast_to_nvfp4(
     if not (is_number(outer) and 0 < outer < math.inf):
         raise bad_argument(name, "global_scale", "be None or a positive, finite number", repr(global_scale))
     wanted = blocks.abs().amax(-1) * (1 / FP4_MAX) * (1 / outer)
-    scales = cast_to_ue4m3(wanted.clamp(min=SMALLEST_UE4M3))
+    scales = cast_to_ue4m3(wanted.clamp(min=FP8_SMALLEST))
     data = _encode(blocks / (scales * outer)[..., None], x.shape[-1])
     return data, pack_ue4m3_to_int(scales) if is_packed else without_gradient(name, scales.contiguous(), [x])
 

@@ -10,8 +10,6 @@ from anygemm.formats.records import FP8_MAX
 from anygemm.formats.words import join_words, split_words
 from anygemm.runtime.gradients import without_gradient
 
-SMALLEST_UE4M3 = 2.0**-9
-
 
 def cast_to_ue4m3(x: torch.Tensor) -> torch.Tensor:
     """Round to the nearest E4M3 number, 448 at most, and return that in FP32."""

@@ -8,9 +8,8 @@ import torch
 from anygemm.core.dtypes import FP4, UE8M0
 from anygemm.core.errors import ArgumentError
 from anygemm.export.schemes import Scheme
+from anygemm.formats.records import FP4_MAX
 from anygemm.nn.frozen import freeze, thaw
-
-_LARGEST_FP4 = 6
 
 
 class Loss(NamedTuple):
@@ -32,7 +31,7 @@ def round_matrix(name: str, weight: torch.Tensor, scheme: Scheme) -> tuple[torch
     data, scales, errors = _round(weight, weight, scheme)
     if scheme.dtype == FP4:
         # A scale that is rounded up to a power of two can waste half of the codes. Clipping may then lose less.
-        limit = scales.view(UE8M0).float()[..., None] * (_LARGEST_FP4 / 2)
+        limit = scales.view(UE8M0).float()[..., None] * (FP4_MAX / 2)
         clipped = weight.unflatten(1, (-1, scheme.block[1])).float().clamp(-limit, limit).flatten(1)
         finer_data, finer_scales, finer_errors = _round(clipped, weight, scheme)
         is_better = finer_errors < errors

@@ -16,6 +16,7 @@ from anygemm.formats.records import MX_BLOCK, NVFP4_BLOCK, WHOLE_AXIS
 # engines do not, so a remark in one makes it refuse, and its error shows the remark.
 _REMARK = " (needs anygemm in transformers)"
 _REMARKED_FIELDS = {"scale_fmt": "float", "quantization_status": "compressed"}
+STORED_FLOATS = ("BF16", "F16", "F32")  # As safetensors names them.
 
 
 class Scheme(NamedTuple):

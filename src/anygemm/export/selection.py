@@ -8,13 +8,12 @@ from typing import NamedTuple
 from anygemm.core.dtypes import FP4
 from anygemm.core.errors import ArgumentError
 from anygemm.export import loaders
-from anygemm.export.schemes import Scheme
+from anygemm.export.schemes import STORED_FLOATS, Scheme
 from anygemm.export.source import Source
 from anygemm.models.matrices import Matrix
 from anygemm.nn.conversion import matches
 
 _EXPERT = re.compile(r"(?<=experts)\.\d+(?=\.)")
-_FLOATS = ("BF16", "F16", "F32")
 _PROJECTIONS = {
     "gate": ("gate_proj",),
     "up": ("up_proj",),
@@ -97,7 +96,7 @@ def _fused_layers(source: Source, scheme: Scheme) -> list[list[Matrix]]:
 def _obstacle(source: Source, scheme: Scheme, matrix: Matrix, names: list[str]) -> str | None:
     assert matrix.role is not None
     family = source.checkpoint.family
-    if not names or any(source.tensors[name].dtype not in _FLOATS for name in names):
+    if not names or any(source.tensors[name].dtype not in STORED_FLOATS for name in names):
         return "they are not in BF16, FP16 or FP32"
     if matrix.role.cut == "unknown":
         return "anygemm does not know what they are for"

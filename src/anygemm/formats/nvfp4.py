@@ -6,9 +6,16 @@ Each row has its own, as fused projections and experts do not share one.
 
 import torch
 
-from anygemm.core.dtypes import FP8, NVFP4_WORDS
+from anygemm.core.dtypes import FP8, NVFP4_WORDS, SCALES_PER_WORD
+from anygemm.core.integers import ceil_div
 from anygemm.formats.layouts import to_tma_columns
+from anygemm.formats.records import NVFP4_BLOCK
 from anygemm.formats.words import join_words, split_words
+
+
+def word_count(k: int) -> int:
+    """For a row of k values, with its global scale."""
+    return ceil_div(k, NVFP4_BLOCK * SCALES_PER_WORD) + 1
 
 
 def join_scales(codes: torch.Tensor, global_scales: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from anygemm.core.dtypes import FP4, FP4_PAIRS, FP8, NVFP4_WORDS, PACKED_UE8M0, 
 from anygemm.core.errors import bad_argument
 from anygemm.core.integers import ceil_div
 from anygemm.core.views import View
+from anygemm.formats import nvfp4
 from anygemm.formats.records import BLOCKS, ELEMENTS, MX_BLOCK, NVFP4_BLOCK, WHOLE_AXIS, Format, values_per_item
 from anygemm.formats.words import MAX_AMBIGUOUS_K, has_tma_columns, is_single_word
 
@@ -127,7 +128,7 @@ def _with_all_axes(operation: str, name: str, data: View, scales: View) -> View:
 
 def _describe_nvfp4(operation: str, name: str, data: View, words: View, block: tuple[int, ...] | None) -> Operand:
     own = (1,) * (data.ndim - 1) + (NVFP4_BLOCK,)
-    shape = (*data.shape[:-1], ceil_div(value_shape(data)[-1], NVFP4_BLOCK * SCALES_PER_WORD) + 1)
+    shape = (*data.shape[:-1], nvfp4.word_count(value_shape(data)[-1]))
     if words.shape != shape or block not in (None, own):
         expected = f"be as anygemm.prepare gives NVFP4's, of shape {list(shape)} and with no recipe"
         raise bad_argument(operation, f"the scales of {name}", expected, f"{words.dtype} of shape {list(words.shape)}")

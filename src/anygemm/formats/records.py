@@ -19,6 +19,7 @@ from anygemm.core.dtypes import (
 from anygemm.core.errors import bad_argument
 
 FP8_MAX = 448.0
+FP8_SMALLEST = 2.0**-9  # Above zero.
 FP4_MAX = 6.0
 MX_BLOCK = 32
 NVFP4_BLOCK = 16

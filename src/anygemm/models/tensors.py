@@ -6,6 +6,7 @@ from anygemm.core.device import Device
 from anygemm.core.dtypes import FP8, NVFP4_WORDS, PACKED_UE8M0, SCALES_PER_WORD, UE8M0
 from anygemm.core.formats import Quantized
 from anygemm.core.integers import align, ceil_div
+from anygemm.formats import nvfp4
 from anygemm.formats.records import MX_BLOCK, NVFP4_BLOCK
 from anygemm.formats.words import with_default_block
 from anygemm.models.layers import Indexer, Weight
@@ -67,7 +68,7 @@ def stored_forms(weight: Weight, device: Device, *leading: int) -> list[Quantize
     floats, exponents = (empty(*leading, *counts, dtype=dtype) for dtype in (torch.float32, UE8M0))
     words = empty(*leading, n, ceil_div(counts[1], SCALES_PER_WORD), dtype=PACKED_UE8M0)
     if weight.storage.scheme == "nvfp4" and stored.block[1] == NVFP4_BLOCK:
-        forms = [empty(*leading, n, words.shape[-1] + 1, dtype=NVFP4_WORDS)]
+        forms = [empty(*leading, n, nvfp4.word_count(k), dtype=NVFP4_WORDS)]
     elif stored.element == FP8:
         forms = [floats, exponents] if weight.storage.power_of_two else [floats]
         if device.capability >= 100 and stored.block[1] == 128:  # Engines pack scales for DeepGEMM on Blackwell.

@@ -32,7 +32,6 @@ from anygemm.models.tensors import Tensors, stored_forms
 _TYPICAL_ROWS = 4096
 _FEW_ROWS = (_TYPICAL_ROWS, 1, 2, 17)
 _FLOAT_ROWS = (*_FEW_ROWS, *range(3, 9))  # So few tokens are quantised inside the GEMM, by a kernel for their number.
-# Before SM90, float tokens have a GEMM of their own at all row counts.
 _SLOTS = (384, 768, 1536)  # The sort changes its kernels at powers of two.
 _ROWS = (*_FEW_ROWS, *range(16, 512, 16), *sorted({align(int(rows), 64) for rows in rising(512, 1 << 18, 24)}))
 _TOKENS = (_TYPICAL_ROWS, *sorted({int(tokens) for tokens in rising(1, 1 << 15, 12)}))
@@ -69,6 +68,7 @@ def _linear(tensors: Tensors, layer: Linear, device: Device) -> Iterator[Call]:
     for n in dict.fromkeys((layer.weight.n, *layer.parts)):
         forms = stored_forms(layer.weight._replace(n=n), device)
         for weight, bias in itertools.product(forms, (False, True) if layer.bias else (False,)):
+            # Before SM90, float tokens have a GEMM of their own at all row counts.
             for rows in _FLOAT_ROWS if device.capability >= 90 else (*_FLOAT_ROWS, *_ROWS):
                 yield calls.native_linear(tensors, weight, rows, bias, quantised=False)
             for rows in _FEW_ROWS if _has_widened_scales(weight) else _ROWS:

@@ -17,10 +17,11 @@ from anygemm.core.dtypes import (
 )
 from anygemm.core.errors import bad_argument
 from anygemm.core.integers import ceil_div
+from anygemm.formats import nvfp4
 from anygemm.formats.records import WHOLE_AXIS
 from anygemm.formats.stated import refuse_nvfp4_values
 from anygemm.nn.converted import Converted
-from anygemm.nn.frozen import LAYER, SCALES, SUFFIX, WEIGHT, nvfp4_words, spell_block
+from anygemm.nn.frozen import LAYER, SCALES, SUFFIX, WEIGHT, spell_block
 from anygemm.nn.stacked import as_multiplied
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ def _check_fp4(layer: "Linear", prefix: str, weight: torch.Tensor | None, scales
 def _check_words(key: str, scales: torch.Tensor, shape: list[int]) -> None:
     if getattr(scales, "dtype", None) == FP8:
         raise bad_argument(LAYER, key, "come from anygemm.prepare, which adds NVFP4's global scale", FP8)
-    _check_entry(key, scales, [*shape[:-1], nvfp4_words(shape[-1])], (NVFP4_WORDS,), " for NVFP4")
+    _check_entry(key, scales, [*shape[:-1], nvfp4.word_count(shape[-1])], (NVFP4_WORDS,), " for NVFP4")
 
 
 def _for_block(layer: Converted) -> str:

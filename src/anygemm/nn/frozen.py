@@ -7,17 +7,17 @@ import torch
 from torch.nn import Parameter
 
 from anygemm.core.checks import check_dtype
-from anygemm.core.dtypes import FP4, FP4_DTYPES, FP8, NVFP4_WORDS, PACKED_UE8M0, SCALES_PER_WORD, UE8M0
+from anygemm.core.dtypes import FP4, FP4_DTYPES, FP8, NVFP4_WORDS, PACKED_UE8M0, UE8M0
 from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Quantized
 from anygemm.core.integers import ceil_div
 from anygemm.core.settings import scoped
 from anygemm.core.views import allocate
+from anygemm.formats import nvfp4
 from anygemm.formats.functions import dequantize, quantize
 from anygemm.formats.narrow_floats import can_read
 from anygemm.formats.records import (
     MX_BLOCK,
-    NVFP4_BLOCK,
     QUANTIZED_DTYPES,
     WHOLE_AXIS,
     Block,
@@ -53,11 +53,6 @@ def spell_block(block: tuple[int, int]) -> Block:
     """As callers give it."""
     rows, columns = (None if side == WHOLE_AXIS else side for side in block)
     return rows, columns
-
-
-def nvfp4_words(columns: int) -> int:
-    """For a row of so many values, with its global scale."""
-    return ceil_div(columns, NVFP4_BLOCK * SCALES_PER_WORD) + 1
 
 
 def freeze(
@@ -135,7 +130,7 @@ def _fp4_bytes(weight: torch.Tensor, block: tuple[int, int], scale_dtype: torch.
     if weight.is_meta:
         data = weight.new_empty([*rows, columns // 2], dtype=torch.uint8)
         if scale_dtype == FP8:
-            return [data, weight.new_empty([*rows, nvfp4_words(columns)], dtype=NVFP4_WORDS)]
+            return [data, weight.new_empty([*rows, nvfp4.word_count(columns)], dtype=NVFP4_WORDS)]
         held = torch.float32 if scale_dtype == torch.float32 else torch.uint8
         return [data, weight.new_empty(_scale_shape(weight, block), dtype=held)]
     with _able_backend(weight):

@@ -76,7 +76,7 @@ def _local_scales(weight: Any, scales: Any, block: tuple[int, int]) -> torch.Ten
         math.prod(mesh.size(i) for i, each in enumerate(weight.placements) if each.is_shard(axis)) for axis in (0, 1)
     ]
     if scales.dtype == NVFP4_WORDS:
-        return _local_words(weight, scales)
+        return _local_words(weight, scales, ranks[1])
     is_even = all(
         ranks[axis] == 1 or weight.shape[axis] * packing[axis] % (ranks[axis] * block[axis]) == 0 for axis in (0, 1)
     )
@@ -94,8 +94,8 @@ def _local_scales(weight: Any, scales: Any, block: tuple[int, int]) -> torch.Ten
     return local.contiguous().view(UE8M0) if local.dtype == torch.uint8 else local.contiguous()  # type: ignore[no-any-return]
 
 
-def _local_words(weight: Any, words: Any) -> torch.Tensor:
-    """NVFP4's. Every shard of a row needs its global scale."""
+def _local_words(weight: Any, words: Any, parts: int) -> torch.Tensor:
+    """NVFP4's. Each of the `parts` shards of a row needs its global scale."""
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
@@ -104,7 +104,6 @@ def _local_words(weight: Any, words: Any) -> torch.Tensor:
     signed = DTensor.from_local(signed, mesh, words.placements, shape=words.shape, stride=words.stride())
     if not any(each.is_shard(1) for each in weight.placements):
         return signed.redistribute(placements=weight.placements).to_local().view(NVFP4_WORDS)
-    parts = math.prod(mesh.size(axis) for axis, each in enumerate(weight.placements) if each.is_shard(1))
     if k % (parts * NVFP4_BLOCK):  # On every rank, or the others would wait for this one.
         raise bad_argument(LAYER, "in_features", f"give each of {parts} ranks a multiple of {NVFP4_BLOCK} for NVFP4", k)
     (rows, _), (row, column) = compute_local_shape_and_global_offset(weight.shape, mesh, weight.placements)

@@ -16,15 +16,14 @@ from anygemm.engines.transformers import saving
 from anygemm.engines.transformers.names import Stored, find_stored, load_conversions
 from anygemm.engines.transformers.row_scales import HIDDEN, Part, hiding, joined_scales, reading
 from anygemm.engines.transformers.statements import stated_schemes
-from anygemm.export.schemes import MXFP4, MXFP8, NVFP4, Scheme, without_remark
+from anygemm.export.schemes import MXFP4, MXFP8, NVFP4, STORED_FLOATS, Scheme, without_remark
 from anygemm.nn import pretrained, stacked
 from anygemm.nn.conversion import adopt, find_obstacles
 from anygemm.nn.frozen import SUFFIX, WEIGHT, freeze, thaw, widen
 from anygemm.nn.libraries import guard_libraries
 from anygemm.runtime.operation import logger
 
-_FLOATS = ("BF16", "F16", "F32")
-_SCALE_DTYPES = {NVFP4: FP8, MXFP8: UE8M0}
+_FROZEN_WITH = {NVFP4: FP8, MXFP8: UE8M0}  # The `scale_dtype` that `convert` takes for each.
 # Global scales are read with the others. Tokens get dynamic scales, and the cache stays in floating point.
 _NOT_LOADED = (HIDDEN, r"(_scale_2|global_scale|input_scale|activation_scale|\.[kv]_scale)$")
 
@@ -94,7 +93,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def get_new_dtype(self, converter: Any, stored: Any, dtype: torch.dtype | None) -> torch.dtype | None:
         """Codes and exponents come as they are. Floats take their parameter's type."""
-        is_float = stored.dtype in FLOAT_DTYPES if torch.is_tensor(stored) else stored.get_dtype() in _FLOATS
+        is_float = stored.dtype in FLOAT_DTYPES if torch.is_tensor(stored) else stored.get_dtype() in STORED_FLOATS
         return dtype if is_float else None
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
@@ -112,7 +111,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         for key, owner in owners.items():
             name, (scheme, scale_dtype) = key.rpartition(".")[2], self._stored[key]
             weight = getattr(owner, name)
-            data, scales = freeze(weight, scheme.block, scheme.dtype, _SCALE_DTYPES.get(scheme))
+            data, scales = freeze(weight, scheme.block, scheme.dtype, _FROZEN_WITH.get(scheme))
             frozen[weight] = data, Parameter(scales.to(scale_dtype), requires_grad=False)
             for placeholder in frozen[weight]:  # An offloaded one stays, and would be filled with random floats.
                 placeholder._is_hf_initialized = True  # type: ignore[attr-defined]
@@ -122,7 +121,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                 self._to_thaw[key] = weight.dtype
         adopt(model, {owner: scheme.block for owner, scheme in schemes.items() if owner not in obstacles}, frozen)
         for owner in schemes.keys() - obstacles.keys():
-            owner._scale_dtype = _SCALE_DTYPES.get(schemes[owner])
+            owner._scale_dtype = _FROZEN_WITH.get(schemes[owner])
         for obstacle in dict.fromkeys(filter(None, obstacles.values())):
             keys = [key for key, owner in owners.items() if obstacles.get(owner) == obstacle]
             logger.warning(

@@ -4,8 +4,8 @@ from typing import Any
 
 from anygemm.core.dtypes import FP4, FP8
 from anygemm.export.schemes import FP8_ROWS, MXFP4, MXFP8, NVFP4, Scheme
+from anygemm.formats.records import BLOCKS
 
-_SIDES = [1 << power for power in range(8)]
 _MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
 _GROUPED = {(4, MXFP4.block[1]): MXFP4, (4, NVFP4.block[1]): NVFP4, (8, MXFP8.block[1]): MXFP8}  # By bits and size.
 
@@ -43,5 +43,5 @@ def _group_scheme(group: Any) -> Scheme | None:
 
 
 def _in_blocks(value: Any) -> Scheme | None:
-    is_block = isinstance(value, (list, tuple)) and len(value) == 2 and all(side in _SIDES for side in value)
+    is_block = isinstance(value, (list, tuple)) and len(value) == 2 and all(side in BLOCKS for side in value)
     return Scheme(FP8, (int(value[0]), int(value[1]))) if is_block else None

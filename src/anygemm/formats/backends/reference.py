@@ -85,6 +85,11 @@ def repeat_scales(scales: torch.Tensor, lengths: Sequence[int], block: Sequence[
     return scales
 
 
+def divide_exactly(x: torch.Tensor, divisor: float) -> torch.Tensor:
+    """On a GPU, torch divides by a number inexactly."""
+    return x / torch.full_like(x, divisor)
+
+
 def round_up_to_power_of_two(scales: torch.Tensor) -> torch.Tensor:
     """For positive FP32. NaN becomes infinity, whose exponent is UE8M0's NaN."""
     bits = (scales.view(torch.int32) & 0x7FFFFFFF).clamp(max=0x7F800000)
@@ -112,7 +117,7 @@ def _quantize_matrices(x: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, t
     blocks = padded.unflatten(2, (-1, block_columns)).unflatten(1, (-1, block_rows))
     largest = blocks.abs().amax(dim=(2, 4), keepdim=True).clamp(min=scheme.floor)
     limit = scheme.format.largest
-    scales = largest / torch.full_like(largest, limit)  # On a GPU, torch divides by a number inexactly.
+    scales = divide_exactly(largest, limit)
     if scheme.power_of_two:
         scales = round_up_to_power_of_two(scales)
     values = (blocks * scales.reciprocal()).clamp(-limit, limit).reshape(padded.shape)

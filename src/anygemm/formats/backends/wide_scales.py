@@ -5,18 +5,16 @@ from torch.nn.functional import pad
 
 from anygemm.core.dtypes import FP4_PAIRS, FP8
 from anygemm.formats import e2m1, nvfp4
-from anygemm.formats.backends.reference import chunks, round_up_to_power_of_two
-from anygemm.formats.records import FP4_MAX, FP8_MAX, NVFP4_BLOCK
+from anygemm.formats.backends.reference import chunks, divide_exactly, round_up_to_power_of_two
+from anygemm.formats.records import FP4_MAX, FP8_MAX, FP8_SMALLEST, NVFP4_BLOCK
 from anygemm.formats.scheme import Scheme
-
-_SMALLEST_E4M3 = 2.0**-9
 
 
 def quantize_fp8(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> None:
     """With a scale for each row or matrix. All tensors are [batch, rows, columns]."""
     largest = _row_maxima(x)
     largest = largest if scheme.block[0] == 1 else largest.amax(1, keepdim=True)
-    factors = _divide(largest.clamp(min=scheme.floor), FP8_MAX)
+    factors = divide_exactly(largest.clamp(min=scheme.floor), FP8_MAX)
     factors = round_up_to_power_of_two(factors) if scheme.power_of_two else factors
     scales.copy_(factors)
     by_row = factors.reciprocal().expand(*x.shape[:2], 1)
@@ -28,12 +26,12 @@ def quantize_fp8(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, sche
 def quantize_nvfp4(x: torch.Tensor, data: torch.Tensor, words: torch.Tensor, scheme: Scheme) -> None:
     """A matrix's global scale lets its largest block take the largest E4M3 scale."""
     largest = _row_maxima(x, is_finite=True).amax(1, keepdim=True)
-    by_row = _divide(largest.clamp(min=scheme.floor), FP4_MAX * FP8_MAX).expand(*x.shape[:2], 1)
+    by_row = divide_exactly(largest.clamp(min=scheme.floor), FP4_MAX * FP8_MAX).expand(*x.shape[:2], 1)
     for batch, first, last in chunks(x.shape, 1):
         rows = batch, slice(first, last)
         blocks = pad(x[rows].float(), (0, -x.shape[2] % NVFP4_BLOCK)).unflatten(2, (-1, NVFP4_BLOCK))
         maxima = blocks.abs().amax(3)
-        wanted = (_divide(maxima, FP4_MAX) / by_row[rows]).clamp(_SMALLEST_E4M3, FP8_MAX)
+        wanted = (divide_exactly(maxima, FP4_MAX) / by_row[rows]).clamp(FP8_SMALLEST, FP8_MAX)
         scales = torch.where(maxima.isfinite(), wanted, torch.nan).to(FP8)
         values = blocks / (scales.float() * by_row[rows])[..., None]
         data.view(FP4_PAIRS)[rows] = e2m1.encode(values.flatten(2)[..., : x.shape[2]])
@@ -46,8 +44,3 @@ def _row_maxima(x: torch.Tensor, is_finite: bool = False) -> torch.Tensor:
         sizes = x[batch, first:last].abs()
         largest[batch, first:last] = (sizes.nan_to_num(0, 0) if is_finite else sizes).amax(2, keepdim=True)
     return largest
-
-
-def _divide(x: torch.Tensor, divisor: float) -> torch.Tensor:
-    """On a GPU, torch divides by a number inexactly."""
-    return x / torch.full_like(x, divisor)
