@@ -24,14 +24,15 @@ sys.modules["anygemm"].__path__ = [{str(Path(anygemm.__file__).parent)!r}]
 from anygemm.core.processes import run_in_processes
 
 def job(seconds):
-    draft = pathlib.Path(tempfile.mkstemp(dir="cache")[1])
+    draft = pathlib.Path("cache", str(os.getpid()))
     try:
+        draft.touch()  # In here, as the job may be stopped the moment that it exists.
         tempfile.mkstemp()
         child = subprocess.Popen(["sleep", seconds])
         os.write(1, b"%d\\n" % os.getpid())
         child.wait()
     finally:
-        draft.unlink()
+        draft.unlink(missing_ok=True)
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Whatever the test's runner ignores.
