@@ -9,9 +9,9 @@ import torch
 import anygemm
 from anygemm.bench import vllm_peers
 from anygemm.bench.attention import DecodeAttention, PrefillAttention
-from anygemm.bench.layers import Experts, Linear, PerChannel
+from anygemm.bench.layers import Experts, Linear, Nvfp4Linear, PerChannel
 from anygemm.bench.libraries import PEERS, Library, why_unavailable
-from anygemm.bench.random_data import random_exact_tokens
+from anygemm.bench.random_data import random_exact_tokens, random_nvfp4
 from anygemm.bench.runner import Run
 from anygemm.bench.selection import SelectTopk
 
@@ -20,7 +20,9 @@ CASES = {
     "linear": Linear(3, 128, 256),
     "per-channel": PerChannel(3, 128, 256),
     "FP8 experts": Experts(2, 9, 128, 128),
-    "MXFP4 experts": Experts(2, 9, 128, 128, is_mxfp4=True),
+    "MXFP4 experts": Experts(2, 9, 128, 128, "mxfp4"),
+    "NVFP4 linear": Nvfp4Linear(3, 128, 256),
+    "NVFP4 experts": Experts(2, 9, 128, 128, "nvfp4"),
     "top-k": SelectTopk(3, 500, True, k=200),
     "correlated": PrefillAttention(3, 2, 16, 100, is_correlated=True),
     "decode": DecodeAttention(3, 2, 16, 100),
@@ -54,6 +56,8 @@ def test_a_case_warms_up_and_gets_a_checked_time(name):
         ("linear", lambda out: out[1].mul_(1.05)),
         ("per-channel", lambda out: out[2, 5].fill_(torch.nan)),
         ("FP8 experts", lambda out: out[1].mul_(1.2)),
+        ("NVFP4 linear", lambda out: out[1].mul_(1.05)),
+        ("NVFP4 experts", lambda out: out[1].mul_(1.2)),
         ("top-k", lambda indices: indices[1, 0].copy_(indices[1, 1])),
         ("FP8 decode", lambda out, lse: lse[2].add_(0.01)),
     ],
@@ -80,6 +84,14 @@ def test_exact_tokens_lose_nothing_in_fp8():
     x = random_exact_tokens(3, 256, torch.Generator().manual_seed(0))
     for block in (32, 128):
         assert torch.equal(anygemm.dequantize(anygemm.quantize(x, (1, block))), x.float())
+
+
+def test_marlin_is_given_the_values_of_our_nvfp4():
+    pair = random_nvfp4(3, 8, 48, torch.Generator().manual_seed(0))
+    data, scales, global_scales = vllm_peers._as_stored(*pair)
+    assert (data.dtype, scales.dtype, global_scales.unique().shape) == (torch.uint8, torch.float8_e4m3fn, (3,))
+    values = anygemm.dequantize((data, scales.float() * global_scales[:, None, None]))
+    assert torch.equal(values, anygemm.dequantize(pair))
 
 
 def test_neighbours_share_most_of_their_correlated_keys_and_far_tokens_few():
@@ -132,7 +144,9 @@ def test_only_the_peers_that_have_a_format_are_asked_for():
         Linear(32, 1024, 1024),
         PerChannel(32, 1024, 1024),
         Experts(8, 16, 1024, 256),
-        Experts(8, 16, 1024, 256, is_mxfp4=True),
+        Experts(8, 16, 1024, 256, "mxfp4"),
+        Nvfp4Linear(32, 1024, 1024),
+        Experts(8, 16, 1024, 256, "nvfp4"),
         *(SelectTopk(rows, 8192, is_decode) for rows, is_decode in ((4, True), (64, True), (64, False))),
         PrefillAttention(64, 16, 2048, 8192, is_correlated=True),
         DecodeAttention(32, 16, 2048, 4096, is_fp8=True),

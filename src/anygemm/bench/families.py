@@ -13,7 +13,7 @@ from anygemm.bench.dense import Dense
 from anygemm.bench.fp4 import MaskedFp4
 from anygemm.bench.grouped import Grouped
 from anygemm.bench.indexer import Paged, Prefill
-from anygemm.bench.layers import Experts, Linear, PerChannel
+from anygemm.bench.layers import Experts, Linear, Nvfp4Linear, PerChannel
 from anygemm.bench.moe import Moe
 from anygemm.bench.selection import SelectTopk
 from anygemm.bench.weight_gradients import KGrouped, WeightGradient
@@ -51,8 +51,9 @@ _BF16 = ((4096, 4096, 7168), (4096, 7168, 2048), (32, 4096, 7168), (128, 256, 71
 _FP4_DECODE = ((32, 8, 6144, 3584), (32, 20, 3584, 3072), (48, 20, 6144, 7168))
 _FP4_PREFILL = ((8, 1024, 6144, 3584), (32, 192, 7168, 3072))
 _TOP_K = 2048
-_LINEARS = [(m, n, k) for n, k in ((4096, 7168), (7168, 2048)) for m in (1, 32, 512, 4096)]
-_FP8_EXPERTS = ((128, 2048, 768), (256, 7168, 256))  # Qwen3-30B-A3B, and one of 8 ranks of DeepSeek-V3.
+_LINEAR_WEIGHTS = ((4096, 7168), (7168, 2048))
+_LINEARS = [(m, *weight) for weight in _LINEAR_WEIGHTS for m in (1, 32, 512, 4096)]
+_EXPERTS = ((128, 2048, 768), (256, 7168, 256))  # Qwen3-30B-A3B, and one of 8 ranks of DeepSeek-V3.
 _DECODE_ATTENTION = [(tokens, heads, _TOP_K, 8192) for tokens in (1, 32, 256) for heads in (16, 128)]
 _SELECTIONS = (
     (1, 8192, True),
@@ -91,8 +92,10 @@ FAMILIES: dict[str, list[Case]] = {
     "paged-topk": [Paged(*shape, top_k=_TOP_K) for shape in _PAGED],
     "linear": [Linear(*shape) for shape in _LINEARS],
     "per-channel": [PerChannel(*shape) for shape in _LINEARS],
-    "fp8-experts": [Experts(tokens, *layer) for layer in _FP8_EXPERTS for tokens in (1, 8, 64, 512, 8192)],
-    "mxfp4-experts": [Experts(tokens, 64, 3584, 3072, is_mxfp4=True) for tokens in (1, 8, 64, 512, 4096)],
+    "fp8-experts": [Experts(tokens, *layer) for layer in _EXPERTS for tokens in (1, 8, 64, 512, 8192)],
+    "mxfp4-experts": [Experts(tokens, 64, 3584, 3072, "mxfp4") for tokens in (1, 8, 64, 512, 4096)],
+    "nvfp4-linear": [Nvfp4Linear(m, *weight) for weight in _LINEAR_WEIGHTS for m in (1, 32, 64, 512, 4096)],
+    "nvfp4-experts": [Experts(tokens, *layer, "nvfp4") for layer in _EXPERTS for tokens in (1, 8, 64, 512, 4096)],
     "select-topk": [SelectTopk(*shape) for shape in _SELECTIONS],
     "attention-prefill": [PrefillAttention(4096, heads, _TOP_K, 16384) for heads in (16, 64, 128)],
     "attention-correlated": [PrefillAttention(4096, heads, _TOP_K, 16384, True) for heads in (16, 64, 128)],

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
+from anygemm.bench.accuracy import as_integers
 from anygemm.compat import get_mn_major_tma_aligned_tensor, transform_sf_into_required_layout
 from anygemm.core.dtypes import FP4, FP8, UE8M0
 from anygemm.core.formats import Quantized
 from anygemm.core.integers import ceil_div
 from anygemm.formats.functions import quantize
 from anygemm.formats.records import FP8_MAX, MX_BLOCK
+from anygemm.gemm.preparation import prepare
 
 HEAD_SIZE = 128
 PAGE_SIZE = 64
@@ -46,14 +48,13 @@ def random_exact_tokens(tokens: int, k: int, generator: torch.Generator) -> torc
 
 
 def random_mxfp4(experts: int, n: int, k: int, generator: torch.Generator) -> Quantized:
-    """MXFP4 of normal values whose rows differ up to threefold, as a checkpoint holds it."""
-    data, exponents = [], []
-    for _ in range(experts):
-        sizes = _random_scales((n, 1), _DEVIATION * k**-0.5, generator)
-        pair = quantize(random_bf16((n, k), generator) * sizes, dtype=FP4)
-        data.append(pair.data.view(torch.int8))
-        exponents.append(pair.scales.view(torch.uint8))
-    return Quantized(torch.stack(data), torch.stack(exponents).view(UE8M0))
+    """As a checkpoint holds it."""
+    return _random_fp4(experts, n, k, UE8M0, generator)
+
+
+def random_nvfp4(experts: int, n: int, k: int, generator: torch.Generator) -> Quantized:
+    """Prepared, with a global scale for each expert."""
+    return Quantized(*prepare(_random_fp4(experts, n, k, FP8, generator)))
 
 
 def random_fp4_weights(experts: int, n: int, k: int, generator: torch.Generator) -> Quantized:
@@ -114,6 +115,17 @@ def _random_fp8(shape: Sequence[int], generator: torch.Generator) -> torch.Tenso
     for chunk in data.view(-1).split(_CHUNK_ELEMENTS):
         chunk.copy_(random_bf16(chunk.shape, generator).mul_(_DEVIATION).clamp_(-FP8_MAX, FP8_MAX))
     return data
+
+
+def _random_fp4(experts: int, n: int, k: int, scale_dtype: torch.dtype, generator: torch.Generator) -> Quantized:
+    """Of normal values whose rows differ up to threefold."""
+    data, scales = [], []
+    for _ in range(experts):
+        sizes = _random_scales((n, 1), _DEVIATION * k**-0.5, generator)
+        pair = quantize(random_bf16((n, k), generator) * sizes, dtype=FP4, scale_dtype=scale_dtype)
+        data.append(as_integers(pair.data))
+        scales.append(as_integers(pair.scales))
+    return Quantized(torch.stack(data), torch.stack(scales).view(pair.scales.dtype))
 
 
 def _random_scales(shape: Sequence[int], magnitude: float, generator: torch.Generator) -> torch.Tensor:

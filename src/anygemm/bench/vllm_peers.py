@@ -13,8 +13,10 @@ from torch.nn.functional import pad
 
 from anygemm.bench.report import summarize
 from anygemm.bench.timing import Binding, Operands
-from anygemm.core.dtypes import FP8
+from anygemm.core.dtypes import FP8, NVFP4_WORDS
 from anygemm.core.integers import align
+from anygemm.formats import nvfp4
+from anygemm.formats.records import NVFP4_BLOCK
 
 NAMES = {
     "triton": "vLLM Triton",
@@ -75,6 +77,25 @@ def marlin_linear(sets: Sequence[Operands]) -> Binding:
     return Binding(call, [(each[0], layer.weight.clone(), layer.weight_scale_inv.clone()) for each in sets])
 
 
+def marlin_nvfp4_linear(sets: Sequence[Operands]) -> Binding:
+    """For x in BF16, and a prepared NVFP4 weight."""
+    from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_fp4
+
+    x, data, words = sets[0]
+    n, k, layer = len(data), x.shape[1], torch.nn.Module()
+    vars(layer).update(output_size_per_partition=n, input_size_per_partition=k, params_dtype=x.dtype)
+    for name, tensor in zip(("weight", "weight_scale", "weight_global_scale"), _as_stored(data, words), strict=True):
+        layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+    marlin_utils_fp4.prepare_fp4_layer_for_marlin(layer)
+    weight, scales, global_scale = layer.parameters()
+    workspace = marlin_utils.marlin_make_workspace_new(x.device)
+
+    def call(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> Operands:
+        return [marlin_utils_fp4.apply_fp4_marlin_linear(x, weight, scales, global_scale, workspace, n, k)]
+
+    return Binding(call, [(each[0], weight.clone(), scales.clone()) for each in sets])
+
+
 def triton_experts(sets: Sequence[Operands]) -> Binding:
     """For x, the data and scales of w13 and of w2, ids and their weights. The sets differ only in their ids."""
     from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
@@ -90,7 +111,7 @@ def triton_experts(sets: Sequence[Operands]) -> Binding:
 
 
 def marlin_experts(sets: Sequence[Operands]) -> Binding:
-    """As `triton_experts`, for block-FP8 or MXFP4 weights."""
+    """As `triton_experts`, for block-FP8, MXFP4 or prepared NVFP4 weights."""
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
     from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_fp4, marlin_utils_fp8
     from vllm.scalar_type import scalar_types
@@ -98,17 +119,21 @@ def marlin_experts(sets: Sequence[Operands]) -> Binding:
     x, w13, w13_scales, w2, w2_scales, _, weights = sets[0]
     layer = SimpleNamespace(num_experts=len(w13), hidden_size=x.shape[1], w13_weight=w13, weight_block_size=_BLOCK)
     layer.intermediate_size_per_partition, layer.orig_dtype, layer.params_dtype = w13.shape[1] // 2, x.dtype, x.dtype
+    element = scalar_types.float8_e4m3fn if w13.dtype == FP8 else scalar_types.float4_e2m1f
+    options = {"workspace": marlin_utils.marlin_make_workspace_new(x.device, 4)}
     if w13.dtype == FP8:
-        element = scalar_types.float8_e4m3fn
         packed = marlin_utils_fp8.prepare_fp8_moe_layer_for_marlin(layer, w13, w2, w13_scales, w2_scales)
+    elif w13_scales.dtype == NVFP4_WORDS:
+        stored = *_as_stored(w13, w13_scales), *_as_stored(w2, w2_scales)
+        parts = marlin_utils_fp4.prepare_nvfp4_moe_layer_for_marlin(layer, *stored, is_act_and_mul=True)
+        packed = parts[0], parts[3], parts[1], parts[4]
+        options |= {"global_scale1": parts[2], "global_scale2": parts[5]}
     else:
-        element = scalar_types.float4_e2m1f
         packed = marlin_utils_fp4.prepare_moe_mxfp4_layer_for_marlin(layer, w13, w2, w13_scales, w2_scales, None, None)
-    workspace = marlin_utils.marlin_make_workspace_new(x.device, 4)
 
     def call(ids: torch.Tensor) -> Operands:
         matrices, scales = packed[:2], packed[2:4]
-        return [fused_marlin_moe(x, *matrices, None, None, *scales, weights, ids, element.id, workspace=workspace)]
+        return [fused_marlin_moe(x, *matrices, None, None, *scales, weights, ids, element.id, **options)]
 
     return Binding(call, [each[5:6] for each in sets])
 
@@ -165,3 +190,9 @@ def top_k(sets: Sequence[Operands], k: int, is_decode: bool) -> Binding:
         return [out]
 
     return Binding(call, sets)
+
+
+def _as_stored(data: torch.Tensor, words: torch.Tensor) -> Operands:
+    """A prepared NVFP4 weight as checkpoints hold it: bytes, E4M3 scales, and one global scale for each matrix."""
+    codes, global_scales = nvfp4.split_scales(words, 2 * data.shape[-1] // NVFP4_BLOCK)
+    return data.view(torch.uint8), codes.contiguous().view(FP8), global_scales[..., 0, 0].flatten().contiguous()
