@@ -11,6 +11,7 @@ from anygemm.core.device import Device
 from anygemm.core.dtypes import FP4, FP8
 from anygemm.core.integers import log2
 from anygemm.core.views import View
+from anygemm.formats.records import WHOLE_AXIS
 from anygemm.gemm.backends.portable.tiling import BF16_DEPTH, PortableConfig
 from anygemm.gemm.problem import CHECKPOINT_ORDER, K_BLOCK, MMA_DEPTH, GemmOperand, RowOrder, Unscaled
 from anygemm.runtime.kernels import Hinted, Matrices, Pointer
@@ -107,6 +108,8 @@ class LoopSpec:
     left_fp4: bool = False
     right_fp4: bool = False
     folded_slabs: int = 0  # If any, the left operand is FP4 and is scaled before the MMA, in this many slabs of rows.
+    left_scaled_once: bool = False  # A row has one scale for all of K, which is applied after the loop.
+    right_scaled_once: bool = False
 
     @classmethod
     def of(cls, tiling: PortableConfig, a: GemmOperand, b: GemmOperand, scale_depth: int, device: Device) -> "LoopSpec":
@@ -116,6 +119,7 @@ class LoopSpec:
         if has_fp4(a, b):
             depth = K_BLOCK if folds else MMA_DEPTH
         weight_block = 1 if isinstance(b, Unscaled) else b.block[-2]
+        sums_fp8_blocks = not (isinstance(b, Unscaled) or has_fp4(a, b) or scale_depth < MMA_DEPTH)
         is_ragged = b.shape[-1] % depth != 0
         return cls(
             depth=depth,
@@ -132,6 +136,8 @@ class LoopSpec:
             left_fp4=has_fp4(left),
             right_fp4=has_fp4(right),
             folded_slabs=folds * (2 if tiling.rows >= 64 * tiling.warps else 1),
+            left_scaled_once=sums_fp8_blocks and left.format.block[-1] == WHOLE_AXIS,
+            right_scaled_once=sums_fp8_blocks and right.format.block[-1] == WHOLE_AXIS,
         )
 
 

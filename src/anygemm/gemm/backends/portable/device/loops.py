@@ -52,6 +52,7 @@ def multiply_widened(
     SLABS: tl.constexpr = MODE.slabs
     SLAB: tl.constexpr = ROWS // SLABS
     PAIRS: tl.constexpr = DEPTH // 2
+    UNSCALED: tl.constexpr = MODE.left_scaled_once and MODE.right_scaled_once
     columns = stored_rows(right, across, COLUMNS)[None, :]
     # The loop counts from 0, as an index that all threads share costs them no registers.
     pairs = tl.arange(0, PAIRS)
@@ -62,18 +63,25 @@ def multiply_widened(
     totals = (tl.zeros((SLAB, COLUMNS), tl.float32),) * SLABS
     for step in tl.range(0, tl.cdiv(end_k - first_k, DEPTH), num_stages=MODE.stages):
         k = step * DEPTH
-        right_scale = tl.load(right_scales + tl.cast(k >> right.k_shift, tl.int64) * right.scale_k_stride)
+        right_scale = _step_scale(right, right_scales, k, MODE.right_scaled_once)
         along = step * PAIRS + pairs[:, None]
         even, odd = split_pairs(load_data(right_rows + along, along < (end_k - first_k) // 2, None, MODE.ragged_k))
         promoted = ()
         for slab in tl.static_range(SLABS):
             rows = stored_rows(left, RowRange(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
             left_scales = scales_at(left, down, down.first if MODE.left_shares_scale else rows, first_k)
-            left_scale = tl.load(left_scales + tl.cast(k >> left.k_shift, tl.int64) * left.scale_k_stride)
+            left_scale = _step_scale(left, left_scales, k, MODE.left_scaled_once)
             evens = left_tiles + tl.cast(step, tl.int64) * (ROWS * DEPTH) + slab * SLAB * PAIRS + in_slab
-            partial = tl.dot(tl.load(evens + ROWS * PAIRS), odd, tl.dot(tl.load(evens), even))
-            promoted += (totals[slab] + partial * (left_scale * right_scale),)
+            start = totals[slab] if UNSCALED else None
+            partial = tl.dot(tl.load(evens + ROWS * PAIRS), odd, tl.dot(tl.load(evens), even, start))
+            promoted += (partial if UNSCALED else totals[slab] + partial * (left_scale * right_scale),)
         totals = promoted
+    if MODE.left_scaled_once or MODE.right_scaled_once:
+        scaled = ()
+        for slab in tl.static_range(SLABS):
+            rows = stored_rows(left, RowRange(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
+            scaled += (totals[slab] * _last_scales(left, right, down, across, rows, columns, MODE),)
+        totals = scaled
     return totals
 
 
@@ -103,6 +111,9 @@ def _multiply_blocks(
             total = _add_step(total, left, right, down, across, rows, columns, span, end, True, MODE, ARCH)
     if left.scales is not None and ARCH < 89:
         total *= SOFTWARE_PRODUCT_FACTOR
+    if MODE.left_scaled_once or MODE.right_scaled_once:
+        if span.first < span.end:  # A tile with no live rows has no scales either.
+            total *= _last_scales(left, right, down, across, rows, columns, MODE)
     return total
 
 
@@ -131,8 +142,8 @@ def _add_step(
     if left.scales is not None:
         row = down.first if MODE.left_shares_scale else rows
         column = across.first if MODE.right_shares_scale else columns
-        left_scale = tl.load(scales_at(left, down, row, span.scale_start + k))
-        right_scale = tl.load(scales_at(right, across, column, span.scale_start + k))
+        left_scale = 1.0 if MODE.left_scaled_once else tl.load(scales_at(left, down, row, span.scale_start + k))
+        right_scale = 1.0 if MODE.right_scaled_once else tl.load(scales_at(right, across, column, span.scale_start + k))
     lefts = _addresses(left, down, rows, span, along[None, :], MODE.left_transposed, MODE, ARCH)
     rights = _addresses(right, across, columns, span, along[:, None], MODE.right_transposed, MODE, ARCH)
     if MODE.summed:
@@ -144,12 +155,39 @@ def _add_step(
     right_tile = load_data(rights, along[:, None] < end, has_column, MASKED)
     if left.scales is not None:
         partial = tl.dot(to_mma_operand(left_tile, ARCH), to_mma_operand(right_tile, ARCH))
-        total += partial * (left_scale * right_scale)
+        if MODE.left_scaled_once and MODE.right_scaled_once:
+            # Triton folds a plain sum into the MMA. That suits FP16, but FP8 tensor cores sum with too few bits.
+            total = tl.fma(partial, 1.0, total) if ARCH >= 89 else total + partial
+        else:
+            total += partial * (left_scale * right_scale)
     elif MODE.widens:
         total = tl.dot(left_tile.to(tl.float32), right_tile.to(tl.float32), total)
     else:
         total = tl.dot(left_tile, right_tile, total)
     return total
+
+
+@triton.jit
+def _step_scale(side: OperandArgs, scales: tl.tensor, k: tl.tensor, ONCE: tl.constexpr) -> tl.tensor:
+    return 1.0 if ONCE else tl.load(scales + tl.cast(k >> side.k_shift, tl.int64) * side.scale_k_stride)
+
+
+@triton.jit
+def _last_scales(
+    left: OperandArgs,
+    right: OperandArgs,
+    down: RowRange,
+    across: RowRange,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    MODE: tl.constexpr,
+) -> tl.tensor:
+    """The scales that the loop left out."""
+    row = down.first if MODE.left_shares_scale else rows
+    column = across.first if MODE.right_shares_scale else columns
+    left_scale = tl.load(scales_at(left, down, row, 0)) if MODE.left_scaled_once else 1.0
+    right_scale = tl.load(scales_at(right, across, column, 0)) if MODE.right_scaled_once else 1.0
+    return left_scale * right_scale
 
 
 @triton.jit
