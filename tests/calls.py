@@ -66,6 +66,11 @@ def fp4(*shape, form="e8m0"):
     return stored(random_fp4(shape, DEVICE), form, FP4)
 
 
+def tiled(rows):
+    """NVFP4 for cuBLASLt."""
+    return random_fp4((rows, K), DEVICE)[0], floats(-(-rows // 128) * 8 * K).abs().to(FP8)
+
+
 def k_grouped_fp4(m):
     sizes = [128 * (m // 64 + 2), 0, 384]
     a, b = (random_fp4((rows, sum(sizes)), DEVICE) for rows in (64, N))
@@ -243,6 +248,7 @@ COMPAT = {
     **named(contiguous, *(f"m_grouped_{kind}_gemm_{order}_contiguous" for kind in KINDS for order in ORDERS[:2])),
     **named(masked, *(f"m_grouped_{kind}_gemm_nt_masked" for kind in KINDS)),
     **named(k_grouped, *(f"k_grouped_{kind}_contiguous" for kind in ("fp8_gemm_nt", "fp8_gemm_tn", "bf16_gemm_tn"))),
+    "cublaslt_nvfp4_gemm_nt": lambda m: call(compat.cublaslt_nvfp4_gemm_nt, tiled(m), tiled(N), floats(m, N)),
     "k_grouped_fp4_gemm_nt_contiguous": k_grouped_fp4,
     "fp8_gemm_nt, options": lambda m: dense("fp8_gemm_nt", m, recipe=[1, 128, 128], alpha=0.5),
     "fp8_gemm_nt_skip_head_mid": lambda m: call(

@@ -8,6 +8,7 @@ from anygemm import compat
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
 from calls import DEVICE, floats
+from fp4 import fp4_values, random_fp4
 from oracle import FP8
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -37,6 +38,47 @@ def test_every_order_and_dtype(order, dtype, out_dtype, addend):
     getattr(compat, f"cublaslt_gemm_{order}")(a, b, d.tensor, c)
     assert_product(d.tensor, left, right, 0 if c is None else before.double())
     d.check()
+
+
+def tiled_nvfp4(rows, k, seed):
+    """A pair whose scales take every positive code and whose padding is NaN, and its values."""
+    data, generator = random_fp4((rows, k), DEVICE, seed)[0], torch.Generator(DEVICE).manual_seed(seed)
+    codes = torch.randint(127, (rows, -(-k // 16)), generator=generator, device=DEVICE, dtype=torch.uint8)
+    tiles = codes.new_full((-(-rows // 128), -(-k // 64), 32, 4, 4), 0x7F)
+    row, block = torch.arange(rows, device=DEVICE)[:, None], torch.arange(codes.shape[1], device=DEVICE)
+    tiles[row // 128, block // 4, row % 32, row % 128 // 32, block % 4] = codes
+    return (data.view(torch.int8), tiles), fp4_values((data, codes.view(FP8)), (1, 16))
+
+
+@pytest.mark.parametrize("shape", [(130, 300, 160), (1, 7, 24), (0, 7, 64), (3, 7, 0)], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_nvfp4_in_tiles(shape, dtype):
+    (a, left), (b, right) = tiled_nvfp4(shape[0], shape[2], 1), tiled_nvfp4(shape[1], shape[2], 2)
+    d, before = oracle.Guarded(shape[:2], dtype, DEVICE), floats(*shape[:2], dtype=dtype) * 1024
+    compat.cublaslt_nvfp4_gemm_nt(a, (b[0], b[1].flatten().view(torch.int8)), d.tensor.copy_(before), d.tensor)
+    assert_product(d.tensor, left, right.T, before.double())
+    d.check()
+
+
+def test_nvfp4_is_decoded_without_loss():
+    b, values = tiled_nvfp4(200, 128, 1)
+    one_hot = compat.per_token_cast_to_fp4(torch.eye(128, device=DEVICE), False)[0]  # Its values are 6.
+    d = floats(128, 200, dtype=FP32)
+    compat.cublaslt_nvfp4_gemm_nt((one_hot, torch.ones(1024, device=DEVICE).to(FP8)), b, d)
+    assert torch.equal(d.double(), 6 * values.T)
+
+
+def test_bad_nvfp4_is_refused():
+    (data, tiles), d = tiled_nvfp4(8, 64, 1)[0], torch.ones(8, 8, device=DEVICE)
+    for message, b in {
+        "scales of b to have 512 bytes": (data, tiles.flatten()[:32]),
+        "scales of b to have dtype": (data, tiles.float()),
+        "data of b to have dtype": (data.view(FP8), tiles),
+        "b to have K = 64": (data[:, :16], tiles),
+    }.items():
+        with pytest.raises(anygemm.ArgumentError, match=f"cublaslt_nvfp4_gemm_nt: .*{message}"):
+            compat.cublaslt_nvfp4_gemm_nt((data, tiles), b, d)
+    assert (d == 1).all()
 
 
 def test_fp8_goes_to_fp8_cores_where_torch_allows():

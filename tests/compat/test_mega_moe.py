@@ -201,7 +201,7 @@ def test_hopper_reads_single_words_in_their_shuffled_rows(is_fp4):
     dtype, pairs = (torch.int8, 2) if is_fp4 else (FP8, 1)
     given = [(empty(2, n, 128 // pairs, dtype=dtype), empty(2, n, 4, dtype=torch.uint8)) for n in (256, 128)]
     laid_out = compat.transform_weights_for_mega_moe(*given)
-    w13, w2, orders = functions._read_experts("test", "", laid_out, functions._FP8_FP4, (2,), 128, 128)
+    w13, w2, orders = functions._read_experts("test", "", laid_out, functions.FP8_FP4_LAYOUTS, (2,), 128, 128)
     x, routing = empty(9, 128, dtype=torch.bfloat16), (empty(9, 2, dtype=torch.int64), empty(9, 2))
     planned = plan(run_layer, x, w13, w2, *routing, orders=orders)
     arguments = [each for step in planned.steps for each in getattr(step, "arguments", {}).values()]

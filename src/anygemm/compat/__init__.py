@@ -12,6 +12,7 @@ from anygemm.compat.cublaslt import (
     cublaslt_gemm_tn,
     cublaslt_gemm_tt,
 )
+from anygemm.compat.cublaslt_nvfp4 import cublaslt_nvfp4_gemm_nt
 from anygemm.compat.einsums import einsum, fp8_einsum
 from anygemm.compat.gemm import (
     bf16_gemm_nn,

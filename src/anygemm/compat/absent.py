@@ -3,12 +3,8 @@
 from typing import NoReturn
 
 NAMES_BY_REASON = {
-    "anygemm has no tensor-core kernel for NVFP4 tokens": (
-        "NVFP4SymmBuffer",
-        "cublaslt_nvfp4_gemm_nt",
-        "fp4_fp4_mega_moe",
-        "get_block_m_for_nvfp4_mega_moe",
-        "nvfp4_mega_moe",
+    "its caller in vLLM needs each expert's result normalised, which anygemm does not do": ("fp4_fp4_mega_moe",),
+    "its only known use is for TRT-LLM's weight layout, which anygemm does not read": (
         "transform_scales_for_mega_moe",
     ),
     "anygemm does not score listed blocks of keys, which DeepGEMM does only on Blackwell": (

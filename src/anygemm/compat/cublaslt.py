@@ -19,7 +19,7 @@ _LEFT_TO_CUBLAS = "DeepGEMM leaves it to cuBLASLt too"
 def _define(order: str) -> Callable[..., None]:
     """`order` has a letter for a and one for b. "nt" is K last in both."""
     name = f"cublaslt_gemm_{order}"
-    planner = functools.partial(_plan_gemm, order)
+    planner = functools.partial(plan_gemm, order)
     operation = Operation(name, ("a", "b", "d", "c"), planner, optional=("c",), writes=("d",))
 
     def gemm(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor, c: torch.Tensor | None = None) -> None:
@@ -47,7 +47,7 @@ def batched_symm(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor) -> None:
     _symm((a, b, d))
 
 
-def _plan_gemm(order: str, plan: Plan, a: View, b: View, d: View, c: View | None) -> tuple[()]:
+def plan_gemm(order: str, plan: Plan, a: View, b: View, d: View, c: View | None) -> tuple[()]:
     name = plan.operation
     plan.choose_pytorch(_LEFT_TO_CUBLAS)
     check_dtype(name, "a", a.dtype, (*FLOAT_DTYPES, FP8))

@@ -20,8 +20,13 @@ def word_count(k: int) -> int:
 
 def join_scales(codes: torch.Tensor, global_scales: torch.Tensor) -> torch.Tensor:
     """From uint8 [..., N, blocks] and FP32 [..., N, 1]. The words are column-major."""
-    words = torch.cat([join_words(codes), global_scales.view(torch.int32)], -1)
-    return to_tma_columns(words).view(NVFP4_WORDS)
+    return with_global_scales(join_words(codes), global_scales)
+
+
+def with_global_scales(words: torch.Tensor, global_scales: torch.Tensor) -> torch.Tensor:
+    """As `join_scales`, for E4M3 scales that are already in int32 words."""
+    columns = torch.cat([words.mT, global_scales.view(torch.int32).mT], -2)
+    return to_tma_columns(columns.mT).view(NVFP4_WORDS)
 
 
 def split_scales(words: torch.Tensor, blocks: int) -> tuple[torch.Tensor, torch.Tensor]:

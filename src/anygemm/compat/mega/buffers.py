@@ -19,11 +19,11 @@ from anygemm.runtime.backends import describe_device
 
 TOKEN_ALIGNMENT = 384
 
-_BLOCK_M = 128  # It divides the capacity, so `shared_l1_acts_sf` needs no more rows than that.
+BLOCK_M = 128  # It divides the capacity, so `shared_l1_acts_sf` needs no more rows than that.
 _PART_ALIGNMENT = 256
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """One of a buffer's matrices, which has a row for each token."""
 
     columns: int
@@ -74,21 +74,39 @@ class SymmBuffer:
         activation: str = "swiglu",
         base: "SymmBuffer | None" = None,
     ) -> None:
+        name, scale_dtype = type(self).__name__, self._scale_dtype(choose_device(None))
+        sizes = num_topk, hidden, intermediate_hidden
+        rows, parts = describe_parts(
+            name, num_max_tokens_per_rank, *sizes, mma_type, activation, num_shared_experts, scale_dtype
+        )
+        self.mma_type, self.activation = mma_type, activation
+        self._build(group, num_experts, rows, *sizes, num_shared_experts, parts, base)
+        self.shared_l1_acts = self.x if num_shared_experts else None
+
+    def _build(
+        self,
+        group: "dist.ProcessGroup",
+        num_experts: int,
+        rows: int,
+        num_topk: int,
+        hidden: int,
+        intermediate_hidden: int,
+        num_shared_experts: int,
+        parts: dict[str, Part],
+        base: "SymmBuffer | None",
+    ) -> None:
         name, device = type(self).__name__, choose_device(None)
-        sizes = num_topk, hidden, intermediate_hidden, mma_type, activation, num_shared_experts
-        rows, parts = _parts(name, num_max_tokens_per_rank, *sizes, self._scale_dtype(device))
-        *starts, size = _offsets(rows, parts)
+        *starts, size = part_offsets(rows, parts)
         if base is not None:
             _check_base(name, base, group, device, size)
         self.group: Any = group
         self.num_experts, self.num_max_tokens_per_rank = check_count(name, "num_experts", num_experts, least=1), rows
         self.num_topk, self.hidden = int(num_topk), int(hidden)
         self.intermediate_hidden, self.num_shared_experts = int(intermediate_hidden), int(num_shared_experts)
-        self.mma_type, self.activation = mma_type, activation
         self._expert_group: Any = self._make_expert_group(base)
         with torch.inference_mode(False):  # Clients write it in either mode.
             self.buffer: Any = torch.zeros(size, dtype=torch.int8, device=device) if base is None else base.buffer
-            self.x_sf = self.shared_l1_acts_sf = None
+            self.x_sf = self.shared_l1_acts = self.shared_l1_acts_sf = None
             for (attribute, part), start in zip(parts.items(), starts, strict=True):
                 setattr(self, attribute, part.view(self.buffer, start, rows))
             if self.shared_l1_acts_sf is not None:
@@ -100,7 +118,6 @@ class SymmBuffer:
                 torch.full((rows, 1), value, dtype=dtype, device=device)
                 for value, dtype in ((0, torch.int32), (1, torch.float32))
             ]
-        self.shared_l1_acts = self.x if num_shared_experts else None
         # Other ranks never read this buffer, so their addresses are 0.
         addresses = [
             self.buffer.data_ptr() * (rank == self._expert_group.rank) for rank in range(self._expert_group.ranks)
@@ -186,7 +203,7 @@ def get_block_m_for_mega_moe(
 ) -> int:
     """Always 128. Clients lay out `shared_l1_acts_sf` by it."""
     check_choice("get_block_m_for_mega_moe", "mma_type", mma_type, MMA_TYPES)
-    return _BLOCK_M
+    return BLOCK_M
 
 
 def get_token_alignment_for_mega_moe() -> int:
@@ -207,10 +224,10 @@ def get_symm_buffer_size_for_mega_moe(
 ) -> tuple[int, None]:
     """The bytes of a `SymmBuffer`'s `buffer`, by which clients find the one that can be the others' `base`."""
     sizes = num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden, mma_type, activation, num_shared_experts
-    return _offsets(*_parts("get_symm_buffer_size_for_mega_moe", *sizes, torch.float32))[-1], None
+    return part_offsets(*describe_parts("get_symm_buffer_size_for_mega_moe", *sizes, torch.float32))[-1], None
 
 
-def _parts(
+def describe_parts(
     operation: str,
     tokens: int,
     top_k: int,
@@ -220,7 +237,7 @@ def _parts(
     activation: str,
     shared_experts: int,
     scale_dtype: torch.dtype,
-) -> tuple[int, dict[str, _Part]]:
+) -> tuple[int, dict[str, Part]]:
     """The number of rows in a buffer, and its matrices by attribute name."""
     check_choice(operation, "mma_type", mma_type, MMA_TYPES)
     check_choice(operation, "activation", activation, ACTIVATIONS)
@@ -229,11 +246,11 @@ def _parts(
     for name, width in (("hidden", hidden), ("intermediate_hidden", intermediate)):
         if check_count(operation, name, width) % BLOCK or width == 0:
             raise bad_argument(operation, name, f"be a positive multiple of {BLOCK}", width)
-    is_fp8, scales = mma_type != BF16_MMA_TYPE, _Part(hidden // BLOCK, scale_dtype)
+    is_fp8, scales = mma_type != BF16_MMA_TYPE, Part(hidden // BLOCK, scale_dtype)
     parts = {
-        "x": _Part(hidden, FP8 if is_fp8 else torch.bfloat16),
-        "topk_idx": _Part(top_k, torch.int64),
-        "topk_weights": _Part(top_k, torch.float32),
+        "x": Part(hidden, FP8 if is_fp8 else torch.bfloat16),
+        "topk_idx": Part(top_k, torch.int64),
+        "topk_weights": Part(top_k, torch.float32),
     }
     if is_fp8:
         parts["x_sf"] = scales
@@ -242,7 +259,7 @@ def _parts(
     return align(tokens, TOKEN_ALIGNMENT), parts
 
 
-def _offsets(rows: int, parts: dict[str, _Part]) -> list[int]:
+def part_offsets(rows: int, parts: dict[str, Part]) -> list[int]:
     """Each part's offset in bytes, and then the total size."""
     return [0, *itertools.accumulate(align(part.size(rows), _PART_ALIGNMENT) for part in parts.values())]
 

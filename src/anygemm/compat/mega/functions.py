@@ -24,21 +24,32 @@ _Weights = torch.Tensor | Pair
 
 class _Layout(NamedTuple):
     data_dtypes: tuple[torch.dtype, ...]
-    scale_rows: int  # Rows of data that share a row of scales. Each column of scales covers 128 values.
+    scale_rows: int  # Rows of data that share a row of scales.
     l1_order: RowOrder
     l2_order: RowOrder = CHECKPOINT_ORDER
+    scale_depth: int = BLOCK  # Values that a column of scales covers.
 
 
 # Each function's layouts, by the dtype of the scales.
 _Layouts = Mapping[torch.dtype | None, _Layout]
-_FP8: _Layouts = {torch.float32: _Layout((FP8,), BLOCK, RowOrder(GATE_UP_INTERLEAVE))}
-_FP8_FP4: _Layouts = {
+_FP8_LAYOUTS: _Layouts = {torch.float32: _Layout((FP8,), BLOCK, RowOrder(GATE_UP_INTERLEAVE))}
+FP8_FP4_LAYOUTS: _Layouts = {
     torch.float32: _Layout((FP8,), BLOCK, RowOrder(GATE_UP_INTERLEAVE, BLOCK)),
     PACKED_UE8M0: _Layout(
         (FP8, *FP4_DTYPES), 1, RowOrder(GATE_UP_INTERLEAVE, GATE_UP_INTERLEAVE, True), RowOrder(shuffles_scales=True)
     ),
 }
-_BF16: _Layouts = {None: _Layout((torch.bfloat16,), 0, RowOrder(GATE_UP_INTERLEAVE))}
+BF16_LAYOUTS: _Layouts = {None: _Layout((torch.bfloat16,), 0, RowOrder(GATE_UP_INTERLEAVE))}
+
+_Experts = tuple[_Weights, _Weights, tuple[RowOrder, RowOrder]]
+
+
+class Shared(NamedTuple):
+    """The shared experts' tokens, and their weights as the caller gives them."""
+
+    x: _Weights | None
+    weights: Sequence[_Weights | None]
+    layouts: _Layouts
 
 
 def fp8_mega_moe(
@@ -55,11 +66,18 @@ def fp8_mega_moe(
 ) -> None:
     """SGLang's form of `fp8_fp4_mega_moe`, for weights as `transform_weights_for_mega_moe_sm90` lays them out."""
     name = "fp8_mega_moe"
-    _check_call(name, y, sym_buffer, FP8_MMA_TYPES)
+    check_call(name, y, sym_buffer, FP8_MMA_TYPES)
     check_choice(name, "recipe", _as_tuple(recipe), ((BLOCK, BLOCK, BLOCK), (1, BLOCK, BLOCK)))
     function = named_activation(name, activation, activation_clamp, None, None)
     _run(
-        name, y, sym_buffer, _FP8, (l1_weights, l2_weights), (None, None), cumulative_local_expert_recv_stats, function
+        name,
+        y,
+        sym_buffer,
+        _FP8_LAYOUTS,
+        (l1_weights, l2_weights),
+        (None, None),
+        cumulative_local_expert_recv_stats,
+        function,
     )
 
 
@@ -100,14 +118,14 @@ def fp8_fp4_mega_moe(
         activation_beta: By default 0.
     """
     name = "fp8_fp4_mega_moe"
-    _check_call(name, y, sym_buffer, FP8_MMA_TYPES)
+    check_call(name, y, sym_buffer, FP8_MMA_TYPES)
     if recipe is not None:
         is_mx = sym_buffer.x_sf.dtype == PACKED_UE8M0
         argument = "recipe, as the buffer's x_sf is " + ("packed," if is_mx else "FP32,")
         check_choice(name, argument, _as_tuple(recipe), ((1, 1, MX_BLOCK if is_mx else BLOCK),))
     function = named_activation(name, activation, activation_clamp, activation_alpha, activation_beta)
     weights = (l1_weights, l2_weights), (shared_l1_weights, shared_l2_weights)
-    _run(name, y, sym_buffer, _FP8_FP4, *weights, cumulative_local_expert_recv_stats, function)
+    _run(name, y, sym_buffer, FP8_FP4_LAYOUTS, *weights, cumulative_local_expert_recv_stats, function)
 
 
 def bf16_mega_moe(
@@ -129,21 +147,21 @@ def bf16_mega_moe(
 ) -> None:
     """`fp8_fp4_mega_moe` with BF16 tokens and weights. Nothing is quantised."""
     name = "bf16_mega_moe"
-    _check_call(name, y, sym_buffer, (BF16_MMA_TYPE,))
+    check_call(name, y, sym_buffer, (BF16_MMA_TYPE,))
     check_choice(name, "weight_layout", weight_layout, ("native",))
     if post_expert_norm_gamma is not None:
         expected = "be None, as anygemm does not normalise the experts' results"
         raise bad_argument(name, "post_expert_norm_gamma", expected, type(post_expert_norm_gamma).__name__)
     function = named_activation(name, activation, activation_clamp, activation_alpha, activation_beta)
     weights = (l1_weights, l2_weights), (shared_l1_weights, shared_l2_weights)
-    _run(name, y, sym_buffer, _BF16, *weights, cumulative_local_expert_recv_stats, function)
+    _run(name, y, sym_buffer, BF16_LAYOUTS, *weights, cumulative_local_expert_recv_stats, function)
 
 
 def _as_tuple(recipe: object) -> object:
     return tuple(recipe) if isinstance(recipe, list) else recipe
 
 
-def _check_call(operation: str, y: torch.Tensor, buffer: SymmBuffer, mma_types: tuple[str, ...]) -> None:
+def check_call(operation: str, y: torch.Tensor, buffer: SymmBuffer, mma_types: tuple[str, ...]) -> None:
     if not isinstance(buffer, SymmBuffer) or buffer.buffer is None:
         actual = "a destroyed one" if isinstance(buffer, SymmBuffer) else type(buffer).__name__
         raise bad_argument(operation, "sym_buffer", "be a SymmBuffer", actual)
@@ -164,20 +182,39 @@ def _run(
     statistics: torch.Tensor | None,
     activation: Activation,
 ) -> None:
-    group, tokens, hidden = buffer._expert_group, y.shape[0], buffer.hidden
+    experts, x = read_routed(operation, buffer, routed, layouts), _tokens(buffer, y.shape[0])
+    run_experts(operation, y, buffer, x, experts, Shared(x, shared, layouts), statistics, activation)
+
+
+def read_routed(operation: str, buffer: SymmBuffer, weights: Sequence[_Weights], layouts: _Layouts) -> _Experts:
+    experts = (len(buffer._expert_group.local_experts),)
+    return _read_experts(operation, "", weights, layouts, experts, buffer.hidden, buffer.intermediate_hidden)
+
+
+def run_experts(
+    operation: str,
+    y: torch.Tensor,
+    buffer: SymmBuffer,
+    x: _Weights,
+    routed: _Experts,
+    shared: Shared,
+    statistics: torch.Tensor | None,
+    activation: Activation,
+) -> None:
+    (w13, w2, orders), group, tokens, addend = routed, buffer._expert_group, y.shape[0], None
     experts = (len(group.local_experts),)
-    w13, w2, orders = _read_experts(operation, "", routed, layouts, experts, hidden, buffer.intermediate_hidden)
     if statistics is not None:
-        _check_shaped(operation, "cumulative_local_expert_recv_stats", statistics, (torch.int32,), experts)
-    x, addend = _tokens(buffer, tokens), None
-    if shared[0] is not None or shared[1] is not None:
-        if not buffer.num_shared_experts:
+        check_shaped(operation, "cumulative_local_expert_recv_stats", statistics, (torch.int32,), experts)
+    if shared.weights[0] is not None or shared.weights[1] is not None:
+        if shared.x is None or not buffer.num_shared_experts:
             raise bad_argument(operation, "sym_buffer", "have shared experts, as their weights are given", "none")
         width = buffer.intermediate_hidden * buffer.num_shared_experts
-        shared_w13, shared_w2, shared_orders = _read_experts(operation, "shared_", shared, layouts, (), hidden, width)
+        shared_w13, shared_w2, shared_orders = _read_experts(
+            operation, "shared_", shared.weights, shared.layouts, (), buffer.hidden, width
+        )
         ids, ones = buffer._shared_routing
         addend = run_layer(
-            x, shared_w13, shared_w2, ids[:tokens], ones[:tokens], activation=activation, orders=shared_orders
+            shared.x, shared_w13, shared_w2, ids[:tokens], ones[:tokens], activation=activation, orders=shared_orders
         )
     routing = buffer.topk_idx[:tokens], buffer.topk_weights[:tokens]
     run_layer(
@@ -204,7 +241,7 @@ def _read_experts(
     experts: tuple[int, ...],
     hidden: int,
     width: int,
-) -> tuple[_Weights, _Weights, tuple[RowOrder, RowOrder]]:
+) -> _Experts:
     w13, l1 = _read_weight(operation, f"{prefix}l1_weights", weights[0], layouts, (*experts, 2 * width, hidden))
     w2, l2 = _read_weight(operation, f"{prefix}l2_weights", weights[1], layouts, (*experts, hidden, width))
     return w13, w2, (l1.l1_order, l2.l2_order)
@@ -215,17 +252,16 @@ def _read_weight(
 ) -> tuple[_Weights, _Layout]:
     """Check that a weight holds values of `shape`, and view it as a batch of experts."""
     if None in layouts:
-        _check_shaped(operation, name, weight, layouts[None].data_dtypes, shape)
+        check_shaped(operation, name, weight, layouts[None].data_dtypes, shape)
         return _as_batch(weight), layouts[None]
     (data, scales), (*experts, n, k) = split_pair(operation, name, weight), shape
     scales_name, dtypes = f"the scales of {name}", [dtype for dtype in layouts if dtype is not None]
     check_tensor(operation, scales_name, scales, dtypes)
     layout, columns = layouts[scales.dtype], k // values_per_item(getattr(data, "dtype", FP8))
-    _check_shaped(operation, f"the data of {name}", data, layout.data_dtypes, (*experts, n, columns))
-    _check_shaped(operation, scales_name, scales, (scales.dtype,), (*experts, n // layout.scale_rows, k // BLOCK))
-    if (
-        scales.dtype == PACKED_UE8M0 and k == BLOCK
-    ):  # One word a row leaves the block ambiguous, and its four bytes do not.
+    check_shaped(operation, f"the data of {name}", data, layout.data_dtypes, (*experts, n, columns))
+    counts = (*experts, n // layout.scale_rows, k // layout.scale_depth)
+    check_shaped(operation, scales_name, scales, (scales.dtype,), counts)
+    if scales.dtype == PACKED_UE8M0 and counts[-1] == 1:  # One word leaves the block ambiguous, and its bytes do not.
         scales = _as_batch(scales).squeeze(-1).unsqueeze(-1).view(UE8M0)
     return (_as_batch(data), _as_batch(scales)), layout
 
@@ -234,9 +270,7 @@ def _as_batch(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.ndim == 3 else tensor[None]
 
 
-def _check_shaped(
-    operation: str, name: str, tensor: Any, dtypes: Sequence[torch.dtype], shape: tuple[int, ...]
-) -> None:
+def check_shaped(operation: str, name: str, tensor: Any, dtypes: Sequence[torch.dtype], shape: tuple[int, ...]) -> None:
     check_tensor(operation, name, tensor, dtypes)
     if tensor.shape != shape:
         raise bad_argument(operation, name, f"have shape {list(shape)} for this sym_buffer", list(tensor.shape))

@@ -17,10 +17,11 @@ from anygemm.core.errors import bad_argument
 from anygemm.core.formats import Pair, split_pair
 from anygemm.formats.layouts import to_tma_columns
 from anygemm.formats.narrow_floats import reinterpret, to_bits
-from anygemm.formats.records import MX_BLOCK, values_per_item
+from anygemm.formats.records import MX_BLOCK, NVFP4_BLOCK, values_per_item
 from anygemm.formats.words import join_words
 
 BLOCK = 128  # The block of FP32 scales, the values under one word of MX scales, and the rows of the scales' shuffle.
+NVFP4_WORD_DEPTH = NVFP4_BLOCK * SCALES_PER_WORD
 GATE_UP_INTERLEAVE = 8  # The rows of `l1_weights` are this many gates, then as many ups, and so on.
 
 Tensors = tuple[torch.Tensor, torch.Tensor]
@@ -35,6 +36,8 @@ def transform_weights_for_mega_moe(
     mma_type: str = "fp8xfp4",
 ) -> tuple[Weights, Weights]:
     """Lay out BF16 weights for `bf16_mega_moe`, or FP8 and FP4 pairs for `fp8_fp4_mega_moe`.
+
+    For `nvfp4_mega_moe`, the scales are int32 words of four E4M3 numbers.
 
     The layout follows from the scales, and is the same on every GPU. SGLang's fork has `mma_type` in fourth place.
     """
@@ -124,7 +127,8 @@ def _laid_out_scales(operation: str, name: str, pair: Pair, is_l1: bool) -> torc
         _check_block_pair(operation, name, pair, is_l1)
         return _laid_out_blocks(scales, is_l1)
     shape = [*rows, k // MX_BLOCK // (SCALES_PER_WORD if scales.dtype == PACKED_UE8M0 else 1)]
-    if list(scales.shape) != shape:
+    may_be_nvfp4 = data.dtype in FP4_DTYPES and scales.dtype == torch.int32
+    if list(scales.shape) != shape and not (may_be_nvfp4 and list(scales.shape) == [*rows, k // NVFP4_WORD_DEPTH]):
         raise bad_argument(operation, scales_name, f"have shape {shape}, in blocks of 1x32", list(scales.shape))
     words = _as_words(operation, scales_name, scales)
     words = _interleave(words, GATE_UP_INTERLEAVE) if is_l1 else words
