@@ -18,6 +18,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and pr
 # Each job acts as a compiler does: it has a temporary file, a draft in the cache and a child of its own.
 PROGRAM = f"""
 import contextlib, os, pathlib, signal, subprocess, sys, tempfile, types
+from concurrent.futures import ProcessPoolExecutor
 
 sys.modules["anygemm"] = types.ModuleType("anygemm")  # Without its __init__, which takes seconds to import torch.
 sys.modules["anygemm"].__path__ = [{str(Path(anygemm.__file__).parent)!r}]
@@ -34,7 +35,17 @@ def job(seconds):
     finally:
         draft.unlink(missing_ok=True)
 
+def signalled(method):
+    def call(*arguments, **options):
+        signal.raise_signal(signal.SIGTERM)  # Its handler runs before this returns.
+        result = method(*arguments, **options)
+        os.write(1, b"completed\\n")
+        return result
+    return call
+
 if __name__ == "__main__":
+    for name in os.environ.get("SIGNAL_IN", "").split():
+        setattr(ProcessPoolExecutor, name, signalled(getattr(ProcessPoolExecutor, name)))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Whatever the test's runner ignores.
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:
@@ -49,11 +60,12 @@ if __name__ == "__main__":
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(tmp_path, monkeypatch):
     (tmp_path / "program.py").write_text(PROGRAM)
     for name in ("cache", "temp"):
         (tmp_path / name).mkdir()
-    options = {"cwd": tmp_path, "env": os.environ | {"TMPDIR": str(tmp_path / "temp")}, "start_new_session": True}
+    options = {"cwd": tmp_path, "start_new_session": True}
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "temp"))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return lambda *seconds: subprocess.Popen([sys.executable, "program.py", *seconds], **options, **pipes)
 
@@ -81,6 +93,15 @@ def test_workers_end_with_their_parent(start, tmp_path, name, send):
 def test_leaving_early_stops_the_other_jobs(start, tmp_path):
     parent = start("0", "300", "300", "300")
     assert (finish(parent, tmp_path), parent.returncode) == ("", 0)
+
+
+@pytest.mark.parametrize("steps", ["submit", "shutdown", "submit shutdown"])
+def test_a_signal_waits_while_the_pool_starts_or_stops(start, tmp_path, monkeypatch, steps):
+    monkeypatch.setenv("SIGNAL_IN", steps)
+    parent = start("0")
+    output, errors = parent.communicate(timeout=100)
+    assert (parent.returncode, errors, output.count("completed")) == (128 + signal.SIGTERM, "", len(steps.split()))
+    assert list(tmp_path.glob("*/*")) == []
 
 
 def test_a_service_manager_may_signal_the_workers_too(start, tmp_path):

@@ -7,7 +7,7 @@ import contextlib
 import hashlib
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -53,10 +53,11 @@ def useful_workers(jobs: int, device: torch.device) -> int:
     return workers if workers > 1 else 0
 
 
-def run_jobs(jobs: Sequence[Job], workers: int, device: torch.device) -> Iterator[None]:
+def run_jobs(jobs: Sequence[Job], workers: int, device: torch.device) -> Generator[None, None, None]:
     """Yield as each job ends. A failure is left for the measurement to meet and report."""
-    with contextlib.suppress(BrokenExecutor, AnygemmError):
-        for _ in run_in_processes(_run_job, [(job, device) for job in jobs], workers):
+    ended = run_in_processes(_run_job, [(job, device) for job in jobs], workers)
+    with contextlib.suppress(BrokenExecutor, AnygemmError), contextlib.closing(ended):
+        for _ in ended:
             yield
 
 

@@ -1,5 +1,6 @@
 """`anygemm bench`."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -117,8 +118,9 @@ def _show_saved(path: Path, names: Sequence[str]) -> Report:
 def _warm_up(run: Run) -> None:
     jobs = warmup.pending_jobs(run.cases, run.libraries, run.device) if run.device.type == "cuda" else []
     if workers := warmup.useful_workers(len(jobs), run.device):
-        for _ in tracked(warmup.run_jobs(jobs, workers, run.device), f"compiling in {workers} processes", len(jobs)):
-            pass
+        with contextlib.closing(warmup.run_jobs(jobs, workers, run.device)) as ended:
+            for _ in tracked(ended, f"compiling in {workers} processes", len(jobs)):
+                pass
 
 
 def _measure(run: Run, families: Mapping[str, Sequence[Case]]) -> Report:

@@ -8,7 +8,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from anygemm.core import worker
 from anygemm.core.errors import AnygemmError
@@ -27,9 +27,9 @@ def run_in_processes(
     function: Callable[..., Result], jobs: Iterable[Sequence[Any]], workers: int
 ) -> Generator[Future[Result], None, None]:
     """Call `function(*job)` for each job, and yield each as it ends. Leaving early stops the others."""
-    context = multiprocessing.get_context("spawn")
+    context, exits = multiprocessing.get_context("spawn"), _ExitOnSignals()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_exiting_on_signals())
+        stack.enter_context(exits.installed())
         with _starting("Set TMPDIR to a temp folder that can be written and has room"):
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="anygemm-", ignore_cleanup_errors=True))
         with _starting("Their semaphores need room in /dev/shm"), _holding_interrupts():
@@ -41,7 +41,8 @@ def run_in_processes(
         try:
             with _starting("Try fewer"), _holding_interrupts():
                 futures = [pool.submit(worker.run, function, job) for job in jobs]
-            yield from as_completed(futures)
+            with exits.at_once():
+                yield from as_completed(futures)
         except BaseException:
             lifeline.close()
             for child in set(multiprocessing.active_children()) - others:
@@ -57,20 +58,45 @@ def _starting(remedy: str) -> Iterator[None]:
         raise AnygemmError(f"worker processes cannot start: {error}. {remedy}") from error
 
 
-@contextlib.contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """Unwind, so that the workers are gone before we are. A handler of the program's, or `nohup`, is respected."""
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if is_main and hasattr(signal, name)]
-    with contextlib.ExitStack() as stack:
-        for number in numbers:
-            if signal.getsignal(number) == signal.SIG_DFL:
-                stack.callback(signal.signal, number, signal.signal(number, _exit))
-        yield
+class _ExitOnSignals:
+    """Unwind, so that the workers are gone before we are. A handler of the program's, or `nohup`, is respected.
 
+    An exit would leave the pool half started or half stopped, so outside `at_once` it waits.
+    """
 
-def _exit(number: int, _frame: object) -> NoReturn:
-    raise SystemExit(128 + number)
+    def __init__(self) -> None:
+        self._pending: int | None = None
+        self._is_immediate = False
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if is_main and hasattr(signal, name)]
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._exit_if_signalled)
+            for number in numbers:
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    stack.callback(signal.signal, number, signal.signal(number, self._handle))
+            yield
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        try:
+            self._is_immediate = True
+            self._exit_if_signalled()
+            yield
+        finally:
+            self._is_immediate = False
+
+    def _handle(self, number: int, _frame: object) -> None:
+        self._pending = number
+        if self._is_immediate:
+            self._exit_if_signalled()
+
+    def _exit_if_signalled(self) -> None:
+        if (number := self._pending) is not None:
+            self._is_immediate, self._pending = False, None
+            raise SystemExit(128 + number)
 
 
 @contextlib.contextmanager
