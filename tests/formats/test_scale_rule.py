@@ -59,10 +59,16 @@ def test_experts(block):
     assert same_bits(anygemm.moe(*layer._replace(w13=w13, w2=w2)), anygemm.moe(*layer))
 
 
+def test_the_stacked_single_scales_of_experts():
+    data, scales = random_pair((3, N, K), (N, K), "cpu")
+    assert same_bits(anygemm.dequantize((data, scales.view(3, 1))), data.float() * scales)
+
+
 @pytest.mark.parametrize(
     ("data", "scales", "message"),
     [
         ((8, 8, 128), (8,), "as many experts as rows"),
+        ((8, 8, 128), (8, 1), "as many experts as rows"),
         ((N, K), (K,), "one scale for each index of its first axes"),
         ((4, N, K), (4, 2), "one scale for each index of its first axes"),
     ],

@@ -97,8 +97,8 @@ def describe_operand(
 def full_scale_shape(operation: str, name: str, data: Sequence[int], scales: Sequence[int]) -> tuple[int, ...]:
     """The shape of a checkpoint's scales with one axis for each of the data's. Only axes of length 1 come or go.
 
-    Fewer axes are the data's first ones: a scale for each row, or each expert. ModelOpt puts a 1 after each count of
-    blocks.
+    Fewer axes are the data's first ones: a scale for each row, or each expert. Stacking experts' single scales
+    leaves a 1 after those, and ModelOpt puts one after each count of blocks.
     """
     data, scales, rank = tuple(data), tuple(scales), len(data)
     if len(scales) == rank:
@@ -107,10 +107,11 @@ def full_scale_shape(operation: str, name: str, data: Sequence[int], scales: Seq
         return (1,) * rank
     if len(scales) == rank + 2 >= 4 and scales[-1] == scales[-3] == 1:
         return (*scales[:-3], scales[-2])
-    if len(scales) == 1 and rank == 3 and data[0] == data[1] == scales[0]:
+    leading = scales[:-1] if 1 < len(scales) < rank and scales[-1] == 1 else scales
+    if len(leading) == 1 and rank == 3 and data[0] == data[1] == leading[0]:
         expected = f"have shape {[data[0], 1, 1]} or {[1, data[1], 1]}, as there are as many experts as rows"
-    elif len(scales) < rank and scales == data[: len(scales)]:
-        return scales + (1,) * (rank - len(scales))
+    elif len(leading) < rank and leading == data[: len(leading)]:
+        return leading + (1,) * (rank - len(leading))
     else:
         expected = f"have {rank} dimensions like its data, or one scale for each index of its first axes"
     raise bad_argument(operation, name, expected, f"shape {list(scales)}")
