@@ -118,6 +118,7 @@ _PAIR = random_pair((4, 2, 128), (1, 1, 128), "cpu")
         ({"b": random_pair((3, 8, 128), (128, 128), "cpu")}, r"b to have shape \[h = 2, d, r = 128\], got \[3, 8"),
         ({"a": (_PAIR[0][0], _PAIR[1])}, r"a to have shape \[b, h, r\]"),
         ({"a": (_PAIR[0], _PAIR[1][0])}, "scales of a as hbr to have 3 dimensions"),
+        ({"a": (_PAIR[0], _PAIR[1][..., 0].T)}, "scales of a as hbr to have 3 dimensions"),
         ({"d": torch.empty(2, 4, 8)}, r"d to have shape \[4, 2, 8\]"),
         ({"d": _PAIR}, "does not support an FP8 result"),
         ({"use_128x4_sfd_layout": True}, "use_128x4_sfd_layout to be False"),

@@ -105,6 +105,8 @@ def _plan(
         ("b", b_axes, batch + n + k, b_data, b_scales, b_block),
     ):
         names.append(operand if axes == wanted else f"{operand} as {wanted}")
+        if scales and scales.ndim != len(axes) and scales.numel != 1 and axes != wanted:  # They cannot be permuted.
+            raise bad_argument(name, f"the scales of {names[-1]}", "have 3 dimensions", f"shape {list(scales.shape)}")
         views = _arranged(data, axes, wanted), scales and _arranged(scales, axes, wanted)
         operands.append(describe_matrices(name, names[-1], *views, block, rank=3)[1])
     (a, b), addend = operands, describe_addend(plan, c, d, shared)
@@ -130,7 +132,7 @@ def _sizes(operation: str, operands: dict[str, tuple[str, View]]) -> dict[str, i
 
 
 def _arranged(view: View, axes: str, wanted: str) -> View:
-    """Permute the axes. A view with the wrong number of them is returned as it is, for the checks to refuse."""
+    """Permute the axes. A view with another number of them is returned as it is."""
     return permuted(view, [axes.index(axis) for axis in wanted]) if view.ndim == len(axes) else view
 
 
