@@ -57,6 +57,14 @@ def random_layer(device, tokens=9, top_k=2, experts=4, hidden=160, intermediate=
     return Layer(x, w13, w2, ids, weights)
 
 
+def with_counts(layer, counts):
+    """Each token has one slot, and the experts get these many."""
+    ids = torch.tensor(counts).cumsum(0).le(torch.arange(sum(counts))[:, None]).sum(1, keepdim=True)
+    return layer._replace(
+        topk_ids=ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].to(layer.x.device)
+    )
+
+
 def without_gate(layer):
     """Its `w13` is half as high. Its scales must be one block of rows, or whole blocks in each half."""
     return layer._replace(w13=tuple(part[:, : -(-part.shape[1] // 2)] for part in layer.w13))

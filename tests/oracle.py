@@ -45,6 +45,13 @@ def assert_plain_product(out, a, b, addend=None):
     assert_within(out, exact, allowed)
 
 
+def assert_exact_product(out, x, values, addend=0):
+    """Far tighter than for FP8 tokens: it allows only for FP32 sums, and for the result's own rounding."""
+    exact = x.double() @ values.T + addend
+    rounding = torch.finfo(out.dtype).eps / 2 * exact.abs() + (2**-24 if out.dtype == torch.float16 else 0)
+    assert_within(out, exact, rounding + 2e-6 * (x.double().abs() @ values.abs().T + abs(addend)))
+
+
 def assert_within(out, exact, allowed):
     assert out.shape == exact.shape
     wrong = ~((out.double() - exact).abs() <= allowed)

@@ -1,6 +1,7 @@
 """Compile each kernel's variants with no GPU: `python tools/compile_check.py [--half 0|1] [PORTABLE TARGET ...]`.
 
-Fails if one does not compile or fit its GPU's shared memory, or if a Hopper kernel spills a register.
+Fails if one does not compile or fit its GPU's shared memory, or if a Hopper kernel spills a register or
+has its MMAs serialised.
 """
 
 import argparse
@@ -18,12 +19,21 @@ from anygemm.runtime import compiler
 from variants import PORTABLE_TARGETS, kernels
 
 
-def spilled_bytes(code):
+def dump(code, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(code)
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+
+def spilled_bytes(code):
+    return int(re.search(r"STACK:(\d+)", dump(code, "-res-usage"))[1])
+
+
+def is_serialised(binary):
+    """Where ptxas cannot place the registers of MMAs in flight, it makes each one a group and waits for it."""
+    has_groups = binary.ptx.count("wgmma.mma_async") > binary.ptx.count("wgmma.commit_group")
+    return has_groups and all("gsb0" in line for line in dump(binary.code, "-sass").splitlines() if "GMMA" in line)
 
 
 def fault(call, device):
@@ -35,7 +45,7 @@ def fault(call, device):
         return f"takes {call.shared_memory} bytes of shared memory"
     if call.name.startswith("hopper") and (spilled := spilled_bytes(binary.code)):
         return f"spills {spilled} bytes"
-    return None
+    return "has its MMAs serialised" if is_serialised(binary) else None
 
 
 def report(call, device):

@@ -11,7 +11,7 @@ from anygemm.core.device import TARGETS
 from anygemm.gemm.backends.ampere.heuristics import GROUPED_TILES
 from anygemm.models.sample_calls import bf16, mxfp4, routing
 from fp4 import random_fp4, random_nvfp4, stored, unscaled
-from layers import ACTIVATIONS, assert_layer, random_layer, run_guarded, showing_the_activation
+from layers import ACTIVATIONS, assert_layer, random_layer, run_guarded, showing_the_activation, with_counts
 from oracle import same_bits
 from planning import empty, pair, plan
 
@@ -30,14 +30,6 @@ def check_mxfp4(layer, form="uint8"):
     out = anygemm.moe(layer.x, *(stored(weight, form) for weight in weights), *layer[3:])
     w13, w2 = ((unscaled(data), scales) for data, scales in weights)
     assert_layer(out, layer._replace(w13=w13, w2=w2), block=(1, 32), weight_only=True)
-
-
-def with_counts(layer, counts):
-    """Each token has one slot, and the experts get these many."""
-    ids = torch.tensor(counts).cumsum(0).le(torch.arange(sum(counts))[:, None]).sum(1, keepdim=True)
-    return layer._replace(
-        topk_ids=ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].to(layer.x.device)
-    )
 
 
 @on_gpu

@@ -15,7 +15,17 @@ from anygemm.gemm.backends.ampere import heuristics
 from anygemm.gemm.backends.ampere.spec import Operands
 from anygemm.runtime.backends import describe_device
 from fp4 import UE8M0, fp4_values, random_fp4, random_nvfp4, stored
-from oracle import FP8, Guarded, assert_within, exact_values, random_pair, random_values, restride, same_bits
+from oracle import (
+    FP8,
+    Guarded,
+    assert_exact_product,
+    assert_within,
+    exact_values,
+    random_pair,
+    random_values,
+    restride,
+    same_bits,
+)
 from planning import empty, pair, plan
 
 BF16 = torch.bfloat16
@@ -48,13 +58,6 @@ def random_weight(kind, n, k, device):
         return random_nvfp4((n, k), device)
     weight = random_fp4((n, k), device, spread="wide" if element == "mx" else "fractions", block=block)
     return stored(weight, "words" if element == "mx" else "float32"), fp4_values(weight, block)
-
-
-def assert_exact_product(out, x, values, addend=0):
-    """Far tighter than for FP8 tokens: it allows only for FP32 sums, and for the result's own rounding."""
-    exact = x.double() @ values.T + addend
-    rounding = torch.finfo(out.dtype).eps / 2 * exact.abs() + (2**-24 if out.dtype == torch.float16 else 0)
-    assert_within(out, exact, rounding + 2e-6 * (x.double().abs() @ values.abs().T + abs(addend)))
 
 
 def check(x, weight, values, dtype=torch.float32):

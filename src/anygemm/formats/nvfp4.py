@@ -8,6 +8,7 @@ import torch
 
 from anygemm.core.dtypes import FP8, NVFP4_WORDS, SCALES_PER_WORD
 from anygemm.core.integers import ceil_div
+from anygemm.core.views import View
 from anygemm.formats.layouts import to_tma_columns
 from anygemm.formats.records import NVFP4_BLOCK
 from anygemm.formats.words import join_words, split_words
@@ -24,9 +25,9 @@ def word_count(k: int) -> int:
     return ceil_div(k, NVFP4_BLOCK * SCALES_PER_WORD) + 1
 
 
-def join_scales(codes: torch.Tensor, global_scales: torch.Tensor) -> torch.Tensor:
+def join_scales(codes: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     """From uint8 [..., N, blocks] and FP32 [..., N, 1]. The words are column-major."""
-    words = torch.cat([join_words(codes), global_scales.view(torch.int32)], -1)
+    words = torch.cat([join_words(codes), factors.view(torch.int32)], -1)
     return to_tma_columns(words).view(NVFP4_WORDS)
 
 
@@ -35,7 +36,13 @@ def split_scales(words: torch.Tensor, blocks: int) -> tuple[torch.Tensor, torch.
     return split_words(signed[..., :-1])[..., :blocks], signed[..., -1:].view(torch.float32)
 
 
+def global_scales(words: View) -> View:
+    """Each row's last word, as FP32."""
+    offset = words.offset + 4 * (words.shape[-1] - 1) * words.strides[-1]
+    return words._replace(shape=(*words.shape[:-1], 1), dtype=torch.float32, offset=offset)
+
+
 def widen_scales(words: torch.Tensor, out: torch.Tensor) -> None:
     """Each block's scale times the global one, in FP32."""
-    codes, global_scales = split_scales(words, out.shape[-1])
-    torch.mul(codes.view(FP8).float(), global_scales, out=out)
+    codes, factors = split_scales(words, out.shape[-1])
+    torch.mul(codes.view(FP8).float(), factors, out=out)

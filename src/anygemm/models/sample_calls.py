@@ -8,7 +8,7 @@ import torch
 
 from anygemm import compat
 from anygemm.core.activations import SwiGLU
-from anygemm.core.dtypes import FP8
+from anygemm.core.dtypes import FP8, NVFP4_WORDS
 from anygemm.core.formats import Quantized
 from anygemm.core.integers import ceil_div
 from anygemm.experts.arguments import LayerOptions, LayerTensors
@@ -16,6 +16,7 @@ from anygemm.experts.layer import run_layer
 from anygemm.experts.parallel.config import GroupConfig
 from anygemm.experts.parallel.launch import SymmetricBuffers
 from anygemm.experts.parallel.symmetric import SymmetricMemory
+from anygemm.formats.nvfp4 import word_count
 from anygemm.gemm.functions import linear
 from anygemm.gemm.grouped import grouped_linear
 from anygemm.gemm.problem import RowOrder
@@ -40,6 +41,11 @@ def mxfp4(*shape: int, scales: torch.dtype = torch.int32) -> Quantized:
     *rows, k = shape
     count = k // 32 // (4 if scales == torch.int32 else 1)
     return Quantized(empty(*rows, k // 2, dtype=torch.uint8), empty(*rows, count, dtype=scales))
+
+
+def nvfp4(*shape: int) -> Quantized:
+    *experts, n, k = shape
+    return Quantized(mxfp4(*shape).data, empty(*experts, word_count(k), n, dtype=NVFP4_WORDS).mT)
 
 
 def dense(

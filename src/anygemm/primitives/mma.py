@@ -45,6 +45,14 @@ def multiply_pairs(left: gl.tensor, right: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def multiply_by_half(pair: gl.tensor, factors: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """A pair of BF16 times one half of another, which SM90's multiplier picks at no cost."""
+    TEXT: gl.constexpr = f""".reg .b16 half0, half1; .reg .b32 both; mov.b32 {{half0, half1}}, $2;
+        mov.b32 both, {{half{HALF}, half{HALF}}}; mul.rn.bf16x2 $0, $1, both;"""
+    return gl.inline_asm_elementwise(scoped(TEXT), "=r,r,r", [pair, factors], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
 def reciprocal(value: gl.tensor) -> gl.tensor:
     """Of a normal number, to one unit in the last place, and exactly for a power of two."""
     return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [value], gl.float32, is_pure=True, pack=1)

@@ -9,6 +9,8 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from anygemm.primitives.ptx import execute
+
 CHUNK = gl.constexpr(16)
 CHUNK_BYTES = gl.constexpr(16 * 16 * 4)  # One warp's part of a chunk, in FP32.
 
@@ -107,6 +109,32 @@ def add_bf16(
     return _multiply(left, right, totals, 128, OVERWRITES, (LEFT_TRANSPOSED, RIGHT_TRANSPOSED))
 
 
+@gluon.constexpr_function
+def _from_registers_text(width: int, steps: int) -> str:
+    """After the results and their tied inputs come B's descriptor and A's words, each of which takes 8 numbers."""
+    results = ", ".join([f"${index}" for index in range(width // 2)])
+    text = "{ .reg .b64 right; .reg .b32 low; wgmma.fence.sync.aligned;\n"
+    for step in range(steps):
+        left = ", ".join([f"${width + 8 * (1 + 4 * step + word)}" for word in range(4)])
+        text += f"add.s32 low, ${width}, {2 * step}; mov.b64 right, {{low, 0x40000040}};\n"
+        text += (
+            f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 {{{results}}}, {{{left}}}, right, 1, 1, 1, 0;\n"
+        )
+    return text + "wgmma.commit_group.sync.aligned; }"
+
+
+@gluon.jit
+def add_from_registers(left: gl.tuple, right: gl.tensor, totals: gl.tuple) -> gl.tuple:
+    """Like `add_bf16`, with four words of A in registers for each 16 of K.
+
+    Lane l's word w holds two values of row `l // 4 + w % 2 * 8`, from k = `l % 4 * 2 + w // 2 * 8`.
+    """
+    TEXT: gl.constexpr = _from_registers_text(CHUNK * len(totals), len(left) // 4)
+    CONSTRAINTS: gl.constexpr = tied_constraints(8 * len(totals), 8 * (1 + len(left)))
+    operands = totals + (right,) + left
+    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, operands, (gl.float32,) * len(totals), is_pure=False, pack=8)
+
+
 @gluon.jit
 def _multiply(
     left: gl.tensor,
@@ -122,6 +150,13 @@ def _multiply(
     return gl.inline_asm_elementwise(
         TEXT, CONSTRAINTS, results + (right, left), (gl.float32,) * len(results), is_pure=False, pack=PACK
     )
+
+
+@gluon.jit
+def wait(LATER: gl.constexpr) -> None:
+    """Like `finish`, where only the operands are wanted back. The results still need `finish`."""
+    TEXT: gl.constexpr = f"wgmma.wait_group.sync.aligned {LATER};"
+    execute(TEXT, "", ())
 
 
 @gluon.jit
@@ -205,6 +240,38 @@ def store_codes(chunk: gl.tensor, address: gl.tensor) -> None:
     """Write a chunk as FP8 to rows of 128 bytes. Lane l gives the address of row l // 4, column l % 4 * 2."""
     CONSTRAINTS: gl.constexpr = _constraints("=r", 8, 8, 8)
     gl.inline_asm_elementwise(_codes_text(), CONSTRAINTS, [chunk, address], gl.int32, is_pure=False, pack=8)
+
+
+@gluon.constexpr_function
+def _columns_text(kind: str, chunks: int) -> str:
+    """After 8 unused results and the chunks come the pointer, the stride, the live columns and the exchange."""
+    pointer, stride, live, exchange = [f"${8 * (chunks + index)}" for index in range(1, 5)]
+    text = f"{{ .reg .pred on, swap; .reg .b64 at; .reg .b32 pair<2>, low, high; setp.ne.b32 swap, {exchange}, 0;"
+    for first, column in ((8, 0), (9, 1), (12, 8), (13, 9)):
+        text += f" setp.gt.s32 on, {live}, {column}; mad.lo.s64 at, {stride}, {column}, {pointer};"
+        for chunk in range(chunks):
+            text += f" cvt.rn.{kind}.f32 pair{chunk}, ${first + 8 * chunk + 2}, ${first + 8 * chunk};"
+        if chunks == 1:
+            text += " @on st.global.b32 [at], pair0;"
+        else:
+            text += " selp.b32 low, pair1, pair0, swap; selp.b32 high, pair0, pair1, swap;"
+            text += " @on st.global.v2.b32 [at], {low, high};"
+    return text + " }"
+
+
+@gluon.jit
+def store_columns(
+    chunks: gl.tuple, pointer: gl.tensor, stride: gl.tensor, live: gl.tensor, exchange: gl.tensor
+) -> None:
+    """Write a thread's two rows of one or two chunks to global memory, side by side and in 16 bits.
+
+    Its first column goes to `pointer`, and the one c further `c * stride` bytes on, if c is less than `live`. With
+    `exchange`, the second chunk comes first.
+    """
+    TEXT: gl.constexpr = _columns_text("bf16x2" if pointer.dtype.element_ty.is_bf16() else "f16x2", len(chunks))
+    CONSTRAINTS: gl.constexpr = _constraints("=r", 8, 8 * len(chunks), 0) + ",l" * 16 + ",r" * 16
+    operands = chunks + (pointer.to(gl.int64), stride, live, exchange)
+    gl.inline_asm_elementwise(TEXT, CONSTRAINTS, operands, gl.int32, is_pure=False, pack=8)
 
 
 @gluon.jit

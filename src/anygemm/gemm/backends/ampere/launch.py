@@ -7,6 +7,7 @@ import torch
 from anygemm.core.activations import kernel_form
 from anygemm.core.integers import align, ceil_div, log2
 from anygemm.core.views import MAX_LENGTH, View
+from anygemm.formats.nvfp4 import global_scales
 from anygemm.formats.operands import Operand
 from anygemm.gemm.backends.ampere import heuristics
 from anygemm.gemm.backends.ampere.arguments import GatingArgs, GroupArgs, TokenArgs, WeightArgs
@@ -122,15 +123,8 @@ def _weights(weight: Operand, columns: int) -> WeightArgs:
         log2(k_block * weight.format.scales_per_item),
         log2(expert_block),
         columns,
-        Pointer(_channel_scales(weight), hinted=False) if has_channel_scales else None,
+        Pointer(global_scales(scales), hinted=False) if has_channel_scales else None,  # Or a row's only scale.
     )
-
-
-def _channel_scales(weight: Operand) -> View:
-    """Each row's last word: its only scale, or NVFP4's global one."""
-    last = weight.scales
-    offset = last.offset + 4 * (last.shape[-1] - 1) * last.strides[-1]
-    return last._replace(shape=(*last.shape[:-1], 1), dtype=torch.float32, offset=offset)
 
 
 def _has_vectors(out: View) -> bool:

@@ -7,8 +7,7 @@ import torch
 
 import anygemm
 from anygemm.core.device import Device
-from anygemm.core.dtypes import NVFP4_WORDS
-from anygemm.models.sample_calls import Call, bf16, empty, mxfp4, pair, routing
+from anygemm.models.sample_calls import Call, bf16, empty, mxfp4, nvfp4, pair, routing
 
 
 def calls(device: Device) -> Iterator[Call]:
@@ -19,7 +18,7 @@ def calls(device: Device) -> Iterator[Call]:
         yield partial(anygemm.moe, bf16(64, 3584), mxfp4(64, 6144, 3584), mxfp4(64, 3584, 3072), *routing(64, 8))
     elif device.capability == 86:
         yield partial(anygemm.linear, bf16(4096, 7168), weight)
-        yield partial(anygemm.linear, bf16(1, 7168), (mxfp4(4096, 7168).data, empty(4096, 113, dtype=NVFP4_WORDS)))
+        yield partial(anygemm.linear, bf16(1, 7168), nvfp4(4096, 7168))
     else:
         x, bias = (empty(*shape, dtype=torch.float16) for shape in ((32, 2048), (7167,)))
         yield partial(anygemm.linear, x, pair(7167, 2048, (1, 32)), bias)

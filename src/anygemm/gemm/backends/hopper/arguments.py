@@ -108,6 +108,23 @@ class GatedOutputArgs(NamedTuple):
     accumulates: None = None
 
 
+class WeightOnlyOutputArgs(NamedTuple):
+    """A 16-bit result with aligned rows, each a multiple of four long."""
+
+    pointer: Any
+    stride: Any  # Bytes from token to token.
+    bias: Any
+    bias_stride: Any
+    global_scales: Any  # NVFP4's, one for each row of weights.
+    scale_stride: Any
+    scale_expert_stride: Any
+    alpha: Any = None  # These three are a fused activation's.
+    beta: Any = None
+    clamp: Any = None
+    tensor_map: None = None
+    accumulates: None = None
+
+
 class MainloopArgs(NamedTuple):
     """K, and how the CTAs of a cluster share the work. See `HopperConfig`."""
 

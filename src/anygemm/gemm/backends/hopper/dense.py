@@ -1,6 +1,7 @@
 """Turn a dense problem into a launch of the Hopper kernel."""
 
 import functools
+from typing import Any
 
 from anygemm.core.integers import ceil_div, reciprocal
 from anygemm.core.views import View
@@ -44,9 +45,7 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     m_tiles, n_tiles = config.cluster_tiles(m, n)
     smem, smem_bytes = lay_out_smem(spec, split_k, traits.tma_store_itemsize, device.shared_memory)
     by_tma = traits.tma_store_itemsize > 0 and not tile.swap_ab
-    output, epilogue = launch.output_args(out, spec, by_tma, addend, bias, alpha, gaps)
-    if spec.operands.channel_scales:
-        output = launch.with_channel_scales(output, weights)
+    output, epilogue = _output_args(problem, spec, by_tma)
 
     # TMA zero-fills rows past the end slowly, so no box is higher than its matrix. The stale rows are never stored.
     a_rows, b_rows = min(tile.block_m, rows), min(tile.block_n, columns) if multicast == 1 else tile.block_n // 2
@@ -74,6 +73,14 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     summary = f"{config}, {smem.stages} stages, {'TMA' if by_tma else 'direct'} stores"
     options = {"grid": clusters * cluster, "cluster": cluster, "shared_memory": smem_bytes, "summary": summary}
     plan.launch(launch.kernel_call(plan, "hopper_dense_gemm", arguments, epilogue, spec, **options))
+
+
+def _output_args(problem: Problem, spec: KernelSpec, by_tma: bool) -> tuple[tuple[Any, ...], str]:
+    _, _, weights, out, addend, bias, alpha, gaps = problem
+    if spec.operands.weights.is_weight_only:
+        return launch.weight_only_args(out, weights, bias)
+    output, epilogue = launch.output_args(out, spec, by_tma, addend, bias, alpha, gaps)
+    return launch.with_channel_scales(output, weights) if spec.operands.channel_scales else output, epilogue
 
 
 def _with_prefetch(args: OperandArgs, weights: GemmOperand, spec: KernelSpec, is_on: bool) -> OperandArgs:

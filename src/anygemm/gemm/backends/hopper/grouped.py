@@ -1,5 +1,7 @@
 """Turn a grouped problem into a launch of the Hopper kernel."""
 
+from typing import Any
+
 from anygemm.core.activations import kernel_form
 from anygemm.core.integers import ceil_div, next_power_of_two
 from anygemm.core.views import View
@@ -7,7 +9,7 @@ from anygemm.formats.conversions import gatherable
 from anygemm.formats.operands import Operand
 from anygemm.formats.scheme import Scheme
 from anygemm.gemm.backends.hopper import launch
-from anygemm.gemm.backends.hopper.arguments import GatedOutputArgs, MainloopArgs, OperandArgs, OutputArgs
+from anygemm.gemm.backends.hopper.arguments import GatedOutputArgs, MainloopArgs, OperandArgs
 from anygemm.gemm.backends.hopper.heuristics import cost_model_for
 from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig, ProblemTraits
 from anygemm.gemm.backends.hopper.heuristics.grouped import (
@@ -68,9 +70,9 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
         deterministic=plan.settings.deterministic,
         channel_scales=b.format.has_channel_scales and order == CHECKPOINT_ORDER,
     )
-    shape = GroupedShape.of(groups, b.data.shape[0], n, k, sources is not None)
+    shape = GroupedShape.of(groups, b.data.shape[0], n, k, sources is not None)._replace(is_gated=gating is not None)
     config = plan.settings.tiling
-    if gating and (fused := gating_spec(traits)):
+    if gating and gating.scales and (fused := gating_spec(traits)):
         config = with_cluster(fused, shape, plan.sms)
     elif not isinstance(config, HopperConfig):
         config = choose_config(cost_model_for(device), shape, traits, device.sms, plan.sms)
@@ -81,12 +83,7 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     layout = Layout.of_product(problem, spec.features)
 
     by_tma = traits.tma_store_itemsize > 0 and not tile.swap_ab
-    output, epilogue = (
-        (_gated_args(out, gating, spec), "store_gated") if gating else launch.output_args(out, spec, by_tma, addend)
-    )
-    if spec.operands.channel_scales:
-        assert isinstance(output, OutputArgs)  # `fuses_gating` declines a scale for each row.
-        output = launch.with_channel_scales(output, b)
+    output, epilogue = _output_args(problem, spec, by_tma)
     tokens, weights = _token_args(plan, problem, spec), _weight_args(problem, spec, multicast)
     k_blocks = ceil_div(k, spec.mainloop.block_k)
     cluster = multicast if spec.schedule.can_multicast else Hinted(1)
@@ -126,10 +123,10 @@ def _token_args(plan: Plan, problem: GroupedProblem, spec: KernelSpec) -> Operan
         args = launch.operand_args("a_map", a, box_rows, False, alignment)
     if sources is None:
         return args
-    assert isinstance(a, Operand), "the warps that gather run only with scales"
-    data = gatherable(plan, a.data)
+    assert spec.operands.weights.is_scaled, "the warps that gather run only with scales"
+    data = gatherable(plan, a.data.as_bytes())
     stride = data.strides[0] if data.shape[0] > 1 else 0
-    pointers = {"gather_rows": Pointer(sources, False), "data": Pointer(data.as_bytes())}
+    pointers = {"gather_rows": Pointer(sources, False), "data": Pointer(data)}
     return args._replace(tensor_map=None, data_stride=stride, **pointers)
 
 
@@ -137,6 +134,16 @@ def _weight_args(problem: GroupedProblem, spec: KernelSpec, multicast: int) -> O
     box_rows = spec.tile.block_n // 2 if multicast > 1 else min(spec.features, problem.shape[1])
     read_once = _LARGEST_EXPERT * problem.groups.expected_rows <= spec.tile.tokens
     return launch.with_row_order(launch.weight_args(problem.b, spec, box_rows, read_once), problem.order)
+
+
+def _output_args(problem: GroupedProblem, spec: KernelSpec, by_tma: bool) -> tuple[tuple[Any, ...], str]:
+    out, gating = problem.out, problem.gating
+    if spec.operands.weights.is_weight_only:
+        return launch.weight_only_args(out, problem.b, activation=gating.activation if gating else None)
+    if gating:  # `fuses_gating` declines channel scales.
+        return _gated_args(out, gating, spec), "store_gated"
+    output, epilogue = launch.output_args(out, spec, by_tma, problem.addend)
+    return launch.with_channel_scales(output, problem.b) if spec.operands.channel_scales else output, epilogue
 
 
 def _gated_args(out: View, gating: GatedEpilogue, spec: KernelSpec) -> GatedOutputArgs:

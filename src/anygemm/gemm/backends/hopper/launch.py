@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from anygemm.core.activations import Activation, kernel_form
 from anygemm.core.integers import align, log2, lowest_bit
 from anygemm.core.views import ALIGNMENT, View
+from anygemm.formats.nvfp4 import global_scales
 from anygemm.formats.operands import Operand
-from anygemm.gemm.backends.hopper.arguments import INTERLEAVED_ROWS, OperandArgs, OutputArgs
+from anygemm.gemm.backends.hopper.arguments import INTERLEAVED_ROWS, OperandArgs, OutputArgs, WeightOnlyOutputArgs
 from anygemm.gemm.backends.hopper.heuristics.config import ProblemTraits
 from anygemm.gemm.backends.hopper.spec.kernel import KernelSpec
 from anygemm.gemm.backends.hopper.spec.mainloop import ROW_BYTES
@@ -47,6 +49,8 @@ def problem_traits(
 ) -> ProblemTraits:
     weight_format = weights.format
     kind = weight_kind(weight_format)
+    if kind.is_weight_only:
+        return ProblemTraits(kind, weight_scale_rows=1, tma_store_itemsize=0)
     if kind.needs_expansion:
         # With swap-AB the consumers expand the weights. They round differently from the expanding warps, and they
         # apply every scale of a word, though one that lies past K may be NaN.
@@ -64,6 +68,7 @@ def operand_args(
     read_once: bool,
     alignment: int = 128,
     packed: WeightKind | None = None,
+    row_bytes: int = ROW_BYTES,
 ) -> OperandArgs:
     """Tiles start at multiples of `alignment` rows. `packed` is given for weights that are expanded in smem."""
     data, policy = operand.data, cache_policy(read_once)
@@ -74,8 +79,9 @@ def operand_args(
             return OperandArgs(squares, policy, align(box_rows, MN_MAJOR_BOX), is_batched)
         return OperandArgs(TensorMap(symbol, data, (box_rows, ROW_BYTES // 2)), policy, box_rows, is_batched)
 
-    scales, block = operand.scales, operand.block
-    box, row_multiple = (box_rows, ROW_BYTES), 4
+    scales = operand.scales._replace(dtype=torch.int32) if operand.format.is_nvfp4 else operand.scales
+    block = operand.block
+    box, row_multiple = (box_rows, row_bytes), 4
     if packed:
         # The expanding warps look at every row of a tile, so none may be left over from an earlier tile.
         box, row_multiple = (PACKED_ROWS, int(K_BLOCK * packed.stored_bytes)), PACKED_ROWS
@@ -89,7 +95,9 @@ def operand_args(
 
 def weight_args(weights: GemmOperand, spec: KernelSpec, box_rows: int, read_once: bool) -> OperandArgs:
     packed = spec.operands.weights if spec.mainloop.expands_in_smem else None
-    return operand_args("a_map" if spec.tile.swap_ab else "b_map", weights, box_rows, read_once, packed=packed)
+    if spec.tile.swap_ab:
+        return operand_args("a_map", weights, box_rows, read_once, row_bytes=spec.mainloop.a_row_bytes)
+    return operand_args("b_map", weights, box_rows, read_once, packed=packed)
 
 
 def with_row_order(args: OperandArgs, order: RowOrder) -> OperandArgs:
@@ -144,6 +152,20 @@ def output_args(
     spacing = (gaps.left + gaps.right, gaps.left, gaps.middle) if gaps else (None, None, None)
     tensor_map = output_map(out, spec) if by_tma else None
     return OutputArgs(tensor_map, *strided, *experts, alpha, accumulates, *spacing), epilogue
+
+
+def weight_only_args(
+    out: View, weights: GemmOperand, bias: View | None = None, activation: Activation | None = None
+) -> tuple[WeightOnlyOutputArgs, str]:
+    """Like `output_args`, for NVFP4."""
+    assert isinstance(weights, Operand)
+    scales = global_scales(weights.scales)
+    expert_stride = Long(scales.strides[0] if weights.block[0] == 1 else 0) if scales.ndim == 3 else None
+    biases = bias and Pointer(bias, hinted=False), bias and Long(bias.strides[0])
+    result = Pointer(out, hinted=False), Long(out.strides[0] * out.dtype.itemsize)
+    factors = Pointer(scales, hinted=False), Long(scales.strides[-2]), expert_stride
+    alpha, beta, clamp = kernel_form(activation)[1:] if activation else (None, None, None)
+    return WeightOnlyOutputArgs(*result, *biases, *factors, alpha, beta, clamp), "store_weight_only"
 
 
 def kernel_call(

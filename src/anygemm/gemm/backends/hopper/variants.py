@@ -20,6 +20,7 @@ from anygemm.models.sample_calls import (
     integers,
     interleaved_layers,
     mxfp4,
+    nvfp4,
     pair,
     routing,
 )
@@ -38,7 +39,7 @@ _SCALES_AND_EPILOGUES: list[dict[str, Any]] = [
 
 
 def calls(device: Device) -> Iterator[Call]:
-    return itertools.chain(_dense(), _grouped(), _layers(), _bf16(), _k_grouped(), _fp4())
+    return itertools.chain(_dense(), _grouped(), _layers(), _bf16(), _k_grouped(), _fp4(), _nvfp4())
 
 
 def _dense() -> Iterator[Call]:
@@ -48,6 +49,7 @@ def _dense() -> Iterator[Call]:
         yield dense(m, 4096, 7168, **options)
     for m in (1, 4096):
         yield dense(m, 4096, 7168, (1, 7168))  # Channel scales.
+    yield dense(512, 7168, 2048, (1, 2048))
     for m in (64, 4096):
         yield dense(m, 4095, 7168, bias=True, add=True)  # An output that TMA cannot address.
     for m, (n, k), block in ((1, (2112, 7168), 128), (4, (24576, 1536), 1), (8, (5120, 2048), 128)):
@@ -102,3 +104,12 @@ def _fp4() -> Iterator[Call]:
     w13, w2 = mxfp4(64, 768, 3584, scales=torch.uint8), mxfp4(64, 3584, 384, scales=torch.uint8)
     for tokens in (8, 4096):
         yield partial(anygemm.moe, bf16(tokens, 3584), w13, w2, *routing(tokens, 16))
+
+
+def _nvfp4() -> Iterator[Call]:
+    for m, bias in ((64, bf16(4096)), (512, None), (4096, None)):
+        yield partial(anygemm.linear, bf16(m, 7168), nvfp4(4096, 7168), bias)
+    for tokens in (512, 4096):
+        yield partial(
+            anygemm.moe, bf16(tokens, 2048), nvfp4(128, 1536, 2048), nvfp4(128, 2048, 768), *routing(tokens, 8)
+        )

@@ -8,8 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.backends.ampere.arguments import Sources, Step
-from anygemm.gemm.backends.ampere.device import copies, decode, scales
+from anygemm.gemm.backends.ampere.device import copies, scales
 from anygemm.gemm.backends.ampere.device.copies import place
+from anygemm.gemm.device import decode
 from anygemm.primitives import memory, mma, ptx
 
 

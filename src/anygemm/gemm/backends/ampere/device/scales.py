@@ -12,7 +12,7 @@ A lane's state has, for each of its rows, that unit and the flags of `decode.not
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.backends.ampere.device import decode
+from anygemm.gemm.device import decode
 from anygemm.primitives import lanes, mma, ptx
 
 

@@ -6,7 +6,8 @@ All take the same arguments. When one is called for a subtile, the later subtile
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.gemm.backends.hopper.arguments import GatedOutputArgs, OutputArgs, SmemArgs
+from anygemm.gemm.backends.hopper.arguments import GatedOutputArgs, OutputArgs, SmemArgs, WeightOnlyOutputArgs
+from anygemm.gemm.backends.hopper.device.fp4 import nvfp4
 from anygemm.gemm.backends.hopper.device.records import WorkTile
 from anygemm.primitives import ptx, sm90, wgmma
 from anygemm.primitives.gating import gated
@@ -102,6 +103,38 @@ def store_gated(
             rows, output.scale_row_stride, tile.column // SPEC.tile.subtile_n, output.scale_column_stride
         )
         gl.store(output.scales + offsets, scale, rows < tile.row_end)
+
+
+@gluon.jit
+def store_weight_only(
+    output: WeightOnlyOutputArgs,
+    accumulators: gl.tuple,
+    tile: WorkTile,
+    smem: SmemArgs,
+    warp: gl.tensor,
+    SUBTILE: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    """Store all subtiles at once, from registers. A thread's features are neighbours, so it writes whole words."""
+    FORM: gl.constexpr = SPEC.grouping.gating
+    PAIRS: gl.constexpr = SPEC.features // SPEC.tile.subtile_m
+    if SUBTILE == 0:
+        quad, first_token = ptx.lane() >> 2, tile.column + 2 * (ptx.lane() & 3)
+        feature = tile.row + 2 * PAIRS * (8 * warp + quad)
+        live = gl.where(feature < tile.row_end, tile.column_end - first_token, 0)
+        offset = first_token.to(gl.int64) * output.stride + 2 * feature.to(gl.int64)
+        biases = () if output.bias is None else nvfp4.load_by_row(output.bias, output.bias_stride, tile, SPEC)
+        for chunk in gl.static_range(len(accumulators[0])):
+            if tile.column + chunk * wgmma.CHUNK < tile.column_end:
+                values = ()
+                for subtile in gl.static_range(len(accumulators)):
+                    sums = accumulators[subtile][chunk]
+                    values += (sums if output.bias is None else sums + biases[subtile],)
+                if FORM is not None:
+                    values = (gated(*values, output.alpha, output.beta, output.clamp, FORM),)
+                address = output.pointer.to(gl.int64) + offset + _column_offset(chunk * wgmma.CHUNK, output.stride)
+                pointer = address.to(output.pointer.dtype)
+                wgmma.store_columns(values, pointer, output.stride, live - chunk * wgmma.CHUNK, quad & 2)
 
 
 @gluon.jit

@@ -91,7 +91,7 @@ def descriptors(
     tiles = wgmma.descriptor(smem.operands) + stage * (SPEC.smem.operand_bytes // 16) + BYTE // 16
     ROW: gl.constexpr = mainloop_spec.ROW_BYTES // 16
     a = tiles + warpgroup * (64 * ROW) + SUBTILE * SPEC.tile.step_m * ROW
-    return a, tiles + (SPEC.tile.block_m + SUBTILE * SPEC.tile.step_n) * ROW
+    return a, tiles + (SPEC.smem.a_bytes // 16 + SUBTILE * SPEC.tile.step_n * ROW)
 
 
 @gluon.jit
@@ -105,7 +105,7 @@ def scales(smem: SmemArgs, stage: gl.tensor, scale_block: gl.tensor, SPEC: gl.co
 @gluon.jit
 def fine_scales(smem: SmemArgs, stage: gl.tensor, word: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
     """The address of one set of the expanded weights' own scales, which has a word for each row."""
-    return scales(smem, stage, SPEC.mainloop.scale_blocks, SPEC) + word * (4 * smem_spec.PACKED_ROWS)
+    return scales(smem, stage, SPEC.mainloop.scale_blocks, SPEC) + word * SPEC.smem.fine_set_bytes
 
 
 @gluon.jit

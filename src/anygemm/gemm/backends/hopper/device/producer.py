@@ -55,6 +55,9 @@ def produce(
         elif (warp & 1) == 0:  # Warp 2.
             if SPEC.mainloop.expands_in_smem:
                 in_smem.load_packed(b, schedule, mainloop, smem, SCHEDULER, SPEC)
+            elif SPEC.operands.weights.is_weight_only:
+                if SPEC.grouping.gathers:
+                    _gather_tokens(b, schedule, mainloop, smem, SCHEDULER, SPEC)
             elif SPEC.operands.weights.is_scaled:
                 _load_scales(b, b if SPEC.tile.swap_ab else a, schedule, mainloop, smem, SCHEDULER, SPEC, False)
         elif SCHEDULER.fill_queue is not None:
@@ -137,7 +140,7 @@ def _load_stage(
     LOADS_B: gl.constexpr = not SPEC.mainloop.expands_in_smem and b.tensor_map is not None  # Else other warps write it.
     full = pipeline.full_barrier(smem, stage)
     a_tile = pipeline.operands(smem, stage, SPEC)
-    b_tile = a_tile + SPEC.tile.block_m * ROW_BYTES
+    b_tile = a_tile + SPEC.smem.a_bytes
     b_boxes = 2 if SPEC.grouping.gating is not None else mainloop.multicast
     b_rows = b.box_rows * b_boxes if LOADS_B else 0
     if LOADS_B and SPEC.mainloop.expands_in_registers:
@@ -151,6 +154,14 @@ def _load_stage(
         sm90.arrive_expect_tx(full, (rows + b_rows) * ROW_BYTES)
         for row in range(0, rows, a.box_rows):
             tma.load(a_tile + row * ROW_BYTES, a, maps[0], tile, tile.row + row, k, full, A_MN_MAJOR)
+    elif SPEC.operands.weights.is_weight_only:
+        PITCH: gl.constexpr = SPEC.mainloop.a_row_bytes
+        BOXES: gl.constexpr = 1 if SPEC.grouping.gating is None else 2  # The ups start at the end of the gates.
+        sm90.arrive_expect_tx(full, a_rows * (BOXES * PITCH) + b_rows * ROW_BYTES)
+        for box in gl.static_range(BOXES):
+            tma.load(
+                a_tile + box * SPEC.features * PITCH, a, maps[0], tile, tile.row + box * tile.row_end, k // 2, full
+            )
     else:
         sm90.arrive_expect_tx(full, (a_rows + b_rows) * ROW_BYTES)
         if not SPEC.tile.swap_ab or needs_weights:
@@ -185,6 +196,30 @@ def _load_b(
         tma.load(b_tile, b, tensor_map, tile, tile.column, k, full, MN_MAJOR)
         if SPEC.grouping.m_layout is not None and boxes > 1:  # In a grouped cluster, only some tiles share B.
             tma.load(b_tile + HALF_BYTES, b, tensor_map, tile, tile.column + half_step, k, full, MN_MAJOR)
+
+
+@gluon.jit
+def _gather_tokens(
+    tokens: OperandArgs,
+    schedule: gl.tuple,
+    mainloop: MainloopArgs,
+    smem: SmemArgs,
+    SCHEDULER: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    """The main loop of B's warp, where the tokens have no scales."""
+    stage, phase, iteration = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
+    sm90.wait_for_previous_grid()
+    while SCHEDULER.has_tile(schedule, smem, iteration):
+        tile = schedulers.take_tile(schedule, mainloop, smem, iteration, SCHEDULER, SPEC)
+        rows = gather.find_rows(tokens, tile, 0, SPEC)
+        for k in range(0, tile.k, SPEC.mainloop.block_k):
+            sm90.wait(pipeline.empty_barrier(smem, stage), phase)
+            gather.copy_rows(pipeline.operands(smem, stage, SPEC), tokens, tile, rows, k, 0, SPEC)
+            sm90.cp_async_arrive(pipeline.full_barrier(smem, stage), gl.to_tensor(True))
+            stage, phase = sm90.advance(stage, phase, smem.stages)
+        iteration += 1
+    memory.cp_async_wait_all()
 
 
 @gluon.jit

@@ -30,11 +30,13 @@ _TILES = (
     (TileShape(128, 192), 1, 1),
     (TileShape(128, 128, subtiles=2), 1, 1),
 )
+# It evens out a wave of 7168 columns. Block scales would need a load for each 16 of them, which costs what that gains.
+_FOR_CHANNEL_SCALES = (TileShape(128, 112, subtiles=2), 1, 1)
 # It pays where B is costly: with a scale for each column, or expanded in shared memory. With block-scaled FP8 it
 # leaves room for only three stages, and loses to 128x256.
 _STACKED = TileShape(128, 128, subtiles=2, stacked=True)
-# The main loop ignores channel scales. It still copies one from each cache line, so that the epilogue finds them in L1.
-_CACHE_LINE_SCALES = 32
+# The main loop ignores channel scales. It still copies one from each sector, so that the epilogue finds them in L1.
+_SECTOR_SCALES = 8
 _ACCUMULATOR_REGISTERS = {64: 152, 128: 192}  # By a subtile's rows. Addresses and the epilogue need the others.
 
 
@@ -47,11 +49,10 @@ def kernel_specs(traits: ProblemTraits) -> tuple[KernelSpec, ...]:
 def _fp8_specs(traits: ProblemTraits) -> Iterator[KernelSpec]:
     # A scale for each column doubles the FP32 work. Applying the two scales one after the other then reads fewer
     # registers than forming their product, but with finer blocks along K it spills.
-    rows = _CACHE_LINE_SCALES if traits.channel_scales else traits.weight_scale_rows
-    separate_scales = rows < 16 and traits.scale_k == K_BLOCK
-    for tile, buffers, unroll in _TILES:
-        scale_n = min(lowest_bit(tile.subtile_n), rows)
-        scale_n = 1 if tile.swap_ab or scale_n < 16 else scale_n
+    separate_scales = traits.weight_scale_rows < 16 and traits.scale_k == K_BLOCK and not traits.channel_scales
+    for tile, buffers, unroll in (*_TILES[:-1], *[_FOR_CHANNEL_SCALES] * traits.channel_scales, _TILES[-1]):
+        scale_n = min(lowest_bit(tile.subtile_n), traits.weight_scale_rows)
+        scale_n = 1 if tile.swap_ab else _SECTOR_SCALES if traits.channel_scales else 1 if scale_n < 16 else scale_n
         buffer_registers = tile.subtile_n // 2 + (tile.subtile_n // 4 if scale_n == 1 else 0)
         fits = tile.block_n // 2 + buffers * buffer_registers <= _ACCUMULATOR_REGISTERS[tile.subtile_m]
         if fits and not (traits.heavy_epilogue and tile.block_n > 128):
@@ -87,4 +88,11 @@ def _fp4_specs(traits: ProblemTraits) -> Iterator[KernelSpec]:
         yield KernelSpec(_STACKED, operands=operands)
 
 
-_FAMILIES = {"fp8": _fp8_specs, "bf16": _bf16_specs, "fp4": _fp4_specs}
+def _nvfp4_specs(traits: ProblemTraits) -> Iterator[KernelSpec]:
+    """Fewer than 64 tokens would gain nothing, as decoding the weights then bounds the loop."""
+    for subtiles, tokens in ((1, 64), (1, 128), (2, 64), (2, 128), (1, 256)):
+        tile = TileShape(128, tokens, subtiles, stacked=subtiles > 1, swap_ab=True)
+        yield KernelSpec(tile, operands=OperandSpec(traits.weights))
+
+
+_FAMILIES = {"fp8": _fp8_specs, "bf16": _bf16_specs, "fp4": _fp4_specs, "nvfp4": _nvfp4_specs}

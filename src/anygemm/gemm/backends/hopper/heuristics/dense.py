@@ -54,7 +54,8 @@ def cluster_configs(
     """The candidates with this kernel: multicast where it may gain, no cluster, and each split-K that fits one wave."""
     plain = HopperConfig(spec)
     m_tiles, n_tiles = plain.cluster_tiles(m, n)
-    if sms % 2 == 0 and (_multicasts(spec, m_tiles, n_tiles, sms) or _block_scaled_multicasts(spec, m_tiles, k)):
+    may_gain = _multicasts(spec, m_tiles, n_tiles, sms) or _block_scaled_multicasts(spec, m_tiles, n_tiles, k, sms)
+    if sms % 2 == 0 and may_gain:
         yield HopperConfig(spec, multicast=2)  # First, so that it wins a tie: it moves a third less through L2.
     yield plain
     for split_k in _SPLITS if 2 * m_tiles * n_tiles <= sms and _gains_from_split_k(spec) else ():
@@ -132,7 +133,7 @@ def _lower_bounds(model: CostModel, traits: ProblemTraits, k: int) -> list[tuple
 def _max_tokens(spec: KernelSpec) -> float:
     """Swap-AB serves one tile of tokens. In FP8 and BF16, beyond 16 it gains too little to be worth another kernel."""
     tile = spec.tile
-    if not tile.swap_ab:
+    if not tile.swap_ab or spec.operands.weights.is_weight_only:
         return math.inf
     return tile.tokens if spec.mainloop.expands_in_registers or tile.tokens == 16 else 0
 
@@ -144,13 +145,15 @@ def _multicasts(spec: KernelSpec, m_tiles: int, n_tiles: int, sms: int) -> bool:
     return spec.schedule.can_multicast and m_tiles % 2 == 0 and m_tiles * n_tiles > sms
 
 
-def _block_scaled_multicasts(spec: KernelSpec, m_tiles: int, k: int) -> bool:
+def _block_scaled_multicasts(spec: KernelSpec, m_tiles: int, n_tiles: int, k: int, sms: int) -> bool:
     """Further cases, which gain 1% to 5% where FP8 weights have scales in blocks."""
     tile = spec.tile
     if spec.operands.scale_n == 1 or spec.mainloop.expands_in_smem:
         return False
     if tile.block_m == 64:
         return m_tiles == 2 and tile.block_n >= 64
+    if tile.block_n == 128 and m_tiles > 2 and m_tiles * n_tiles <= sms:
+        return False  # Such a wave gains nothing on an H200, and at 512x4096x7168 takes 17% longer on an H100.
     return m_tiles % 2 == 0 and k >= _MULTICAST_MIN_K and tile.block_n in (128, 160, 256)
 
 

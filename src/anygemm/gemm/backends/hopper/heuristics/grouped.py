@@ -44,6 +44,7 @@ class GroupedShape(NamedTuple):
     k: int
     gathers: bool = False
     is_padded: bool = False  # `rows` includes the padding of live M blocks, so the number of tiles is known.
+    is_gated: bool = False  # A tile needs a subtile of gates and one of their ups.
 
     @classmethod
     def of(cls, groups: Groups, experts: int, n: int, k: int, gathers: bool = False) -> "GroupedShape":
@@ -68,7 +69,8 @@ def choose_config(
 
 def configs(shape: GroupedShape, traits: ProblemTraits, sms: int) -> list[HopperConfig]:
     """Every candidate for this problem: one for each kernel."""
-    return [with_cluster(spec, shape, sms) for spec in grouped_specs(traits, shape.gathers)]
+    specs = grouped_specs(traits, shape.gathers)
+    return [with_cluster(spec, shape, sms) for spec in specs if spec.tile.subtiles == 2 or not shape.is_gated]
 
 
 @functools.cache
@@ -77,6 +79,8 @@ def grouped_specs(traits: ProblemTraits, gathers: bool = False) -> tuple[KernelS
 
     A stacked tile has too many rows to gather.
     """
+    if traits.weights.is_weight_only:
+        return tuple(spec for spec in kernel_specs(traits) if spec.tile.tokens <= 128)
     return tuple(
         spec
         for spec in kernel_specs(traits)
@@ -97,7 +101,7 @@ def with_cluster(spec: KernelSpec, shape: GroupedShape, sms: int) -> HopperConfi
 
 def estimate_time(model: CostModel, config: HopperConfig, shape: GroupedShape, sms: int) -> float:
     """In microseconds. A last wave of few tiles computes as long as a full one, so the number of tiles is sampled."""
-    (experts, mean, alignment, n, k, _, is_padded), spec, costs = shape, config.spec, model.grouped
+    (experts, mean, alignment, n, k, _, is_padded, _), spec, costs = shape, config.spec, model.grouped
     active, counts = _row_counts(experts, mean, alignment, is_padded)
     expert_tiles, variance, share = _m_tiles(model, spec, counts, alignment)
     m_tiles, n_tiles = active * expert_tiles, ceil_div(n, spec.features)

@@ -18,8 +18,8 @@ def lay_out_smem(spec: KernelSpec, split_k: int, tma_store_itemsize: int, capaci
     tile, smem = spec.tile, spec.smem
     staging = 0 if tile.swap_ab else tile.subtile_m * tile.subtile_n * tma_store_itemsize
     after_stages = staging + split_k_bytes(spec, split_k)
-    weight_rows = tile.subtile_m if tile.swap_ab else tile.block_n
-    stages = min(MAX_STAGES, max(_BYTES_IN_FLIGHT // (ROW_BYTES * weight_rows), 8))
+    weight_bytes = smem.a_bytes if tile.swap_ab else tile.block_n * ROW_BYTES
+    stages = min(MAX_STAGES, max(_BYTES_IN_FLIGHT // weight_bytes, 8))
     while True:
         operands = align(smem.scales_start + stages * smem.scale_bytes, 1024)
         packed = operands + stages * smem.operand_bytes

@@ -47,7 +47,7 @@ class KernelSpec:
     def features(self) -> int:
         """Outputs of a tile for each token."""
         tile = self.tile
-        return tile.subtile_m if tile.swap_ab else tile.subtile_n if self.grouping.gating else tile.block_n
+        return (tile.block_m if tile.swap_ab else tile.block_n) // (2 if self.grouping.gating else 1)
 
     @cached_property
     def name(self) -> str:

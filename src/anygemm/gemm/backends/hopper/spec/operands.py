@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from anygemm.core.dtypes import FP4, FP8, PACKED_UE8M0, SCALES_PER_WORD
-from anygemm.formats.records import MX_BLOCK, Format
+from anygemm.core.dtypes import FP4, FP8, NVFP4_WORDS, PACKED_UE8M0, SCALES_PER_WORD
+from anygemm.formats.records import MX_BLOCK, NVFP4_BLOCK, Format
 from anygemm.gemm.problem import K_BLOCK
 
-Family = Literal["fp8", "bf16", "fp4"]
+Family = Literal["fp8", "bf16", "fp4", "nvfp4"]
 
 
 class WeightKind(NamedTuple):
@@ -23,16 +23,18 @@ class WeightKind(NamedTuple):
     stored_bytes: float  # For each value in global memory.
     mma_bytes: int  # For each value of either operand, as the tensor cores read it.
     is_scaled: bool = True
-    # Where the tensor cores cannot read the format, the kernel expands it to FP8 and applies its scales itself:
+    # Where the tensor cores cannot read the format, the kernel expands it and applies its scales itself:
     needs_expansion: bool = False
     scale_k: int = 0  # Values of a row that share a scale.
-    scales_per_word: int = 1  # Four UE8M0 exponents, or one FP32 number.
+    scales_per_word: int = 1  # Four of 8 bits, or one FP32 number.
+    is_weight_only: bool = False  # It expands to BF16 and not to FP8, and the tokens have no scales.
 
 
 FP8_WEIGHTS = WeightKind("fp8", "fp8", 1, 1)
 BF16_WEIGHTS = WeightKind("bf16", "fp8", 2, 2, is_scaled=False)  # A stage has the bytes and the MMA time of an FP8 one.
 FP4_WEIGHTS = WeightKind("fp4", "fp4", 0.5, 1, needs_expansion=True, scale_k=MX_BLOCK)
 MXFP4_WEIGHTS = FP4_WEIGHTS._replace(scales_per_word=SCALES_PER_WORD)
+NVFP4_WEIGHTS = WeightKind("nvfp4", "nvfp4", 0.5, 2, True, True, NVFP4_BLOCK, SCALES_PER_WORD, is_weight_only=True)
 
 # By element type and scale type. Scales of any other type have been converted before a product is planned.
 WEIGHT_KINDS: dict[tuple[torch.dtype, torch.dtype | None], WeightKind] = {
@@ -40,6 +42,7 @@ WEIGHT_KINDS: dict[tuple[torch.dtype, torch.dtype | None], WeightKind] = {
     (torch.bfloat16, None): BF16_WEIGHTS,
     (FP4, torch.float32): FP4_WEIGHTS,
     (FP4, PACKED_UE8M0): MXFP4_WEIGHTS,
+    (FP4, NVFP4_WORDS): NVFP4_WEIGHTS,
 }
 
 
@@ -56,4 +59,5 @@ class OperandSpec(NamedTuple):
     separate_scales: bool = False  # Multiply by the token's scale and then by the weight's, not by their product.
     a_mn_major: bool = False  # K is not the contiguous axis. The MMA can transpose only BF16.
     b_mn_major: bool = False
-    channel_scales: bool = False  # Each row of weights has one scale for all of K, which the epilogue applies.
+    # Each row of weights has one scale for all of K, which the epilogue applies. `scale_n` then only spaces prefetches.
+    channel_scales: bool = False

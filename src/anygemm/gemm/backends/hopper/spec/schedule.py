@@ -37,7 +37,7 @@ class ScheduleSpec(NamedTuple):
         has_spare_registers = not expands and tile.subtile_m * tile.subtile_n <= 64 * 128
         streams_weights = operands.weights.is_scaled and not expands and tile.tokens <= 64
         return cls(
-            can_multicast=tile.block_n == 256,
+            can_multicast=tile.block_n == 256 and not expands,
             can_split_k=can_split_k,
             can_load_early=streams_weights and grouping.m_layout is not None and not grouping.gathers,
             caches_origin=can_split_k and has_spare_registers,

@@ -68,8 +68,10 @@ class SmemLayout(NamedTuple):
     a_scales: int  # FP32 words in each scale block.
     b_scales: int
     scale_block_bytes: int
-    scale_bytes: int  # For each stage.
-    operand_bytes: int  # For each stage.
+    fine_set_bytes: int  # A word for each row of weights.
+    scale_bytes: int  # These three are for each stage.
+    a_bytes: int
+    operand_bytes: int
     packed: PackedLayout
 
     @classmethod
@@ -85,6 +87,8 @@ class SmemLayout(NamedTuple):
         elif grouping.k_layout:
             start = TENSOR_MAPS + 2 * TENSOR_MAP_BYTES
         block_bytes = align(4 * (a_scales + b_scales), 16)
-        scale_bytes = mainloop.scale_blocks * block_bytes + 4 * fine_words * PACKED_ROWS
-        operand_bytes = (tile.block_m + mainloop.b_tiles * tile.block_n) * ROW_BYTES
-        return cls(start, a_scales, b_scales, block_bytes, scale_bytes, operand_bytes, packed)
+        fine_set_bytes = 4 * (tile.block_m if tile.swap_ab else tile.block_n)
+        scale_bytes = mainloop.scale_blocks * block_bytes + fine_words * fine_set_bytes
+        a_bytes = tile.block_m * mainloop.a_row_bytes
+        operand_bytes = a_bytes + mainloop.b_tiles * tile.block_n * ROW_BYTES
+        return cls(start, a_scales, b_scales, block_bytes, fine_set_bytes, scale_bytes, a_bytes, operand_bytes, packed)

@@ -40,11 +40,13 @@ def load_tokens(
     full: gl.tensor,
     SPEC: gl.constexpr,
 ) -> None:
-    """For the TMA warp: load that many rows into both B tiles of a stage."""
+    """For the TMA warp: load that many rows into each B tile of a stage."""
+    B_TILES: gl.constexpr = SPEC.mainloop.b_tiles
+    DEPTH: gl.constexpr = SPEC.mainloop.block_k // B_TILES
     for row in range(0, rows, tokens.box_rows):
-        for part in gl.static_range(2):
+        for part in gl.static_range(B_TILES):
             target = b_tile + (part * SPEC.tile.block_n + row) * ROW_BYTES
-            tma.load(target, tokens, tensor_map, tile, tile.column + row, k + part * ROW_BYTES, full)
+            tma.load(target, tokens, tensor_map, tile, tile.column + row, k + part * DEPTH, full)
 
 
 @gluon.jit

@@ -42,15 +42,16 @@ def copy_rows(
     """Start the copies of the stage at `a_tile`, 16 rows at a time while any is live. K is a multiple of 16 bytes."""
     FIRST: gl.constexpr = HALF * 4 * len(rows)
     B_TILES: gl.constexpr = SPEC.mainloop.b_tiles
+    SIZE: gl.constexpr = SPEC.operands.weights.mma_bytes
     quarter, vector = ptx.lane() >> 3, ptx.lane() & 7
     token, end = _live_tokens(tile, SPEC)
     for part in gl.static_range(B_TILES):
-        position = k + part * ROW_BYTES + 16 * vector
+        position = k + part * (ROW_BYTES // SIZE) + (16 // SIZE) * vector
         is_past_end = position >= tile.k
-        base = tokens.data + gl.where(is_past_end, 0, position).to(gl.uint32)
+        base = tokens.data + gl.where(is_past_end, 0, position).to(gl.uint32) * SIZE
         first = (
             a_tile
-            + (SPEC.tile.block_m + part * SPEC.tile.block_n if SPEC.tile.swap_ab else 0) * ROW_BYTES
+            + (SPEC.smem.a_bytes + part * SPEC.tile.block_n * ROW_BYTES if SPEC.tile.swap_ab else 0)
             + quarter * ROW_BYTES
         )
         even, odd = first + 16 * (vector ^ quarter), first + 16 * (vector ^ quarter ^ 4)

@@ -32,10 +32,14 @@ def locate(
         scales += (tile.expert >> operand.scale_expert_shift).to(gl.int64) * operand.scale_expert_stride
     first = tile.row if IS_A else tile.column
     end = (tile.row_end if SPEC.grouping.k_layout is None else tile.padded_end) if IS_A else tile.column_end
+    # The second subtile's ups start at the end of the gates.
+    IS_GATED: gl.constexpr = SPEC.grouping.gating is not None and IS_A == SPEC.tile.swap_ab
     pointers, bulk = (), ()
     for word in gl.static_range(0, COUNT, 32):
         offset = (word + ptx.lane()) * (1 if IS_A else SCALE_N)
-        if SPEC.grouping.gating is not None and not IS_A:  # The second subtile's ups start at the end of the gates.
+        if IS_GATED and IS_A:
+            row = gl.minimum(first + offset % SPEC.tile.subtile_m, end - 1) + word // SPEC.tile.subtile_m * end
+        elif IS_GATED:
             row = first + offset % SPEC.tile.subtile_n + gl.where(offset < SPEC.tile.subtile_n, 0, end)
         else:
             row = gl.minimum(first + offset, end - 1)
@@ -47,7 +51,7 @@ def locate(
             row = shuffled(row)
         pointers += (scales + (row >> operand.scale_row_shift).to(gl.int64) * operand.scale_row_stride,)
     MAY_BULK_COPY: gl.constexpr = SPEC.operands.weights.needs_expansion or not SPEC.grouping.gathers
-    if (IS_A or SCALE_N == 1) and operand.gather_rows is None and MAY_BULK_COPY:
+    if (IS_A or SCALE_N == 1) and operand.gather_rows is None and MAY_BULK_COPY and not (IS_GATED and IS_A):
         bulk = (scales + first, 4 * (gl.minimum(gl.maximum(end - first, 1), COUNT) + 3 & -4))
     return pointers, bulk
 

@@ -46,9 +46,9 @@ def note_nans(flags: gl.tensor, words: gl.tuple) -> gl.tensor:
 @gluon.jit
 def fp4(word: gl.tensor, factor: gl.tensor, RESTORES: gl.constexpr) -> gl.tuple:
     """Eight codes as four pairs of BF16, times `factor`. RESTORES first multiplies them by FP4_FACTOR."""
-    evens, pairs = word << 4, ()
+    pairs = ()
     for selector in gl.static_range(0xC480, 0xF7B4, 0x1111):
-        pair = (mma.permute_bytes(evens, word, selector) << 2) & _FP4_IN_BF16
+        pair = fp4_byte(word, selector)
         if RESTORES:
             pair = mma.multiply_pairs(pair, gl.to_tensor(FP4_FACTOR))
         pairs += (mma.multiply_pairs(pair, factor),)
@@ -56,8 +56,20 @@ def fp4(word: gl.tensor, factor: gl.tensor, RESTORES: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def fp4_byte(word: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    """One of `fp4`'s pairs, before its factor: that of byte b, for the selector `0xC480 + 0x1111 * b`."""
+    return (mma.permute_bytes(word << 4, word, selector) << 2) & _FP4_IN_BF16
+
+
+@gluon.jit
 def fp4_factor(word: gl.tensor) -> gl.tensor:
     """This lane's E4M3 scale of the word's four, as a factor for `fp4`. To fit BF16, it lacks SMALL_SUMS."""
-    extended = mma.permute_bytes(word, word, 0x8080 + 0x1111 * (ptx.lane() & 3))
+    return fp4_factors(word, 0x8080 + 0x1111 * (ptx.lane() & 3))
+
+
+@gluon.jit
+def fp4_factors(word: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    """Likewise for the two scales that the selector extends to 16 bits."""
+    extended = mma.permute_bytes(word, word, selector)
     scale = mma.multiply_pairs((extended << 4) & _FP8_IN_BF16, gl.to_tensor(FP8_FACTOR))
     return mma.multiply_pairs(scale, gl.to_tensor(FP4_FACTOR - 8 * EXPONENT_STEP))
