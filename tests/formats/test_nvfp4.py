@@ -33,6 +33,13 @@ def test_it_survives_saving_and_preparing_again():
     assert same_bits(anygemm.dequantize(anygemm.prepare(torch.load(file))), anygemm.dequantize(weight))
 
 
+def test_prepare_lays_out_stacked_experts_again():
+    weight, _ = random_nvfp4((3, 8, 128), "cpu")
+    again = anygemm.prepare((weight.data, torch.stack(list(weight.scales.view(torch.int32))).view(torch.uint32)))
+    assert (again.scales.stride(), same_bits(again.scales, weight.scales)) == (weight.scales.stride(), True)
+    assert anygemm.prepare(weight).scales.data_ptr() == weight.scales.data_ptr()
+
+
 @pytest.mark.parametrize(("dim", "parts"), [(0, 1), (1, 2), (2, 1), (2, [32, 160])])
 def test_shards(dim, parts):
     weight, _ = random_nvfp4((2, 8, 192), "cpu")

@@ -23,8 +23,10 @@ def with_aligned_rows(data: torch.Tensor) -> torch.Tensor:
 def with_fastest_scales(weight: Quantized, weight_format: Format) -> torch.Tensor:
     """MXFP4's and NVFP4's scales as words, and all others in FP32. Those of single rows are column-major."""
     data, scales = weight
-    if not data.numel() or weight_format.is_nvfp4:
+    if not data.numel():
         return scales
+    if weight_format.is_nvfp4:  # Stacking experts leaves the words row-major.
+        return to_tma_columns(scales.view(torch.int32)).view(scales.dtype) if scales.ndim > 1 else scales
     count = ceil_div(data.shape[-1] * weight_format.values_per_item, weight_format.block[-1])
     is_per_row = data.ndim > 1 and scales.shape[:-1] == data.shape[:-1]
     is_mxfp4 = weight_format.element == FP4 and weight_format.block[-1] == MX_BLOCK and is_per_row
