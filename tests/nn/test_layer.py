@@ -183,3 +183,15 @@ def test_compile_mode_does_not_reach_the_weights(trainable):
     with settings.scoped(compile_only=True):
         layer = loaded(state, trainable=trainable)
     assert same_bits(layer.weight, loaded(state, trainable=trainable).weight)
+
+
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_inference_takes_a_shortcut_to_the_same_bits(autocasts):
+    layer, x = nn.Linear(64, 48), torch.randn(3, 5, 64)
+    for tokens in (x, x.transpose(0, 1), x[0, 0], x[:0]):
+        with torch.autocast("cpu", enabled=autocasts):
+            expected = layer(tokens).detach()
+            with torch.no_grad():
+                assert same_bits(layer(tokens), expected)
+    with torch.no_grad(), pytest.raises(anygemm.ArgumentError, match="x to have 64 columns"):
+        layer(x[..., :32].contiguous())

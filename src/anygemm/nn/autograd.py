@@ -15,6 +15,8 @@ def needs_gradient(*tensors: torch.Tensor | None) -> bool:
 
 def result_dtype(x: torch.Tensor) -> torch.dtype:
     """Autocast picks only the result's dtype: operands go to FP8 from whichever they have."""
+    if not torch._C._is_any_autocast_enabled():  # Far cheaper than naming the device.
+        return x.dtype
     device = x.device.type
     return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else x.dtype
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch.nn import Module, Parameter
@@ -38,6 +38,11 @@ class Converted(Module):
     def _check_whole(self, prefix: str = "") -> None:
         """Raise if a weight was loaded without its scales, or the reverse."""
         raise NotImplementedError
+
+    def _tensor(self, name: str) -> Any:
+        """`getattr`, which reaches a parameter only after a lookup has failed, and so takes a microsecond."""
+        parameters = self._parameters
+        return parameters[name] if name in parameters else getattr(self, name)
 
     def _pair(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         weight = getattr(self, name)

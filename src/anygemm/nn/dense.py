@@ -45,6 +45,13 @@ def linear(x: torch.Tensor, weight: torch.Tensor | Pair, bias: torch.Tensor | No
     return y.view(shape)
 
 
+def is_inference(x: torch.Tensor) -> bool:
+    """Whether `anygemm.linear` alone serves a frozen weight. The rest of `linear` takes twice its host time."""
+    if torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
+        return False
+    return type(x) is torch.Tensor and x.layout is torch.strided and x.is_contiguous()
+
+
 def _product(
     x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor | None, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:

@@ -15,7 +15,7 @@ from anygemm.experts.layer import moe
 from anygemm.nn.autograd import needs_gradient
 from anygemm.nn.checkpoints import check_stack, restore_axes
 from anygemm.nn.converted import Converted
-from anygemm.nn.frozen import SCALES, SUFFIX, WEIGHT, Change, freeze, widen, without_casts
+from anygemm.nn.frozen import SCALES, SUFFIX, WEIGHT, Change, explicit_scales, freeze, widen, without_casts
 from anygemm.nn.libraries import guard_libraries
 from anygemm.nn.pairing import MissingHalf, Pairing, half_loaded
 from anygemm.nn.recomputation import unseen
@@ -28,7 +28,7 @@ class Experts(Converted):
 
     `gate_up_proj` is [experts, 2I, H] and `down_proj` is [experts, H, I]. Frozen, each has its scales under its name
     and `_scale_inv`, and they load and move as a `Linear`'s do. A call is one `anygemm.moe` if the weights are frozen
-    and no gradient is needed, and otherwise two `nn.grouped_linear`s.
+    and no gradient is needed, and otherwise `routed_experts`.
 
     With no gate, the first is `up_proj`. Biases stay in floating point. A class that holds its float weights
     transposed, as gpt-oss's does, goes on doing so, but its frozen ones have the shapes above.
@@ -42,16 +42,12 @@ class Experts(Converted):
         return projections(self)
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        x, ids, weights, (first, second) = hidden_states, top_k_index, top_k_weights, projections(self)
-        biases = [getattr(self, name + BIAS) if self.has_bias else None for name in (first, second)]
+        x, ids, weights, names = hidden_states, top_k_index, top_k_weights, projections(self)
+        w13, w2 = self._operand(names[0]), self._operand(names[1])
         options: dict[str, Any] = {"activation": self._activation, "interleaved": is_interleaved(self)}
+        biases = [self._tensor(name + BIAS) for name in names] if self.has_bias else (None, None)
         options["w13_bias"], options["w2_bias"] = biases
-        if not self._is_frozen:
-            up, down = as_multiplied(self, getattr(self, first)), as_multiplied(self, getattr(self, second))
-            return routed_experts(x, up, down, ids, weights, **options)
-        self._check_whole(is_call=True)
-        w13, w2 = self._pair(first), self._pair(second)
-        if needs_gradient(x, weights, *w13, *w2, *biases):
+        if not (isinstance(w13, tuple) and isinstance(w2, tuple)) or needs_gradient(x, weights, *w13, *w2, *biases):
             return routed_experts(x, w13, w2, ids, weights, **options)
         with unseen():
             return moe(x, w13, w2, ids, weights, **options)
@@ -88,6 +84,15 @@ class Experts(Converted):
                 module._pairings[name].is_blank = weight.is_meta
         module._track_frozen()
 
+    def _operand(self, name: str) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+        """A projection as a call takes it: [experts, N, K] in floating point, or a whole pair."""
+        weight, scales = self._tensor(name), self._tensor(name + SUFFIX)
+        if scales is None:
+            return as_multiplied(self, weight)
+        if missing := self._pairings[name].find_missing(weight, scales, is_call=True):
+            raise half_loaded(name + missing.removeprefix(WEIGHT))
+        return weight, explicit_scales(weight, scales, self.block)
+
     def _held(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         return getattr(self, name), getattr(self, name + SUFFIX)
 
@@ -100,13 +105,13 @@ class Experts(Converted):
         for name, pairing in self._pairings.items():
             pairing.settle(*self._held(name))
 
-    def _find_missing(self, name: str, is_call: bool = False) -> str | None:
-        missing = self._pairings[name].find_missing(*self._held(name), is_call)
+    def _find_missing(self, name: str) -> str | None:
+        missing = self._pairings[name].find_missing(*self._held(name))
         return missing and name + missing.removeprefix(WEIGHT)
 
-    def _check_whole(self, prefix: str = "", is_call: bool = False) -> None:
+    def _check_whole(self, prefix: str = "") -> None:
         for name in self._pairings:
-            if missing := self._find_missing(name, is_call):
+            if missing := self._find_missing(name):
                 raise half_loaded(missing, prefix)
 
     def _apply(self, fn: Change, recurse: bool = True) -> Self:

@@ -12,9 +12,11 @@ from anygemm.core.dtypes import FLOAT_DTYPES, FP8, UE8M0
 from anygemm.core.errors import ArgumentError
 from anygemm.core.views import allocate, row_major
 from anygemm.formats.records import Block
+from anygemm.gemm import functions as gemm
+from anygemm.nn.autograd import result_dtype
 from anygemm.nn.checkpoints import check_entries, restore_axes
 from anygemm.nn.converted import Converted
-from anygemm.nn.dense import linear
+from anygemm.nn.dense import is_inference, linear
 from anygemm.nn.frozen import LAYER, SCALES, WEIGHT, check_format, explicit_scales, freeze, thaw, widen, without_casts
 from anygemm.nn.libraries import guard_libraries
 from anygemm.nn.pairing import MissingHalf, Pairing, half_loaded
@@ -79,14 +81,17 @@ class Linear(Converted, torch.nn.Linear):
         self._pairing.is_blank = True
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:  # noqa: A002 - torch's keyword.
-        weight, scales = self.weight, self.weight_scale_inv
+        weight, scales, bias = self._tensor(WEIGHT), self._tensor(SCALES), self._tensor("bias")
         if scales is not None and (missing := self._pairing.find_missing(weight, scales, is_call=True)):
             raise half_loaded(missing)
         if is_sharded(weight):
-            return sharded_linear(input, weight, scales, self.bias, self.block)
+            return sharded_linear(input, weight, scales, bias, self.block)
         if scales is None:
-            return linear(input, weight, self.bias)
-        return linear(input, (weight, explicit_scales(weight, scales, self.block)), self.bias)
+            return linear(input, weight, bias)
+        pair = weight, explicit_scales(weight, scales, self.block)
+        if is_inference(input):
+            return gemm.linear(input, pair, bias, out_dtype=result_dtype(input))
+        return linear(input, pair, bias)
 
     def reset_parameters(self) -> None:
         scales = getattr(self, SCALES, None)
