@@ -18,11 +18,13 @@ def place():
 @pytest.fixture
 def register(monkeypatch):
     """`register`, undone after the test."""
+    from transformers import PreTrainedConfig
     from transformers.quantizers import auto
 
     from anygemm.engines.transformers import quantizer, register
     from anygemm.nn import pretrained
 
+    monkeypatch.setattr(PreTrainedConfig, "get_config_dict", vars(PreTrainedConfig)["get_config_dict"])
     monkeypatch.setattr(pretrained, "quantised_savers", [])
     with patch.dict(auto.AUTO_QUANTIZER_MAPPING), patch.dict(auto.AUTO_QUANTIZATION_CONFIG_MAPPING):
         yield register

@@ -88,9 +88,81 @@ def test_other_spellings(write, register, tmp_path, preset, stated):
     assert same_bits(logits(load(tmp_path)), expected)
 
 
-@pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "NVFP4"])
-def test_they_are_saved_as_their_values(write, register, tmp_path, preset):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize(("preset", "stated"), [("NVFP4", None), ("FP8", {"quant_algo": "FP8"})])
+def test_a_format_that_only_a_side_file_states(write, register, tmp_path, preset, stated, encoding):
     write("mixtral", preset)
+    register()
+    expected = logits(load(tmp_path))
+    rewrite(tmp_path, as_modelopt)
+    restate(tmp_path, stated)
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": preset}}), encoding)
+    assert same_bits(logits(load(tmp_path)), expected)
+    (tmp_path / "hf_quant_config.json").write_text("{")
+    with pytest.raises(anygemm.AnygemmError, match="hf_quant_config"):
+        load(tmp_path)
+
+
+def test_a_side_file_that_quantises_only_the_cache(register, tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    stated = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(stated))
+    register()
+    assert same_bits(logits(load(tmp_path)), logits(build("llama")))
+
+
+def with_one_global_scale(held):
+    """Published checkpoints give the projections that engines fuse the same one."""
+    first = next(each for name, each in held.items() if name.endswith("weight_global_scale"))
+    return {name: first.clone() if name.endswith("weight_global_scale") else each for name, each in held.items()}
+
+
+@pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "NVFP4A16"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "qwen3_moe"])
+def test_they_are_saved_as_they_came(write, register, tmp_path, family, preset):
+    write(family, preset)
+    if preset == "NVFP4A16":
+        rewrite(tmp_path, with_one_global_scale)
+    register()
+    model = load(tmp_path)
+    model.save_pretrained(tmp_path / "again")
+    ours, theirs = (load_file(folder / "model.safetensors") for folder in (tmp_path / "again", tmp_path))
+    torch.testing.assert_close(
+        *({k: v.float() for k, v in each.items()} for each in (ours, theirs)), rtol=2**-22, atol=0
+    )
+    assert same_bits(logits(load(tmp_path / "again")), logits(model))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "granitemoe"])
+@pytest.mark.parametrize(
+    "options",
+    [{"block": (1, None)}, {"block": (None, None)}, {"weight_dtype": FP4, "scale_dtype": FP8}],
+    ids=["rows", "tensor", "nvfp4"],
+)
+def test_a_converted_model_is_saved_quantised_and_not_misread(register, tmp_path, family, options):
+    from transformers.quantizers import auto
+
+    stock = [(each, dict(each)) for each in (auto.AUTO_QUANTIZER_MAPPING, auto.AUTO_QUANTIZATION_CONFIG_MAPPING)]
+    register()
+    fused = ["[qkv]_proj", "gate_proj", "up_proj"] if "scale_dtype" in options else []
+    model = nn.convert(build(family), skip=["lm_head", *fused], **options)
+    model.save_pretrained(tmp_path)
+    again = load(tmp_path)
+    for name in model.state_dict():
+        if name.endswith("_scale_inv"):
+            pairs = ((each.get_parameter(name[:-10]), each.get_parameter(name)) for each in (again, model))
+            torch.testing.assert_close(*map(anygemm.dequantize, pairs), rtol=2**-22, atol=0)
+    for registry, entries in stock:
+        registry.update(entries)
+    if "needs anygemm" in (tmp_path / "config.json").read_text():
+        with pytest.raises(ValueError, match="needs anygemm"):
+            load(tmp_path)
+    else:
+        assert relative_error(logits(load(tmp_path)), logits(model)) < 0.1
+
+
+def test_nvfp4_that_engines_would_fuse_wrongly_is_saved_as_its_values(write, register, tmp_path):
+    write("mixtral", "NVFP4")
     register()
     model = load(tmp_path)
     model.save_pretrained(tmp_path / "again")

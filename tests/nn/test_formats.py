@@ -60,7 +60,11 @@ def test_every_way_of_saving_and_loading_keeps_the_bits(options):
     assert same_bits(values(copy.deepcopy(layer).half()), values(layer))
 
 
-@pytest.mark.parametrize(("block", "shape"), [((1, None), (N,)), ((None, None), ()), ((None, None), (1,))], ids=str)
+@pytest.mark.parametrize(
+    ("block", "shape"),
+    [((1, None), (N,)), ((1, None), (N, 1, 1, 1)), ((None, None), ()), ((None, None), (1,))],
+    ids=str,
+)
 def test_scales_need_no_axes_of_length_one(block, shape):
     layer, data, scales = nn.Linear(K, N, False, block=block), randn(N, K).to(FP8), torch.rand(shape).bfloat16()
     layer.load_state_dict({"weight": data, "weight_scale_inv": scales})

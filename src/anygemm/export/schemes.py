@@ -1,6 +1,6 @@
-"""The two kinds of checkpoint that we write: their tensors, and the `quantization_config` that describes them.
+"""The kinds of checkpoint that we write: their tensors, and the `quantization_config` that describes them.
 
-Loaders share one spelling of block FP8, DeepSeek's. For MXFP4 they share only compressed-tensors'.
+Loaders share one spelling of block FP8, DeepSeek's. For the others they share only compressed-tensors'.
 """
 
 import re
@@ -31,23 +31,31 @@ class Scheme(NamedTuple):
     @property
     def parts(self) -> tuple[str, str]:
         """The ends of the names of a module's data and scales."""
-        return ("weight_packed", "weight_scale") if self.dtype == FP4 else ("weight", "weight_scale_inv")
+        data = "weight_packed" if self.dtype == FP4 else "weight"
+        return data, "weight_scale" if self in COMPRESSED_TENSORS else "weight_scale_inv"
 
     def divides(self, rows: int, columns: int) -> bool:
-        return rows % self.block[0] == 0 and columns % self.block[1] == 0
+        return rows % self.block[0] == 0 and (self.block[1] == WHOLE_AXIS or columns % self.block[1] == 0)
 
     def config(self, left: Iterable[str], needs_anygemm: bool, only_experts: bool = False) -> dict[str, Any]:
         """`left` names the linear layers and experts that stay in floating point."""
-        config = _mxfp4_config(left, only_experts) if self.dtype == FP4 else _fp8_config(left, self.block)
-        field = "quantization_status" if self.dtype == FP4 else "scale_fmt"
+        if self in COMPRESSED_TENSORS:
+            config, field = _compressed_config(self, left, only_experts), "quantization_status"
+        else:
+            config, field = _fp8_config(left, self.block), "scale_fmt"
         return config | ({field: _REMARKED_FIELDS[field] + _REMARK} if needs_anygemm else {})
 
 
 MXFP4 = Scheme(FP4, (1, MX_BLOCK))
-# These are only read.
 NVFP4 = Scheme(FP4, (1, NVFP4_BLOCK))
 MXFP8 = Scheme(FP8, (1, MX_BLOCK))
 FP8_ROWS = Scheme(FP8, (1, WHOLE_AXIS))
+# Each one's format in compressed-tensors, and how its weights are grouped.
+COMPRESSED_TENSORS: dict[Scheme, tuple[str, dict[str, Any]]] = {
+    MXFP4: ("mxfp4-pack-quantized", {"strategy": "group", "group_size": MX_BLOCK, "scale_dtype": "torch.uint8"}),
+    NVFP4: ("nvfp4-pack-quantized", {"strategy": "tensor_group", "group_size": NVFP4_BLOCK, "scale_dtype": str(FP8)}),
+    FP8_ROWS: ("float-quantized", {"strategy": "channel"}),
+}
 
 
 def block_fp8(side: int) -> Scheme:
@@ -69,16 +77,19 @@ def _fp8_config(left: Iterable[str], block: tuple[int, int]) -> dict[str, Any]:
     }
 
 
-def _mxfp4_config(left: Iterable[str], only_experts: bool) -> dict[str, Any]:
+def _compressed_config(scheme: Scheme, left: Iterable[str], only_experts: bool) -> dict[str, Any]:
     names = list(left)
     # Engines ask about each expert's projections, under names of their own.
     experts = [rf"re:{re.escape(name)}(\.|$)" for name in names if name.endswith(".experts")]
     others = [r"re:(?!.*\.experts(\.|$))"] if only_experts else names
-    weights = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": MX_BLOCK, "symmetric": True}
-    group = {"targets": ["Linear"], "weights": weights | {"dynamic": False, "scale_dtype": "torch.uint8"}}
+    name, grouping = COMPRESSED_TENSORS[scheme]
+    numbers = {"type": "float", "num_bits": 4 if scheme.dtype == FP4 else 8, "symmetric": True}
+    group = {"targets": ["Linear"], "weights": numbers | grouping | {"dynamic": False}}
+    if scheme.dtype == FP8:
+        group["input_activations"] = numbers | {"strategy": "token", "dynamic": True}
     return {
         "quant_method": "compressed-tensors",
-        "format": "mxfp4-pack-quantized",
+        "format": name,
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
         "ignore": others + experts,

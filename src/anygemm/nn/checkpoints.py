@@ -1,5 +1,6 @@
 """The checks of a checkpoint's entries for one layer. Torch would cast whatever it is given."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +19,7 @@ from anygemm.core.dtypes import (
 from anygemm.core.errors import bad_argument
 from anygemm.core.integers import ceil_div
 from anygemm.formats import nvfp4
-from anygemm.formats.records import WHOLE_AXIS
+from anygemm.formats.operands import full_scale_shape
 from anygemm.formats.stated import refuse_nvfp4_values
 from anygemm.nn.converted import Converted
 from anygemm.nn.frozen import LAYER, SCALES, SUFFIX, WEIGHT, spell_block
@@ -38,11 +39,10 @@ def check_entries(layer: "Linear", entries: dict[str, Any], prefix: str) -> None
         _check_entry(prefix + "bias", entries[prefix + "bias"], [layer.out_features])
 
 
-def restore_axes(layer: Converted, entries: dict[str, Any], key: str, ndim: int = 2) -> None:
-    """Checkpoints leave out the last axes of scales that cover whole rows or tensors."""
-    scales = entries.get(key)
-    if isinstance(scales, torch.Tensor) and layer.block[1] == WHOLE_AXIS and scales.ndim < ndim:
-        entries[key] = scales.reshape(*scales.shape, *(1,) * (ndim - scales.ndim))
+def restore_axes(entries: dict[str, Any], key: str, data_shape: Sequence[int]) -> None:
+    """Checkpoints leave out, or add, axes of length 1."""
+    if isinstance(scales := entries.get(key), torch.Tensor) and scales.ndim != len(data_shape):
+        entries[key] = scales.reshape(full_scale_shape(LAYER, key, data_shape, scales.shape))
 
 
 def check_stack(key: str, weight: Any, scales: Any, layer: Converted, held: torch.Tensor) -> None:

@@ -145,8 +145,9 @@ class Experts(Converted):
 
     def _fit_entries(self, entries: dict[str, Any], key: str, name: str) -> None:
         """Check a checkpoint's weight and scales, and bring them into the form in which the layer holds them."""
-        restore_axes(self, entries, key + SUFFIX, ndim=3)
-        weight, scales, held = entries.pop(key, None), entries.pop(key + SUFFIX, None), getattr(self, name)
+        held = getattr(self, name)
+        restore_axes(entries, key + SUFFIX, (held if self._is_frozen else as_multiplied(self, held)).shape)
+        weight, scales = entries.pop(key, None), entries.pop(key + SUFFIX, None)
         check_stack(key, weight, scales, self, held)
         if not self._is_frozen:
             weight, scales = weight if scales is None else thaw_for(self, weight, scales, held.dtype), None

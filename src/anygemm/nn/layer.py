@@ -187,7 +187,7 @@ class Linear(Converted, torch.nn.Linear):
     ) -> None:
         entries = {key: entry for key, entry in state_dict.items() if not isinstance(entry, MissingHalf)}
         try:
-            restore_axes(self, entries, prefix + SCALES)
+            restore_axes(entries, prefix + SCALES, (self.out_features, self.in_features))
             check_entries(self, entries, prefix)
         except ArgumentError as error:
             error_msgs.append(str(error))

@@ -16,11 +16,14 @@ def _expert_rows(tokens: int, top_k: int, experts: int) -> ExpertRows:
 def register() -> None:
     """From now on, `from_pretrained` runs FP8 and FP4 checkpoints on `anygemm.nn`'s layers, on any device.
 
-    `save_pretrained` then writes a model with frozen layers quantised, if all are in one block FP8, or MXFP4.
+    `save_pretrained` then writes a model with frozen layers quantised, if all are in one format.
+    DeepSeek-V3.2 and GLM-5 also take `attn_implementation="anygemm"`.
     """
-    from anygemm.engines.transformers import quantizer
+    from anygemm.engines.transformers import attention, quantizer, side_file
 
     quantizer.register()
+    side_file.register()
+    attention.register()
 
 
 TRANSFORMERS = Engine(

@@ -21,6 +21,7 @@ from anygemm.core.errors import ArgumentError
 from anygemm.core.integers import ceil_div
 from anygemm.engines.transformers.row_scales import Part
 from anygemm.export.schemes import FP8_ROWS, MXFP4, NVFP4, Scheme
+from anygemm.formats.operands import full_scale_shape
 from anygemm.formats.records import values_per_item
 from anygemm.models.modules import Tensor
 from anygemm.nn.frozen import SUFFIX
@@ -147,10 +148,12 @@ def _fitting_scheme(key: str, data: Tensor, scales: Tensor, schemes: list[Scheme
 
 
 def _is_by_row(scales: tuple[int, ...], data: tuple[int, ...]) -> bool:
-    """Whether there is one for the tensor, or for each expert or row. Missing axes are the last ones."""
-    is_ambiguous = len(scales) == 1 and len(data) == 3 and scales[0] == data[1] > 1
-    fits = all(count in (1, length) for count, length in zip(scales, (*data[:-1], 1), strict=False))
-    return len(scales) <= len(data) and fits and not is_ambiguous
+    """Whether there is one for the tensor, or for each expert or row."""
+    try:
+        counts = full_scale_shape("from_pretrained", "the scales", data, scales)
+    except ArgumentError:
+        return False
+    return all(count in (1, length) for count, length in zip(counts, (*data[:-1], 1), strict=True))
 
 
 def only_stacks(converter: Any) -> bool:

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from transformers.core_model_loading import WeightRenaming
 
 from anygemm.formats import nvfp4
+from anygemm.formats.operands import full_scale_shape
 from anygemm.nn.frozen import widen
 
 HIDDEN = "scales_that_anygemm_reads"
@@ -60,4 +61,5 @@ def _by_row(part: Part, read: Reader) -> torch.Tensor:
 
 
 def _spread(scales: torch.Tensor, rows: tuple[int, ...]) -> torch.Tensor:
-    return scales.reshape(*scales.shape, *(1,) * (len(rows) + 1 - scales.ndim)).expand(*rows, 1).contiguous()
+    shape = full_scale_shape("from_pretrained", "the scales", (*rows, 1), scales.shape)
+    return scales.reshape(shape).expand(*rows, 1).contiguous()

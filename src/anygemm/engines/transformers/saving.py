@@ -1,6 +1,7 @@
 """`save_pretrained` of a model with frozen layers, as a quantised checkpoint."""
 
 import copy
+import re
 from typing import Any
 
 import torch
@@ -10,11 +11,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, apply_renamings, revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from anygemm.core.dtypes import FLOAT_DTYPES, FP8
+from anygemm.core.dtypes import FLOAT_DTYPES, FP4, FP8, NVFP4_WORDS
 from anygemm.engines.transformers.names import granite_conversions, only_stacks
 from anygemm.export.loaders import engines_name
-from anygemm.export.schemes import MXFP4, Scheme
-from anygemm.formats.records import WHOLE_AXIS
+from anygemm.export.schemes import COMPRESSED_TENSORS, FP8_ROWS, MXFP4, NVFP4, Scheme
+from anygemm.formats import nvfp4
+from anygemm.formats.records import NVFP4_BLOCK, WHOLE_AXIS
 from anygemm.nn import stacked
 from anygemm.nn.converted import Converted
 from anygemm.nn.frozen import SUFFIX
@@ -31,6 +33,10 @@ def quantised_twin(model: Any, layers: dict[str, Converted], arguments: dict[str
     keys = [prefix + name for prefix, layer in layers.items() for name in layer._weight_names]
     if (scheme := _common_scheme(layers, keys, entries)) is None:
         return None
+    for key in keys if scheme in (FP8_ROWS, NVFP4) else ():  # A scale for each row can be cut as the rows are.
+        scales = entries[key + SUFFIX]
+        scales = scales.view(torch.int32) if scheme == NVFP4 else scales.float()
+        entries[key + SUFFIX] = scales.expand(*entries[key].shape[:-1], -1).contiguous()
     conversions = _conversions(model) if arguments.get("save_original_format", True) else []
     granite = granite_conversions(conversions)
     stacking = [each for each in conversions + granite if isinstance(each, WeightConverter) and _reverts(each, keys)]
@@ -43,30 +49,50 @@ def quantised_twin(model: Any, layers: dict[str, Converted], arguments: dict[str
     twin: Any = with_weights(model, {})
     twin._weight_conversions = others + stacking + [_for_scales(each) for each in stacking]
     entries = revert_weight_conversion(twin, remove_tied_weights_from_state_dict(entries, model))
+    keeps_stacks = any(key.endswith("_proj" + SUFFIX) for key in entries)
+    if scheme == NVFP4 and (keeps_stacks or not is_whole or not _split_global_scales(entries)):
+        return None
     arguments["state_dict"], twin._weight_conversions = _with_part_names(entries, scheme), []
 
     left = _left(model, layers, others)
-    keeps_stacks = any(key.endswith("_proj" + SUFFIX) for key in entries)
     has_float_experts = any(name.endswith(".experts") for name in left)
     needs_anygemm = not is_whole or keeps_stacks or (bool(granite) and bool(stacking))
     twin.config = copy.deepcopy(model.config)
-    twin.config.quantization_config = scheme.config(left, needs_anygemm or (scheme == MXFP4 and has_float_experts))
+    needs_anygemm |= scheme in COMPRESSED_TENSORS and has_float_experts
+    needs_anygemm |= scheme == NVFP4 and bool(stacking)  # transformers misreads such experts, with no error.
+    twin.config.quantization_config = scheme.config(left, needs_anygemm)
     return twin  # type: ignore[no-any-return]
 
 
 def _common_scheme(layers: dict[str, Converted], keys: list[str], entries: dict[str, Any]) -> Scheme | None:
-    scheme, *others = {Scheme(layer._weight_dtype, layer.block) for layer in layers.values()}
+    schemes = {Scheme(layer._weight_dtype, layer.block) for layer in layers.values()}
+    scheme, *others = {FP8_ROWS if each.block[1] == WHOLE_AXIS else each for each in schemes}
     pairs: list[Any] = [entries.get(key + end) for key in keys for end in ("", SUFFIX)]
-    if (
-        others
-        or scheme.block[1] == WHOLE_AXIS
-        or not all(type(each) is torch.Tensor and not each.is_meta for each in pairs)
-    ):
+    if others or not all(type(each) is torch.Tensor and not each.is_meta for each in pairs):
         return None
     is_shared = len({each.data_ptr() for each in pairs}) < len(pairs)
-    if scheme == MXFP4:
-        return scheme if not is_shared and all(each.dtype == torch.uint8 for each in pairs) else None
+    if scheme.dtype == FP4:
+        dtypes = torch.uint8, {MXFP4: torch.uint8, NVFP4: NVFP4_WORDS}.get(scheme)
+        return scheme if not is_shared and all(each.dtype == dtypes[i % 2] for i, each in enumerate(pairs)) else None
     return scheme if not is_shared and all(each.dtype == FP8 for each in pairs[::2]) else None
+
+
+def _split_global_scales(entries: dict[str, Any]) -> bool:
+    """Take NVFP4's words apart. False if a matrix, or projections that engines fuse, have several global scales."""
+    shared: dict[str, float] = {}
+    for module in _quantised_modules(entries):
+        blocks = 2 * entries[f"{module}.weight"].shape[-1] // NVFP4_BLOCK
+        codes, factors = nvfp4.split_scales(entries[f"{module}.weight{SUFFIX}"], blocks)
+        fused = engines_name(re.sub(r"\.w3$", ".w1", module))  # Mixtral's gates and ups.
+        if (factors != shared.setdefault(fused, factors[0].item())).any():
+            return False
+        entries[f"{module}.weight{SUFFIX}"] = codes.contiguous().view(FP8)
+        entries[f"{module}.weight_global_scale"] = factors[0].reciprocal()
+    return True
+
+
+def _quantised_modules(entries: dict[str, Any]) -> list[str]:
+    return [key.removesuffix(".weight" + SUFFIX) for key in entries if key.endswith(".weight" + SUFFIX)]
 
 
 def _conversions(model: Any) -> list[Any]:
@@ -86,7 +112,9 @@ def _reverts(conversion: Any, keys: list[str]) -> bool:
 
 def _has_whole_blocks(key: str, data: torch.Tensor, scheme: Scheme) -> bool:
     rows, columns = data.shape[-2:]
-    return scheme.divides(rows // 2 if key.endswith(".gate_up_proj") else rows, columns * (2 if scheme == MXFP4 else 1))
+    return scheme.divides(
+        rows // 2 if key.endswith(".gate_up_proj") else rows, columns * (2 if scheme.dtype == FP4 else 1)
+    )
 
 
 def _for_scales(converter: Any) -> Any:
@@ -95,7 +123,7 @@ def _for_scales(converter: Any) -> Any:
 
 
 def _with_part_names(entries: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
-    modules = [key.removesuffix(".weight" + SUFFIX) for key in entries if key.endswith(".weight" + SUFFIX)]
+    modules = _quantised_modules(entries)
     ends = dict(zip(("weight", "weight" + SUFFIX), scheme.parts, strict=True))
     names = {f"{module}.{old}": f"{module}.{new}" for module in modules for old, new in ends.items()}
     return {names.get(key, key): tensor for key, tensor in entries.items()}
