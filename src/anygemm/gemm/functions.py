@@ -80,8 +80,9 @@ def plan_gemm(
     check_lengths(plan.operation, names[1], (*b.shape, out.shape[-1], b.shape[0] + (gaps.right if gaps else 0)))
     backend = choose_backend(plan, Product("dense", names[0], a.format, b.format, out, gaps))
     with plan.as_matrix(out) as matrix:
-        a, b = merge_leading_axes(plan, names[0], a), merge_leading_axes(plan, names[1], b)
-        shape, needs = (a.shape[0], b.shape[0], b.shape[1]), backend.needs(a.format, b.format)
+        needs = backend.needs(a.format, b.format)
+        a, b = merge_leading_axes(plan, names[0], a, needs), merge_leading_axes(plan, names[1], b, needs)
+        shape = a.shape[0], b.shape[0], b.shape[1]
         a, b = loadable(plan, names[0], a, needs), loadable(plan, names[1], b, needs)
         addend = addend and plan.flatten("out", addend)
         backend.plan_dense(plan, Problem(shape, a, b, matrix, addend, bias, alpha, gaps))
@@ -162,8 +163,8 @@ def _plan_weight_only(plan: Plan, x: View, weight: Operand, out: View, addend: V
     check_lengths(plan.operation, "x", (x.numel // x.shape[-1], x.shape[-1]))
     check_lengths(plan.operation, "weight", weight.shape)
     backend = choose_backend(plan, Product("dense", "x", BF16, weight.format))
-    b = merge_leading_axes(plan, "weight", weight, is_weight_only=True)
-    b = loadable(plan, "weight", b, backend.needs(BF16, weight.format))
+    needs = backend.needs(BF16, weight.format)
+    b = loadable(plan, "weight", merge_leading_axes(plan, "weight", weight, needs), needs)
     a = float_tokens(plan, "x", x, b)
     with plan.as_matrix(out) as matrix:
         addend = addend and plan.flatten("out", addend)

@@ -3,7 +3,7 @@
 from anygemm.core.dtypes import FP4, FP8
 from anygemm.core.views import View
 from anygemm.formats.operands import Operand
-from anygemm.formats.records import Format
+from anygemm.formats.records import BF16, Format
 from anygemm.gemm.backend import GemmBackend, Needs, Product
 from anygemm.gemm.backends.ampere import launch as weight_only
 from anygemm.gemm.backends.hopper import dense, grouped, k_grouped, streaming
@@ -32,6 +32,8 @@ class Hopper(GemmBackend):
         if product.a.element == FP4:
             reason = f"{product.a_name} is FP4, which the Hopper kernel takes only as weights"
             return Refusal(reason, "Quantise it to FP8")
+        if product.b.is_nvfp4 and product.a != BF16:
+            return Refusal("the Hopper kernel multiplies NVFP4 only by float tokens", "Pass those to linear or moe")
         if product.gaps and product.out and not dense.can_store_gaps(product.gaps, product.out):
             return Refusal(
                 f"the Hopper kernel cannot store heads split as {tuple(product.gaps)} in this result",

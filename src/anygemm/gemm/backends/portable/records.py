@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anygemm.core.device import Device
-from anygemm.core.dtypes import FP4, FP8
+from anygemm.core.dtypes import FP4, FP8, SCALES_PER_WORD
 from anygemm.core.integers import log2
 from anygemm.core.views import View
-from anygemm.formats.records import WHOLE_AXIS
+from anygemm.formats.records import NVFP4_BLOCK, WHOLE_AXIS
 from anygemm.gemm.backends.portable.tiling import BF16_DEPTH, PortableConfig
 from anygemm.gemm.problem import CHECKPOINT_ORDER, K_BLOCK, MMA_DEPTH, GemmOperand, RowOrder, Unscaled
 from anygemm.runtime.kernels import Hinted, Matrices, Pointer
@@ -23,7 +23,7 @@ class OperandArgs(NamedTuple):
     data: Any
     row_stride: Any
     k_stride: Any  # 1, unless the data is BF16 and transposed.
-    scales: Any  # None with BF16 data. FP32, or words of four exponents along K.
+    scales: Any  # None with BF16 data. FP32, or words of four 8-bit scales along K.
     scale_row_stride: Any
     scale_k_stride: Any
     rows: Any
@@ -85,7 +85,7 @@ class KRange(NamedTuple):
     end: Any
     start: Any
     scale_start: Any
-    length: Any  # K of each matrix, in a flat or a summed product.
+    length: Any  # K of each matrix, in a flat or a summed product, or with NVFP4.
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,8 @@ class LoopSpec:
     summed: bool = False  # K runs through a batch of matrices, each rounded up to whole steps.
     left_fp4: bool = False
     right_fp4: bool = False
+    left_nvfp4: bool = False
+    right_nvfp4: bool = False
     folded_slabs: int = 0  # If any, the left operand is FP4 and is scaled before the MMA, in this many slabs of rows.
     left_scaled_once: bool = False  # A row has one scale for all of K, which is applied after the loop.
     right_scaled_once: bool = False
@@ -116,7 +118,9 @@ class LoopSpec:
         depth = BF16_DEPTH if isinstance(b, Unscaled) else max(scale_depth, MMA_DEPTH)
         left, right = (b, a) if tiling.swap_ab else (a, b)
         folds = tiling.swap_ab and _can_fold(a, b, device)
-        if has_fp4(a, b):
+        if a.format.is_nvfp4 or b.format.is_nvfp4:
+            depth = min(depth, NVFP4_BLOCK * SCALES_PER_WORD)
+        elif has_fp4(a, b):
             depth = K_BLOCK if folds else MMA_DEPTH
         weight_block = 1 if isinstance(b, Unscaled) else b.block[-2]
         sums_fp8_blocks = not (isinstance(b, Unscaled) or has_fp4(a, b) or scale_depth < MMA_DEPTH)
@@ -135,6 +139,8 @@ class LoopSpec:
             stages=tiling.stages,
             left_fp4=has_fp4(left),
             right_fp4=has_fp4(right),
+            left_nvfp4=left.format.is_nvfp4,
+            right_nvfp4=right.format.is_nvfp4,
             folded_slabs=folds * (2 if tiling.rows >= 64 * tiling.warps else 1),
             left_scaled_once=sums_fp8_blocks and left.format.block[-1] == WHOLE_AXIS,
             right_scaled_once=sums_fp8_blocks and right.format.block[-1] == WHOLE_AXIS,

@@ -18,6 +18,7 @@ from anygemm.models.sample_calls import (
     integers,
     interleaved_layers,
     mxfp4,
+    nvfp4,
     pair,
 )
 
@@ -36,6 +37,8 @@ def calls(device: Device) -> Iterator[Call]:
     yield partial(anygemm.k_grouped_linear, by_rows, by_rows, sizes=integers(8))
     experts = mxfp4(32, 6144, 3584, scales=torch.uint8)
     yield partial(anygemm.grouped_linear, pair(1024, 3584, (1, 128)), experts, ends=integers(32))
+    if device.capability not in (80, 86, 89):  # Those have their own kernel for float tokens.
+        yield partial(anygemm.grouped_linear, pair(1024, 3584, (1, 128)), nvfp4(32, 6144, 3584), ends=integers(32))
     if device.capability in (80, 89):  # A scale for each row, with and without FP8 tensor cores.
         yield dense(4096, 4096, 7168, (1, 7168))
     if device.capability < 89:  # FP4 tokens, on the targets that decode in software.

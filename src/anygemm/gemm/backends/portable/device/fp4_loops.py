@@ -10,6 +10,8 @@ from anygemm.primitives.fp8 import split_pairs, to_mma_operand
 
 _BLOCK = tl.constexpr(32)  # Values along K that share an MX scale.
 _WORD = tl.constexpr(128)  # Values along K that a word of four MX scales covers.
+_NVFP4_BLOCK = tl.constexpr(16)
+_NVFP4_WORD = tl.constexpr(64)
 
 
 @triton.jit
@@ -25,7 +27,9 @@ def multiply_fp4(
     ARCH: tl.constexpr,
 ) -> tl.tensor:
     """Try folding the scales into the weights. One that is too large makes its row infinite, and the tile is redone."""
-    if MODE.folded_slabs:
+    if MODE.left_nvfp4 or MODE.right_nvfp4:
+        total = _multiply_nvfp4(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
+    elif MODE.folded_slabs:
         total = _multiply_folded(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
         # One token's NaN must not change how the others are summed.
         has_finite = tl.max((tl.abs(total) < float("inf")).to(tl.int32), axis=1)
@@ -121,6 +125,60 @@ def _multiply_by_block(
         rights = _load_pairs(right, across, columns, span, along[:, None], MODE.right_fp4, MODE.peels, ARCH)
         total += tl.dot(lefts[1], rights[1], tl.dot(lefts[0], rights[0])) * scales
     return total
+
+
+@triton.jit
+def _multiply_nvfp4(
+    left: OperandArgs,
+    right: OperandArgs,
+    down: RowRange,
+    across: RowRange,
+    span: KRange,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    MODE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """A value times its E4M3 scale is exact in FP16. Any other operand's scales apply after each step."""
+    DEPTH: tl.constexpr = MODE.depth
+    rows, columns = stored_rows(left, down, ROWS)[:, None], stored_rows(right, across, COLUMNS)[None, :]
+    pairs = tl.arange(0, DEPTH // 2)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in tl.range(span.first // DEPTH, tl.cdiv(span.end, DEPTH), num_stages=MODE.stages):
+        k, along = step * DEPTH, pairs + step * (DEPTH // 2)
+        lefts = _load_pairs(left, down, rows, span, along[None, :], MODE.left_fp4, MODE.ragged_k, ARCH)
+        rights = _load_pairs(right, across, columns, span, along[:, None], MODE.right_fp4, MODE.ragged_k, ARCH)
+        if MODE.left_nvfp4:
+            factors, left_scale = _pair_factors(left, down, rows, k, DEPTH), 1.0
+            lefts = lefts[0] * factors, lefts[1] * factors
+        else:
+            left_scale = load_scales(left, down, rows, k, None)
+        if MODE.right_nvfp4:
+            transposed, right_scale = _pair_factors(right, across, columns.T, k, DEPTH).T, 1.0
+            rights = rights[0] * transposed, rights[1] * transposed
+        else:
+            right_scale = load_scales(right, across, columns, k, None)
+        total += tl.dot(lefts[1], rights[1], tl.dot(lefts[0], rights[0])) * (left_scale * right_scale)
+    if span.first < span.end:  # A tile with no live rows has no scales either.
+        last_word = tl.cdiv(span.length, _NVFP4_WORD) * _NVFP4_WORD
+        if MODE.left_nvfp4:
+            total *= tl.load(scales_at(left, down, rows, last_word)).to(tl.float32, bitcast=True)
+        if MODE.right_nvfp4:
+            total *= tl.load(scales_at(right, across, columns, last_word)).to(tl.float32, bitcast=True)
+    return total
+
+
+@triton.jit
+def _pair_factors(side: OperandArgs, run: RowRange, rows: tl.tensor, k: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    """The E4M3 scale of each pair of NVFP4 values in a step, in FP16."""
+    ROWS: tl.constexpr = rows.shape[0]
+    BLOCKS: tl.constexpr = DEPTH // _NVFP4_BLOCK
+    first = (
+        scales_at(side, run, rows, k).to(tl.pointer_type(tl.uint8)) + tl.cast(k, tl.int32) % _NVFP4_WORD // _NVFP4_BLOCK
+    )
+    codes = tl.load(tl.multiple_of(first + tl.arange(0, BLOCKS)[None, :], (1, BLOCKS)))
+    scales = to_mma_operand(codes, 0) * 256.0
+    return scales[:, :, None].broadcast_to(ROWS, BLOCKS, _NVFP4_BLOCK // 2).reshape(ROWS, DEPTH // 2)
 
 
 @triton.jit
