@@ -23,7 +23,7 @@ class Ampere(GemmBackend):
         return Refusal("the Ampere kernel multiplies only float tokens by quantised weights")
 
     def is_weight_only(self, plan: Plan, rows: float, weight: Operand) -> bool:
-        has_fp8_cores = plan.device.capability >= 89 and weight.format.element != FP4
+        has_fp8_cores = plan.device.capability == 89 and weight.format.element != FP4
         gains_by_fp8 = has_fp8_cores and rows > _MOST_ROWS_WITH_FP8_CORES and not plan.settings.deterministic
         return launch.can_read(weight) and not gains_by_fp8
 
