@@ -26,7 +26,7 @@ DECODE_STEPS = 32
 SCORED_TOKENS = 3000
 ROUNDS = 3
 # FlashAttention 2 has machine code only for SM80, and a newer card would first have to compile all of its PTX.
-_AS_SM80 = {"qwen3_moe": {"backend": "TRITON_ATTN"}, "deepseek_v32": {"sparse_mla_force_mqa": True}}
+_AS_SM80, _SPARSE_AS_SM80 = {"backend": "TRITON_ATTN"}, {"sparse_mla_force_mqa": True}
 
 
 class Engine:
@@ -47,7 +47,8 @@ class Engine:
             "compilation_config": {"cudagraph_capture_sizes": [requests for requests, _ in DECODES]},
         }
         if os.environ.get("ANYGEMM_ARCH") == "80":
-            defaults["attention_config"] = _AS_SM80[json.loads((model / "config.json").read_text())["model_type"]]
+            is_sparse = "index_topk" in json.loads((model / "config.json").read_text())
+            defaults["attention_config"] = _SPARSE_AS_SM80 if is_sparse else _AS_SM80
         self._llm = LLM(str(model), **defaults | options | json.loads(os.environ.get("ENGINE_ARGS", "{}")))
         self._draw = random.Random(0)
 
