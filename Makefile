@@ -15,7 +15,7 @@ PLUGIN_PYTHON ?= python3.12
 WHEEL_PYTHONS ?= python3.10 python3.14
 SANITIZER ?= compute-sanitizer --tool $@ --error-exitcode 1 --report-api-errors no --kernel-name-exclude kns=_ZN2at
 SANITIZED_TESTS ?= $(addprefix tests/,gemm formats experts indexer attention compat nn)
-WEIGHT_ONLY_TESTS := $(addprefix tests/servers/test_vllm_,layers.py weight_only.py v4_before_hopper.py)
+WEIGHT_ONLY_TESTS := $(addprefix tests/servers/test_vllm_,layers.py formats.py weight_only.py v4_before_hopper.py)
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check

@@ -111,9 +111,9 @@ def test_doctor_passes_a_split_that_only_the_plug_in_loads(run, tmp_path, target
 
 
 def test_doctor_says_why_the_plug_in_leaves_a_layer(run, tmp_path):
-    save(tmp_path, QWEN3_30B | {"hidden_act": "gelu"})
+    save(tmp_path, QWEN3_30B | {"hidden_act": "relu"})
     result = run("doctor --model . --target sm90 --target sm100 --tp 4 --ep 2")
-    assert "vLLM keeps experts: the activation is gelu." in lines(result)
+    assert "vLLM keeps experts: the activation is relu." in lines(result)
     assert "vLLM keeps qkv, attention output, experts: the plug-in does not take them on B200." in lines(result)
     assert "vLLM does not have this split" in result.output
 

@@ -7,6 +7,7 @@ from anygemm.cli.prediction import plug_in_kernels, predict
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
 from anygemm.engines.vllm import sparse_workloads, warmup
+from anygemm.engines.vllm.formats import UNKNOWN
 from anygemm.models.layers import Experts
 from configs import FP8, GLM_5, KIMI_K3, QWEN3_30B, V4_PRO, V32, describe, scheme
 
@@ -26,18 +27,19 @@ ROWS = scheme(num_bits=8, type="float", strategy="channel")
         (FP8, "sm80", PLUG_IN, PLUG_IN),
         (FP8 | {"store_dtype": "mxfp4"}, "sm86", PLUG_IN, PLUG_IN),
         (BLOCKS, "sm80", "Humming", PLUG_IN),
-        (ROWS, "sm86", "Humming", "Marlin"),
+        (ROWS, "sm86", "Humming", PLUG_IN),
         (FP8, "sm89", ON_ADA, "Triton"),
         (BLOCKS, "sm89", ON_ADA, "Triton"),
         (FP8 | {"store_dtype": "mxfp4"}, "sm89", ON_ADA, PLUG_IN),
         (FP8, "sm100", "DeepGEMM", "FlashInfer"),
         (FP8, "gfx942", "not known", "not known"),
-        (ROWS, "sm90", "CUTLASS", "CUTLASS"),
+        (ROWS, "sm90", PLUG_IN, PLUG_IN),
         (ROWS, "sm89", "CUTLASS", "Triton"),
-        ({"quant_algo": "FP8"}, "sm90", "CUTLASS", "FlashInfer"),
-        ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "sm90", "CUTLASS", "Triton"),
-        ({"quant_algo": "NVFP4"}, "sm90", HUMMING, HUMMING),
-        ({"quant_algo": "NVFP4"}, "sm80", "Marlin", "Marlin"),
+        ({"quant_algo": "FP8"}, "sm90", PLUG_IN, PLUG_IN),
+        ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "sm90", PLUG_IN, PLUG_IN),
+        ({"quant_algo": "NVFP4"}, "sm90", PLUG_IN, PLUG_IN),
+        ({"quant_algo": "NVFP4"}, "sm80", PLUG_IN, PLUG_IN),
+        ({"quant_algo": "NVFP4"}, "sm89", "Marlin", "Marlin"),
         ({"quant_method": "awq", "bits": 4}, "sm90", "Machete", HUMMING),
         ({"quant_method": "exl3"}, "sm90", "not known", "not known"),
         (None, "sm80", "cuBLAS", "Triton"),
@@ -56,7 +58,7 @@ def test_each_format_has_its_kernel(tmp_path, quantization, target, linear, expe
         (QWEN3_30B, 8, 1, None),
         (QWEN3_30B, 1, 8, None),
         (KIMI_K3 | {"architectures": ["KimiK3ForConditionalGeneration"]}, 8, 1, None),
-        (KIMI_K3, 8, 1, "the checkpoint's format is neither FP8 in blocks of 128x128 nor MXFP4"),
+        (QWEN3_30B | {"quantization_config": {"quant_method": "awq", "bits": 4}}, 1, 1, UNKNOWN),
         (V4_PRO | {"architectures": ["DeepseekV4ForCausalLM"]}, 8, 1, None),
         (V4_PRO | {"architectures": ["DeepseekV41ForCausalLM"]}, 8, 1, "the model has its own"),
         (QWEN3_30B, 16, 1, "a rank's intermediate size is not a multiple of 32"),

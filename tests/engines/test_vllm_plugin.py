@@ -15,8 +15,9 @@ from anygemm.core.device import TARGETS
 from anygemm.engines.ownership import SHIM_FOLDER
 from anygemm.engines.vllm import PLUG_IN, background, experts, linear, plugin, warmup, workloads
 from anygemm.engines.vllm.background import BackgroundCompiler
-from anygemm.engines.vllm.deployment import TAKEN_FROM_MARLIN, Deployment
+from anygemm.engines.vllm.deployment import Deployment
 from anygemm.engines.vllm.experts import ExpertsFacts, Sizes
+from anygemm.engines.vllm.formats import FORMATS, UNKNOWN
 from anygemm.engines.vllm.linear import LinearFacts
 from anygemm.engines.vllm.summary import summarise
 from anygemm.runtime.compiler import is_cached
@@ -61,6 +62,12 @@ def test_it_attaches_when_the_engine_imports_its_layers_and_no_sooner(register, 
     build = register(version, engine=engine)
     assert f"{engine}.layers" not in sys.modules
     assert (build(), caplog.messages, plugin.package) == (["stock", 3, "ours"], [], engine)
+
+
+def test_a_module_may_have_several_hooks_and_lack_optional_ones(register, monkeypatch, caplog):
+    absent = (plugin.Hook(*place, "build", "build", is_optional=True) for place in (("layers", "New"), ("new", "New")))
+    monkeypatch.setattr(plugin, "HOOKS", [*plugin.HOOKS, *absent])
+    assert (register()(), caplog.messages) == (["stock", 3, "ours"], [])
 
 
 def test_it_attaches_to_layers_that_are_already_imported(register):
@@ -121,13 +128,15 @@ def test_a_deployment_can_leave_both_kinds(changes, words):
         ({"sizes": SIZES._replace(hidden=2880), "all_to_all": "deepep_v2"}, "hidden size is not a multiple of 128"),
         ({"sizes": SIZES._replace(experts=5000)}, "4096 experts"),
         ({"deployment": HOPPER._replace(architecture="ErgoForCausalLM")}, "its own"),
-        ({"format": None}, "128x128"),
+        ({"format": None}, UNKNOWN),
         ({"activation": "gelu"}, "gelu"),
         ({"all_to_all": "moonep"}, "moonep"),
         ({"all_to_all": "deepep_low_latency", "deployment": AMPERE}, "deepep_low_latency"),
         ({"is_elastic": True}, "elastic"),
         ({"has_lora": True}, "LoRA"),
-        ({"has_bias": True}, "biases"),
+        ({"all_to_all": "deepep_low_latency", "has_bias": True}, "deepep_low_latency"),
+        ({"all_to_all": "deepep_low_latency", "format": "nvfp4"}, "deepep_low_latency"),
+        ({"format": "nvfp4", "sizes": SIZES._replace(intermediate=464)}, "intermediate size is not a multiple of 32"),
         ({"weights_the_input": True}, "input"),
         ({"has_own_class": True}, "its own"),
         ({"user_choice": "--moe-backend"}, "--moe-backend is set"),
@@ -142,7 +151,11 @@ def test_experts_are_left_with_their_reason(changes, words):
     [
         ({"k": 200}, "multiple of 16"),
         ({"k": 48, "split": "k"}, "multiple of 32"),
-        ({"is_block_fp8": False}, "128x128"),
+        ({"format": None}, UNKNOWN),
+        ({"format": "nvfp4", "k": 208}, "multiple of 32"),
+        ({"format": "fp8_rows", "stock_kernel": "Humming"}, "only CUTLASS, and not Humming"),
+        ({"format": "nvfp4", "is_batched": True}, "its own"),
+        ({"format": "mxfp8", "deployment": HOPPER._replace(architecture="DeepseekV41ForCausalLM")}, "its own"),
         ({"user_choice": "--linear-backend"}, "--linear-backend is set"),
     ],
 )
@@ -160,6 +173,11 @@ def test_a_linear_layer_is_left_with_its_reason(changes, words):
         {"all_to_all": "deepep_high_throughput", "deployment": HOPPER._replace(dtype=torch.float16)},
         {"all_to_all": "deepep_low_latency"},
         {"all_to_all": "deepep_low_latency", "format": "mxfp4"},
+        {"all_to_all": "deepep_low_latency", "format": "fp8_rows"},
+        {"sizes": SIZES._replace(intermediate=48), "format": "fp8_tensor", "tensor_ranks": 16},
+        {"sizes": SIZES._replace(intermediate=928), "format": "nvfp4", "activation": anygemm.Ungated("relu2")},
+        {"sizes": Sizes(8192, 4, 32, 2880, 736), "format": "gpt_oss", "has_bias": True, "is_interleaved": True},
+        {"format": "mxfp8", "all_to_all": "deepep_high_throughput"},
         {"deployment": AMPERE},
         {"deployment": AMPERE, "sizes": SIZES._replace(intermediate=96), "tensor_ranks": 8},
         {
@@ -194,13 +212,11 @@ def test_a_linear_layers_block_is_finer_only_where_a_part_starts_inside_one(chan
     assert warmup.slow_path(workloads.Linear(8192, sum(facts.parts), facts.k, block, torch.bfloat16, True), GPU) is None
 
 
-def refusals_by_kind(deployment, stock_kernel="Marlin"):
+def refusals_by_kind(deployment, stock_kernel="Marlin", names=("fp8_block", "mxfp4", "nvfp4")):
     changes = {"deployment": deployment, "stock_kernel": stock_kernel}
-    return {
-        "FP8 linear layers": linear.refusal(LINEAR._replace(**changes)),
-        "FP8 experts": experts.refusal(EXPERTS._replace(**changes)),
-        "MXFP4 experts": experts.refusal(EXPERTS._replace(format="mxfp4", **changes)),
-    }
+    reasons = {(name, "experts"): experts.refusal(EXPERTS._replace(format=name, **changes)) for name in names}
+    dense = (name for name in names if name not in ("mxfp4", "gpt_oss"))  # No loader gives those to linear layers.
+    return reasons | {(name, "linear"): linear.refusal(LINEAR._replace(format=name, **changes)) for name in dense}
 
 
 @pytest.mark.parametrize("card", ["sm80", "sm86"])
@@ -212,7 +228,7 @@ def test_before_hopper_only_marlin_is_replaced(card):
 
 def test_ada_gives_up_only_its_mxfp4_experts():
     reasons = refusals_by_kind(Deployment(TARGETS["sm89"]))
-    assert [kind for kind, reason in reasons.items() if reason is None] == ["MXFP4 experts"]
+    assert [kind for kind, reason in reasons.items() if reason is None] == [("mxfp4", "experts")]
 
 
 def test_a_forced_portable_back_end_leaves_the_layers():
@@ -221,11 +237,27 @@ def test_a_forced_portable_back_end_leaves_the_layers():
         assert warmup.slow_path(layer, TARGETS["sm80"]) == "the portable back end is forced"
 
 
-@pytest.mark.parametrize("kind", TAKEN_FROM_MARLIN)
-def test_a_kind_that_is_not_in_the_table_stays_with_marlin(monkeypatch, kind):
-    monkeypatch.setitem(TAKEN_FROM_MARLIN, kind, (86,))
-    left = {name: reason for name, reason in refusals_by_kind(AMPERE).items() if reason}
-    assert left == {kind: f"on A100 the plug-in leaves {kind} to Marlin"}
+@pytest.mark.parametrize(
+    ("name", "kind", "deployment", "reason"),
+    [
+        ("fp8_block", "linear", AMPERE, "on A100 the plug-in leaves block-FP8 linear layers to the engine"),
+        ("fp8_rows", "linear", HOPPER, "on H100 the plug-in leaves per-channel FP8 linear layers to the engine"),
+        ("gpt_oss", "experts", HOPPER, "on H100 the plug-in leaves gpt-oss's experts to the engine"),
+    ],
+)
+def test_one_entry_of_the_table_leaves_one_kind_of_layer(monkeypatch, name, kind, deployment, reason):
+    monkeypatch.setitem(FORMATS, name, FORMATS[name]._replace(**{kind: (86,)}))
+    reasons = refusals_by_kind(deployment, "Marlin" if deployment is AMPERE else "CUTLASS", FORMATS)
+    assert {key: each for key, each in reasons.items() if each} == {(name, kind): reason}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("forced", [None, "hopper"])
+def test_on_hopper_tokens_are_quantised_only_in_formats_that_do_not_keep_them(name, forced):
+    layer = workloads.Experts(EXPERTS._replace(format=name), 128, has_map=False)
+    with settings.scoped(target=GPU, backend=forced):
+        steps = str(anygemm.explain(layer.run, 300).steps)
+    assert ("weight-only" in steps) == (name == "nvfp4" or (FORMATS[name].keeps_floats and not forced))
 
 
 def test_the_summary_names_the_exceptions_and_counts_the_rest():

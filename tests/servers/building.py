@@ -12,7 +12,7 @@ from anygemm.core import settings
 from anygemm.engines.ownership import SHIM_FOLDER
 from anygemm.engines.vllm import PLUG_IN
 from servers import no_gpu, ranks
-from servers.checkpoints import DEEPSEEK, QWEN, Checkpoint
+from servers.checkpoints import DEEPSEEK, GPT_OSS, QWEN, Checkpoint
 from servers.ranks import DEVICE, HAS_GPU, PACKAGE, engine
 
 TEST_SECONDS = 240 if HAS_GPU else 900
@@ -22,7 +22,9 @@ MODELS = {
     "qwen": QWEN | {"hidden_size": HIDDEN, "num_attention_heads": 16, "head_dim": 64, "attention_bias": True}
     | {"mlp_only_layers": [0], "intermediate_size": 4608, "num_experts": 8},
     "deepseek": DEEPSEEK | {"hidden_size": HIDDEN},
+    "gpt-oss": GPT_OSS | {"hidden_size": 576, "intermediate_size": 352},  # As with 2880, 128 divides neither.
 }  # fmt: skip
+MODELS["ungated"] = MODELS["qwen"] | {"has_ungated_experts": True}
 PREFIX = PACKAGE.upper()
 
 
@@ -110,3 +112,26 @@ def build(plug_in, checkpoints, monkeypatch):
 
     with contextlib.ExitStack() as contexts, torch.no_grad():
         yield build
+
+
+@pytest.fixture
+def reload(build, checkpoints, monkeypatch):
+    """Builds a rank, and loads other weights into it."""
+
+    def reload(mode, form, **options):
+        if mode == "direct" and f"{PREFIX}_RELOAD_MODE" not in engine("envs").environment_variables:
+            pytest.skip("this release reloads only layer by layer")
+        monkeypatch.setenv(f"{PREFIX}_RELOAD_MODE", mode)
+        built, steps = build(form=form, **options), engine("model_executor.model_loader.reload")
+        built.checkpoint, places = checkpoints("qwen", form, 7), [each.data_ptr() for each in built.whole.parameters()]
+        with DEVICE:
+            (steps.start_reload if mode == "direct" else steps.initialize_layerwise_reload)(built.whole)
+            built.whole.load_weights(built.checkpoint.tensors.items())
+            if mode == "direct":
+                steps.finish_reload(built.whole, built.config.model_config, DEVICE)
+            else:
+                steps.finalize_layerwise_reload(built.whole, built.config.model_config)
+        assert [each.data_ptr() for each in built.whole.parameters()] == places  # CUDA graphs hold these.
+        return built
+
+    return reload

@@ -1,4 +1,4 @@
-"""Small Qwen3-MoE and DeepSeek-V3.2 checkpoints with random weights, in each form in which such models come."""
+"""Small Qwen3-MoE, DeepSeek-V3.2 and gpt-oss checkpoints with random weights, in each form that such models have."""
 
 import json
 import math
@@ -7,6 +7,7 @@ import torch
 
 from fp4 import fp4_values
 from oracle import FP8, exact_values
+from servers import writers
 
 VOCABULARY = 1024
 
@@ -36,6 +37,15 @@ DEEPSEEK = _COMMON | {
     "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "index_n_heads": 64,
     "index_head_dim": 128, "index_topk": 2048, "rope_theta": 10000, "rms_norm_eps": 1e-6, "num_nextn_predict_layers": 1,
 }  # fmt: skip
+GPT_OSS = _COMMON | {
+    "architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880,
+    "num_local_experts": 8, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 64, "sliding_window": 128,
+    "attention_bias": True, "swiglu_limit": 7.0, "rope_theta": 150000, "max_position_embeddings": 131072,
+    "rope_scaling": {
+        "rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "beta_fast": 32.0,
+        "beta_slow": 1.0, "truncate": False,
+    },
+}  # fmt: skip
 
 
 def _compressed(weights, activations):
@@ -49,8 +59,7 @@ def _compressed(weights, activations):
     return header | {"ignore": ["lm_head", "re:.*mlp.gate$"], "config_groups": {"group_0": group}}
 
 
-_ROUTERS = [f"model.layers.{index}.mlp.gate" for index in range(3)]
-_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "modules_to_not_convert": _ROUTERS}
+_FP8 = writers.FP8_METHOD
 QUANTIZATIONS = {
     "block": {**_FP8, "weight_block_size": [128, 128]},
     "mxfp4": {**_FP8, "weight_block_size": [128, 128], "store_dtype": "mxfp4"},  # Of the routed experts only.
@@ -59,8 +68,7 @@ QUANTIZATIONS = {
     "compressed": _compressed(
         {"strategy": "block", "block_structure": [128, 128]}, {"strategy": "group", "group_size": 128}
     ),
-    "tensor": _FP8,
-    "channel": _compressed({"strategy": "channel"}, {"strategy": "token"}),
+    "gpt-oss": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]},
 }
 
 
@@ -76,14 +84,18 @@ class Checkpoint:
         self._generator = torch.Generator().manual_seed(seed)
         self._add_model()
         folder.mkdir(exist_ok=True)
-        (folder / "config.json").write_text(json.dumps({**config, "quantization_config": QUANTIZATIONS[form]}))
+        stated = QUANTIZATIONS.get(form) or writers.quantization_config(form)
+        (folder / "config.json").write_text(json.dumps({**config, "quantization_config": stated}))
         save_file(self.tensors, folder / "model.safetensors")
         words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(VOCABULARY)}, "w0"))
         words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
     def exact(self, name):
-        """A block-scaled weight in FP64."""
+        """A weight in FP64."""
+        if self.form in writers.FORMS:
+            parts = (key.rpartition(".") for key in self.tensors)
+            return writers.exact({part: self.tensors[f"{name}.{part}"] for module, _, part in parts if module == name})
         data = self.tensors[f"{name}.weight"]
         scales = self.tensors.get(f"{name}.weight_scale", self.tensors.get(f"{name}.weight_scale_inv"))
         if data.dtype == torch.uint8:
@@ -102,22 +114,34 @@ class Checkpoint:
     def _linear(self, name, n, k, bias=False):
         if bias:
             self.tensors[f"{name}.bias"] = self._normal(n).bfloat16()
-        if self.form in ("mxfp4", "v4") and ".experts." in name:
-            middle, options = 127 - round(math.log2(3 * k**0.5)), {"generator": self._generator, "dtype": torch.uint8}
-            self.tensors[f"{name}.weight"] = torch.randint(256, (n, k // 2), **options)
-            self.tensors[f"{name}.weight_scale"] = torch.randint(middle - 1, middle + 2, (n, k // 32), **options)
+        if self.form == "gpt-oss" or (self.form == writers.WITHOUT_EXPERTS and ".experts." in name):
+            self._plain(name, n, k)
             return
-        shape = {"tensor": (), "channel": (n, 1)}.get(self.form, (-(-n // 128), -(-k // 128)))
+        if self.form in writers.FORMS:
+            written = writers.write(self.form, n, k, self._generator)
+            self.tensors |= {f"{name}.{part}": tensor for part, tensor in written.items()}
+            return
+        if self.form in ("mxfp4", "v4") and ".experts." in name:
+            self.tensors[f"{name}.weight"], self.tensors[f"{name}.weight_scale"] = self._mxfp4(n, k)
+            return
+        shape = -(-n // 128), -(-k // 128)
         suffix = "_inv" * (self.form in ("block", "mxfp4", "bf16 scales", "v4"))
         self.tensors[f"{name}.weight"] = (self._normal(n, k) * 64).clamp(-448, 448).to(FP8)
         scales = (0.5 + torch.rand(shape, generator=self._generator)) / 64 / k**0.5
         dtype = {"bf16 scales": torch.bfloat16, "v4": torch.float8_e8m0fnu}.get(self.form, torch.float32)
         self.tensors[f"{name}.weight_scale{suffix}"] = scales.to(dtype)
 
+    def _mxfp4(self, *shape):
+        *rows, k = shape
+        middle, options = 127 - round(math.log2(3 * k**0.5)), {"generator": self._generator, "dtype": torch.uint8}
+        data = torch.randint(256, (*rows, k // 2), **options)
+        return data, torch.randint(middle - 1, middle + 2, (*rows, k // 32), **options)
+
     def _mlp(self, name, width):
         hidden = self.config["hidden_size"]
         for part, shape in {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}.items():
-            self._linear(f"{name}.{part}_proj", *shape)
+            if not (part == "up" and ".experts." in name and self.config.get("has_ungated_experts")):
+                self._linear(f"{name}.{part}_proj", *shape)
 
     def _experts(self, name, count):
         self._plain(f"{name}.gate", count, self.config["hidden_size"])
@@ -129,7 +153,8 @@ class Checkpoint:
         self.tensors["model.embed_tokens.weight"] = self._normal(VOCABULARY, hidden).bfloat16()
         self._plain("lm_head", VOCABULARY, hidden)
         self._norms("model", norm=hidden)
-        add_layer = self._add_qwen_layer if config["model_type"] == "qwen3_moe" else self._add_deepseek_layer
+        others = {"qwen3_moe": self._add_qwen_layer, "gpt_oss": self._add_gpt_oss_layer}
+        add_layer = others.get(config["model_type"], self._add_deepseek_layer)
         for index in range(config["num_hidden_layers"] + config.get("num_nextn_predict_layers", 0)):
             self._norms(f"model.layers.{index}", input_layernorm=hidden, post_attention_layernorm=hidden)
             add_layer(f"model.layers.{index}", index)
@@ -146,6 +171,20 @@ class Checkpoint:
         else:
             self._experts(f"{layer}.mlp", config["num_experts"])
 
+    def _add_gpt_oss_layer(self, layer, _):
+        config, hidden, width = self.config, self.config["hidden_size"], self.config["intermediate_size"]
+        heads, experts = config["num_attention_heads"], config["num_local_experts"]
+        queries, keys = heads * 64, config["num_key_value_heads"] * 64
+        for name, shape in {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden)}.items():
+            self._linear(f"{layer}.self_attn.{name}_proj", *shape, bias=True)
+        self._linear(f"{layer}.self_attn.o_proj", hidden, queries, bias=True)
+        self._linear(f"{layer}.mlp.router", experts, hidden, bias=True)
+        self.tensors[f"{layer}.self_attn.sinks"] = self._normal(heads).bfloat16()
+        for name, (n, k) in {"gate_up_proj": (2 * width, hidden), "down_proj": (hidden, width)}.items():
+            (data, scales), bias = self._mxfp4(experts, n, k), self._normal(experts, n).bfloat16()
+            parts = {"blocks": data.view(experts, n, -1, 16), "scales": scales, "bias": bias}
+            self.tensors |= {f"{layer}.mlp.experts.{name}_{part}": tensor for part, tensor in parts.items()}
+
     def _add_deepseek_layer(self, layer, index):
         config, hidden, heads = self.config, self.config["hidden_size"], self.config["num_attention_heads"]
         shapes = {
@@ -155,10 +194,11 @@ class Checkpoint:
             "kv_b_proj": (heads * 256, 512),
             "o_proj": (hidden, heads * 128),
             "indexer.wq_b": (64 * 128, 1536),
-            "indexer.wk": (128, hidden),
         }
         for name, shape in shapes.items():
             self._linear(f"{layer}.self_attn.{name}", *shape)
+        is_left_alone = self.form in writers.FORMS  # The engine can dequantise it only from blocks.
+        (self._plain if is_left_alone else self._linear)(f"{layer}.self_attn.indexer.wk", 128, hidden)
         self._norms(f"{layer}.self_attn", q_a_layernorm=1536, kv_a_layernorm=512, **{"indexer.k_norm": 128})
         self.tensors[f"{layer}.self_attn.indexer.k_norm.bias"] = torch.zeros(128).bfloat16()
         self._plain(f"{layer}.self_attn.indexer.weights_proj", 64, hidden)

@@ -5,4 +5,4 @@ import os
 collect_ignore_glob = [] if os.environ.get("ANYGEMM_TEST_SERVERS") else ["*.py"]
 
 if not collect_ignore_glob:
-    from servers.building import build, checkpoints, deadline, plug_in  # noqa: F401 - fixtures.
+    from servers.building import build, checkpoints, deadline, plug_in, reload  # noqa: F401 - fixtures.

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from anygemm import SwiGLU
+from anygemm import SwiGLU, Ungated
 from anygemm.engines.vllm import warmup
 from anygemm.models.planning import kernels_of
 from layers import Layer, assert_layer
@@ -57,7 +57,7 @@ def assert_mlp(built, mlp, name):
 
 
 def assert_qwen_linears(built):
-    assert built.left["linear"] == set()
+    assert built.left["linear"] == set(), built.left
     layer, name, checkpoint = built.layers[0], "model.layers.0.self_attn", built.checkpoint
     heads = {f"{name}.q_proj": 16, f"{name}.k_proj": 4, f"{name}.v_proj": 4}
     weight = torch.cat([share(built, checkpoint.exact(part), 0, most) for part, most in heads.items()])
@@ -76,19 +76,19 @@ def assert_routed(built, out, x, weights, ids, activation=SwiGLU()):  # noqa: B0
     total, (parts, part) = experts_of(built).global_num_experts, (1, 0) if built.ep else (built.size, built.rank)
     own = torch.arange(total).chunk(built.size)[built.rank] if built.ep else torch.arange(total)
     expert_map = torch.full((total,), -1).index_put((own,), torch.arange(len(own)))
-    gate, up, down = (
-        torch.stack([built.checkpoint.exact(f"model.layers.1.mlp.experts.{each}.{name}_proj") for each in own.tolist()])
-        .chunk(parts, dim)[part]
-        .to(DEVICE)
-        for name, dim in (("gate", 1), ("up", 1), ("down", 2))
-    )
+
+    def stacked(name, dim):
+        names = (f"model.layers.1.mlp.experts.{each}.{name}_proj" for each in own.tolist())
+        return torch.stack(list(map(built.checkpoint.exact, names))).chunk(parts, dim)[part].to(DEVICE)
+
+    w13 = torch.cat([stacked(name, 1) for name in (["gate"] if isinstance(activation, Ungated) else ["gate", "up"])], 1)
     ones = torch.ones(len(own), 1, 1, device=DEVICE)
-    layer = Layer(x, (torch.cat([gate, up], 1), ones), (down, ones), ids, weights, expert_map)
+    layer = Layer(x, (w13, ones), (stacked("down", 2), ones), ids, weights, expert_map)
     assert_layer(out, layer, activation, block=(1 << 20, 1 << 20))
 
 
 def assert_experts(built, activation=SwiGLU()):  # noqa: B008
-    assert built.left["MoE"] == set()
+    assert built.left["MoE"] == set(), built.left
     experts = experts_of(built)
     for count in TOKENS:
         arguments = tokens(count, HIDDEN, built.dtype), *routing(count, experts.global_num_experts)

@@ -75,7 +75,9 @@ SERVERS = {
     "lora": Server(
         "block", f"{EAGER} --enable-lora", "4 of 4 linear layers and 0 of 2 MoE layers. vLLM keeps 2 MoE: LoRA"
     ),
-    "per-tensor": Server("tensor", EAGER, "takes 0 of 4 linear layers and 0 of 2 MoE layers."),
+    "per-tensor": Server("static", EAGER, ALL_OF_QWEN),
+    "per-channel": Server("channel", GRAPHS, ALL_OF_QWEN),
+    "nvfp4": Server("modelopt nvfp4", GRAPHS, ALL_OF_QWEN),
 }
 
 
@@ -186,12 +188,12 @@ def test_it_serves(runs, name):
     assert re.search(server.summary, said)
     assert not [line for line in lines if "anygemm could not" in line or "DeepGEMM warmup" in line]
     kinds = {kernel.partition("-")[0] for kernel in run.at_start}
+    assert kinds
     if server.is_sm80:
-        assert kinds
         assert not [kind for kind in kinds if kind.startswith("hopper")]
         assert_triton_kernels_fit_ampere(folder)
     else:
-        assert ("hopper_dense_gemm" in kinds) == (server.form != "tensor"), kinds
+        assert "hopper_dense_gemm" in kinds or "nvfp4" in server.form, kinds
         assert ({"hopper_logits", "hopper_attention", "hopper_topk"} <= kinds) == (server.config is DEEPSEEK), kinds
     if server.config is DEEPSEEK:
         assert run.longest[0] == run.longest[1]

@@ -248,20 +248,8 @@ def test_a_batched_weight_is_shaped_for_deepseek_v4s_einsum(build):
 @EXPERTS
 @pytest.mark.parametrize(("form", "tp"), [("block", 1), ("block", 8), ("mxfp4", 1), ("v4", 2)])
 @pytest.mark.parametrize("mode", ["layerwise", "direct"])
-def test_reloaded_weights_are_used(build, checkpoints, monkeypatch, form, tp, mode):
-    if mode == "direct" and f"{PREFIX}_RELOAD_MODE" not in engine("envs").environment_variables:
-        pytest.skip("this release reloads only layer by layer")
-    monkeypatch.setenv(f"{PREFIX}_RELOAD_MODE", mode)
-    built, reload = build(form=form, tp=tp, rank=tp - 1), engine("model_executor.model_loader.reload")
-    built.checkpoint, places = checkpoints("qwen", form, 7), [each.data_ptr() for each in built.whole.parameters()]
-    with DEVICE:
-        (reload.start_reload if mode == "direct" else reload.initialize_layerwise_reload)(built.whole)
-        built.whole.load_weights(built.checkpoint.tensors.items())
-        if mode == "direct":
-            reload.finish_reload(built.whole, built.config.model_config, DEVICE)
-        else:
-            reload.finalize_layerwise_reload(built.whole, built.config.model_config)
-    assert [each.data_ptr() for each in built.whole.parameters()] == places  # CUDA graphs hold these.
+def test_reloaded_weights_are_used(reload, form, tp, mode):
+    built = reload(mode, form, tp=tp, rank=tp - 1)
     assert_mlp(built, built.layers[0].mlp, "model.layers.0.mlp")
     assert_experts(built)
 
@@ -313,8 +301,7 @@ def test_no_layer_is_swept_by_deep_gemms_warm_up(build):
         ({"enable_lora": True}, None, "LoRA"),
         ({"moe_backend": "triton" if IS_HOPPER else "marlin"}, None, "--moe-backend"),
         ({"linear_backend": "triton" if IS_HOPPER else "marlin"}, "--linear-backend", None),
-        ({"experts": {"activation": "gelu"}}, None, "gelu"),
-        pytest.param({"form": "channel"}, "format", "format", marks=ON_HOPPER),
+        ({"experts": {"apply_router_weight_on_input": True}}, None, "input"),
     ],
     ids=str,
 )
@@ -387,7 +374,6 @@ def test_a_graph_replays_on_new_tokens_beside_padding_of_nan(build, count):
         ("block", 8, False),
         ("mxfp4", 1, False),
         pytest.param("compressed", 2, True, marks=ON_HOPPER),
-        pytest.param("channel", 1, False, marks=ON_HOPPER),
     ],
 )
 def test_doctor_predicts_what_is_taken(build, monkeypatch, form, tp, ep):

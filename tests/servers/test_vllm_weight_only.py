@@ -5,7 +5,7 @@ import torch
 
 import anygemm
 from anygemm.cli import prediction
-from anygemm.engines.vllm.deployment import TAKEN_FROM_MARLIN
+from anygemm.engines.vllm.formats import FORMATS
 from anygemm.models.rank import describe_model
 from benchmarks.race import audit
 from oracle import random_values
@@ -86,8 +86,8 @@ def test_exactly_what_marlin_would_run_is_taken_and_doctor_knows(build, monkeypa
     is_oldest = engine("version").__version__.startswith("0.26.")
     kernels = [each.partition(" (")[2] if is_oldest and "(" in each else each for each in said]
     assert ["plug-in" in each for each in kernels] == [taken["experts" in layer.name] for layer in model.layers]
-    for kind in TAKEN_FROM_MARLIN:
-        monkeypatch.setitem(TAKEN_FROM_MARLIN, kind, ())
+    for name, stored in FORMATS.items():
+        monkeypatch.setitem(FORMATS, name, stored._replace(linear=(), experts=()))
     assert is_repacked(build(form=form)) == taken
 
 
@@ -101,7 +101,7 @@ def test_a_user_who_has_steered_marlin_keeps_it(build, monkeypatch):
 
 @BEFORE_ADA
 def test_experts_that_only_we_load_fail_as_in_stock_if_they_are_left(build, monkeypatch):
-    monkeypatch.setitem(TAKEN_FROM_MARLIN, "FP8 experts", ())
+    monkeypatch.setitem(FORMATS, "fp8_block", FORMATS["fp8_block"]._replace(experts=()))
     with pytest.raises((NotImplementedError, ValueError), match=r"No FP8 MoE backend|not divisible"):
         build(tp=8)
 

@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from anygemm.core import settings
-from anygemm.core.activations import SiTU, SwiGLU
 from anygemm.core.device import Device
+from anygemm.core.integers import align
 from anygemm.engines.serving import is_blackwell
 from anygemm.engines.vllm import experts, linear, sparse, sparse_workloads, warmup, workloads
 from anygemm.engines.vllm.deployment import BLOCK, MARLIN, Deployment
+from anygemm.engines.vllm.formats import FormatName
 from anygemm.engines.vllm.stock_kernels import DEEP_GEMM, runs_in_float, stock_kernel
+from anygemm.formats.records import MX_BLOCK
 from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Model, SparseAttention
 from anygemm.models.planning import Kernels
 from anygemm.models.roles import MAMBA_INPUT
@@ -21,8 +23,24 @@ _CONTEXT_ROWS = 1 << 17  # MLA runs kv_b on chunks of a cached context.
 _MAX_REQUESTS, _MAX_LENGTH, _V4_WINDOW = 1024, 1 << 17, 128
 _V4_HEAVY_COMPRESSION = 128
 _DEFAULT_ALL_TO_ALL = "allgather_reducescatter"
-_FP8_METHODS = ("fp8", "compressed-tensors")  # The loaders that the plug-in hooks.
-_MXFP4_METHODS = ("fp8", "mxfp4")
+# For each scheme and `quant_method` whose loader the plug-in hooks.
+_FORMATS: dict[tuple[str, str], FormatName] = {
+    ("fp8_block", "fp8"): "fp8_block",
+    ("fp8_block", "compressed-tensors"): "fp8_block",
+    ("fp8_rows", "compressed-tensors"): "fp8_rows",
+    ("fp8_rows", "modelopt"): "fp8_rows",
+    ("fp8_tensor", "fp8"): "fp8_tensor",
+    ("fp8_tensor", "compressed-tensors"): "fp8_tensor",
+    ("fp8_tensor", "modelopt"): "fp8_tensor",
+    ("mxfp8", "compressed-tensors"): "mxfp8",
+    ("mxfp8", "modelopt"): "mxfp8",
+    ("mxfp8", "mxfp8"): "mxfp8",
+    ("nvfp4", "compressed-tensors"): "nvfp4",
+    ("nvfp4", "modelopt"): "nvfp4",
+    ("mxfp4", "fp8"): "mxfp4",
+    ("mxfp4", "mxfp4"): "mxfp4",
+    ("mxfp4", "compressed-tensors"): "compressed_mxfp4",
+}
 _MOST_QUERIES = 4  # For each request in decode. More speculated tokens need no other kernel.
 
 
@@ -114,24 +132,40 @@ def untried(model: Model, gpus: Sequence[Device]) -> str | None:
     return f"On {', '.join(older)}, only this model's layers have been tested in vLLM, and never a whole server"
 
 
-def _is_block_fp8(storage: Storage, model: Model) -> bool:
-    is_block = storage.scheme == "fp8_block" and storage.block == (BLOCK, BLOCK)
-    return is_block and storage.inputs != "float" and model.method in _FP8_METHODS
+def _format(storage: Storage, model: Model) -> FormatName | None:
+    is_odd_block = storage.scheme == "fp8_block" and storage.block != (BLOCK, BLOCK)
+    if is_odd_block or (storage.scheme.startswith("fp8") and storage.inputs == "float"):
+        return None
+    return _FORMATS.get((storage.scheme, model.method.partition("_")[0]))  # As in "modelopt_fp4".
 
 
 def _decide_linear(
     layer: Linear | BatchedLinear, model: Model, deployment: Deployment, stock: str
-) -> tuple[str | None, workloads.Workload]:
+) -> tuple[str | None, workloads.Workload | None]:
     (n, k, storage), is_split = layer.weight, model.tp > 1
-    is_block_fp8 = _is_block_fp8(storage, model)
+    stored = _format(storage, model)
     if isinstance(layer, BatchedLinear):
-        facts = linear.LinearFacts((layer.batches * n,), k, deployment, "n" if is_split else None, is_block_fp8)
+        facts = linear.LinearFacts((layer.batches * n,), k, deployment, "n" if is_split else None, stored)
         facts = facts._replace(is_batched=model.architecture in sparse.V4, stock_kernel=stock)
         return linear.refusal(facts), workloads.BatchedLinear(MAX_TOKENS, layer.batches, n, k)
-    facts = linear.LinearFacts(layer.parts or (n,), k, deployment, layer.split if is_split else None, is_block_fp8)
-    facts = facts._replace(is_mamba_input=layer.name.startswith(MAMBA_INPUT.name), stock_kernel=stock)
-    tokens = _CONTEXT_ROWS if layer.name.startswith("kv_b") else MAX_TOKENS
-    return linear.refusal(facts), workloads.Linear(tokens, n, k, linear.scale_block(facts), model.dtype, layer.bias)
+    facts = linear.LinearFacts(layer.parts or (n,), k, deployment, layer.split if is_split else None, stored)
+    facts = facts._replace(
+        is_mamba_input=layer.name.startswith(MAMBA_INPUT.name),
+        is_absorbed=layer.name.startswith("kv_b"),
+        stock_kernel=stock,
+    )
+    if refusal := linear.refusal(facts):
+        return refusal, None
+    return None, workloads.Linear.of(facts, _CONTEXT_ROWS if facts.is_absorbed else MAX_TOKENS, layer.bias)
+
+
+def _experts_format(layer: Experts, model: Model) -> FormatName | None:
+    stored = _format(layer.w13.storage, model)
+    if stored != _format(layer.w2.storage, model) or (stored == "fp8_rows" and model.method.startswith("modelopt")):
+        return None
+    if stored == "compressed_mxfp4" and model.architecture.startswith("KimiK3"):
+        return "mxfp4"  # vLLM reads that model's checkpoint so.
+    return "gpt_oss" if stored == "mxfp4" and layer.is_interleaved else stored
 
 
 def _decide_sparse(
@@ -155,24 +189,19 @@ def _decide_sparse(
 def _decide_experts(
     layer: Experts, model: Model, deployment: Deployment, stock: str
 ) -> tuple[str | None, workloads.Workload]:
-    storages = layer.w13.storage, layer.w2.storage
-    # vLLM reads Kimi K3's compressed-tensors checkpoint as `mxfp4`. Other models' go to a method that is not hooked.
-    is_k3 = model.method == "compressed-tensors" and model.architecture.startswith("KimiK3")
-    stored: experts.WeightFormat | None = None
-    if all(_is_block_fp8(storage, model) for storage in storages):
-        stored = "fp8"
-    elif all(storage.scheme == "mxfp4" for storage in storages) and (model.method in _MXFP4_METHODS or is_k3):
-        stored = "mxfp4"
+    stored = _experts_format(layer, model)
+    intermediate = align(layer.w2.k, MX_BLOCK) if stored == "gpt_oss" else layer.w2.k
     is_data_parallel = model.ep > model.tp
     tokens = MAX_TOKENS * (model.ep if is_data_parallel else 1)
     facts = experts.ExpertsFacts(
-        experts.Sizes(tokens, layer.top_k, layer.local, layer.w2.n, layer.w2.k),
+        experts.Sizes(tokens, layer.top_k, layer.local, layer.w2.n, intermediate),
         deployment,
         format=stored,
-        activation=layer.activation if isinstance(layer.activation, (SwiGLU, SiTU)) else layer.function,
+        activation=layer.activation or layer.function,
         tensor_ranks=max(model.tp // model.ep, 1),
         all_to_all=_DEFAULT_ALL_TO_ALL if is_data_parallel else None,
         has_bias=layer.bias,
+        is_interleaved=layer.is_interleaved,
         weights_the_input=layer.weights_the_input,
         stock_kernel=stock,
     )

@@ -6,28 +6,51 @@ the routed scaling factor and the all-reduce. The layer runs inside a custom op 
 
 import inspect
 from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any
 
 import torch
 
-from anygemm.core.activations import Activation, SiTU, StepSwiGLU, SwiGLU
-from anygemm.core.dtypes import UE8M0
-from anygemm.core.integers import ceil_div
-from anygemm.engines.vllm import releases, startup, workloads
+from anygemm.core.activations import (
+    UNGATED_FUNCTIONS,
+    Activation,
+    GeGLU,
+    SiTU,
+    StepSwiGLU,
+    SwiGLU,
+    Ungated,
+    projections,
+)
+from anygemm.core.dtypes import NVFP4_WORDS
+from anygemm.core.integers import align, ceil_div
+from anygemm.engines.vllm import formats, releases, startup, weights, workloads
 from anygemm.engines.vllm.deployment import BLOCK
-from anygemm.engines.vllm.experts import ExpertsFacts, Sizes, WeightFormat, refusal, scale_blocks
+from anygemm.engines.vllm.experts import ExpertsFacts, Sizes, refusal, scale_blocks
+from anygemm.engines.vllm.formats import FormatName
 from anygemm.engines.vllm.loading import repeat_on_load
-from anygemm.engines.vllm.modular_experts import AnygemmBatchedExperts, AnygemmExperts
-from anygemm.experts.workspace import quantised_workspace_size
-from anygemm.gemm.preparation import prepare
+from anygemm.engines.vllm.modular_experts import WEIGHTS, AnygemmBatchedExperts, AnygemmExperts
+from anygemm.formats.records import MX_BLOCK, NVFP4_BLOCK
 
-_FORMATS: dict[str, WeightFormat] = {
-    "Fp8MoEMethod": "fp8",
-    "CompressedTensorsW8A8Fp8MoEMethod": "fp8",
+# Those of block FP8 also serve scales for each row or tensor.
+_FORMATS: dict[str, FormatName] = {
+    "Fp8MoEMethod": "fp8_block",
+    "CompressedTensorsW8A8Fp8MoEMethod": "fp8_block",
+    "ModelOptFp8MoEMethod": "fp8_tensor",
+    "CompressedTensorsW8A8Mxfp8MoEMethod": "mxfp8",
+    "ModelOptMxFp8FusedMoE": "mxfp8",
+    "CompressedTensorsW4A4Nvfp4MoEMethod": "nvfp4",
+    "ModelOptNvFp4FusedMoE": "nvfp4",
     "Mxfp4MoEMethod": "mxfp4",
     "MarlinMxfp4MoEMethod": "mxfp4",  # DeepSeek-V4's in later releases. It differs only in what Marlin would do.
+    "CompressedTensorsW4A4Mxfp4MoEMethod": "compressed_mxfp4",
+    "PackedMxfp4MoEMethod": "compressed_mxfp4",  # In later releases, where the tokens are not to be quantised.
+    "GptOssMxfp4MoEMethod": "gpt_oss",
 }
 _STEP_LIMIT = 7.0
+_GPT_OSS = SwiGLU(clamp=7.0, alpha=1.702, beta=1.0)
+_GELUS = {"gelu": GeGLU(), "gelu_tanh": GeGLU("tanh")}
+_UNGATED = {f"{function}_no_mul": Ungated(function) for function in UNGATED_FUNCTIONS}
+_EXPONENT_OF_ONE = 127
 
 
 class AnygemmMoEMethod(releases.ExpertsMethodBase):  # type: ignore[misc]
@@ -37,8 +60,10 @@ class AnygemmMoEMethod(releases.ExpertsMethodBase):  # type: ignore[misc]
         super().__init__(stock.moe)
         self._stock, self._facts = stock, facts
         self.weight_scale_name = getattr(stock, "weight_scale_name", "weight_scale")
+        self.weight_dtype = getattr(stock, "weight_dtype", "")  # The loaders read this and the next.
+        self.use_global_sf = getattr(stock, "use_global_sf", False)
         self._marks_padding = releases.must_mark_padding()
-        self._used = quantised_workspace_size(*facts.sizes)
+        self._used = facts.workspace_size(facts.sizes.max_tokens)
         # No less than vLLM's experts would reserve: another layer may count on that room once it cannot grow.
         tokens, top_k, _, hidden, intermediate = facts.sizes
         theirs = (
@@ -46,28 +71,46 @@ class AnygemmMoEMethod(releases.ExpertsMethodBase):  # type: ignore[misc]
         )
         self._reserved = max(self._used, 0 if stock.moe.use_ep else theirs)
 
+    def maybe_roundup_sizes(self, hidden: int, _: int, *args: Any) -> Any:
+        return super().maybe_roundup_sizes(hidden, self._facts.sizes.intermediate, *args)
+
     def create_weights(self, layer: Any, **arguments: Any) -> None:
-        if self._facts.format == "mxfp4":
-            self._stock.create_weights(layer, **arguments)
+        if self._facts.format == "fp8_block":
+            self._create_in_blocks(layer, arguments)
             return
+        self._stock.create_weights(layer, **arguments)
+        for names in (weights.Names.of(layer, weight) for weight in WEIGHTS):
+            weights.mark_unloaded(layer, names)
+            if self._facts.format == "gpt_oss":  # The last rank's padding is zeros, whose scales must not be extreme.
+                getattr(layer, names.scales).data.fill_(_EXPONENT_OF_ONE)
+
+    def _create_in_blocks(self, layer: Any, arguments: dict[str, Any]) -> None:
         (rows, _), (_, depth) = scale_blocks(self._facts)
         self._stock.weight_block_size, self._stock.weight_scale_refine = [rows, rows], None  # It would refuse or pad.
         self._stock.create_weights(layer, **arguments)
         _, _, experts, hidden, intermediate = self._facts.sizes
         w13_scales, w2_scales = self._scales(layer)
-        w13_scales.data = w13_scales.new_ones(experts, 2 * intermediate // rows, ceil_div(hidden, BLOCK))
+        w13_scales.data = w13_scales.new_ones(experts, layer.w13_weight.shape[1] // rows, ceil_div(hidden, BLOCK))
         w2_scales.data = w2_scales.new_ones(experts, ceil_div(hidden, BLOCK), ceil_div(intermediate, depth))
         repeat_on_load(w13_scales, -2, rows, intermediate * self._facts.tensor_ranks)
         repeat_on_load(w2_scales, -1, depth, intermediate * self._facts.tensor_ranks)
 
+    def _lay_out(self, layer: Any) -> None:
+        facts, (*_, hidden, intermediate) = self._facts, self._facts.sizes
+        assert facts.format
+        assert isinstance(facts.activation, Activation)
+        fused = (intermediate,) * projections(facts.activation), (hidden,)
+        for weight, parts, block in zip(WEIGHTS, fused, scale_blocks(facts), strict=True):
+            names = weights.Names.of(layer, weight)
+            data, scales = weights.lay_out(layer, names, facts.format, parts, block)
+            if data.data_ptr() != getattr(layer, names.data).data_ptr():
+                releases.replace_parameter(layer, names.data, data)
+            is_unsigned = scales.dtype == NVFP4_WORDS  # EPLB could not send such words.
+            releases.replace_parameter(layer, names.scales, scales.view(torch.int32) if is_unsigned else scales)
+
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self._facts.format == "mxfp4":
-            for name in ("w13_weight", "w2_weight"):
-                stored = getattr(layer, name).data
-                data, scales = prepare((stored, getattr(layer, f"{name}_scale").data.view(UE8M0)))
-                if data.data_ptr() != stored.data_ptr():
-                    releases.replace_parameter(layer, name, data)
-                releases.replace_parameter(layer, f"{name}_scale", scales)
+        if self._facts.format != "fp8_block":
+            self._lay_out(layer)
         self.moe_quant_config = config = self.get_fused_moe_quant_config(layer)
         tables = layer._expert_routing_tables()
         dispatcher = releases.make_dispatcher(self.moe, config, routing_tables=tables, allow_new_interface=True)
@@ -81,9 +124,8 @@ class AnygemmMoEMethod(releases.ExpertsMethodBase):  # type: ignore[misc]
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         """Only the all-to-all reads it, to tell whether to quantise the tokens that it sends."""
-        describe = (
-            releases.weight_only_quant_config if self._facts.deployment.is_weight_only else releases.fp8_quant_config
-        )
+        keeps_floats = formats.keeps_floats(self._facts.format, self._facts.deployment)
+        describe = releases.weight_only_quant_config if keeps_floats else releases.fp8_quant_config
         return describe(*self._scales(layer), block_shape=[BLOCK, BLOCK])
 
     def apply(
@@ -105,8 +147,7 @@ class AnygemmMoEMethod(releases.ExpertsMethodBase):  # type: ignore[misc]
             return self._experts.run(x, topk_weights, ids, layer.expert_map, memory[: self._used])
         return self.moe_kernel.apply(
             x,
-            layer.w13_weight,
-            layer.w2_weight,
+            *(data for data, _ in self._experts.weights()),
             topk_weights,
             topk_ids,
             activation=layer.activation,
@@ -119,6 +160,13 @@ class AnygemmMoEMethod(releases.ExpertsMethodBase):  # type: ignore[misc]
 
     def _scales(self, layer: Any) -> list[Any]:
         return [getattr(layer, f"{name}_{self.weight_scale_name}") for name in ("w13", "w2")]
+
+
+class AnygemmModelOptMoEMethod(AnygemmMoEMethod):
+    """The engine's loader knows ModelOpt's tensors by the name of the method's class."""
+
+    def uses_weight_scale_2_pattern(self) -> bool:
+        return self._facts.format == "nvfp4"
 
 
 for _class in (AnygemmMoEMethod, AnygemmExperts):
@@ -141,7 +189,7 @@ def choose_experts(stock: Callable[..., Any], layer: Any, *args: Any, **kwargs: 
     except Exception as error:  # noqa: BLE001 - it leaves the layer to the engine.
         reason = startup.blame(layer.layer_name, error)
     if startup.decide("MoE", layer.layer_name, reason, workload):
-        return AnygemmMoEMethod(method, facts)
+        return (AnygemmModelOptMoEMethod if "ModelOpt" in type(method).__name__ else AnygemmMoEMethod)(method, facts)
     if failure:
         raise failure
     return method
@@ -155,35 +203,43 @@ def _describe(layer: Any, method: Any) -> ExpertsFacts:
     hidden = releases.dispatched_width(moe.hidden_dim, moe.in_dtype, parallel)
     backend = "--moe-backend" if moe.moe_backend != "auto" else None
     variable = releases.first_set("USE_DEEP_GEMM", "MOE_USE_DEEP_GEMM", "TEST_FORCE_FP8_MARLIN")
+    stored, intermediate = _format(method), moe.intermediate_size_per_partition
+    layer_classes = [releases.RoutedExperts.__name__]
+    if stored == "gpt_oss":  # Its loader gives each rank whole blocks, and in later releases is in a class of its own.
+        intermediate = align(intermediate, MX_BLOCK)
+        layer_classes.append("GptOssRoutedExperts")
     facts = ExpertsFacts(
-        Sizes(
-            moe.max_num_tokens * senders,
-            layer.top_k,
-            moe.num_local_experts,
-            hidden,
-            moe.intermediate_size_per_partition,
-        ),
+        Sizes(moe.max_num_tokens * senders, layer.top_k, moe.num_local_experts, hidden, intermediate),
         startup.describe_deployment()._replace(dtype=moe.in_dtype),
-        format=_format(method),
+        format=stored,
         activation=_activation(layer),
         tensor_ranks=parallel.tp_size,
         all_to_all=all_to_all,
         is_elastic=config.parallel_config.enable_elastic_ep,
         has_lora=moe.is_lora_enabled,
         has_bias=moe.has_bias,
+        is_interleaved=layer.activation.value == "swigluoai",
         weights_the_input=layer.apply_router_weight_on_input,
-        has_own_class=type(layer) is not releases.RoutedExperts or type(method).__name__ not in _FORMATS,
+        has_own_class=type(layer).__name__ not in layer_classes or type(method).__name__ not in _FORMATS,
         user_choice=backend or variable or releases.model_wide_choice(config),
     )
-    if facts.deployment.is_weight_only and refusal(facts) is None:
+    if formats.keeps_floats(stored, facts.deployment) and refusal(facts) is None:
         kernel = releases.stock_experts_kernel(method)
-        return facts._replace(stock_kernel=kernel, user_choice=releases.marlin_choice(kernel))
+        facts = facts._replace(user_choice=releases.marlin_choice(kernel))
+        return facts._replace(stock_kernel=kernel) if facts.deployment.is_weight_only else facts
     return facts
 
 
-def _format(method: Any) -> WeightFormat | None:
+def _format(method: Any) -> FormatName | None:
     found = next((_FORMATS[base.__name__] for base in type(method).__mro__ if base.__name__ in _FORMATS), None)
-    return None if found == "fp8" and list(method.weight_block_size or ()) != [BLOCK, BLOCK] else found
+    if found == "nvfp4":
+        group = getattr(method, "group_size", None) or method.quant_config.group_size
+        return found if group == NVFP4_BLOCK else None
+    if found != "fp8_block":
+        return found
+    if method.weight_block_size:
+        return found if list(method.weight_block_size) == [BLOCK, BLOCK] else None
+    return "fp8_rows" if hasattr(method, "weight_quant") and method.weight_quant.strategy == "channel" else "fp8_tensor"
 
 
 def _activation(layer: Any) -> Activation | str:
@@ -192,6 +248,12 @@ def _activation(layer: Any) -> Activation | str:
     gate_bound, up_bound = releases.situ_parameters(layer.moe_config)
     if name == "silu" and is_plain:
         return SwiGLU(limit)
+    if name == "swigluoai" and all(
+        given in (None, usual) for given, usual in zip((limit, alpha, beta), astuple(_GPT_OSS), strict=True)
+    ):
+        return _GPT_OSS
+    if name in _GELUS | _UNGATED and is_plain:
+        return f"{name} with a limit" if limit else (_GELUS | _UNGATED)[name]
     if name == "swigluoai_uninterleave" and limit:
         return SwiGLU(limit, 1.0 if alpha is None else alpha, beta or 0.0)
     if name == "swiglustep" and is_plain and limit in (None, _STEP_LIMIT):

@@ -5,7 +5,7 @@ from typing import Any
 
 from anygemm.engines.vllm import startup
 from anygemm.engines.vllm.experts_method import choose_experts
-from anygemm.engines.vllm.linear_kernel import create_linear_weights
+from anygemm.engines.vllm.linear_method import create_fp8_weights, replace_method
 from anygemm.engines.vllm.sparse_layers import build_attention, build_indexer, build_window_attention
 
 __all__ = [
@@ -13,8 +13,9 @@ __all__ = [
     "build_indexer",
     "build_window_attention",
     "choose_experts",
-    "create_linear_weights",
+    "create_fp8_weights",
     "load_model",
+    "replace_method",
 ]
 
 

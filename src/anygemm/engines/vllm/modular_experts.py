@@ -7,17 +7,18 @@ from typing import Any
 import torch
 
 from anygemm.core.activations import Activation
+from anygemm.core.dtypes import NVFP4_WORDS
 from anygemm.core.formats import Pair
 from anygemm.core.integers import ceil_div
-from anygemm.engines.vllm import releases
+from anygemm.engines.vllm import formats, releases
 from anygemm.engines.vllm.batched import run_batched
 from anygemm.engines.vllm.experts import ID_DTYPE, WEIGHT_DTYPE, ExpertsFacts
+from anygemm.engines.vllm.weights import Names
 from anygemm.experts.layer import moe
-from anygemm.experts.workspace import quantised_workspace_size
 
 Shapes = tuple[tuple[int, ...], ...]  # Two workspaces and the result, which overlaps the first.
 
-_workspace_size = functools.lru_cache(4096)(quantised_workspace_size)
+WEIGHTS = ("w13_weight", "w2_weight")
 
 
 class AnygemmExperts(releases.ModularExperts):  # type: ignore[misc]
@@ -27,7 +28,12 @@ class AnygemmExperts(releases.ModularExperts):  # type: ignore[misc]
         super().__init__(*args)
         assert isinstance(facts.activation, Activation)
         self._layer, self._sizes, self._activation = weakref.proxy(layer), facts.sizes, facts.activation
-        self._scale_names = [f"{name}_{layer.quant_method.weight_scale_name}" for name in ("w13", "w2")]
+        assert facts.format
+        self._names = [Names.of(layer, weight) for weight in WEIGHTS]
+        self._is_interleaved, self._is_nvfp4 = facts.is_interleaved, facts.format == "nvfp4"
+        self._has_bias = facts.has_bias and hasattr(layer, "w13_bias")
+        self._backend = formats.backend_for(facts.format, facts.deployment)
+        self._workspace_size = functools.lru_cache(4096)(facts.workspace_size)
 
     @staticmethod
     def _supports_current_device(*_: Any) -> bool:
@@ -45,7 +51,7 @@ class AnygemmExperts(releases.ModularExperts):  # type: ignore[misc]
         return releases.AlreadyReduced()
 
     def workspace_shapes(self, tokens: int, *_: Any) -> Shapes:
-        scratch = ceil_div(_workspace_size(tokens, *self._sizes[1:]), self.moe_config.in_dtype.itemsize)
+        scratch = ceil_div(self._workspace_size(tokens), self.moe_config.in_dtype.itemsize)
         return (0,), (scratch,), (tokens, self._sizes.hidden)
 
     def apply(self, **given: Any) -> None:
@@ -63,13 +69,30 @@ class AnygemmExperts(releases.ModularExperts):  # type: ignore[misc]
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         ids, weights = topk_ids.to(ID_DTYPE).contiguous(), topk_weights.to(WEIGHT_DTYPE).contiguous()
-        w13, w2 = self._weights()
-        return moe(x, w13, w2, ids, weights, expert_map, activation=self._activation, workspace=workspace, out=out)
+        layer, (w13, w2) = self._layer, self.weights()
+        with formats.on_backend(self._backend):
+            return moe(
+                x,
+                w13,
+                w2,
+                ids,
+                weights,
+                expert_map,
+                activation=self._activation,
+                interleaved=self._is_interleaved,
+                w13_bias=layer.w13_bias if self._has_bias else None,
+                w2_bias=layer.w2_bias if self._has_bias else None,
+                workspace=workspace,
+                out=out,
+            )
 
-    def _weights(self) -> tuple[Pair, Pair]:
+    def weights(self) -> tuple[Pair, Pair]:
         """Read in each call, as reloading may replace them."""
-        layer, (first, second) = self._layer, self._scale_names
-        return (layer.w13_weight, getattr(layer, first)), (layer.w2_weight, getattr(layer, second))
+        layer, (first, second) = self._layer, self._names
+        w13, w2 = getattr(layer, first.scales), getattr(layer, second.scales)
+        if self._is_nvfp4:
+            w13, w2 = w13.view(NVFP4_WORDS), w2.view(NVFP4_WORDS)
+        return (getattr(layer, first.data), w13), (getattr(layer, second.data), w2)
 
 
 class AnygemmBatchedExperts(AnygemmExperts):
@@ -91,4 +114,4 @@ class AnygemmBatchedExperts(AnygemmExperts):
         counts = given["expert_tokens_meta"].expert_num_tokens[: self._sizes.experts]
         # As if every rank had sent as many tokens as this one, which holds in a CUDA graph.
         rows = max(given["topk_ids"].numel(), self._sizes.top_k) * self.num_dispatchers / given["global_num_experts"]
-        run_batched(x, *self._weights(), counts, rows, self._activation, given["workspace13"], given["output"])
+        run_batched(x, *self.weights(), counts, rows, self._activation, given["workspace13"], given["output"])

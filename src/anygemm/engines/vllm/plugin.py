@@ -20,17 +20,22 @@ class Hook(NamedTuple):
     owner: str
     method: str
     handler: str  # It is called in the method's place, with that method and then its arguments.
+    is_optional: bool = False  # Some releases lack it.
 
 
 _QUANTIZATION = "model_executor.layers.quantization"
+_SCHEMES = f"{_QUANTIZATION}.compressed_tensors.schemes.compressed_tensors"
+_MODELOPT = ("", "Fp8", "Fp8PcPt", "NvFp4", "NvFp4W4A16", "MxFp8")  # Later releases have only the first.
+_OTHER_LINEAR_METHODS = (
+    (f"{_SCHEMES}_w4a4_nvfp4", "CompressedTensorsW4A4Fp4"),
+    (f"{_SCHEMES}_w4a4_mxfp4", "CompressedTensorsW4A4Mxfp4"),
+    (f"{_SCHEMES}_w8a8_mxfp8", "CompressedTensorsW8A8Mxfp8"),
+    *((f"{_QUANTIZATION}.modelopt", f"ModelOpt{name}LinearMethod") for name in _MODELOPT),
+)
 HOOKS = (
-    Hook(f"{_QUANTIZATION}.fp8", "Fp8LinearMethod", "create_weights", "create_linear_weights"),
-    Hook(
-        f"{_QUANTIZATION}.compressed_tensors.schemes.compressed_tensors_w8a8_fp8",
-        "CompressedTensorsW8A8Fp8",
-        "create_weights",
-        "create_linear_weights",
-    ),
+    Hook(f"{_QUANTIZATION}.fp8", "Fp8LinearMethod", "create_weights", "create_fp8_weights"),
+    Hook(f"{_SCHEMES}_w8a8_fp8", "CompressedTensorsW8A8Fp8", "create_weights", "create_fp8_weights"),
+    *(Hook(*place, "create_weights", "replace_method", is_optional=True) for place in _OTHER_LINEAR_METHODS),
     Hook("model_executor.layers.fused_moe.routed_experts", "RoutedExperts", "_get_quant_method", "choose_experts"),
     Hook("model_executor.layers.attention.mla_attention", "MLAAttention", "__init__", "build_attention"),
     Hook("model_executor.layers.sparse_attn_indexer", "SparseAttnIndexer", "__init__", "build_indexer"),
@@ -48,8 +53,8 @@ def attach(engine: str, report: Callable[[str], None]) -> None:
         return
     package, attachment = engine, _Attachment(report)
     # As they are imported, vLLM's layers read variables that it sets only after it has loaded its plug-ins.
-    for hook in HOOKS:
-        after_import(f"{engine}.{hook.module}", functools.partial(attachment.install, hook))
+    for name in dict.fromkeys(hook.module for hook in HOOKS):
+        after_import(f"{engine}.{name}", functools.partial(attachment.install, name))
 
 
 def _unknown_release(engine: str, version: str) -> str | None:
@@ -62,7 +67,8 @@ def _unknown_release(engine: str, version: str) -> str | None:
 
 
 def _missing_module(folder: Path) -> str | None:
-    absent = (hook.module for hook in HOOKS if not (folder / f"{hook.module.replace('.', '/')}.py").exists())
+    needed = (hook.module for hook in HOOKS if not hook.is_optional)
+    absent = (module for module in needed if not (folder / f"{module.replace('.', '/')}.py").exists())
     return next((f"this release has no {module}" for module in absent), None)
 
 
@@ -70,12 +76,18 @@ class _Attachment:
     def __init__(self, report: Callable[[str], None]) -> None:
         self._report, self._is_on = report, True
 
-    def install(self, hook: Hook) -> None:
+    def install(self, module: str) -> None:
+        for hook in HOOKS:
+            if hook.module == module:
+                self._wrap(hook)
+
+    def _wrap(self, hook: Hook) -> None:
         try:
             owner = getattr(importlib.import_module(f"{package}.{hook.module}"), hook.owner)
             stock = getattr(owner, hook.method)
         except AttributeError as error:
-            self._turn_off(error)
+            if not hook.is_optional:
+                self._turn_off(error)
             return
 
         @functools.wraps(stock)

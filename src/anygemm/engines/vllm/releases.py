@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from anygemm.engines.vllm.deployment import MARLIN
+from anygemm.engines.vllm.deployment import CUTLASS, MARLIN
+from anygemm.engines.vllm.formats import FormatName
 from anygemm.engines.vllm.plugin import package
 
 NAME = {"vllm": "vLLM", "aphrodite": "Aphrodite"}[package]
@@ -39,9 +40,10 @@ replace_parameter = _find("model_executor.utils", "replace_parameter")
 current_workspace_manager = _find("v1.worker.workspace", "current_workspace_manager")
 
 LinearLayer = _find("model_executor.layers.linear", "LinearBase")
+LinearMethodBase = _find("model_executor.layers.linear", "LinearMethodBase")
 LinearKernel = _find("model_executor.kernels.linear.base", "MMLinearKernel")
-Fp8LinearMethod = _find(f"{_QUANTIZATION}.fp8", "Fp8LinearMethod")
-_require(Fp8LinearMethod.create_weights, "layer input_size_per_partition output_partition_sizes input_size output_size")
+_create_fp8_weights = _find(f"{_QUANTIZATION}.fp8", "Fp8LinearMethod").create_weights
+_require(_create_fp8_weights, "layer input_size_per_partition output_partition_sizes input_size output_size")
 _choose_linear_kernel = _find("model_executor.kernels.linear", "init_fp8_linear_kernel")
 _BLOCK_FP8_KEYS = {
     "activation_quant_key": _find(f"{_QUANTIZATION}.utils.quant_utils", "kFp8Dynamic128Sym"),
@@ -79,6 +81,9 @@ COMPRESSES_LOGITS = "max_seqlen_k" in inspect.signature(_find("utils.deep_gemm",
 _SKIP_PADDING = f"{package.upper()}_MOE_SKIP_PADDING"
 _KERNEL_SKIPS_PADDING = _SKIP_PADDING in inspect.getsource(_find(f"{_MOE}.modular_kernel", "FusedMoEKernelModularImpl"))
 
+# How the keys of `linear_backend_per_quant` start, where that is not with the format's name.
+_BACKEND_KEYS = {"fp8_rows": "fp8_w8a8", "fp8_tensor": "fp8_w8a8", "compressed_mxfp4": "mxfp4"}
+
 
 def must_mark_padding() -> bool:
     return _KERNEL_SKIPS_PADDING and getattr(_envs, _SKIP_PADDING)
@@ -97,20 +102,47 @@ def first_set(*names: str) -> str | None:
     return next((name for name in variables if name in _envs.environment_variables and _envs.is_set(name)), None)
 
 
-def linear_backend(config: Any) -> str:
+def linear_choice(stored: FormatName) -> str | None:
+    """An option that picks the kernel of linear layers in this format, or that fuses CUTLASS's with communication."""
+    config = current_config()
     by_format = getattr(config.kernel_config, "linear_backend_per_quant", None) or {}
-    return str(by_format.get("fp8_block_w8a8") or config.kernel_config.linear_backend)
+    chosen = [backend for key, backend in by_format.items() if key.startswith(_BACKEND_KEYS.get(stored, stored))]
+    if set(chosen or [config.kernel_config.linear_backend]) != {"auto"}:
+        return "--linear-backend"
+    is_fused = getattr(config.compilation_config.pass_config, "fuse_gemm_comms", False)
+    return "fuse_gemm_comms" if is_fused and stored in ("fp8_rows", "fp8_tensor") else None
+
+
+def linear_kernel_of(method: Any) -> Any:
+    return getattr(method, "fp8_linear", None) or method.kernel
+
+
+def kernel_name(kernel: Any) -> str:
+    name = re.split("(?:nv|mx)?fp[48]", type(kernel).__name__, flags=re.IGNORECASE)[0]
+    return CUTLASS if name.upper() == CUTLASS else name
+
+
+def is_plain_linear(method: Any) -> bool:
+    """In later releases, a ModelOpt method may have steps of its own around the product."""
+    return not hasattr(method, "fmt") or type(method.fmt).__name__ in ("FormatScheme", "_DropInputScale")
+
+
+def stop_asking_for_fp8(layer: Any) -> None:
+    """These ask the norm before the layer for tokens that are already quantised."""
+    for name in ("input_quant_key", "_input_quant_key"):
+        vars(layer).pop(name, None)
 
 
 def stock_linear_kernel(n: int, k: int, dtype: torch.dtype) -> str:
     """The engine's choice for block FP8. On SM89, earlier releases choose Triton and later ones Marlin."""
-    kernel = _choose_linear_kernel(**_BLOCK_FP8_KEYS, weight_shape=(n, k), input_dtype=dtype, out_dtype=dtype)
-    return re.split("fp8", type(kernel).__name__, flags=re.IGNORECASE)[0]
+    return kernel_name(
+        _choose_linear_kernel(**_BLOCK_FP8_KEYS, weight_shape=(n, k), input_dtype=dtype, out_dtype=dtype)
+    )
 
 
 def stock_experts_kernel(method: Any) -> str:
-    backend = getattr(method, "fp8_backend", None) or method.mxfp4_backend
-    return str(backend.name.removeprefix("BATCHED_").title())
+    backends = (getattr(method, f"{name}_backend", None) for name in ("fp8", "mxfp4", "nvfp4", "mxfp8"))
+    return str(next(filter(None, backends)).name.removeprefix("BATCHED_").title())
 
 
 @contextlib.contextmanager

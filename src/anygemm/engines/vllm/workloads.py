@@ -6,19 +6,19 @@ from dataclasses import dataclass
 import torch
 
 from anygemm import compat
-from anygemm.core.activations import Activation
-from anygemm.core.dtypes import FP8, UE8M0
+from anygemm.core.activations import Activation, projections
+from anygemm.core.dtypes import FP8
 from anygemm.core.integers import align, ceil_div
+from anygemm.engines.vllm import formats, weights
 from anygemm.engines.vllm.batched import run_batched
 from anygemm.engines.vllm.deployment import BLOCK
 from anygemm.engines.vllm.experts import BATCHED_ALL_TO_ALL, ID_DTYPE, WEIGHT_DTYPE, ExpertsFacts, scale_blocks
+from anygemm.engines.vllm.linear import LinearFacts, scale_block
 from anygemm.engines.vllm.sparse_workloads import NATIVE_QUERIES, Attention, Indexer, WindowAttention
 from anygemm.experts.layer import moe
-from anygemm.experts.workspace import quantised_workspace_size
 from anygemm.gemm.functions import linear
-from anygemm.gemm.preparation import prepare
 from anygemm.indexer.keys import SCALE_BYTES
-from anygemm.models.sample_calls import empty, integers, mxfp4, pair
+from anygemm.models.sample_calls import empty, integers, pair
 
 _PAGE_SIZE, _PAGES, _KEYS = 64, 64, 4096  # No kernel depends on the last two.
 
@@ -31,10 +31,22 @@ class Linear:
     block: tuple[int, int]
     dtype: torch.dtype
     has_bias: bool
+    format: formats.FormatName = "fp8_block"
+    receives_fp8: bool = False  # With a scale for each token or one for all, which take the same kernels.
+    backend: str | None = None
+
+    @classmethod
+    def of(cls, facts: LinearFacts, max_tokens: int, has_bias: bool) -> "Linear":
+        assert facts.format
+        sizes, backend = (sum(facts.parts), facts.k), formats.backend_for(facts.format, facts.deployment)
+        dtype = facts.deployment.dtype
+        return cls(max_tokens, *sizes, scale_block(facts), dtype, has_bias, facts.format, facts.receives_fp8, backend)
 
     def run(self, tokens: int) -> None:
         bias = empty(self.n, dtype=self.dtype) if self.has_bias else None
-        linear(empty(tokens, self.k, dtype=self.dtype), pair(self.n, self.k, self.block), bias)
+        x = pair(tokens, self.k, weights.ROWS) if self.receives_fp8 else empty(tokens, self.k, dtype=self.dtype)
+        with formats.on_backend(self.backend):
+            linear(x, weights.sample(self.format, self.n, self.k, self.block), bias, out_dtype=self.dtype)
 
 
 @dataclass(frozen=True)
@@ -66,10 +78,12 @@ class Experts:
     def run(self, tokens: int) -> None:
         facts, dtype = self.facts, self.facts.deployment.dtype
         capacity, top_k, experts, hidden, intermediate = facts.sizes
-        activation, shapes = facts.activation, ((2 * intermediate, hidden), (hidden, intermediate))
+        activation, stored = facts.activation, facts.format
         assert isinstance(activation, Activation)
+        assert stored
+        shapes = (projections(activation) * intermediate, hidden), (hidden, intermediate)
         w13, w2 = (
-            prepare(mxfp4(experts, *shape, scales=UE8M0)) if facts.format == "mxfp4" else pair(*shape, block, experts)
+            weights.sample(stored, *shape, block, experts)
             for shape, block in zip(shapes, scale_blocks(facts), strict=True)
         )
         if facts.all_to_all in BATCHED_ALL_TO_ALL:
@@ -78,17 +92,23 @@ class Experts:
             run_batched(batches, w13, w2, integers(experts), rows, activation, scratch, out)
             return
         x, out = (empty(tokens, hidden, dtype=dtype) for _ in range(2))
-        moe(
-            pair(tokens, hidden, (1, BLOCK)) if facts.receives_fp8 else x,
-            w13,
-            w2,
-            empty(tokens, top_k, dtype=ID_DTYPE),
-            empty(tokens, top_k, dtype=WEIGHT_DTYPE),
-            integers(self.all_experts) if self.has_map else None,
-            activation=activation,
-            workspace=empty(quantised_workspace_size(*facts.sizes), dtype=torch.uint8),
-            out=out if facts.all_to_all else None,
-        )
+        bias_dtype = torch.bfloat16 if "mxfp4" in stored or stored == "gpt_oss" else dtype
+        w13_bias, w2_bias = (empty(experts, n, dtype=bias_dtype) if facts.has_bias else None for n, _ in shapes)
+        with formats.on_backend(formats.backend_for(stored, facts.deployment)):
+            moe(
+                pair(tokens, hidden, (1, BLOCK)) if facts.receives_fp8 else x,
+                w13,
+                w2,
+                empty(tokens, top_k, dtype=ID_DTYPE),
+                empty(tokens, top_k, dtype=WEIGHT_DTYPE),
+                integers(self.all_experts) if self.has_map else None,
+                activation=activation,
+                interleaved=facts.is_interleaved,
+                w13_bias=w13_bias,
+                w2_bias=w2_bias,
+                workspace=empty(facts.workspace_size(capacity), dtype=torch.uint8),
+                out=out if facts.all_to_all else None,
+            )
 
 
 @dataclass(frozen=True)
