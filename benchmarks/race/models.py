@@ -71,7 +71,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
             "rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "beta_fast": 32.0,
             "beta_slow": 1.0, "truncate": False,
         },
-        "quantization_config": {"quant_method": "mxfp4"},
+        "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
     },
     "dsv32": {  # 7 layers of one rank of DeepSeek-V3.2 at TP=8.
         **_COMMON,

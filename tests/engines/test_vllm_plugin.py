@@ -257,7 +257,7 @@ def test_on_hopper_tokens_are_quantised_only_in_formats_that_do_not_keep_them(na
     layer = workloads.Experts(EXPERTS._replace(format=name), 128, has_map=False)
     with settings.scoped(target=GPU, backend=forced):
         steps = str(anygemm.explain(layer.run, 300).steps)
-    assert ("weight-only" in steps) == (name == "nvfp4" or (FORMATS[name].keeps_floats and not forced))
+    assert ("quanti" not in steps) == (name == "nvfp4" or (FORMATS[name].keeps_floats and not forced))
 
 
 def test_the_summary_names_the_exceptions_and_counts_the_rest():
