@@ -83,7 +83,7 @@ def allocate_quantized(plan: Plan, shape: tuple[int, ...], scheme: Scheme) -> Op
     counts = [*shape[:-1], ceil_div(shape[-1], block_columns * scheme.format.scales_per_item)]
     if len(shape) > 1:
         counts[-2] = ceil_div(counts[-2], block_rows)
-    counts[-1] += scheme.format.is_nvfp4  # Its global scale.
+    counts[-1] += int(scheme.format.is_nvfp4)  # Its global scale. Torch 2.11 adds no bool to a symbolic size.
     strides = row_major(counts)
     if block_rows == 1 and scheme.column_major:
         strides = (*row_major(counts[:-1]), align(torch.sym_max(math.prod(counts[:-1]), 1), 4))
