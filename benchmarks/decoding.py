@@ -41,6 +41,8 @@ class Decoder:
 
 
 def prepare(layers: int, requests: int, compiles: bool, device: torch.device) -> dict[str, Decoder]:
+    # cuDNN plans anew for each length of a growing cache, and whichever model went first would pay for all.
+    torch.backends.cuda.enable_cudnn_sdp(compiles)
     models = {"BF16": build(layers, "batched_mm", device)}
     if not compiles:
         models["BF16 grouped"] = build(layers, "grouped_mm", device)
