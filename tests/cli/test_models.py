@@ -159,7 +159,7 @@ def test_doctor_finds_a_back_end_for_mxfp4_experts(run, tmp_path):
 
 
 @pytest.mark.parametrize(("target", "backend"), [("sm90", "hopper |"), ("sm120", "portable |")])
-def test_doctor_tells_the_back_end_of_nvfp4(run, tmp_path, target, backend):
+def test_doctor_tells_what_runs_nvfp4(run, tmp_path, target, backend):
     save(tmp_path, QWEN3_30B | NVFP4_EXPERTS)
     result = run(f"doctor --model . --target {target}")
     assert (result.exit_code, f"| NVFP4 1x16 | {backend}" in "".join(lines(result))) == (0, True)

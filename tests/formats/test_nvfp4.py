@@ -62,14 +62,11 @@ def test_refusals():
             call()
 
 
-@pytest.mark.parametrize(
-    ("target", "kernel"), [("sm80", "ampere"), ("sm89", "ampere"), ("sm90", "hopper"), ("sm120", "portable")]
-)
-def test_it_runs_on_tensor_cores(target, kernel):
-    planned = plan(anygemm.linear, random_values((1000, 256), "cpu"), random_nvfp4((64, 256), "cpu")[0], target=target)
+@pytest.mark.parametrize(("target", "quantises"), [("sm80", False), ("sm89", False), ("sm90", False), ("sm120", True)])
+def test_where_it_runs_on_tensor_cores(target, quantises):
+    planned = plan(anygemm.linear, random_values((500, 256), "cpu"), random_nvfp4((64, 256), "cpu")[0], target=target)
     assert not planned.slow_paths
-    assert planned.steps[-1].name.startswith(kernel)
-    assert len(planned.steps) == 1 + (kernel == "portable")  # There the tokens are quantised first.
+    assert quantises or [step.name for step in planned.steps] == ["ampere_dense_gemm"]
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ from anygemm.gemm.problem import (
     KGroups,
     Problem,
     Unscaled,
-    summed_depth,
+    unfolded_depth,
 )
 from anygemm.runtime.plan import Plan, Refusal
 
@@ -37,9 +37,7 @@ class Product(NamedTuple):
 
     def tensor_core_obstacle(self) -> Refusal | None:
         """Why no back end can multiply it at the speed of tensor cores, if none can."""
-        depth = summed_depth(self.a, self.b)
-        if self.kind == "k_grouped" and (self.a.is_nvfp4 or self.b.is_nvfp4):
-            return Refusal("NVFP4 in groups along K is multiplied in FP32", "Quantise to FP8 or MXFP4")
+        depth = min(self.a.block[-1], self.b.block[-1]) if self.depths else unfolded_depth(self.a, self.b)
         if depth < MMA_DEPTH:
             reason = f"scale blocks of {depth} along K are too fine for tensor cores, so the product is in FP32"
             return Refusal(reason, "Quantise in blocks of 32, 64 or 128 along K")
@@ -59,7 +57,7 @@ class Needs(NamedTuple):
     k_multiple: int = ALIGNMENT  # In values. A copy is padded with zeros.
     abutting_experts: bool = False  # Weights with gates and ups in turn are read as one matrix for all experts.
     gathers_vectors: bool = False  # Gathered tokens are whole 16-byte vectors, with a 32-bit stride.
-    reads_nvfp4: bool = False  # Else its two scales are multiplied first, in FP32.
+    reads_nvfp4: bool = False  # As `prepare` holds it. Else its scales are widened to FP32.
 
 
 class GemmBackend(abc.ABC):
@@ -71,7 +69,7 @@ class GemmBackend(abc.ABC):
     def needs(self, a: Format, b: Format) -> Needs:
         """Of both operands of a product that it has not refused."""
         k_multiple = ALIGNMENT * max(a.values_per_item, b.values_per_item)
-        return Needs(k_multiple=k_multiple, reads_nvfp4=True)
+        return Needs(k_multiple=k_multiple, reads_nvfp4=unfolded_depth(a, b) >= MMA_DEPTH)
 
     def prepare(self, weight: Quantized, weight_format: Format) -> Quantized:
         """The same values in the form that it reads fastest, made once at load time.

@@ -16,9 +16,11 @@ from anygemm.runtime.plan import Plan
 Order = Literal["either", "k_last", "k_first"]  # Which axis of BF16 matrices a kernel needs to be contiguous.
 
 
-def merge_leading_axes(plan: Plan, name: str, factor: GemmOperand, needs: Needs, keep: int = 1) -> GemmOperand:
+def merge_leading_axes(
+    plan: Plan, name: str, factor: GemmOperand, keep: int = 1, reads_nvfp4: bool = False
+) -> GemmOperand:
     """BF16 operands come with no axes to merge."""
-    words = (PACKED_UE8M0, NVFP4_WORDS) if needs.reads_nvfp4 else (PACKED_UE8M0,)
+    words = (PACKED_UE8M0, NVFP4_WORDS) if reads_nvfp4 else (PACKED_UE8M0,)
     return flatten_operand(plan, name, factor, keep, words) if isinstance(factor, Operand) else factor
 
 
@@ -47,14 +49,14 @@ def loadable(plan: Plan, name: str, factor: GemmOperand, needs: Needs, order: Or
 
 def loadable_experts(plan: Plan, name: str, weight: GemmOperand, needs: Needs, order: Order = "either") -> GemmOperand:
     """For weights that several products of one call read. Their shape gives K, so padding shows only if needed."""
-    weight = merge_leading_axes(plan, name, weight, needs, 2)
+    weight = merge_leading_axes(plan, name, weight, 2, needs.reads_nvfp4)
     copy = loadable(plan, name, weight, needs, order)
     return copy._replace(data=copy.data._replace(shape=weight.data.shape)) if needs.k_multiple == 1 else copy
 
 
 def gatherable_tokens(plan: Plan, name: str, tokens: Operand, needs: Needs) -> GemmOperand:
     """Likewise for tokens that are gathered from where they lie."""
-    copy = loadable(plan, name, merge_leading_axes(plan, name, tokens, needs), needs)
+    copy = loadable(plan, name, merge_leading_axes(plan, name, tokens, 1, needs.reads_nvfp4), needs)
     return copy._replace(data=gatherable(plan, copy.data)) if needs.gathers_vectors else copy
 
 

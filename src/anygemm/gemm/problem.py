@@ -195,9 +195,9 @@ def permuted(view: View, order: Sequence[int]) -> View:
 
 def scale_depth(a: GemmOperand, b: GemmOperand) -> int:
     """How far along K both operands keep their scales."""
-    return summed_depth(a.format, b.format)
+    return min(K_BLOCK, a.format.block[-1], b.format.block[-1])
 
 
-def summed_depth(a: Format, b: Format) -> int:
-    """How far tensor cores may sum before a scale applies. NVFP4's scales are folded into its values."""
+def unfolded_depth(a: Format, b: Format) -> int:
+    """Likewise for kernels that multiply NVFP4's values by their scales as they decode them."""
     return min([K_BLOCK, *(each.block[-1] for each in (a, b) if not each.is_nvfp4)])

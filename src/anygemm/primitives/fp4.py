@@ -11,6 +11,9 @@ import triton.language as tl
 _LARGEST_FOLDED = tl.constexpr(133)
 _INFINITE = tl.constexpr(255)
 _TOKEN_FACTOR = tl.constexpr(2.0**125)
+# The largest E4M3 scale times 2^119 fits BF16. NVFP4's weights then come times 2^-7, and their products times 2^-2.
+_NVFP4_FACTOR = tl.constexpr(2.0**119)
+NVFP4_PRODUCT_FACTOR = tl.constexpr(4.0)
 
 
 @triton.jit
@@ -35,6 +38,12 @@ def encode_fp4(values: tl.tensor) -> tl.tensor:
 def fold_factor(exponents: tl.tensor) -> tl.tensor:
     """The bits of the BF16 factors by which `expand_quads` applies UE8M0 scales, or infinity where too large."""
     return tl.minimum(exponents + (_INFINITE - 1 - _LARGEST_FOLDED), _INFINITE) << 7
+
+
+@triton.jit
+def fold_nvfp4_factor(scales: tl.tensor) -> tl.tensor:
+    """Likewise for E4M3 scales, given in FP32."""
+    return (scales * _NVFP4_FACTOR).to(tl.int32, bitcast=True) >> 16
 
 
 @triton.jit

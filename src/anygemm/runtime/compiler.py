@@ -31,7 +31,6 @@ from anygemm.runtime.kernels import (
 _POINTER_TYPES = {
     torch.uint8: "*u8",
     torch.int32: "*i32",
-    torch.uint32: "*u32",
     torch.int64: "*i64",
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",

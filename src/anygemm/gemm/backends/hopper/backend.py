@@ -33,7 +33,7 @@ class Hopper(GemmBackend):
             reason = f"{product.a_name} is FP4, which the Hopper kernel takes only as weights"
             return Refusal(reason, "Quantise it to FP8")
         if product.b.is_nvfp4 and product.a != BF16:
-            return Refusal("the Hopper kernel multiplies NVFP4 only by float tokens", "Pass those to linear or moe")
+            return Refusal("the Hopper kernels multiply NVFP4 only by float tokens", "Pass those to linear or moe")
         if product.gaps and product.out and not dense.can_store_gaps(product.gaps, product.out):
             return Refusal(
                 f"the Hopper kernel cannot store heads split as {tuple(product.gaps)} in this result",

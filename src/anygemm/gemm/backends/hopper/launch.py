@@ -79,7 +79,8 @@ def operand_args(
             return OperandArgs(squares, policy, align(box_rows, MN_MAJOR_BOX), is_batched)
         return OperandArgs(TensorMap(symbol, data, (box_rows, ROW_BYTES // 2)), policy, box_rows, is_batched)
 
-    scales, block = operand.scales, operand.block
+    scales = operand.scales._replace(dtype=torch.int32) if operand.format.is_nvfp4 else operand.scales
+    block = operand.block
     box, row_multiple = (box_rows, row_bytes), 4
     if packed:
         # The expanding warps look at every row of a tile, so none may be left over from an earlier tile.

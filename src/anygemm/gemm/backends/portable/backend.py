@@ -4,7 +4,7 @@ from anygemm.formats.operands import Operand
 from anygemm.formats.records import Format
 from anygemm.gemm.backend import GemmBackend, Needs
 from anygemm.gemm.backends.portable import dense, grouped, k_grouped
-from anygemm.gemm.problem import MMA_DEPTH, GemmOperand, Groups, summed_depth
+from anygemm.gemm.problem import MMA_DEPTH, GemmOperand, Groups, unfolded_depth
 
 
 class Portable(GemmBackend):
@@ -13,7 +13,7 @@ class Portable(GemmBackend):
     plan_k_grouped = staticmethod(k_grouped.plan_k_grouped)
 
     def needs(self, a: Format, b: Format) -> Needs:
-        if summed_depth(a, b) < MMA_DEPTH:  # The FP32 loop loads values one by one.
+        if unfolded_depth(a, b) < MMA_DEPTH:  # The FP32 loop loads values one by one.
             return Needs(aligned_rows=False, k_multiple=1)
         return super().needs(a, b)
 

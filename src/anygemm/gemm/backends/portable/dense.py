@@ -15,7 +15,7 @@ from anygemm.gemm.backends.portable.tiling import (
     choose_fp4_tiling,
     choose_tiling,
 )
-from anygemm.gemm.problem import K_BLOCK, HeadSplits, Problem, Unscaled
+from anygemm.gemm.problem import K_BLOCK, HeadSplits, Problem, Unscaled, unfolded_depth
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
@@ -28,9 +28,9 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     k = matrix_depth = a.shape[-1]  # With its padding, which lies in the last scale block and keeps loads whole.
     if is_summed := a.data.ndim == 3:
         k = a.data.shape[0] * align(k, BF16_DEPTH)
-    tiling = plan.settings.tiling
+    tiling, scale_depth = plan.settings.tiling, unfolded_depth(a.format, b.format)
     if not isinstance(tiling, PortableConfig):
-        facts = m, n, k, problem.scale_depth, plan.device, plan.settings.deterministic
+        facts = m, n, k, scale_depth, plan.device, plan.settings.deterministic
         tiling = choose_fp4_tiling(*facts) if has_fp4(a, b) else choose_tiling(*facts, isinstance(a, Unscaled))
     split_depth = align(ceil_div(k, tiling.splits), K_BLOCK)
     splits = ceil_div(k, split_depth)
@@ -38,7 +38,7 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     targets = {"out": parts, "addend": None, "bias": None} if parts else _final_targets(problem)
 
     left, right = (b, a) if tiling.swap_ab else (a, b)
-    mode = LoopSpec.of(tiling, a, b, problem.scale_depth, plan.device)
+    mode = LoopSpec.of(tiling, a, b, scale_depth, plan.device)
     if is_summed:
         mode = dataclasses.replace(mode, summed=True, ragged_k=mode.peels, peels=False)
     left_side = OperandArgs.of(left, is_weight=tiling.swap_ab)

@@ -3,7 +3,7 @@
 from anygemm.gemm.backends.portable.records import LoopSpec, OperandArgs, has_fp4
 from anygemm.gemm.backends.portable.tiling import PortableConfig, choose_grouped_fp4_tiling, choose_grouped_tiling
 from anygemm.gemm.layout import Layout
-from anygemm.gemm.problem import GroupedProblem, Unscaled
+from anygemm.gemm.problem import GroupedProblem, Unscaled, unfolded_depth
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices
 from anygemm.runtime.plan import Plan
 
@@ -12,8 +12,8 @@ _BLOCKS_PER_SM = 12  # More than fit at once, so that the GPU's own scheduler ev
 
 def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     _, a, b, out, groups, sources, _, addend, order, _ = problem
-    (experts, n, k), scale_depth = b.shape, problem.scale_depth  # K with its padding, as in a dense product.
-    tiling = plan.settings.tiling
+    experts, n, k = b.shape  # K with its padding, as in a dense product.
+    tiling, scale_depth = plan.settings.tiling, unfolded_depth(a.format, b.format)
     if not isinstance(tiling, PortableConfig):
         facts = groups.expected_rows, experts, n, scale_depth, plan.device, plan.settings.deterministic
         if has_fp4(a, b):

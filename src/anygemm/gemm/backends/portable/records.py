@@ -7,11 +7,13 @@ its columns.
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from anygemm.core.device import Device
-from anygemm.core.dtypes import FP4, FP8, SCALES_PER_WORD
+from anygemm.core.dtypes import FP4, FP8
 from anygemm.core.integers import log2
 from anygemm.core.views import View
-from anygemm.formats.records import NVFP4_BLOCK, WHOLE_AXIS
+from anygemm.formats.records import WHOLE_AXIS
 from anygemm.gemm.backends.portable.tiling import BF16_DEPTH, PortableConfig
 from anygemm.gemm.problem import CHECKPOINT_ORDER, K_BLOCK, MMA_DEPTH, GemmOperand, RowOrder, Unscaled
 from anygemm.runtime.kernels import Hinted, Matrices, Pointer
@@ -23,7 +25,7 @@ class OperandArgs(NamedTuple):
     data: Any
     row_stride: Any
     k_stride: Any  # 1, unless the data is BF16 and transposed.
-    scales: Any  # None with BF16 data. FP32, or words of four 8-bit scales along K.
+    scales: Any  # None with BF16 data. FP32, or words of four along K: exponents, or NVFP4's E4M3.
     scale_row_stride: Any
     scale_k_stride: Any
     rows: Any
@@ -37,6 +39,7 @@ class OperandArgs(NamedTuple):
     data_run: Any
     scale_run: Any
     shuffles_scales: Any
+    global_k: Any  # For NVFP4, the place along K whose word is the row's global scale.
 
     @classmethod
     def of(
@@ -45,11 +48,15 @@ class OperandArgs(NamedTuple):
         """Specialise on the row count only for weights and MN-major operands, so that a new M needs no new kernel."""
         (rows, k), data = operand.data.shape[-2:], Matrices.vectorised(operand.data)
         block: tuple[int, ...]
+        global_k = None
         if isinstance(operand, Unscaled):
             scales, block = Matrices(None, None, None, None), (1, 1, 1)
         else:
             scales, block = Matrices.scattered(operand.scales), (1, *operand.block)[-3:]
             block = (*block[:2], block[2] * operand.format.scales_per_item)
+            if operand.format.is_nvfp4:
+                scales = Matrices.scattered(operand.scales._replace(dtype=torch.int32))
+                global_k = (operand.scales.shape[-1] - 1) * block[2]
         return cls(
             data.pointer,
             Hinted(k) if rows == 1 else data.row_stride,
@@ -67,6 +74,7 @@ class OperandArgs(NamedTuple):
             order.data_run or None,
             order.scale_run or None,
             Hinted(1) if order.shuffles_scales else None,
+            global_k,
         )
 
 
@@ -85,7 +93,7 @@ class KRange(NamedTuple):
     end: Any
     start: Any
     scale_start: Any
-    length: Any  # K of each matrix, in a flat or a summed product, or with NVFP4.
+    length: Any  # K of each matrix, in a flat or a summed product.
 
 
 @dataclass(frozen=True)
@@ -107,8 +115,6 @@ class LoopSpec:
     summed: bool = False  # K runs through a batch of matrices, each rounded up to whole steps.
     left_fp4: bool = False
     right_fp4: bool = False
-    left_nvfp4: bool = False
-    right_nvfp4: bool = False
     folded_slabs: int = 0  # If any, the left operand is FP4 and is scaled before the MMA, in this many slabs of rows.
     left_scaled_once: bool = False  # A row has one scale for all of K, which is applied after the loop.
     right_scaled_once: bool = False
@@ -118,9 +124,7 @@ class LoopSpec:
         depth = BF16_DEPTH if isinstance(b, Unscaled) else max(scale_depth, MMA_DEPTH)
         left, right = (b, a) if tiling.swap_ab else (a, b)
         folds = tiling.swap_ab and _can_fold(a, b, device)
-        if a.format.is_nvfp4 or b.format.is_nvfp4:
-            depth = min(depth, NVFP4_BLOCK * SCALES_PER_WORD)
-        elif has_fp4(a, b):
+        if has_fp4(a, b):
             depth = K_BLOCK if folds else MMA_DEPTH
         weight_block = 1 if isinstance(b, Unscaled) else b.block[-2]
         sums_fp8_blocks = not (isinstance(b, Unscaled) or has_fp4(a, b) or scale_depth < MMA_DEPTH)
@@ -139,8 +143,6 @@ class LoopSpec:
             stages=tiling.stages,
             left_fp4=has_fp4(left),
             right_fp4=has_fp4(right),
-            left_nvfp4=left.format.is_nvfp4,
-            right_nvfp4=right.format.is_nvfp4,
             folded_slabs=folds * (2 if tiling.rows >= 64 * tiling.warps else 1),
             left_scaled_once=sums_fp8_blocks and left.format.block[-1] == WHOLE_AXIS,
             right_scaled_once=sums_fp8_blocks and right.format.block[-1] == WHOLE_AXIS,
@@ -156,7 +158,8 @@ def _can_fold(a: GemmOperand, b: GemmOperand, device: Device) -> bool:
     """Folding takes FP8 tokens in whole blocks, and BF16 subnormals, which some AMD GPUs flush."""
     if isinstance(a, Unscaled) or isinstance(b, Unscaled) or device.kind == "amd":
         return False
-    return (a.format.element, b.format.element) == (FP8, FP4) and a.block[-1] >= K_BLOCK and b.block[-1] >= MMA_DEPTH
+    has_coarse_scales = a.block[-1] >= K_BLOCK and (b.block[-1] >= MMA_DEPTH or b.format.is_nvfp4)
+    return (a.format.element, b.format.element) == (FP8, FP4) and has_coarse_scales
 
 
 def _is_transposed(operand: GemmOperand) -> bool:

@@ -5,13 +5,19 @@ import triton.language as tl
 
 from anygemm.gemm.backends.portable.device.addresses import load_data, load_scales, row_offsets, scales_at, stored_rows
 from anygemm.gemm.backends.portable.records import KRange, OperandArgs, RowRange
-from anygemm.primitives.fp4 import decode_fp4, expand_fp8_quads, expand_quads, fold_factor
-from anygemm.primitives.fp8 import split_pairs, to_mma_operand
+from anygemm.primitives.fp4 import (
+    NVFP4_PRODUCT_FACTOR,
+    decode_fp4,
+    expand_fp8_quads,
+    expand_quads,
+    fold_factor,
+    fold_nvfp4_factor,
+)
+from anygemm.primitives.fp8 import decode_fp8, split_pairs, to_mma_operand
 
 _BLOCK = tl.constexpr(32)  # Values along K that share an MX scale.
 _WORD = tl.constexpr(128)  # Values along K that a word of four MX scales covers.
-_NVFP4_BLOCK = tl.constexpr(16)
-_NVFP4_WORD = tl.constexpr(64)
+_NVFP4_BLOCK, _NVFP4_WORD = tl.constexpr(16), tl.constexpr(64)
 
 
 @triton.jit
@@ -26,9 +32,12 @@ def multiply_fp4(
     MODE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
-    """Try folding the scales into the weights. One that is too large makes its row infinite, and the tile is redone."""
-    if MODE.left_nvfp4 or MODE.right_nvfp4:
-        total = _multiply_nvfp4(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
+    """Try folding the scales into the weights. One that is too large makes its row infinite, and the tile is redone.
+
+    NVFP4's always fit.
+    """
+    if MODE.folded_slabs and left.global_k is not None:
+        total = _multiply_folded(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH) * NVFP4_PRODUCT_FACTOR
     elif MODE.folded_slabs:
         total = _multiply_folded(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
         # One token's NaN must not change how the others are summed.
@@ -37,7 +46,20 @@ def multiply_fp4(
             total = _multiply_by_block(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
     else:
         total = _multiply_by_block(left, right, down, across, span, ROWS, COLUMNS, MODE, ARCH)
+    if left.global_k is not None or right.global_k is not None:
+        if span.first < span.end:  # A tile with no live rows has no scales either.
+            rows, columns = stored_rows(left, down, ROWS)[:, None], stored_rows(right, across, COLUMNS)[None, :]
+            total *= _global_scales(left, down, rows) * _global_scales(right, across, columns)
     return total
+
+
+@triton.jit
+def _global_scales(side: OperandArgs, run: RowRange, rows: tl.tensor) -> tl.tensor:
+    if side.global_k is not None:
+        scales = tl.load(scales_at(side, run, rows, side.global_k)).to(tl.float32, bitcast=True)
+    else:
+        scales = 1.0
+    return scales
 
 
 @triton.jit
@@ -72,7 +94,10 @@ def _multiply_folded(
         for slab in tl.static_range(SLABS):
             rows = stored_rows(weights, RowRange(0, down.first + slab * SLAB, down.end), SLAB)[:, None]
             starts = (weights.data + row_offsets(weights, down, rows) + first // 2).to(tl.pointer_type(tl.uint16))
-            factors = _fold_factors(weights, down, rows, k, span.end, MODE.ragged_k)
+            if weights.global_k is not None:
+                factors = _nvfp4_factors(weights, down, rows, k, span.end, MODE.ragged_k, ARCH)
+            else:
+                factors = _fold_factors(weights, down, rows, k, span.end, MODE.ragged_k)
             codes = load_data(starts + along[None, :], inside[None, :], None, MODE.ragged_k)
             lefts = expand_quads(codes, factors, ARCH)
             partial = tl.dot(lefts[0], rights[0])
@@ -102,6 +127,27 @@ def _fold_factors(
 
 
 @triton.jit
+def _nvfp4_factors(
+    side: OperandArgs,
+    run: RowRange,
+    rows: tl.tensor,
+    k: tl.tensor,
+    end: tl.tensor,
+    MASKED: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """As `_fold_factors`, from two words. A row's last word is filled with zeros."""
+    ROWS: tl.constexpr = rows.shape[0]
+    words = tl.arange(0, 2)[None, :, None] * _NVFP4_WORD
+    along = k + (tl.minimum(words, end - 1 - k) if MASKED else words)
+    addresses = (
+        scales_at(side, run, rows[:, :, None], along).to(tl.pointer_type(tl.uint8)) + tl.arange(0, 4)[None, None, :]
+    )
+    factors = fold_nvfp4_factor(decode_fp8(tl.load(tl.multiple_of(addresses, (1, 1, 4))), ARCH))
+    return factors[:, :, :, None].broadcast_to(ROWS, 2, 4, _NVFP4_BLOCK // 4).reshape(ROWS, _WORD // 4)
+
+
+@triton.jit
 def _multiply_by_block(
     left: OperandArgs,
     right: OperandArgs,
@@ -120,65 +166,33 @@ def _multiply_by_block(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in tl.range(span.first // _BLOCK, tl.cdiv(span.end, _BLOCK), num_stages=STAGES):
         k, along = span.scale_start + step * _BLOCK, pairs + step * (_BLOCK // 2)
-        scales = load_scales(left, down, rows, k, None) * load_scales(right, across, columns, k, None)
+        left_scales = load_scales(left, down, rows, k, None) if left.global_k is None else 1.0
+        scales = left_scales * (load_scales(right, across, columns, k, None) if right.global_k is None else 1.0)
         lefts = _load_pairs(left, down, rows, span, along[None, :], MODE.left_fp4, MODE.peels, ARCH)
         rights = _load_pairs(right, across, columns, span, along[:, None], MODE.right_fp4, MODE.peels, ARCH)
+        if left.global_k is not None:
+            lefts = _with_nvfp4_scales(lefts, left, down, rows, k, pairs[None, :], ARCH)
+        if right.global_k is not None:
+            rights = _with_nvfp4_scales(rights, right, across, columns, k, pairs[:, None], ARCH)
         total += tl.dot(lefts[1], rights[1], tl.dot(lefts[0], rights[0])) * scales
     return total
 
 
 @triton.jit
-def _multiply_nvfp4(
-    left: OperandArgs,
-    right: OperandArgs,
-    down: RowRange,
-    across: RowRange,
-    span: KRange,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    MODE: tl.constexpr,
+def _with_nvfp4_scales(
+    values: tl.tuple,
+    side: OperandArgs,
+    run: RowRange,
+    rows: tl.tensor,
+    k: tl.tensor,
+    pairs: tl.tensor,
     ARCH: tl.constexpr,
-) -> tl.tensor:
-    """A value times its E4M3 scale is exact in FP16. Any other operand's scales apply after each step."""
-    DEPTH: tl.constexpr = MODE.depth
-    rows, columns = stored_rows(left, down, ROWS)[:, None], stored_rows(right, across, COLUMNS)[None, :]
-    pairs = tl.arange(0, DEPTH // 2)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for step in tl.range(span.first // DEPTH, tl.cdiv(span.end, DEPTH), num_stages=MODE.stages):
-        k, along = step * DEPTH, pairs + step * (DEPTH // 2)
-        lefts = _load_pairs(left, down, rows, span, along[None, :], MODE.left_fp4, MODE.ragged_k, ARCH)
-        rights = _load_pairs(right, across, columns, span, along[:, None], MODE.right_fp4, MODE.ragged_k, ARCH)
-        if MODE.left_nvfp4:
-            factors, left_scale = _pair_factors(left, down, rows, k, DEPTH), 1.0
-            lefts = lefts[0] * factors, lefts[1] * factors
-        else:
-            left_scale = load_scales(left, down, rows, k, None)
-        if MODE.right_nvfp4:
-            transposed, right_scale = _pair_factors(right, across, columns.T, k, DEPTH).T, 1.0
-            rights = rights[0] * transposed, rights[1] * transposed
-        else:
-            right_scale = load_scales(right, across, columns, k, None)
-        total += tl.dot(lefts[1], rights[1], tl.dot(lefts[0], rights[0])) * (left_scale * right_scale)
-    if span.first < span.end:  # A tile with no live rows has no scales either.
-        last_word = tl.cdiv(span.length, _NVFP4_WORD) * _NVFP4_WORD
-        if MODE.left_nvfp4:
-            total *= tl.load(scales_at(left, down, rows, last_word)).to(tl.float32, bitcast=True)
-        if MODE.right_nvfp4:
-            total *= tl.load(scales_at(right, across, columns, last_word)).to(tl.float32, bitcast=True)
-    return total
-
-
-@triton.jit
-def _pair_factors(side: OperandArgs, run: RowRange, rows: tl.tensor, k: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """The E4M3 scale of each pair of NVFP4 values in a step, in FP16."""
-    ROWS: tl.constexpr = rows.shape[0]
-    BLOCKS: tl.constexpr = DEPTH // _NVFP4_BLOCK
-    first = (
-        scales_at(side, run, rows, k).to(tl.pointer_type(tl.uint8)) + tl.cast(k, tl.int32) % _NVFP4_WORD // _NVFP4_BLOCK
-    )
-    codes = tl.load(tl.multiple_of(first + tl.arange(0, BLOCKS)[None, :], (1, BLOCKS)))
-    scales = to_mma_operand(codes, 0) * 256.0
-    return scales[:, :, None].broadcast_to(ROWS, BLOCKS, _NVFP4_BLOCK // 2).reshape(ROWS, DEPTH // 2)
+) -> tuple[tl.tensor, tl.tensor]:
+    """A step has two blocks. Their products with E4M3 scales are exact in FP16."""
+    word = tl.load(scales_at(side, run, rows, k)) >> (k % _NVFP4_WORD // _NVFP4_BLOCK * 8)
+    first, second = decode_fp8(word.to(tl.uint8), ARCH), decode_fp8((word >> 8).to(tl.uint8), ARCH)
+    factors = tl.where(pairs < _NVFP4_BLOCK // 2, first.to(tl.float16), second.to(tl.float16))
+    return values[0] * factors, values[1] * factors
 
 
 @triton.jit

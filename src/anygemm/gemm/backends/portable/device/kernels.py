@@ -129,7 +129,7 @@ def portable_grouped_gemm(
                 is_live &= entry(layout, tl.minimum(rows, reach - 1)) >= 0
                 end = tl.max(tl.where(is_live, rows + 1, top))
             token_run, weight_run = RowRange(expert, top, end), RowRange(expert, left, weights.rows)
-            span = KRange(0, tl.where(top < end, k, 0), 0, 0, k)
+            span = KRange(0, tl.where(top < end, k, 0), 0, 0, 0)
             if SWAP_AB:
                 total = multiply(weights, tokens, weight_run, token_run, span, WIDTH, TOKENS, MODE, ARCH).T
             else:
