@@ -132,6 +132,7 @@ def test_a_deployment_can_leave_both_kinds(changes, words):
         ({"activation": "gelu"}, "gelu"),
         ({"all_to_all": "moonep"}, "moonep"),
         ({"all_to_all": "deepep_low_latency", "deployment": AMPERE}, "deepep_low_latency"),
+        ({"format": "nvfp4", "deployment": HOPPER._replace(architecture="GptOssForCausalLM")}, "its own"),
         ({"is_elastic": True}, "elastic"),
         ({"has_lora": True}, "LoRA"),
         ({"all_to_all": "deepep_low_latency", "has_bias": True}, "deepep_low_latency"),

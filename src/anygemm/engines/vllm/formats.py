@@ -44,8 +44,9 @@ def refusal(
     stored, gpu = FORMATS[name], deployment.gpu
     layers = f"{stored.label} {'linear layers' if kind == 'linear' else kind}"
     reads_layout = name not in ("fp8_block", "mxfp4") and deployment.architecture.startswith(_READ_LAYOUTS)
+    loads_its_own = kind == "experts" and deployment.architecture.startswith("GptOss") and name != "gpt_oss"
     reasons = (
-        (reads_layout, "the model has its own"),
+        (reads_layout or loads_its_own, "the model has its own"),
         (
             deployment.is_weight_only and stock_kernel != MARLIN,
             f"on {gpu.name} the plug-in replaces only {MARLIN}, and not {stock_kernel}",
