@@ -14,12 +14,6 @@ from anygemm.formats.records import NVFP4_BLOCK
 from anygemm.formats.words import join_words, split_words
 
 
-def with_global_scales(words: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-    """From int32 words of E4M3 scales and FP32 [..., N, 1], in one copy where N is a multiple of 4."""
-    columns = torch.cat([words.mT, factors.view(torch.int32).mT], -2)
-    return to_tma_columns(columns.mT).view(NVFP4_WORDS)
-
-
 def word_count(k: int) -> int:
     """For a row of k values, with its global scale."""
     return ceil_div(k, NVFP4_BLOCK * SCALES_PER_WORD) + 1
@@ -27,8 +21,13 @@ def word_count(k: int) -> int:
 
 def join_scales(codes: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     """From uint8 [..., N, blocks] and FP32 [..., N, 1]. The words are column-major."""
-    words = torch.cat([join_words(codes), factors.view(torch.int32)], -1)
-    return to_tma_columns(words).view(NVFP4_WORDS)
+    return with_global_scales(join_words(codes), factors)
+
+
+def with_global_scales(words: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    """Likewise from int32 words, in one copy where N is a multiple of 4."""
+    columns = torch.cat([words.mT, factors.view(torch.int32).mT], -2)
+    return to_tma_columns(columns.mT).view(NVFP4_WORDS)
 
 
 def split_scales(words: torch.Tensor, blocks: int) -> tuple[torch.Tensor, torch.Tensor]:
