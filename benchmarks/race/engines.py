@@ -13,7 +13,7 @@ PREFIXES = {  # What comes before each engine's command.
     "deepgemm": ["env", "VLLM_USE_DEEP_GEMM=1"],
     "shim": ["env", "ANYGEMM_VLLM_PLUGIN=0", sys.executable, "-m", "anygemm", "run", "--"],
     "ours": [sys.executable, "-m", "anygemm", "run", "--"],
-    "fp8-tokens": ["env", "ANYGEMM_BACKEND=hopper", sys.executable, "-m", "anygemm", "run", "--"],
+    "fp8-tokens": ["env", "ANYGEMM_WEIGHT_ONLY=0", sys.executable, "-m", "anygemm", "run", "--"],
 }
 _VARIABLES = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",

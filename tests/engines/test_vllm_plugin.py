@@ -253,12 +253,13 @@ def test_one_entry_of_the_table_leaves_one_kind_of_layer(monkeypatch, name, kind
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("forced", [None, "hopper"])
-def test_on_hopper_tokens_are_quantised_only_in_formats_that_do_not_keep_them(name, forced):
+@pytest.mark.parametrize("weight_only", [None, False, True])
+def test_on_hopper_tokens_are_quantised_only_in_formats_that_do_not_keep_them(name, weight_only):
     layer = workloads.Experts(EXPERTS._replace(format=name), 128, has_map=False)
-    with settings.scoped(target=GPU, backend=forced):
+    with settings.scoped(target=GPU, weight_only=weight_only):
         steps = str(anygemm.explain(layer.run, 300).steps)
-    assert ("quanti" not in steps) == (name == "nvfp4" or (FORMATS[name].keeps_floats and not forced))
+    keeps_floats = FORMATS[name].keeps_floats if weight_only is None else weight_only
+    assert ("quanti" not in steps) == (name == "nvfp4" or keeps_floats)
 
 
 def test_the_summary_names_the_exceptions_and_counts_the_rest():

@@ -22,6 +22,7 @@ from anygemm.gemm.backends.hopper.spec.operands import (
     FP4_WEIGHTS,
     FP8_WEIGHTS,
     MXFP4_WEIGHTS,
+    NVFP4_WEIGHTS,
     WEIGHT_KINDS,
 )
 from anygemm.gemm.backends.portable import tiling as portable
@@ -82,7 +83,7 @@ def test_a_refitted_cost_model_changes_the_choice_and_not_the_original():
 
 
 def test_the_cost_model_has_a_time_for_each_kernel_and_no_other():
-    weights = itertools.product(WEIGHT_KINDS.values(), (1, 128))
+    weights = itertools.product((*WEIGHT_KINDS.values(), NVFP4_WEIGHTS), (1, 128))
     traits = [ProblemTraits(kind, weight_scale_rows=rows) for kind, rows in weights]
     specs = [spec for each in (*traits, ProblemTraits(channel_scales=True)) for spec in kernel_specs(each)]
     assert {spec.name for spec in specs} == H200.k_block_times.keys()

@@ -4,7 +4,6 @@ import sys
 
 import torch
 
-from anygemm.core import settings
 from anygemm.core.device import TARGETS
 from layers import block_maxima
 from oracle import FP8
@@ -39,7 +38,7 @@ def pretend(patch):
 
 def replace_kernels(patch):
     """The engine's own CUDA kernels around the experts, and the loading of ours."""
-    from anygemm.engines.vllm import formats, startup, warmup
+    from anygemm.engines.vllm import startup, warmup
 
     def quantise(x, *_, **__):
         largest = block_maxima(x.float()).clamp(min=1e-10)
@@ -50,9 +49,7 @@ def replace_kernels(patch):
 
     patch.setattr(engine("model_executor.layers.fused_moe.utils"), "per_token_group_quant_fp8", quantise)
     patch.setattr(engine("_custom_ops"), "gptq_marlin_repack", repack_for_marlin)
-    quantiser, on_backend = engine("model_executor.layers.quantization.input_quant_fp8").QuantFP8, formats.on_backend
+    quantiser = engine("model_executor.layers.quantization.input_quant_fp8").QuantFP8
     patch.setattr(quantiser, "forward_cuda", quantiser.forward_native)
-    # A back end can be forced only while calls are planned for the card.
-    patch.setattr(formats, "on_backend", lambda backend: on_backend(settings.current().target and backend))
     patch.setattr(startup, "current_gpu", lambda: CARD)
     patch.setattr(warmup, "load", lambda *_: None)

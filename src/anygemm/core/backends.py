@@ -7,10 +7,9 @@ class Backend(NamedTuple):
     name: str
     tuned_for: tuple[int, ...] = ()  # NVIDIA compute capabilities. None of them means that it serves any device.
     has_kernels: bool = True
-    also_runs_on: tuple[int, ...] = ()  # Where it is forced.
 
 
 PORTABLE = Backend("portable")  # It serves whatever a tuned back end lacks or refuses.
 REFERENCE = Backend("reference", has_kernels=False)
-_TUNED = Backend("hopper", tuned_for=(90,)), Backend("ampere", tuned_for=(80, 86, 89), also_runs_on=(90,))
+_TUNED = Backend("hopper", tuned_for=(90,)), Backend("ampere", tuned_for=(80, 86, 89))
 BACKENDS = {backend.name: backend for backend in (*_TUNED, PORTABLE, REFERENCE)}

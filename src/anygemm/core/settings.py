@@ -30,6 +30,7 @@ class Changes(TypedDict, total=False):
     pdl: bool | None
     deterministic: bool
     compile_ahead: bool | None
+    weight_only: bool | None
 
 
 class Settings(NamedTuple):
@@ -40,6 +41,7 @@ class Settings(NamedTuple):
     pdl: bool | None = None  # None: where it is known to gain.
     deterministic: bool = False
     compile_ahead: bool | None = None  # None: only inside an engine.
+    weight_only: bool | None = None  # None: as False, except in layers for which an engine keeps tokens in 16 bits.
     compile_only: bool = False  # Check, plan and compile each call, but launch nothing. See `set_compile_mode`.
     # For tests and tools, through `scoped` only:
     target: Device | None = None  # Plan for this device, whatever the tensors are on.
@@ -55,7 +57,9 @@ _latest: tuple[Hashable, Settings] = (None, Settings())  # The last fingerprint 
 # `os.environ.get` costs about a microsecond for an unset name; the dictionary behind it does not.
 _environment = getattr(os.environ, "_data", os.environ)
 _encode = str if _environment is os.environ else os.environ.encodekey
-_FLAG_VARIABLES = {name: f"ANYGEMM_{name.upper()}" for name in ("strict", "compile_ahead", "deterministic")}
+_FLAG_VARIABLES = {
+    name: f"ANYGEMM_{name.upper()}" for name in ("strict", "compile_ahead", "deterministic", "weight_only")
+}
 _OWN_VARIABLES = tuple(map(_encode, ("ANYGEMM_BACKEND", "ANYGEMM_ARCH", *_FLAG_VARIABLES.values())))
 _variables = _OWN_VARIABLES  # And after them, those of `follow_deterministic_mode`.
 _module_flags: tuple[tuple[str, str], ...] = ()
@@ -122,6 +126,8 @@ def configure(**changes: Unpack[Changes]) -> None:
             the engines' batch-invariant modes do so too, even where this is False.
         compile_ahead: After 16 different calls of a DeepGEMM function on one weight, compile at once the kernels that
             serving will need. None does so only inside a serving engine.
+        weight_only: Have `linear` and `moe` leave float tokens in 16 bits on SM89 and SM90 too. It is more accurate,
+            and slower with many tokens.
     """
     assign(**_checked("configure", dict(changes)))
 
@@ -208,4 +214,5 @@ _CHECKS = {
     "pdl": _optional_flag,
     "deterministic": check_flag,
     "compile_ahead": _optional_flag,
+    "weight_only": _optional_flag,
 }

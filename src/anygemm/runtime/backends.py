@@ -76,8 +76,8 @@ def is_installed(module: str) -> bool:
 def _obstacle(backend: Backend, device: Device, settings: Settings) -> str | None:
     if not backend.has_kernels:
         return None
-    if backend.tuned_for and device.capability not in (capabilities := backend.tuned_for + backend.also_runs_on):
-        wanted = " or ".join(f"SM{arch}" for arch in capabilities)
+    if backend.tuned_for and device.capability not in backend.tuned_for:
+        wanted = " or ".join(f"SM{arch}" for arch in backend.tuned_for)
         return f"it needs an {wanted} GPU, and the tensors are on {device.name}"
     if device.kind == "cpu" and not is_interpreting():
         return "CPU tensors need TRITON_INTERPRET=1"

@@ -60,11 +60,12 @@ def keeps_floats(name: FormatName | None, deployment: Deployment) -> bool:
     return deployment.is_weight_only or (name is not None and FORMATS[name].keeps_floats)
 
 
-def backend_for(name: FormatName, deployment: Deployment) -> str | None:
-    """The one to force, where Hopper's own would quantise tokens that are to stay in 16 bits."""
-    would_quantise = not deployment.is_weight_only and name != "nvfp4"
-    return "ampere" if FORMATS[name].keeps_floats and would_quantise and not settings.current().backend else None
+def needs_setting(name: FormatName, deployment: Deployment) -> bool:
+    """Whether Hopper's back end would quantise tokens that are to stay in 16 bits."""
+    return FORMATS[name].keeps_floats and not deployment.is_weight_only and name != "nvfp4"
 
 
-def on_backend(backend: str | None) -> contextlib.AbstractContextManager[None]:
-    return settings.scoped(backend=backend) if backend else contextlib.nullcontext()
+def weight_only(is_needed: bool) -> contextlib.AbstractContextManager[None]:
+    """The user's own setting wins."""
+    is_set = is_needed and settings.current().weight_only is None
+    return settings.scoped(weight_only=True) if is_set else contextlib.nullcontext()

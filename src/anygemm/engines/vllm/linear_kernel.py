@@ -26,13 +26,13 @@ def _linear(
     scales: torch.Tensor,
     bias: torch.Tensor | None,
     dtype: torch.dtype | None = None,
-    backend: str | None = None,
+    weight_only: bool = False,
 ) -> torch.Tensor:
     if startup.compilers:
         startup.load_kernels()
     if x_scales is not None:
         return linear((x, x_scales), (weight, scales), bias, out_dtype=dtype)
-    with formats.on_backend(backend):
+    with formats.weight_only(weight_only):
         return linear(x, (weight, scales), bias)
 
 
@@ -46,7 +46,7 @@ def _fake_linear(
 _library = torch.library.Library("anygemm", "FRAGMENT")
 _library.define(
     "engine_linear(Tensor x, Tensor? x_scales, Tensor weight, Tensor scales, Tensor? bias, ScalarType? dtype=None, "
-    "str? backend=None) -> Tensor"
+    "bool weight_only=False) -> Tensor"
 )
 _library.impl("engine_linear", _linear, "CompositeExplicitAutograd")
 torch.library.register_fake("anygemm::engine_linear", _fake_linear, lib=_library)

@@ -20,10 +20,10 @@ from anygemm.formats.records import MX_BLOCK, NVFP4_BLOCK
 class AnygemmLinearMethod(releases.LinearMethodBase):  # type: ignore[misc]
     def __init__(self, stock: Any, names: weights.Names, workload: workloads.Linear, quantiser: Any) -> None:
         self._stock, self._names, self._workload, self._quantiser = stock, names, workload, quantiser
-        self._data, self._scales, self._backend, self._dtype = (
+        self._data, self._scales, self._weight_only, self._dtype = (
             names.data,
             names.scales,
-            workload.backend,
+            workload.weight_only,
             workload.dtype,
         )
         self._is_static = quantiser is not None and quantiser.static
@@ -49,7 +49,7 @@ class AnygemmLinearMethod(releases.LinearMethodBase):  # type: ignore[misc]
         else:
             tokens, scales, shape = x, None, x.shape
         weight = getattr(layer, self._data), getattr(layer, self._scales)
-        out = linear_kernel.multiply(tokens, scales, *weight, bias, self._dtype, self._backend)
+        out = linear_kernel.multiply(tokens, scales, *weight, bias, self._dtype, self._weight_only)
         return out.view(*shape[:-1], out.shape[-1])
 
 

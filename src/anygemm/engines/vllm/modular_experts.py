@@ -32,7 +32,7 @@ class AnygemmExperts(releases.ModularExperts):  # type: ignore[misc]
         self._names = [Names.of(layer, weight) for weight in WEIGHTS]
         self._is_interleaved, self._is_nvfp4 = facts.is_interleaved, facts.format == "nvfp4"
         self._has_bias = facts.has_bias and hasattr(layer, "w13_bias")
-        self._backend = formats.backend_for(facts.format, facts.deployment)
+        self._weight_only = formats.needs_setting(facts.format, facts.deployment)
         self._workspace_size = functools.lru_cache(4096)(facts.workspace_size)
 
     @staticmethod
@@ -70,7 +70,7 @@ class AnygemmExperts(releases.ModularExperts):  # type: ignore[misc]
     ) -> torch.Tensor:
         ids, weights = topk_ids.to(ID_DTYPE).contiguous(), topk_weights.to(WEIGHT_DTYPE).contiguous()
         layer, (w13, w2) = self._layer, self.weights()
-        with formats.on_backend(self._backend):
+        with formats.weight_only(self._weight_only):
             return moe(
                 x,
                 w13,

@@ -33,19 +33,19 @@ class Linear:
     has_bias: bool
     format: formats.FormatName = "fp8_block"
     receives_fp8: bool = False  # With a scale for each token or one for all, which take the same kernels.
-    backend: str | None = None
+    weight_only: bool = False
 
     @classmethod
     def of(cls, facts: LinearFacts, max_tokens: int, has_bias: bool) -> "Linear":
         assert facts.format
-        sizes, backend = (sum(facts.parts), facts.k), formats.backend_for(facts.format, facts.deployment)
+        sizes, flag = (sum(facts.parts), facts.k), formats.needs_setting(facts.format, facts.deployment)
         dtype = facts.deployment.dtype
-        return cls(max_tokens, *sizes, scale_block(facts), dtype, has_bias, facts.format, facts.receives_fp8, backend)
+        return cls(max_tokens, *sizes, scale_block(facts), dtype, has_bias, facts.format, facts.receives_fp8, flag)
 
     def run(self, tokens: int) -> None:
         bias = empty(self.n, dtype=self.dtype) if self.has_bias else None
         x = pair(tokens, self.k, weights.ROWS) if self.receives_fp8 else empty(tokens, self.k, dtype=self.dtype)
-        with formats.on_backend(self.backend):
+        with formats.weight_only(self.weight_only):
             linear(x, weights.sample(self.format, self.n, self.k, self.block), bias, out_dtype=self.dtype)
 
 
@@ -94,7 +94,7 @@ class Experts:
         x, out = (empty(tokens, hidden, dtype=dtype) for _ in range(2))
         bias_dtype = torch.bfloat16 if "mxfp4" in stored or stored == "gpt_oss" else dtype
         w13_bias, w2_bias = (empty(experts, n, dtype=bias_dtype) if facts.has_bias else None for n, _ in shapes)
-        with formats.on_backend(formats.backend_for(stored, facts.deployment)):
+        with formats.weight_only(formats.needs_setting(stored, facts.deployment)):
             moe(
                 pair(tokens, hidden, (1, BLOCK)) if facts.receives_fp8 else x,
                 w13,

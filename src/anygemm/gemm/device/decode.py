@@ -62,6 +62,15 @@ def fp4_byte(word: gl.tensor, selector: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def ue8m0_factors(word: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    """The two exponents that the selector extends with zeros. Code 0 is the subnormal 2^-127, and 255 is NaN."""
+    TEXT: gl.constexpr = "max.bf16x2 $0, $1, $2;"
+    operands = mma.permute_bytes(word, gl.to_tensor(0), selector) * 128, gl.to_tensor(0x00400040)
+    pair = gl.inline_asm_elementwise(TEXT, "=r,r,r", operands, gl.int32, is_pure=True, pack=1)
+    return mma.multiply_add_pairs(pair, gl.to_tensor(0), pair)  # Infinity times zero.
+
+
+@gluon.jit
 def fp4_factor(word: gl.tensor) -> gl.tensor:
     """This lane's E4M3 scale of the word's four, as a factor for `fp4`. To fit BF16, it lacks SMALL_SUMS."""
     return fp4_factors(word, 0x8080 + 0x1111 * (ptx.lane() & 3))

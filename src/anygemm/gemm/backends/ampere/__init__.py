@@ -5,5 +5,5 @@ A of `mma.sync`, so tokens come in eights. The order of K within an MMA is free,
 values from each operand, and weights are read in the checkpoint's own layout.
 
 One kernel body serves dense products, with split-K, and the experts of `moe`, whose tokens it gathers and whose
-activation it fuses. FP8 tokens are left to the portable back end. Hopper borrows it for NVFP4 and few tokens.
+activation it fuses. FP8 tokens are left to the portable back end. Hopper borrows it for few float tokens.
 """

@@ -23,8 +23,9 @@ class Ampere(GemmBackend):
         return Refusal("the Ampere kernel multiplies only float tokens by quantised weights")
 
     def is_weight_only(self, plan: Plan, rows: float, weight: Operand) -> bool:
-        has_fp8_cores = plan.device.capability == 89 and weight.format.element != FP4
-        gains_by_fp8 = has_fp8_cores and rows > _MOST_ROWS_WITH_FP8_CORES and not plan.settings.deterministic
+        has_fp8_cores = plan.device.capability >= 89 and weight.format.element != FP4
+        may_quantise = not (plan.settings.deterministic or plan.settings.weight_only)
+        gains_by_fp8 = has_fp8_cores and rows > _MOST_ROWS_WITH_FP8_CORES and may_quantise
         return launch.can_read(weight) and not gains_by_fp8
 
     def plan_k_grouped(self, plan: Plan, problem: KGroupedProblem) -> None:

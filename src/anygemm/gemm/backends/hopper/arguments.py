@@ -115,7 +115,7 @@ class WeightOnlyOutputArgs(NamedTuple):
     stride: Any  # Bytes from token to token.
     bias: Any
     bias_stride: Any
-    global_scales: Any  # NVFP4's, one for each row of weights.
+    global_scales: Any  # NVFP4's, one for each row of weights, or None.
     scale_stride: Any
     scale_expert_stride: Any
     alpha: Any = None  # These three are a fused activation's.

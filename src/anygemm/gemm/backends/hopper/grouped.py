@@ -66,7 +66,7 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
         launch.tma_store_itemsize(out) * warps_have_one_expert,
         heavy_epilogue=addend is not None,
         # The FP8 and BF16 swap-AB tiles are so narrow that they take 4 times as long if the rows turn out to be many.
-        allow_swap_ab=not groups.is_guess or weight_kind(b.format).needs_expansion,
+        allow_swap_ab=not groups.is_guess or weight_kind(a.format, b.format).needs_expansion,
         deterministic=plan.settings.deterministic,
         channel_scales=b.format.has_channel_scales and order == CHECKPOINT_ORDER,
     )

@@ -48,7 +48,7 @@ def problem_traits(
     channel_scales: bool = False,
 ) -> ProblemTraits:
     weight_format = weights.format
-    kind = weight_kind(weight_format)
+    kind = weight_kind(tokens.format, weight_format)
     if kind.is_weight_only:
         return ProblemTraits(kind, weight_scale_rows=1, tma_store_itemsize=0)
     if kind.needs_expansion:
@@ -157,13 +157,17 @@ def output_args(
 def weight_only_args(
     out: View, weights: GemmOperand, bias: View | None = None, activation: Activation | None = None
 ) -> tuple[WeightOnlyOutputArgs, str]:
-    """Like `output_args`, for NVFP4."""
+    """Like `output_args`, for BF16 tokens and FP4 weights."""
     assert isinstance(weights, Operand)
     scales = global_scales(weights.scales)
     expert_stride = Long(scales.strides[0] if weights.block[0] == 1 else 0) if scales.ndim == 3 else None
     biases = bias and Pointer(bias, hinted=False), bias and Long(bias.strides[0])
     result = Pointer(out, hinted=False), Long(out.strides[0] * out.dtype.itemsize)
-    factors = Pointer(scales, hinted=False), Long(scales.strides[-2]), expert_stride
+    factors = (
+        Pointer(scales, hinted=False) if weights.format.is_nvfp4 else None,
+        Long(scales.strides[-2]),
+        expert_stride,
+    )
     alpha, beta, clamp = kernel_form(activation)[1:] if activation else (None, None, None)
     return WeightOnlyOutputArgs(*result, *biases, *factors, alpha, beta, clamp), "store_weight_only"
 

@@ -39,7 +39,7 @@ _SCALES_AND_EPILOGUES: list[dict[str, Any]] = [
 
 
 def calls(device: Device) -> Iterator[Call]:
-    return itertools.chain(_dense(), _grouped(), _layers(), _bf16(), _k_grouped(), _fp4(), _nvfp4())
+    return itertools.chain(_dense(), _grouped(), _layers(), _bf16(), _k_grouped(), _fp4(), _weight_only())
 
 
 def _dense() -> Iterator[Call]:
@@ -106,10 +106,17 @@ def _fp4() -> Iterator[Call]:
         yield partial(anygemm.moe, bf16(tokens, 3584), w13, w2, *routing(tokens, 16))
 
 
-def _nvfp4() -> Iterator[Call]:
+def _weight_only() -> Iterator[Call]:
     for m, bias in ((64, bf16(4096)), (512, None), (4096, None)):
         yield partial(anygemm.linear, bf16(m, 7168), nvfp4(4096, 7168), bias)
     for tokens in (512, 4096):
         yield partial(
             anygemm.moe, bf16(tokens, 2048), nvfp4(128, 1536, 2048), nvfp4(128, 2048, 768), *routing(tokens, 8)
         )
+    yield _gpt_oss
+
+
+def _gpt_oss() -> None:
+    w13, w2 = mxfp4(32, 5888, 2944), mxfp4(32, 2944, 2944)
+    with anygemm.override(weight_only=True):
+        anygemm.moe(bf16(8192, 2944), w13, w2, *routing(8192, 4), interleaved=True)

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.backends.hopper.arguments import MainloopArgs, SmemArgs
 from anygemm.gemm.backends.hopper.device import pipeline, split_k
-from anygemm.gemm.backends.hopper.device.fp4 import in_registers, nvfp4
+from anygemm.gemm.backends.hopper.device.fp4 import in_registers, weight_only
 from anygemm.gemm.backends.hopper.device.mma import bf16, fp8
 from anygemm.gemm.backends.hopper.device.records import ConsumerState, ConsumerThread, WorkTile
 from anygemm.gemm.backends.hopper.device.schedulers import dense
@@ -66,7 +66,7 @@ def consume(
         # Multiply its remaining K blocks.
         tile = SCHEDULER.get_tile(schedule, mainloop, smem, iteration, SPEC) if NEEDS_TILE else None
         if SPEC.operands.weights.is_weight_only:
-            state = nvfp4.multiply(state, remaining, tile, output, smem, thread, SPEC)
+            state = weight_only.multiply(state, first_block, end_block, tile, output, smem, thread, SPEC)
         elif IN_REGISTERS:
             state = in_registers.multiply(state, remaining, tile, smem, thread, SPEC)
         else:

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.backends.hopper.arguments import GatedOutputArgs, OutputArgs, SmemArgs, WeightOnlyOutputArgs
-from anygemm.gemm.backends.hopper.device.fp4 import nvfp4
+from anygemm.gemm.backends.hopper.device.fp4 import weight_only
 from anygemm.gemm.backends.hopper.device.records import WorkTile
 from anygemm.primitives import ptx, sm90, wgmma
 from anygemm.primitives.gating import gated
@@ -123,7 +123,7 @@ def store_weight_only(
         feature = tile.row + 2 * PAIRS * (8 * warp + quad)
         live = gl.where(feature < tile.row_end, tile.column_end - first_token, 0)
         offset = first_token.to(gl.int64) * output.stride + 2 * feature.to(gl.int64)
-        biases = () if output.bias is None else nvfp4.load_by_row(output.bias, output.bias_stride, tile, SPEC)
+        biases = () if output.bias is None else weight_only.load_by_row(output.bias, output.bias_stride, tile, SPEC)
         for chunk in gl.static_range(len(accumulators[0])):
             if tile.column + chunk * wgmma.CHUNK < tile.column_end:
                 values = ()

@@ -88,11 +88,11 @@ def _fp4_specs(traits: ProblemTraits) -> Iterator[KernelSpec]:
         yield KernelSpec(_STACKED, operands=operands)
 
 
-def _nvfp4_specs(traits: ProblemTraits) -> Iterator[KernelSpec]:
+def _weight_only_specs(traits: ProblemTraits) -> Iterator[KernelSpec]:
     """Fewer than 64 tokens would gain nothing, as decoding the weights then bounds the loop."""
     for subtiles, tokens in ((1, 64), (1, 128), (2, 64), (2, 128), (1, 256)):
         tile = TileShape(128, tokens, subtiles, stacked=subtiles > 1, swap_ab=True)
         yield KernelSpec(tile, operands=OperandSpec(traits.weights))
 
 
-_FAMILIES = {"fp8": _fp8_specs, "bf16": _bf16_specs, "fp4": _fp4_specs, "nvfp4": _nvfp4_specs}
+_FAMILIES = {"fp8": _fp8_specs, "bf16": _bf16_specs, "fp4": _fp4_specs, "weight-only": _weight_only_specs}

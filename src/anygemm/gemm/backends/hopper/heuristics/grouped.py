@@ -80,7 +80,7 @@ def grouped_specs(traits: ProblemTraits, gathers: bool = False) -> tuple[KernelS
     A stacked tile has too many rows to gather.
     """
     if traits.weights.is_weight_only:
-        return tuple(spec for spec in kernel_specs(traits) if spec.tile.tokens <= 128)
+        return kernel_specs(traits)
     return tuple(
         spec
         for spec in kernel_specs(traits)

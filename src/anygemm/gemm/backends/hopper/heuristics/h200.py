@@ -1,7 +1,7 @@
 """The cost model fitted to timings on an H200.
 
 `python -m benchmarks.tune` scores and refits it. `overflow_factor` was set apart from the fit, on masked shapes with 14
-to 38 rows an expert. So were the times of NVFP4 and of 128x224, from dense products of a single wave.
+to 38 rows an expert. So were the weight-only times and that of 128x224, from dense products of a single wave.
 """
 
 from anygemm.gemm.backends.hopper.heuristics.cost_model import (
@@ -37,11 +37,11 @@ H200 = CostModel(
         "fp4 128x128": 0.63,
         "fp4 256x128": 1.04,
         # Decoding bounds the tiles of 64 tokens. A K block has 256, 128 or 64 values, by `MainloopSpec`.
-        "nvfp4 128x64 swap-AB": 1.04,
-        "nvfp4 128x128 swap-AB": 0.76,
-        "nvfp4 256x64 swap-AB": 1.04,
-        "nvfp4 256x128 swap-AB": 1.47,
-        "nvfp4 128x256 swap-AB": 0.60,
+        "weight-only 128x64 swap-AB": 1.04,
+        "weight-only 128x128 swap-AB": 0.76,
+        "weight-only 256x64 swap-AB": 1.04,
+        "weight-only 256x128 swap-AB": 1.47,
+        "weight-only 128x256 swap-AB": 0.60,
     },
     memory=MemoryCosts(bytes_per_us=3.9e6, sm_bytes_per_us=9.6e4),
     tile=TileCosts(

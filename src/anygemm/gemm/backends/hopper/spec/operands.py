@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 import torch
 
 from anygemm.core.dtypes import FP4, FP8, NVFP4_WORDS, PACKED_UE8M0, SCALES_PER_WORD
-from anygemm.formats.records import MX_BLOCK, NVFP4_BLOCK, Format
+from anygemm.formats.records import BF16, MX_BLOCK, NVFP4_BLOCK, Format
 from anygemm.gemm.problem import K_BLOCK
 
-Family = Literal["fp8", "bf16", "fp4", "nvfp4"]
+Family = Literal["fp8", "bf16", "fp4", "weight-only"]
 
 
 class WeightKind(NamedTuple):
@@ -34,7 +34,7 @@ FP8_WEIGHTS = WeightKind("fp8", "fp8", 1, 1)
 BF16_WEIGHTS = WeightKind("bf16", "fp8", 2, 2, is_scaled=False)  # A stage has the bytes and the MMA time of an FP8 one.
 FP4_WEIGHTS = WeightKind("fp4", "fp4", 0.5, 1, needs_expansion=True, scale_k=MX_BLOCK)
 MXFP4_WEIGHTS = FP4_WEIGHTS._replace(scales_per_word=SCALES_PER_WORD)
-NVFP4_WEIGHTS = WeightKind("nvfp4", "nvfp4", 0.5, 2, True, True, NVFP4_BLOCK, SCALES_PER_WORD, is_weight_only=True)
+NVFP4_WEIGHTS = WeightKind("weight-only", "weight-only", 0.5, 2, True, True, NVFP4_BLOCK, SCALES_PER_WORD, True)
 
 # By element type and scale type. Scales of any other type have been converted before a product is planned.
 WEIGHT_KINDS: dict[tuple[torch.dtype, torch.dtype | None], WeightKind] = {
@@ -42,12 +42,15 @@ WEIGHT_KINDS: dict[tuple[torch.dtype, torch.dtype | None], WeightKind] = {
     (torch.bfloat16, None): BF16_WEIGHTS,
     (FP4, torch.float32): FP4_WEIGHTS,
     (FP4, PACKED_UE8M0): MXFP4_WEIGHTS,
+}
+WEIGHT_ONLY_KINDS: dict[tuple[torch.dtype, torch.dtype | None], WeightKind] = {
     (FP4, NVFP4_WORDS): NVFP4_WEIGHTS,
+    (FP4, PACKED_UE8M0): NVFP4_WEIGHTS._replace(scale_k=MX_BLOCK),
 }
 
 
-def weight_kind(weight_format: Format) -> WeightKind:
-    return WEIGHT_KINDS[weight_format.element, weight_format.scale]
+def weight_kind(tokens: Format, weight: Format) -> WeightKind:
+    return (WEIGHT_ONLY_KINDS if tokens == BF16 != weight else WEIGHT_KINDS)[weight.element, weight.scale]
 
 
 class OperandSpec(NamedTuple):

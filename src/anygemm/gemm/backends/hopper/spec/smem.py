@@ -15,7 +15,7 @@ The number of stages is a run-time value, so `heuristics.stages` places the regi
 
 from typing import NamedTuple
 
-from anygemm.core.integers import align
+from anygemm.core.integers import align, ceil_div
 from anygemm.gemm.backends.hopper.spec.mainloop import ROW_BYTES, MainloopSpec
 from anygemm.gemm.backends.hopper.spec.operands import OperandSpec
 from anygemm.gemm.backends.hopper.spec.schedule import Grouping
@@ -52,7 +52,7 @@ class PackedLayout(NamedTuple):
         weights = operands.weights
         if not weights.needs_expansion:
             return cls()
-        words = mainloop.block_k // (weights.scale_k * weights.scales_per_word)
+        words = ceil_div(mainloop.block_k, weights.scale_k * weights.scales_per_word)
         if mainloop.expands_in_registers:
             return cls(words)
         # An even count gives each stage to one expanding warpgroup, which then sees every phase of its barriers.

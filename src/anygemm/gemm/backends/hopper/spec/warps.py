@@ -18,9 +18,6 @@ class Registers(NamedTuple):
     expander: int = 0
 
 
-_WEIGHT_ONLY_REGISTERS = Registers(168, 216, 72)  # One warp holds the sources of a whole tile's tokens.
-
-
 class WarpRoles(NamedTuple):
     consumers: int
     expanders: int  # With 8, two warpgroups take alternate K blocks.
@@ -37,7 +34,9 @@ class WarpRoles(NamedTuple):
         producers, arrivals = 1, 1  # The TMA warp, which arrives once.
         if operands.weights.is_weight_only:  # One warp copies A's scales, and another may gather.
             producers = 2 + gathers
-            return cls(consumers, 0, consumers + producers, 1 + 32 * (producers - 1), False, _WEIGHT_ONLY_REGISTERS)
+            # That one holds the sources of all of a tile's tokens.
+            registers = Registers(168, 216, 72) if tile.tokens <= 128 else Registers(168, 200, 104)
+            return cls(consumers, 0, consumers + producers, 1 + 32 * (producers - 1), False, registers)
         if operands.weights.is_scaled:
             # Each lane that issues `cp.async` arrives for itself, and each expanding warp once.
             for_b = 4 if expanders else 32 if gathers else min(tile.block_n // operands.scale_n, 32)

@@ -49,7 +49,7 @@ def fill_queue(
     """The host forms clusters only where every expert has an even number of tiles, so both CTAs get equally many."""
     KIND: gl.constexpr = SPEC.grouping.m_layout
     TOKENS: gl.constexpr = SPEC.tile.tokens
-    GRAIN: gl.constexpr = 16 if SPEC.tile.swap_ab else 64
+    GRAIN: gl.constexpr = 16 if SPEC.operands.weights.is_weight_only else 64 if SPEC.tile.stacked else 0
     BAND: gl.constexpr = schedule_spec.BAND_ROWS // TOKENS
     index, iteration = gl.program_id(0), gl.to_tensor(0)  # `index` counts from the first tile of the 32 segments.
     early.wait_for_weights(mainloop)
@@ -74,10 +74,8 @@ def fill_queue(
                 if mainloop.multicast > 1:  # The cluster's other CTA has tile `within ^ 1`.
                     multicast += banded(within ^ 1, m_tiles, layout.across, BAND)[1] == n_tile
 
-            # Stacked tiles share a segment's rows evenly, in whole MMAs.
-            step = (
-                ((padded_end - first + m_tiles - 1) // m_tiles + (GRAIN - 1)) & -GRAIN if SPEC.tile.stacked else TOKENS
-            )
+            # Tiles that skip MMAs share a segment's rows evenly, in whole MMAs.
+            step = ((padded_end - first + m_tiles - 1) // m_tiles + (GRAIN - 1)) & -GRAIN if GRAIN else TOKENS
             row = first + m_tile * step
             padded_end = gl.minimum(padded_end, row + step)
             if KIND == "row_experts":

@@ -1,8 +1,8 @@
-"""The K loop for NVFP4 weights and BF16 tokens, with swap-AB.
+"""The K loop for BF16 tokens and NVFP4 or MXFP4 weights, with swap-AB.
 
-A value times its E4M3 scale is exact in BF16 but not in FP8. So the consumers decode the weights to BF16 in registers,
-where the MMA takes its A, and the tensor cores sum all of K. An MMA gives each lane one byte of every word in a row, so
-all four lanes of a quad read the whole row. Decoding takes about as long as an MMA of 64 tokens.
+A value times its scale is exact in BF16. So the consumers decode and scale the weights in registers, where the MMA
+takes its A, and the tensor cores sum all of K. An MMA gives each lane one byte of every word in a row, so all four
+lanes of a quad read the whole row. Decoding takes about as long as an MMA of 64 tokens.
 
 Any row of the weights may serve as any row of A. `_first_row` gives each thread neighbouring ones, for the epilogue.
 """
@@ -18,13 +18,14 @@ from anygemm.gemm.device import decode
 from anygemm.primitives import memory, mma, ptx, sm90, wgmma
 
 ROW_BYTES = gl.constexpr(mainloop_spec.ROW_BYTES)
-STEP = gl.constexpr(32)  # Values of a row in one load from shared memory: two MMAs, each with its own scale.
+STEP = gl.constexpr(32)  # Values of a row in one load from shared memory: two MMAs, and one block of MXFP4.
 
 
 @gluon.jit
 def multiply(
     state: ConsumerState,
-    blocks: gl.tensor,
+    first_block: gl.tensor,
+    end_block: gl.tensor,
     tile: WorkTile,
     output: WeightOnlyOutputArgs,
     smem: SmemArgs,
@@ -34,10 +35,13 @@ def multiply(
     """Multiply all of a tile's K blocks. There is a loop for each N, and the narrowest that covers the tokens runs."""
     CHUNKS: gl.constexpr = SPEC.tile.subtile_n // wgmma.CHUNK
     totals, stage, phase = state.accumulators, state.stage, state.phase
-    pointer = output.global_scales
-    if output.scale_expert_stride is not None:
-        pointer += tile.expert.to(gl.int64) * output.scale_expert_stride
-    global_scales = load_by_row(pointer, output.scale_stride, tile, SPEC)  # Now, so that the loop hides the latency.
+    global_scales = ()
+    if output.global_scales is not None:  # Now, so that the loop hides the latency.
+        pointer = output.global_scales
+        if output.scale_expert_stride is not None:
+            pointer += tile.expert.to(gl.int64) * output.scale_expert_stride
+        global_scales = load_by_row(pointer, output.scale_stride, tile, SPEC)
+    blocks = first_block, end_block, tile.k
     live = gl.minimum(gl.maximum((tile.column_end - tile.column + wgmma.CHUNK - 1) >> 4, 1), CHUNKS)
     for chunks in gl.static_range(1, CHUNKS + 1):
         if live == chunks:
@@ -78,7 +82,7 @@ def _first_row(warp: gl.tensor, quad: gl.tensor, SUBTILE: gl.constexpr, SPEC: gl
 def _multiply_blocks(
     stage: gl.tensor,
     phase: gl.tensor,
-    blocks: gl.tensor,
+    blocks: gl.tuple,
     global_scales: gl.tuple,
     smem: SmemArgs,
     thread: ConsumerThread,
@@ -88,15 +92,24 @@ def _multiply_blocks(
     SUBTILES: gl.constexpr = SPEC.tile.subtiles
     zeros = wgmma.zeros(SPEC.tile.subtile_m, SPEC.tile.subtile_n)
     sums, nans = (zeros[:CHUNKS],) * SUBTILES, (gl.to_tensor(0),) * (2 * SUBTILES)
-    for _ in range(blocks):
+    first_block, end_block, k = blocks
+    for block in range(first_block, end_block):
         sm90.wait(pipeline.full_barrier(smem, stage), phase)
-        sums, nans = _add_stage(sums, nans, stage, smem, thread.warp, SPEC)
+        if SPEC.grouping.gathers:
+            sm90.fence_proxy_before_wgmma()
+        scales = _read_scales(smem, stage, thread.warp, block * SPEC.mainloop.block_k, k, SPEC)
+        sums = _add_stage(sums, scales, stage, smem, thread.warp, SPEC)
+        if len(global_scales) > 0:
+            nans = _note_nans(nans, scales)
         pipeline.release(thread, stage)
         stage, phase = sm90.advance(stage, phase, smem.stages)
     results, is_lower = (), (_rows(SPEC) & 8 != 0)[:, None]
     for subtile in gl.static_range(SUBTILES):
-        has_nan = gl.where(is_lower, nans[2 * subtile + 1], nans[2 * subtile]) != 0
-        factor, scaled = gl.where(has_nan, float("nan"), global_scales[subtile] * decode.SMALL_SUMS), ()
+        # A 1 that the compiler cannot see makes copies. Without them, it spills to share registers between the loops.
+        factor, scaled = ptx.pinned(gl.to_tensor(0x3F800000)).to(gl.float32, bitcast=True), ()
+        if len(global_scales) > 0:
+            has_nan = gl.where(is_lower, nans[2 * subtile + 1], nans[2 * subtile]) != 0
+            factor = gl.where(has_nan, float("nan"), global_scales[subtile] * decode.SMALL_SUMS)
         for chunk in gl.static_range(CHUNKS):
             scaled += (sums[subtile][chunk] * factor,)
         results += (scaled + zeros[CHUNKS:],)
@@ -105,7 +118,7 @@ def _multiply_blocks(
 
 @gluon.jit
 def _add_stage(
-    sums: gl.tuple, nans: gl.tuple, stage: gl.tensor, smem: SmemArgs, warp: gl.tensor, SPEC: gl.constexpr
+    sums: gl.tuple, scales: gl.tuple, stage: gl.tensor, smem: SmemArgs, warp: gl.tensor, SPEC: gl.constexpr
 ) -> gl.tuple:
     """Each group of MMAs runs while the next is decoded.
 
@@ -113,34 +126,61 @@ def _add_stage(
     """
     SUBTILES: gl.constexpr = SPEC.tile.subtiles
     GROUPS: gl.constexpr = SPEC.mainloop.block_k // STEP * SUBTILES
-    WORDS: gl.constexpr = SPEC.smem.packed.scale_words
-    tokens = pipeline.descriptors(smem, stage, 0, 0, 0, SPEC)[1]
-    if SPEC.grouping.gathers:
-        sm90.fence_proxy_before_wgmma()
-    codes, scales = (), ()
+    tokens, codes = pipeline.descriptors(smem, stage, 0, 0, 0, SPEC)[1], ()
     for group in gl.static_range(2):
         codes += (_read_codes(smem, stage, warp, group % SUBTILES, group // SUBTILES, SPEC),)
-    for word in gl.static_range(WORDS):
-        for subtile in gl.static_range(SUBTILES):
-            row = _first_row(warp, ptx.lane() >> 2, subtile, SPEC)
-            scales += (memory.load_two_integers(pipeline.fine_scales(smem, stage, word, SPEC) + 4 * row),)
     for step in gl.static_range(GROUPS // SUBTILES):
         b = tokens + (step // 2 * SPEC.tile.block_n * ROW_BYTES + step % 2 * 2 * STEP) // 16
         for subtile in gl.static_range(SUBTILES):
-            a = _decode(codes[step * SUBTILES + subtile], scales[step // 2 * SUBTILES + subtile], step % 2)
+            a = _decode(codes[step * SUBTILES + subtile], scales[2 * subtile : 2 * subtile + 2], step, SPEC)
             if len(codes) < GROUPS:
                 codes += (_read_codes(smem, stage, warp, subtile, len(codes) // SUBTILES, SPEC),)
             sums = sums[:subtile] + (wgmma.add_from_registers(a, b, sums[subtile]),) + sums[subtile + 1 :]
             wgmma.wait(1)
-    finished, flagged = (), ()
+    finished = ()
     for subtile in gl.static_range(SUBTILES):
         finished += (wgmma.finish(sums[subtile], 0),)
-        for half in gl.static_range(2):
-            words = ()
-            for word in gl.static_range(WORDS):
-                words += (scales[word * SUBTILES + subtile][half],)
-            flagged += (decode.note_nans(nans[2 * subtile + half], words),)
-    return finished, flagged
+    return finished
+
+
+@gluon.jit
+def _read_scales(
+    smem: SmemArgs, stage: gl.tensor, warp: gl.tensor, position: gl.tensor, k: gl.tensor, SPEC: gl.constexpr
+) -> gl.tuple:
+    """For each of the thread's rows, the words of the stage that starts at this position along K."""
+    SUBTILES: gl.constexpr = SPEC.tile.subtiles
+    WORDS: gl.constexpr = SPEC.smem.packed.scale_words
+    rows = ()
+    for subtile in gl.static_range(SUBTILES):
+        offset, upper, lower = 4 * _first_row(warp, ptx.lane() >> 2, subtile, SPEC), (), ()
+        for word in gl.static_range(WORDS):
+            first, second = memory.load_two_integers(pipeline.fine_scales(smem, stage, word, SPEC) + offset)
+            if SPEC.operands.weights.scale_k == STEP:
+                first, second = _live_exponents(first, second, position + word * 4 * STEP, k, SPEC)
+            upper, lower = upper + (first,), lower + (second,)
+        rows += (upper, lower)
+    return rows
+
+
+@gluon.jit
+def _live_exponents(
+    first: gl.tensor, second: gl.tensor, position: gl.tensor, k: gl.tensor, SPEC: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Two words from the exponent at this position. Those past the end of K may be NaN, so they get its last one."""
+    start = position // STEP % 4 if SPEC.mainloop.block_k < 4 * STEP else 0
+    is_last, last = position // (4 * STEP) >= (k - 1) // (4 * STEP), (k - 1) // STEP % 4
+    selector = 0
+    for byte in gl.static_range(4):
+        selector |= gl.minimum(start + byte, gl.where(is_last, last, 3)) << 4 * byte
+    return mma.permute_bytes(first, first, selector), mma.permute_bytes(second, second, selector)
+
+
+@gluon.jit
+def _note_nans(nans: gl.tuple, scales: gl.tuple) -> gl.tuple:
+    flagged = ()
+    for row in gl.static_range(len(nans)):
+        flagged += (decode.note_nans(nans[row], scales[row]),)
+    return flagged
 
 
 @gluon.jit
@@ -158,12 +198,20 @@ def _read_codes(
 
 
 @gluon.jit
-def _decode(codes: gl.tuple, scales: gl.tuple, HALF: gl.constexpr) -> gl.tuple:
-    """The eight A registers of a step, from its rows' codes and this HALF of their words of scales."""
-    SCALES: gl.constexpr = 0xB3A2 if HALF else 0x9180
-    factors = decode.fp4_factors(scales[0], SCALES), decode.fp4_factors(scales[1], SCALES)
-    selector, a = 0xC480 + 0x1111 * (ptx.lane() & 3), ()
+def _decode(codes: gl.tuple, scales: gl.tuple, INDEX: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
+    """The eight A registers of a step, from the codes and the scales of its two rows."""
+    SCALE_K: gl.constexpr = SPEC.operands.weights.scale_k
+    FIRST: gl.constexpr = INDEX * STEP // SCALE_K  # Of the stage's scales. They are decoded in twos.
+    selector, factors, a = 0xC480 + 0x1111 * (ptx.lane() & 3), (), ()
+    for row in gl.static_range(2):
+        if SCALE_K == STEP:
+            factors += (decode.ue8m0_factors(scales[row][FIRST // 4], 0x4342 if FIRST & 2 else 0x4140),)
+        else:
+            factors += (decode.fp4_factors(scales[row][FIRST // 4], 0xB3A2 if FIRST & 2 else 0x9180),)
     for word in gl.static_range(4):
         for row in gl.static_range(2):
-            a += (mma.multiply_by_half(decode.fp4_byte(codes[row][word], selector), factors[row], word // 2),)
+            pair = decode.fp4_byte(codes[row][word], selector)
+            if SCALE_K == STEP:  # UE8M0 has all of BF16's range, so no factor can hold this too.
+                pair = mma.multiply_pairs(pair, gl.to_tensor(decode.FP4_FACTOR))
+            a += (mma.multiply_by_half(pair, factors[row], (FIRST + 8 * word // SCALE_K) % 2),)
     return a
