@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 
 from anygemm.core.device import Device
-from anygemm.core.dtypes import FP8, INDEX_DTYPES, UE8M0
+from anygemm.core.dtypes import FP8, INDEX_DTYPES, NVFP4_WORDS, UE8M0
 from anygemm.core.formats import Quantized
 from anygemm.core.integers import align, rising
 from anygemm.models import calls
@@ -34,6 +34,8 @@ _FEW_ROWS = (_TYPICAL_ROWS, 1, 2, 17)
 _FLOAT_ROWS = (*_FEW_ROWS, *range(3, 9))  # So few tokens are quantised inside the GEMM, by a kernel for their number.
 _SLOTS = (384, 768, 1536)  # The sort changes its kernels at powers of two.
 _ROWS = (*_FEW_ROWS, *range(16, 512, 16), *sorted({align(int(rows), 64) for rows in rising(512, 1 << 18, 24)}))
+# The Ampere kernel chooses for each eight rows. The first of them, as Hopper may take the rest for its own kernel.
+_WEIGHT_ONLY_ROWS = (*_FLOAT_ROWS, *range(9, 1024, 8), *_ROWS)
 _TOKENS = (_TYPICAL_ROWS, *sorted({int(tokens) for tokens in rising(1, 1 << 15, 12)}))
 _MEAN_EXPERT_ROWS = (128, 0, *rising(1 / 64, 1 << 15, 12))
 _PRENORM_SPLITS = (None, 1, 2, 16, 128)
@@ -68,8 +70,9 @@ def _linear(tensors: Tensors, layer: Linear, device: Device) -> Iterator[Call]:
     for n in dict.fromkeys((layer.weight.n, *layer.parts)):
         forms = stored_forms(layer.weight._replace(n=n), device)
         for weight, bias in itertools.product(forms, (False, True) if layer.bias else (False,)):
-            # Before SM90, float tokens have a GEMM of their own at all row counts.
-            for rows in _FLOAT_ROWS if device.capability >= 90 else (*_FLOAT_ROWS, *_ROWS):
+            # Before SM90, and with NVFP4, float tokens have a GEMM of their own at all row counts.
+            is_weight_only = device.capability < 90 or weight.scales.dtype == NVFP4_WORDS
+            for rows in _WEIGHT_ONLY_ROWS if is_weight_only else _FLOAT_ROWS:
                 yield calls.native_linear(tensors, weight, rows, bias, quantised=False)
             for rows in _FEW_ROWS if _has_widened_scales(weight) else _ROWS:
                 yield calls.native_linear(tensors, weight, rows, bias, quantised=True)
