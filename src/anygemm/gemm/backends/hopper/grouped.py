@@ -124,7 +124,7 @@ def _token_args(plan: Plan, problem: GroupedProblem, spec: KernelSpec) -> Operan
     if sources is None:
         return args
     assert spec.operands.weights.is_scaled, "the warps that gather run only with scales"
-    data = gatherable(plan, a.data.as_bytes())
+    data = gatherable(plan, a.data).as_bytes()
     stride = data.strides[0] if data.shape[0] > 1 else 0
     pointers = {"gather_rows": Pointer(sources, False), "data": Pointer(data)}
     return args._replace(tensor_map=None, data_stride=stride, **pointers)

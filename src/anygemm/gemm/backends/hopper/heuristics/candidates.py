@@ -30,8 +30,8 @@ _TILES = (
     (TileShape(128, 192), 1, 1),
     (TileShape(128, 128, subtiles=2), 1, 1),
 )
-# It evens out a wave of 7168 columns. Block scales would need a load for each 16 of them, which costs what that gains.
-_FOR_CHANNEL_SCALES = (TileShape(128, 112, subtiles=2), 1, 1)
+# 128x224 evens out a wave of 7168 columns. Block scales would need a load for each 16, which costs what that gains.
+_CHANNEL_TILES = (*_TILES[:-1], (TileShape(128, 112, subtiles=2), 1, 1), _TILES[-1])
 # It pays where B is costly: with a scale for each column, or expanded in shared memory. With block-scaled FP8 it
 # leaves room for only three stages, and loses to 128x256.
 _STACKED = TileShape(128, 128, subtiles=2, stacked=True)
@@ -50,9 +50,8 @@ def _fp8_specs(traits: ProblemTraits) -> Iterator[KernelSpec]:
     # A scale for each column doubles the FP32 work. Applying the two scales one after the other then reads fewer
     # registers than forming their product, but with finer blocks along K it spills.
     separate_scales = traits.weight_scale_rows < 16 and traits.scale_k == K_BLOCK and not traits.channel_scales
-    for tile, buffers, unroll in (*_TILES[:-1], *[_FOR_CHANNEL_SCALES] * traits.channel_scales, _TILES[-1]):
-        scale_n = min(lowest_bit(tile.subtile_n), traits.weight_scale_rows)
-        scale_n = 1 if tile.swap_ab else _SECTOR_SCALES if traits.channel_scales else 1 if scale_n < 16 else scale_n
+    for tile, buffers, unroll in _CHANNEL_TILES if traits.channel_scales else _TILES:
+        scale_n = _scale_n(tile, traits)
         buffer_registers = tile.subtile_n // 2 + (tile.subtile_n // 4 if scale_n == 1 else 0)
         fits = tile.block_n // 2 + buffers * buffer_registers <= _ACCUMULATOR_REGISTERS[tile.subtile_m]
         if fits and not (traits.heavy_epilogue and tile.block_n > 128):
@@ -62,6 +61,15 @@ def _fp8_specs(traits: ProblemTraits) -> Iterator[KernelSpec]:
             yield KernelSpec(tile, buffers, max(unroll * traits.scale_k // K_BLOCK, 1), operands)
     if separate_scales and not (traits.epilogue_loads or traits.heavy_epilogue):
         yield KernelSpec(_STACKED, operands=OperandSpec(traits.weights, separate_scales=True))
+
+
+def _scale_n(tile: TileShape, traits: ProblemTraits) -> int:
+    if tile.swap_ab:
+        return 1
+    if traits.channel_scales:
+        return _SECTOR_SCALES
+    shared = min(lowest_bit(tile.subtile_n), traits.weight_scale_rows)
+    return shared if shared >= 16 else 1
 
 
 def _bf16_specs(traits: ProblemTraits) -> Iterator[KernelSpec]:
