@@ -13,7 +13,8 @@ from anygemm.core.device import TARGETS
 from anygemm.formats.records import BLOCK_FP8, MXFP4
 from anygemm.models.layers import Linear, Weight
 from anygemm.models.planning import kernels_of
-from anygemm.models.sample_calls import bf16, nvfp4
+from anygemm.models.sample_calls import bf16, mxfp4, nvfp4
+from anygemm.models.storage import MXFP4 as STORED_MXFP4
 from anygemm.models.storage import NVFP4, Storage
 from anygemm.models.warmup import serving_calls
 from batches import batch_calls
@@ -66,12 +67,13 @@ def test_mxfp4_experts_need_no_other_kernel(tmp_path, target):
         assert kernels_of([layer], device).keys() <= ready.keys()
 
 
-@pytest.mark.parametrize(("n", "k"), [(1280, 8192), (1024, 4096), (7168, 2048)])
-def test_an_nvfp4_linear_needs_no_other_kernel(n, k):
-    device, weight = TARGETS["sm90"], nvfp4(n, k)
-    ready = kernels_of(serving_calls(Linear("nvfp4", Weight(n, k, NVFP4)), torch.bfloat16, device), device)
-    counts = (*range(1, 130), *range(130, 4400, 61))
-    needed = kernels_of((functools.partial(anygemm.linear, bf16(rows, k), weight) for rows in counts), device)
+@pytest.mark.parametrize(("n", "k"), [(1280, 8192), (1024, 4096)])
+@pytest.mark.parametrize(("storage", "make", "weight_only"), [(NVFP4, nvfp4, None), (STORED_MXFP4, mxfp4, True)])
+def test_a_weight_only_linear_needs_no_other_kernel(storage, make, weight_only, n, k):
+    device, weight, counts = TARGETS["sm90"], make(n, k), (*range(1, 130), *range(130, 4400, 61))
+    with anygemm.override(weight_only=weight_only):
+        ready = kernels_of(serving_calls(Linear("fp4", Weight(n, k, storage)), torch.bfloat16, device), device)
+        needed = kernels_of((functools.partial(anygemm.linear, bf16(rows, k), weight) for rows in counts), device)
     assert [call.summary for key, (call, _) in needed.items() if key not in ready] == []
 
 

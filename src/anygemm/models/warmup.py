@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
+from anygemm.core import settings
 from anygemm.core.device import Device
 from anygemm.core.dtypes import FP8, INDEX_DTYPES, NVFP4_WORDS, UE8M0
 from anygemm.core.formats import Quantized
@@ -70,9 +71,7 @@ def _linear(tensors: Tensors, layer: Linear, device: Device) -> Iterator[Call]:
     for n in dict.fromkeys((layer.weight.n, *layer.parts)):
         forms = stored_forms(layer.weight._replace(n=n), device)
         for weight, bias in itertools.product(forms, (False, True) if layer.bias else (False,)):
-            # Before SM90, and with NVFP4, float tokens have a GEMM of their own at all row counts.
-            is_weight_only = device.capability < 90 or weight.scales.dtype == NVFP4_WORDS
-            for rows in _WEIGHT_ONLY_ROWS if is_weight_only else _FLOAT_ROWS:
+            for rows in _WEIGHT_ONLY_ROWS if _may_keep_floats(weight, device) else _FLOAT_ROWS:
                 yield calls.native_linear(tensors, weight, rows, bias, quantised=False)
             for rows in _FEW_ROWS if _has_widened_scales(weight) else _ROWS:
                 yield calls.native_linear(tensors, weight, rows, bias, quantised=True)
@@ -116,6 +115,11 @@ def _indexer(tensors: Tensors, layer: Indexer) -> Iterator[Call]:
         yield from calls.indexer_decode(tensors, layer, Batch(requests, context=context, queries=queries), page_size)
     for slot_dtype in INDEX_DTYPES:
         yield from calls.indexer_cache(tensors, layer, Batch(2, context=_TYPICAL_ROWS), _PAGE_SIZES[0], slot_dtype)
+
+
+def _may_keep_floats(weight: Quantized, device: Device) -> bool:
+    """Whether float tokens may have a GEMM of their own at all row counts."""
+    return device.capability < 90 or weight.scales.dtype == NVFP4_WORDS or bool(settings.current().weight_only)
 
 
 def _has_widened_scales(weight: Quantized) -> bool:
