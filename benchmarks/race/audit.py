@@ -111,10 +111,10 @@ class Audit:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        from anygemm.engines.vllm import attention_backend, experts_method, indexer_op, linear_kernel
+        from anygemm.engines.vllm import attention_backend, experts_method, indexer_op, linear_op
 
         watched: tuple[tuple[Any, str, Callable[..., None]], ...] = (
-            (linear_kernel, "linear", self._linear),
+            (linear_op, "linear", self._linear),
             (experts_method.AnygemmMoEMethod, "apply", self._experts),
             (indexer_op, "_select", self._indexer),
             (attention_backend.AnygemmSparseImpl, "forward_mqa", self._attention),

@@ -23,7 +23,7 @@ BEFORE_ADA = pytest.mark.skipif(ARCH == 89, reason="the engine runs FP8 on Ada's
 @pytest.fixture
 def weight_only(plug_in, monkeypatch):
     """Our reference back end quantises tokens, so with no GPU plain FP32 products stand in for it."""
-    from anygemm.engines.vllm import linear_kernel, modular_experts
+    from anygemm.engines.vllm import linear_op, modular_experts
 
     def linear(x, weight, bias):
         return torch.nn.functional.linear(x.float(), anygemm.dequantize(weight)).to(x.dtype)
@@ -38,7 +38,7 @@ def weight_only(plug_in, monkeypatch):
         return result.to(x.dtype) if out is None else out.copy_(result)
 
     if not HAS_GPU:
-        monkeypatch.setattr(linear_kernel, "linear", linear)
+        monkeypatch.setattr(linear_op, "linear", linear)
         monkeypatch.setattr(modular_experts, "moe", moe)
 
 
@@ -139,13 +139,13 @@ def test_the_races_audit_passes_a_whole_model(build, weight_only, monkeypatch, c
 
 @BEFORE_ADA
 def test_the_races_audit_finds_a_fault_in_each_kind_of_layer(build, monkeypatch):
-    from anygemm.engines.vllm import attention_backend, indexer_op, linear_kernel, modular_experts
+    from anygemm.engines.vllm import attention_backend, indexer_op, linear_op, modular_experts
 
     def spoil(module, name, place, change):
         right = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, **k: right(*a[:place], change(a[place]), *a[place + 1 :], **k))
 
-    for module, name in ((linear_kernel, "linear"), (modular_experts, "moe")):
+    for module, name in ((linear_op, "linear"), (modular_experts, "moe")):
         spoil(module, name, 0, lambda x: anygemm.dequantize(anygemm.quantize(x)).to(x.dtype))
     spoil(indexer_op, "indexer_topk", 2, lambda weights: weights.roll(1, 1))
     spoil(attention_backend, "sparse_attention", 3, lambda scale: scale * 1.2)

@@ -37,6 +37,7 @@ _FORMATS: dict[tuple[str, str], FormatName] = {
     ("mxfp8", "mxfp8"): "mxfp8",
     ("nvfp4", "compressed-tensors"): "nvfp4",
     ("nvfp4", "modelopt"): "nvfp4",
+    ("nvfp4", "fp8"): "nvfp4",  # DeepSeek-V4's experts, beside its linear layers in block FP8.
     ("mxfp4", "fp8"): "mxfp4",
     ("mxfp4", "mxfp4"): "mxfp4",
     ("mxfp4", "compressed-tensors"): "compressed_mxfp4",

@@ -5,56 +5,17 @@ The method itself stays, and so do the weight and scales as they are stored, as 
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from anygemm.engines.vllm import formats, releases, sparse, startup, workloads
+from anygemm.engines.vllm import releases, startup, workloads
 from anygemm.engines.vllm.deployment import BLOCK
 from anygemm.engines.vllm.linear import LinearFacts, refusal
+from anygemm.engines.vllm.linear_layers import decide, runs
+from anygemm.engines.vllm.linear_op import multiply
 from anygemm.engines.vllm.loading import repeat_on_load
-from anygemm.gemm.functions import linear
-
-_CONTEXT_ROWS = 1 << 17  # MLA expands a cached context by kv_b_proj, in chunks that outgrow a batch.
-
-
-def _linear(
-    x: torch.Tensor,
-    x_scales: torch.Tensor | None,
-    weight: torch.Tensor,
-    scales: torch.Tensor,
-    bias: torch.Tensor | None,
-    dtype: torch.dtype | None = None,
-    weight_only: bool = False,
-) -> torch.Tensor:
-    if startup.compilers:
-        startup.load_kernels()
-    if x_scales is not None:
-        return linear((x, x_scales), (weight, scales), bias, out_dtype=dtype)
-    with formats.weight_only(weight_only):
-        return linear(x, (weight, scales), bias)
-
-
-def _fake_linear(
-    x: torch.Tensor, x_scales: Any, weight: torch.Tensor, _: Any, __: Any, dtype: Any = None, *___: Any
-) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=x.dtype if x_scales is None else dtype)
-
-
-# `linear` traces by itself, but through an op that decodes its options in each call.
-_library = torch.library.Library("anygemm", "FRAGMENT")
-_library.define(
-    "engine_linear(Tensor x, Tensor? x_scales, Tensor weight, Tensor scales, Tensor? bias, ScalarType? dtype=None, "
-    "bool weight_only=False) -> Tensor"
-)
-_library.impl("engine_linear", _linear, "CompositeExplicitAutograd")
-torch.library.register_fake("anygemm::engine_linear", _fake_linear, lib=_library)
-
-
-def multiply(*arguments: Any) -> torch.Tensor:
-    """They are those of `_linear`, whose `dtype` is the result's for FP8 tokens."""
-    return (torch.ops.anygemm.engine_linear if torch.compiler.is_compiling() else _linear)(*arguments)
 
 
 class AnygemmLinearKernel(releases.LinearKernel):  # type: ignore[misc]
@@ -112,48 +73,6 @@ def replace_kernel(stock: Callable[..., None], method: Any, *args: Any, **kwargs
     # With this flag, MLA reads kv_b_proj by running it. Without, it dequantises directly, but only whole blocks.
     method.use_deep_gemm = bool(workload.n % workload.block[0] or workload.k % workload.block[1])
     releases.stop_asking_for_fp8(layer)
-
-
-def runs(stock: Callable[..., None], method: Any, layer: Any) -> bool:
-    """Other methods borrow or extend these, to load weights that they then transform."""
-    outer = layer.quant_method if isinstance(layer, releases.LinearLayer) else None
-    inner = getattr(layer, "scheme", None) if type(outer).__name__ == "CompressedTensorsLinearMethod" else outer
-    return inner is method and stock.__qualname__.startswith(f"{type(method).__name__}.")
-
-
-def decide(given: Mapping[str, Any], with_format: Callable[[LinearFacts], LinearFacts]) -> workloads.Linear | None:
-    """The layer's workload, if it is taken. `given` are the arguments of its `create_weights`."""
-    layer, workload = given["layer"], None
-    try:
-        config = releases.current_config()
-        facts = with_format(_describe(config, given))
-        if (reason := refusal(facts)) is None:
-            tokens = max(config.scheduler_config.max_num_batched_tokens, _CONTEXT_ROWS * facts.is_absorbed)
-            adds_bias = layer.has_bias and not layer.skip_bias_add and not (facts.split == "k" and layer.tp_rank)
-            workload = workloads.Linear.of(facts, tokens, bool(adds_bias))
-    except Exception as error:  # noqa: BLE001 - it leaves the layer to the engine.
-        reason = startup.blame(layer.prefix, error)
-    if not startup.decide("linear", layer.prefix, reason, workload):
-        return None
-    startup.unused.add(layer.prefix)
-    return workload
-
-
-def _describe(config: Any, given: Mapping[str, Any]) -> LinearFacts:
-    layer, parts, k = given["layer"], tuple(given["output_partition_sizes"]), given["input_size_per_partition"]
-    whole_k, whole_n = given.get("input_size", layer.input_size), given.get("output_size", layer.output_size)
-    variable = releases.first_set("DISABLED_KERNELS", "TEST_FORCE_FP8_MARLIN")
-    deployment = startup.describe_deployment()._replace(dtype=given["params_dtype"])
-    return LinearFacts(
-        parts,
-        k,
-        deployment,
-        split="k" if k != whole_k else "n" if sum(parts) != whole_n else None,
-        is_mamba_input=layer.prefix.endswith(".in_proj"),
-        is_batched=deployment.architecture in sparse.V4 and layer.prefix.endswith(".wo_a"),
-        is_absorbed=layer.prefix.endswith("kv_b_proj"),
-        user_choice=variable or releases.model_wide_choice(config),
-    )
 
 
 def _with_block(method: Any, facts: LinearFacts) -> LinearFacts:

@@ -14,6 +14,8 @@ from anygemm.core.dtypes import FP8
 from anygemm.engines.vllm import linear_kernel, releases, startup, weights, workloads
 from anygemm.engines.vllm.formats import FormatName
 from anygemm.engines.vllm.linear import LinearFacts
+from anygemm.engines.vllm.linear_layers import decide, runs
+from anygemm.engines.vllm.linear_op import multiply
 from anygemm.formats.records import MX_BLOCK, NVFP4_BLOCK
 
 
@@ -49,7 +51,7 @@ class AnygemmLinearMethod(releases.LinearMethodBase):  # type: ignore[misc]
         else:
             tokens, scales, shape = x, None, x.shape
         weight = getattr(layer, self._data), getattr(layer, self._scales)
-        out = linear_kernel.multiply(tokens, scales, *weight, bias, self._dtype, self._weight_only)
+        out = multiply(tokens, scales, *weight, bias, self._dtype, self._weight_only)
         return out.view(*shape[:-1], out.shape[-1])
 
 
@@ -58,10 +60,10 @@ def replace_method(stock: Callable[..., None], method: Any, *args: Any, **kwargs
     stock(method, *args, **kwargs)
     given = inspect.signature(stock).bind(method, *args, **kwargs).arguments
     layer = given["layer"]
-    if not linear_kernel.runs(stock, method, layer):
+    if not runs(stock, method, layer):
         return
     names = weights.Names.of(layer, "weight")
-    workload = linear_kernel.decide(given, lambda facts: _with_format(facts, method, layer, names))
+    workload = decide(given, lambda facts: _with_format(facts, method, layer, names))
     if workload is None:
         return
     quantiser = releases.linear_kernel_of(method).quant_fp8 if workload.receives_fp8 else None
