@@ -178,7 +178,7 @@ def test_a_linear_layer_is_left_with_its_reason(changes, words):
         {"sizes": SIZES._replace(intermediate=48), "format": "fp8_tensor", "tensor_ranks": 16},
         {"sizes": SIZES._replace(intermediate=928), "format": "nvfp4", "activation": anygemm.Ungated("relu2")},
         {"sizes": Sizes(8192, 4, 32, 2880, 736), "format": "gpt_oss", "has_bias": True, "is_interleaved": True},
-        {"format": "mxfp8", "all_to_all": "deepep_high_throughput"},
+        {"format": "nvfp4", "all_to_all": "deepep_high_throughput"},
         {"deployment": AMPERE},
         {"deployment": AMPERE, "sizes": SIZES._replace(intermediate=96), "tensor_ranks": 8},
         {
@@ -247,9 +247,11 @@ def test_a_forced_portable_back_end_leaves_the_layers():
     ],
 )
 def test_one_entry_of_the_table_leaves_one_kind_of_layer(monkeypatch, name, kind, deployment, reason):
+    arguments = deployment, "Marlin" if deployment is AMPERE else "CUTLASS", FORMATS
+    monkeypatch.setitem(FORMATS, name, FORMATS[name]._replace(**{kind: (80, 90)}))
+    before = refusals_by_kind(*arguments)
     monkeypatch.setitem(FORMATS, name, FORMATS[name]._replace(**{kind: (86,)}))
-    reasons = refusals_by_kind(deployment, "Marlin" if deployment is AMPERE else "CUTLASS", FORMATS)
-    assert {key: each for key, each in reasons.items() if each} == {(name, kind): reason}
+    assert dict(refusals_by_kind(*arguments).items() - before.items()) == {(name, kind): reason}
 
 
 @pytest.mark.parametrize("name", FORMATS)

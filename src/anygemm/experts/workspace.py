@@ -75,13 +75,15 @@ def moe_workspace_size(tokens: int, top_k: int, local_experts: int, hidden: int,
     sizes = LayerSizes(top_k, experts, hidden, intermediate)
     check_expert_count(name, sizes.experts)
     tokens = check_count(name, "tokens", tokens)
-    others = sizes._replace(is_bf16=True), sizes._replace(is_weight_only=True, is_fusable=False)
-    return max(quantised_workspace_size(tokens, *sizes[:4]), *(_bounded_size(tokens, each) for each in others))
+    quantised = quantised_workspace_size(tokens, top_k, experts, hidden, intermediate, is_fusable=False)
+    return max(quantised, _bounded_size(tokens, sizes._replace(is_bf16=True)))
 
 
-def quantised_workspace_size(tokens: int, top_k: int, experts: int, hidden: int, intermediate: int) -> int:
-    """For quantised weights and a fusable activation, where a slot takes about `max(5I + H, 2I + 2H)` bytes."""
-    sizes = LayerSizes(top_k, experts, hidden, intermediate)
+def quantised_workspace_size(
+    tokens: int, top_k: int, experts: int, hidden: int, intermediate: int, is_fusable: bool = True
+) -> int:
+    """For quantised weights. With a fusable activation, a slot takes about `max(5I + H, 2I + 2H)` bytes."""
+    sizes = LayerSizes(top_k, experts, hidden, intermediate, is_fusable=is_fusable)
     return max(_bounded_size(tokens, sizes._replace(is_weight_only=flag)) for flag in (False, True))
 
 

@@ -10,7 +10,7 @@ from anygemm.engines.vllm.deployment import BLOCK, FINEST_DEPTH, MARLIN, ROW_BYT
 from anygemm.engines.vllm.formats import FORMATS, FormatName
 from anygemm.engines.vllm.weights import ROWS
 from anygemm.experts.routing import MAX_EXPERTS
-from anygemm.experts.workspace import moe_workspace_size, quantised_workspace_size
+from anygemm.experts.workspace import quantised_workspace_size
 from anygemm.formats.sharding import finer_block
 
 # vLLM's routers give these. Any other is cast, so that it needs no kernel of its own.
@@ -64,7 +64,7 @@ class ExpertsFacts(NamedTuple):
         return has_gate and not (self.has_bias or self.is_interleaved)
 
     def workspace_size(self, tokens: int) -> int:
-        return (quantised_workspace_size if self.is_fusable else moe_workspace_size)(tokens, *self.sizes[1:])
+        return quantised_workspace_size(tokens, *self.sizes[1:], is_fusable=self.is_fusable)
 
 
 def refusal(layer: ExpertsFacts) -> str | None:

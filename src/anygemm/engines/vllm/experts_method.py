@@ -43,6 +43,8 @@ class AnygemmMoEMethod(releases.ExpertsMethodBase):  # type: ignore[misc]
             tokens * top_k * (max(intermediate, hidden) + max(2 * intermediate, hidden)) * stock.moe.in_dtype.itemsize
         )
         self._reserved = max(self._used, 0 if stock.moe.use_ep else theirs)
+        # Its experts for gpt-oss on Hopper reserve none, and so share memory with the other layers' activations.
+        self._reserves = facts.format != "gpt_oss" or facts.deployment.is_weight_only
 
     def maybe_roundup_sizes(self, hidden: int, _: int, *args: Any) -> Any:
         return super().maybe_roundup_sizes(hidden, self._facts.sizes.intermediate, *args)
@@ -115,9 +117,8 @@ class AnygemmMoEMethod(releases.ExpertsMethodBase):  # type: ignore[misc]
         if self._is_local:
             # The modular kernel would quantise apart, and copy the result. It overlaps shared experts only with an
             # all-to-all, so here the caller runs them.
-            memory = releases.current_workspace_manager().get_simultaneous(((self._reserved,), torch.uint8))[0]
             ids = releases.mark_padding(topk_ids.int()) if self._marks_padding else topk_ids
-            return self._experts.run(x, topk_weights, ids, layer.expert_map, memory[: self._used])
+            return self._experts.run(x, topk_weights, ids, layer.expert_map, self._workspace())
         return self.moe_kernel.apply(
             x,
             *(data for data, _ in self._experts.weights()),
@@ -130,6 +131,11 @@ class AnygemmMoEMethod(releases.ExpertsMethodBase):  # type: ignore[misc]
             shared_experts=shared_experts,
             shared_experts_input=shared_experts_input,
         )
+
+    def _workspace(self) -> Any:
+        if not self._reserves:
+            return None
+        return releases.current_workspace_manager().get_simultaneous(((self._reserved,), torch.uint8))[0][: self._used]
 
     def _scales(self, layer: Any) -> list[Any]:
         return [getattr(layer, f"{name}_{self.weight_scale_name}") for name in ("w13", "w2")]

@@ -65,7 +65,7 @@ class AnygemmExperts(releases.ModularExperts):  # type: ignore[misc]
         topk_weights: torch.Tensor,
         topk_ids: torch.Tensor,
         expert_map: torch.Tensor | None,
-        workspace: torch.Tensor,
+        workspace: torch.Tensor | None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         ids, weights = topk_ids.to(ID_DTYPE).contiguous(), topk_weights.to(WEIGHT_DTYPE).contiguous()
