@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import anygemm
 from anygemm import compat
+from anygemm.experts.backward.functions import gather_columns, gating_gradients
 from anygemm.nn.operands import transposed_weight
 from fp4 import FP4, random_fp4, stored
 from indexing import random_paged, random_prefill
@@ -80,6 +81,17 @@ def k_grouped_fp4(m):
 
 def layer(m):
     return random_layer(DEVICE, m, hidden=256)[:5]
+
+
+def row_tokens(m):
+    """Whole blocks, each with live rows and dead ones."""
+    return integers([row % m if row % 128 < 100 else -1 for row in range(128 * (m // 128 + 2))])
+
+
+def gating(m):
+    rows = row_tokens(m)
+    pairs = [random_pair((len(rows), width), (1, 128), DEVICE) for width in (256, 128)]
+    return call(gating_gradients, floats(len(rows), 128), *pairs, rows, floats(len(rows)), anygemm.SwiGLU(), True)
 
 
 def prefill(m):
@@ -213,6 +225,8 @@ NATIVE = {
     "activate, out": lambda m: call(anygemm.activate, floats(m, 256), out=pair_out(m, 1)),
     "permute": lambda m: call(anygemm.permute, tokens(m), layer(m)[3], 4, alignment=1),
     "unpermute": lambda m: call(anygemm.unpermute, floats(4, N), layer(m)[3].int(), layer(m)[4], scale=0.5),
+    "gather_columns": lambda m: call(gather_columns, floats(m, N), row_tokens(m)),
+    "gating_gradients": gating,
     "moe": lambda m: call(anygemm.moe, *layer(m), activation=anygemm.SiTU(alpha=0.8)),
     "moe, biases": lambda m: call(
         anygemm.moe, *layer(m), activation=anygemm.GeGLU("tanh"), interleaved=True, w2_bias=floats(4, 256)

@@ -23,6 +23,7 @@ INTERFACE = types.SimpleNamespace(get_interface=lambda default: default)
 MODES = {"trainable": {"trainable": True}, "fp8": {}, "fp4": {"weight_dtype": FP4}}
 MODES |= {"nvfp4": {"weight_dtype": FP4, "scale_dtype": FP8}, "rows": {"block": (1, None)}}
 HIDDEN = 160
+WIDTHS = [96, 128]  # The first is composed of `grouped_linear`s, and the second fused.
 PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]  # For tests that the interpreter would add little to.
 
 
@@ -87,7 +88,7 @@ def tokens(device="cpu"):
 
 def with_values_of(converted):
     """A float model with the weights that a converted one multiplies by."""
-    plain = Block().to(converted.router.device)
+    plain = Block(converted.experts.gate_up_proj.shape[1] // 2).to(converted.router.device)
     for name in ("gate_up_proj", "down_proj"):
         data, scales = getattr(converted.experts, name), getattr(converted.experts, f"{name}_scale_inv")
         pair = anygemm.quantize(data.detach(), (128, 128)) if scales is None else (data, scales)
@@ -106,9 +107,10 @@ def gradients(model, call=None):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("place", PLACES)
-def test_results_and_every_gradient(place, mode):
-    model = nn.convert(Block().to(place), **MODES[mode])
+def test_results_and_every_gradient(place, width, mode):
+    model = nn.convert(Block(width).to(place), **MODES[mode])
     assert isinstance(model.experts, nn.Experts)
     assert isinstance(model.experts, Stack)
     ours, exact = gradients(model), gradients(with_values_of(model))
@@ -139,8 +141,9 @@ def test_biases_interleaved_gates_and_transposed_weights(place, trainable):
 
 @pytest.mark.parametrize(("target", "kind"), [("sm90", Stack), ("sm80", Stack), ("sm90", Biased)])
 @pytest.mark.parametrize("mode", MODES)
-def test_both_passes_stay_on_a_gpus_tuned_path_and_read_no_data(target, kind, mode):
-    model = nn.convert(Block(kind=kind).to("meta"), **MODES[mode])
+@pytest.mark.parametrize("width", WIDTHS)
+def test_both_passes_stay_on_a_gpus_tuned_path_and_read_no_data(width, target, kind, mode):
+    model = nn.convert(Block(width, kind=kind).to("meta"), **MODES[mode])
     with settings.scoped(target=TARGETS[target], backend=None, arch=None), record_plans() as plans:
         if mode != "nvfp4":  # Only `moe` has a kernel for its experts.
             gradients(model)
@@ -242,8 +245,9 @@ def test_a_checkpoint_in_another_format_changes_nothing():
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_it_compiles_as_one_graph(place):
-    model = nn.convert(Block().to(place), trainable=True)
+@pytest.mark.parametrize("width", WIDTHS)
+def test_it_compiles_as_one_graph(width, place):
+    model = nn.convert(Block(width).to(place), trainable=True)
     compiled, eager = gradients(model, torch.compile(model, fullgraph=True, backend="aot_eager")), gradients(model)
     assert all(relative_error(compiled[name], eager[name]) < 1e-5 for name in eager)
 
@@ -251,7 +255,8 @@ def test_it_compiles_as_one_graph(place):
 @pytest.mark.parametrize("policy", [CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_RECOMPUTE])
 @pytest.mark.parametrize("trainable", [False, True])
 @pytest.mark.parametrize("place", PLACES)
-def test_selective_checkpointing_sees_each_product_as_one_operation(place, policy, trainable):
+@pytest.mark.parametrize(("width", "name"), [(96, "grouped_linear"), (128, "experts")])
+def test_selective_checkpointing_sees_each_product_as_one_operation(width, name, place, policy, trainable):
     def choose(_, operation, *args, **kwargs):
         seen.add(operation)
         return policy
@@ -261,10 +266,10 @@ def test_selective_checkpointing_sees_each_product_as_one_operation(place, polic
             whole, x, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts(choose)
         )
 
-    model, seen = Block(), set()
+    model, seen = Block(width), set()
     model.after = Linear(HIDDEN, HIDDEN)
     nn.convert(model.to(place), trainable=trainable)
     whole = torch.nn.Sequential(model, model.after)
     ours, expected = gradients(model, call), gradients(model, whole)
     assert all(same_bits(ours[name], expected[name]) for name in expected)
-    assert {torch.ops.anygemm.linear.default, torch.ops.anygemm.grouped_linear.default} <= seen
+    assert {torch.ops.anygemm.linear.default, getattr(torch.ops.anygemm, name).default} <= seen

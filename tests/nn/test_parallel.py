@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch.nn import GELU, Linear, ReLU, Sequential
 
+import anygemm
 from anygemm import nn
+from anygemm.nn.fused import fused_experts
 from gradients import randn, relative_error
 from oracle import FP8
 from ranks import Ranks
@@ -72,6 +74,35 @@ def test_fsdp_casts_neither_frozen_weights_nor_their_scales(ranks, options):
     if "weight_dtype" in options and torch.__version__ < "2.13":
         pytest.skip("this FSDP shards no integer parameter")
     ranks.run(under_fsdp, options)
+
+
+class Routed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w13, self.w2 = (torch.nn.Parameter(randn(2, *shape) / 16) for shape in [(256, 128), (128, 128)])
+
+    def forward(self, x):
+        return fused_experts(x, self.w13, self.w2, (x[:, :2] > 0).long(), x[:, 2:4], anygemm.SwiGLU())
+
+
+def training_experts(group, is_sharded):
+    from torch.distributed.fsdp import fully_shard
+
+    model, whole, batches = Routed(), Routed(), [randn(8, 128, seed=rank) for rank in range(2)]
+    if is_sharded:
+        wrapped = fully_shard(model, mesh=mesh_of(group), reshard_after_forward=True)
+    else:
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
+    wrapped(batches[group.rank()]).sum().backward()
+    for x in batches:
+        whole(x).sum().backward()
+    for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
+        assert torch.equal(ours.grad.full_tensor() if is_sharded else ours.grad, theirs.grad / 2)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_fused_experts_train_under_ddp_and_fsdp(ranks, is_sharded):
+    ranks.run(training_experts, is_sharded)
 
 
 def after_fsdp(group):

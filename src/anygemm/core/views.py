@@ -109,4 +109,6 @@ def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, d
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod([max(size, 1) for size in shape[axis + 1 :]]) for axis in range(len(shape)))
+    """A traced size may depend on data, and could then not be compared."""
+    sizes = [torch.sym_max(size, 1) if isinstance(size, torch.SymInt) else max(size, 1) for size in shape[1:]]
+    return tuple(math.prod(sizes[axis:]) for axis in range(len(shape)))

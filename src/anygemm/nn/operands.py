@@ -67,10 +67,12 @@ def quantize_columns(x: torch.Tensor, block: tuple[int, int] = TOKEN_BLOCK) -> Q
     return quantize(padded.mT, block)
 
 
+def quantized_weight(data: torch.Tensor, scales: torch.Tensor | None) -> Pair:
+    return quantize_rows(data, WEIGHT_BLOCK) if scales is None else (data, scales)
+
+
 def forward_operands(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor | None) -> tuple[torch.Tensor, Pair]:
-    if scales is None:
-        return pad_to_vectors(x), quantize_rows(data, WEIGHT_BLOCK)
-    return x, (data, scales)
+    return pad_to_vectors(x) if scales is None else x, quantized_weight(data, scales)
 
 
 def transposed_weight(data: torch.Tensor, scales: torch.Tensor | None) -> Pair:

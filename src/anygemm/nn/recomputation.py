@@ -3,10 +3,12 @@
 import contextlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
+
+Result = TypeVar("Result")
 
 
 def is_selective() -> bool:
@@ -21,11 +23,11 @@ def unseen() -> AbstractContextManager[Any]:
     return _disable_current_modes() if is_selective() else contextlib.nullcontext()
 
 
-def as_one_operation(name: str, product: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def as_one_operation(name: str, product: Callable[..., Result]) -> Callable[..., Result]:
     """A policy sees the product as `torch.ops.anygemm.<name>`, and can keep its result."""
     operation = torch.library.custom_op(f"anygemm::{name}", product, mutates_args=())
 
-    def run(*arguments: Any) -> torch.Tensor:
+    def run(*arguments: Any) -> Result:
         return operation(*arguments) if is_selective() else product(*arguments)
 
     return run

@@ -1,12 +1,13 @@
-"""The MoE layer with gradients, from two `grouped_linear`s."""
+"""The MoE layer with gradients. Experts that `fused_experts` does not take are two `grouped_linear`s."""
 
 import torch
 from torch.nn.functional import pad
 
-from anygemm.core.activations import Activation
+from anygemm.core.activations import Activation, SwiGLU
 from anygemm.core.formats import Pair
 from anygemm.experts.formulas import activated
 from anygemm.gemm.problem import K_BLOCK
+from anygemm.nn.fused import fused_experts, has_whole_blocks
 from anygemm.nn.grouped import grouped_linear
 
 
@@ -23,6 +24,9 @@ def routed_experts(
     w2_bias: torch.Tensor | None,
 ) -> torch.Tensor:
     """Like `anygemm.moe`, for `x` of shape [tokens, H]. The weights may be floats. No device data is read."""
+    is_plain = not interleaved and w13_bias is None and w2_bias is None
+    if is_plain and type(activation) is SwiGLU and has_whole_blocks(w13, w2):
+        return fused_experts(x, w13, w2, topk_ids, topk_weights, activation)
     experts = (w2 if isinstance(w2, torch.Tensor) else w2[0]).shape[0]
     is_live = (topk_ids >= 0) & (topk_ids < experts)
     slot_rows, ends = _arrange_slots(torch.where(is_live, topk_ids, experts), experts)

@@ -18,6 +18,10 @@ _DECODE = """{{
     prmt.b32 low, magnitudes, $2, {}; shl.b32 low, low, 7; prmt.b32 high, magnitudes, $2, {}; shl.b32 high, high, 7;
     and.b32 $0, low, 0xff80ff80; and.b32 $1, high, 0xff80ff80;
 }}"""
+_ENCODE_WORD = tl.constexpr("""{
+    .reg .b16 low, high;
+    cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high};
+}""")
 _DECODE_IN_ORDER = tl.constexpr(_DECODE.format("0xd1c0", "0xf3e2"))
 _DECODE_EVEN_AND_ODD = tl.constexpr(_DECODE.format("0xe2c0", "0xf3d1"))
 
@@ -68,6 +72,20 @@ def encode_fp8(values: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
         code = tl.where(values != values, 0x7F, tl.where(magnitude < 0.015625, subnormal, normal))
         codes = (code | ((values.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
     return codes
+
+
+@triton.jit
+def encode_fp8_word(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """Four codes in a uint32, with the first in its low byte.
+
+    Do not widen and shift the codes of the hardware's conversion: ptxas 12.8 then reads a register that nothing wrote.
+    """
+    if ARCH >= 89:
+        word = tl.inline_asm_elementwise(_ENCODE_WORD, "=r,f,f,f,f", [a, b, c, d], tl.uint32, is_pure=True, pack=1)
+    else:
+        low = encode_fp8(a, ARCH).to(tl.uint32) | encode_fp8(b, ARCH).to(tl.uint32) << 8
+        word = low | encode_fp8(c, ARCH).to(tl.uint32) << 16 | encode_fp8(d, ARCH).to(tl.uint32) << 24
+    return word
 
 
 @triton.jit

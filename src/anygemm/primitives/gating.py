@@ -35,6 +35,25 @@ def gated(
 
 
 @triton.jit
+def swiglu_slopes(
+    gate: tl.tensor, up: tl.tensor, alpha: tl.tensor, beta: tl.tensor, clamp: tl.tensor, FORM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The derivatives of `gated` by the gate and by `up`, in the form "silu" or "swiglu"."""
+    if FORM == "silu":
+        sigmoid = _times_sigmoid(1.0, gate)
+        swish = gate * sigmoid
+        return (sigmoid + swish - swish * sigmoid) * up, swish
+    else:
+        is_high, is_wide = gate > clamp, tl.abs(up) > clamp
+        gate = tl.where(is_high, clamp, gate)
+        factor = tl.where(is_wide, tl.where(up < 0.0, -clamp, clamp), up) + beta
+        sigmoid = _times_sigmoid(1.0, alpha * gate)
+        swish = gate * sigmoid
+        slope = sigmoid + alpha * (swish - swish * sigmoid)
+        return tl.where(is_high, 0.0, slope * factor), tl.where(is_wide, 0.0, swish)
+
+
+@triton.jit
 def _times_sigmoid(factor: tl.tensor, x: tl.tensor) -> tl.tensor:
     root = tl.rsqrt(1.0 + tl.exp2(x * -_LOG2_E))  # One instruction, where a division is several.
     return factor * root * root

@@ -1,0 +1,1 @@
+"""The steps of an MoE layer's backward pass that its forward pass lacks. `nn.Experts` puts them together."""

@@ -1,0 +1,1 @@
+"""Plain Triton, for every GPU."""
