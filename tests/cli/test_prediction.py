@@ -39,7 +39,7 @@ ROWS = scheme(num_bits=8, type="float", strategy="channel")
         ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "sm90", PLUG_IN, PLUG_IN),
         ({"quant_algo": "NVFP4"}, "sm90", PLUG_IN, PLUG_IN),
         ({"quant_algo": "NVFP4"}, "sm80", PLUG_IN, PLUG_IN),
-        ({"quant_algo": "MXFP8"}, "sm90", PLUG_IN, HUMMING),
+        ({"quant_algo": "MXFP8"}, "sm90", PLUG_IN, PLUG_IN),
         ({"quant_algo": "NVFP4"}, "sm89", "Marlin", "Marlin"),
         ({"quant_method": "awq", "bits": 4}, "sm90", "Machete", HUMMING),
         ({"quant_method": "exl3"}, "sm90", "not known", "not known"),

@@ -12,7 +12,7 @@ from anygemm.gemm.backends.ampere.heuristics import GROUPED_TILES
 from anygemm.models.sample_calls import bf16, mxfp4, routing
 from fp4 import random_fp4, random_nvfp4, stored, unscaled
 from layers import ACTIVATIONS, assert_layer, random_layer, run_guarded, showing_the_activation, with_counts
-from oracle import same_bits
+from oracle import FP8, same_bits
 from planning import empty, pair, plan
 
 on_gpu = pytest.mark.gpu
@@ -61,6 +61,14 @@ def test_odd_widths_and_fine_blocks(ampere, hidden, intermediate, block):
 @pytest.mark.parametrize(("intermediate", "form"), [(160, "words"), (40, "e8m0")])
 def test_mxfp4(ampere, intermediate, form):
     check_mxfp4(random_layer(ampere, 3, 1, 1, 160, intermediate), form)
+
+
+@pytest.mark.parametrize("tokens", [3, pytest.param(60, marks=on_gpu), pytest.param(900, marks=on_gpu)])
+def test_mxfp8_in_words(ampere, tokens):
+    layer = random_layer(ampere, tokens, 1, 2, 160, 160, block=(1, 32))
+    w13, w2 = ((data, scales.log2().round().exp2()) for data, scales in layer[1:3])
+    out = anygemm.moe(layer.x, *(stored(weight, "words", FP8) for weight in (w13, w2)), *layer[3:])
+    assert_layer(out, layer._replace(w13=w13, w2=w2), block=(1, 32), weight_only=True)
 
 
 def test_nvfp4_and_channel_scales(ampere):

@@ -41,6 +41,7 @@ KINDS = {
     "FP4 in blocks of 64": (BF16, "fp4", (1, 64)),
     "FP4 in blocks of 128": (BF16, "fp4", (128, 128)),
     "NVFP4": (BF16, "nvfp4", (1, 16)),
+    "MXFP8": (BF16, "mx8", (1, 32)),
     "channel scales": (BF16, "fp8", (1, WHOLE_AXIS)),
     "channel scales and FP16": (torch.float16, "fp8", (1, WHOLE_AXIS)),
 }
@@ -54,6 +55,9 @@ def random_weight(kind, n, k, device):
     if element == "fp8":
         weight = random_pair((n, k), block, device)
         return weight, exact_values(weight, block)
+    if element == "mx8":
+        weight = random_pair((n, k), block, device)[0], random_fp4((n, k), device, spread="wide")[1]
+        return stored(weight, "words", FP8), exact_values(weight, block)
     if element == "nvfp4":
         return random_nvfp4((n, k), device)
     weight = random_fp4((n, k), device, spread="wide" if element == "mx" else "fractions", block=block)
@@ -72,11 +76,14 @@ def tiles_and_kinds():
     """A GPU runs every tile with the usual kinds, and three with all. The emulation runs a tile or a kind once."""
     for index, tile in enumerate(TILES):
         for number, (kind, (dtype, element, block)) in enumerate(KINDS.items()):
-            scaling = element if element in ("mx", "nvfp4") else "channel" if block[1] == WHOLE_AXIS else "promote"
-            depth = min(block[1] * (4 if scaling == element else 1), 128)
-            operands = Operands(element != "fp8", dtype != BF16, depth, scaling, 1)
+            in_words = {"mx": "mx", "mx8": "mx", "nvfp4": "nvfp4"}.get(element)
+            scaling = in_words or ("channel" if block[1] == WHOLE_AXIS else "promote")
+            depth = min(block[1] * (4 if in_words else 1), 128)
+            operands = Operands(element not in ("fp8", "mx8"), dtype != BF16, depth, scaling, 1)
             is_emulated = index % len(KINDS) == number
-            if (config := operands.fit(tile, TARGETS["sm80"])) and (is_emulated or number < 2 or index % 6 == 0):
+            if (config := operands.fit(tile, TARGETS["sm80"])) and (
+                is_emulated or number < 2 or kind == "MXFP8" or index % 6 == 0
+            ):
                 yield pytest.param(config, kind, marks=() if is_emulated else pytest.mark.gpu, id=f"{tile}, {kind}")
 
 
@@ -90,7 +97,7 @@ def test_each_tile_at_its_edges(ampere, tile, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["block FP8", "MXFP4", "FP16 tokens", "NVFP4"])
+@pytest.mark.parametrize("kind", ["block FP8", "MXFP4", "FP16 tokens", "NVFP4", "MXFP8"])
 @pytest.mark.parametrize(("n", "k"), [(576, 7168), (7168, 2048), (2880, 2880)])
 @pytest.mark.parametrize("arch", [80, 86])
 def test_model_shapes(ampere, arch, kind, n, k):
@@ -254,7 +261,9 @@ def test_every_choice_fits_its_card(shape, kind, target, deterministic):
     data, scales = pair(n, k, block)
     if element == "nvfp4":
         data, scales = empty(n, k // 2, dtype=torch.uint8), empty(n, -(-k // 64) + 1, dtype=torch.uint32)
-    elif element != "fp8":
+    elif element == "mx8" and k > 128:
+        scales = empty(n, -(-k // 128), dtype=torch.int32)
+    elif element not in ("fp8", "mx8"):
         data, scales = empty(n, k // 2, dtype=torch.uint8), scales.to(UE8M0 if element == "mx" else torch.float32)
     options = {"target": target, "changes": {"deterministic": deterministic}}
     steps = plan(anygemm.linear, empty(m, k, dtype=dtype), (data, scales), **options).steps

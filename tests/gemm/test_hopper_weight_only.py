@@ -156,11 +156,24 @@ def test_experts_of_each_height(card, spec, hidden, intermediate):
 
 @each(SPECS)
 def test_experts_with_biases_and_no_gate(card, spec):
+    intermediate = 272 if spec.tile.tokens <= 128 else 1552  # The tokens of such wide experts are not gathered.
     counts = [0, 1, 40, 130, 200, 256, 257, 900]
-    layer = with_counts(random_layer("cuda", sum(counts), 1, len(counts), 400, 272), counts)
+    layer = with_counts(random_layer("cuda", sum(counts), 1, len(counts), 416, intermediate), counts)
     biases = random_biases(layer)
     with settings.scoped(tiling=HopperConfig(spec)):
-        check_layer(layer, UNGATED[0], 1, is_nvfp4(spec), **biases | {"w13_bias": biases["w13_bias"][:, :272]})
+        check_layer(layer, UNGATED[0], 1, is_nvfp4(spec), **biases | {"w13_bias": biases["w13_bias"][:, :intermediate]})
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("chunk", [None, 500])
+def test_long_prompts_are_sorted_and_not_gathered(card, interleaved, chunk):
+    layer = random_layer("cuda", 1400, 4, 16, 352, 1056)
+    size = anygemm.moe_workspace_size(chunk or 1400, 4, 16, 352, 1056)
+    quantised, exact = fp4_layer(layer, nvfp4=not interleaved)
+    options = {"interleaved": interleaved, "workspace": torch.full((size,), 255, dtype=torch.uint8, device="cuda")}
+    assert "gathered" not in str(anygemm.explain(anygemm.moe, *quantised, **options))
+    out = anygemm.moe(*quantised, **options)
+    assert_layer(out, exact, block=(1 << 14, 1 << 14), weight_only=True, interleaved=interleaved)
 
 
 @pytest.mark.parametrize("activation", [ACTIVATIONS["alpha and beta"], ACTIVATIONS["situ"], GEGLUS[0]])

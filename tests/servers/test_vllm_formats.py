@@ -38,12 +38,6 @@ NOT_ON_MARLIN = ("channel", "compressed static", "modelopt static", "modelopt ch
 GPT_OSS = SwiGLU(clamp=7, alpha=1.702, beta=1)
 
 
-@pytest.fixture(autouse=True)
-def with_mxfp8_experts(monkeypatch):
-    """The table leaves them only for their speed."""
-    monkeypatch.setitem(FORMATS, "mxfp8", FORMATS["mxfp8"]._replace(experts=FORMATS["mxfp8"].linear))
-
-
 def forms(*names):
     """Each group is one process, as importing an engine is slow."""
 

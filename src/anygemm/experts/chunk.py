@@ -32,7 +32,11 @@ def plan_chunk(
     layout = permutation.ends, permutation.alignment, routing.expected_rows
     groups = Groups("ends", *layout, is_guess=routing.has_remote_tokens, zeroes_padding=False)
     is_weight_only = isinstance(x, Unscaled) and isinstance(w13, Operand)
-    x, row_tokens = _plan_sorted_input(plan, backend, x, routing, buffers, is_weight_only or gemm.gathers(w13, groups))
+    if isinstance(x, Unscaled) and isinstance(w13, Operand):  # The buffer of sorted tokens has no padding along K.
+        gathers = x.shape[1] != buffers.permuted_x.shape[1] or gemm.gathers_floats(w13, groups)
+    else:
+        gathers = gemm.gathers(w13, groups)
+    x, row_tokens = _plan_sorted_input(plan, backend, x, routing, buffers, gathers)
 
     names, order = ("x", "w13"), RowOrder(*options.w13_order)
     scales = activated.scales if isinstance(activated, Operand) else None

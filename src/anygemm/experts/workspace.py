@@ -30,7 +30,7 @@ class LayerSizes(NamedTuple):
     hidden: int
     intermediate: int
     is_bf16: bool = False  # Nothing is quantised.
-    is_weight_only: bool = False  # Only the weights are. The first GEMM gathers its tokens.
+    is_weight_only: bool = False  # Only the weights are.
     is_fusable: bool = True  # A weight-only GEMM then activates too.
     projections: int = 2  # The first GEMM's result is this many times as wide as the activation.
 
@@ -58,7 +58,7 @@ class ChunkBuffers(NamedTuple):
     activated: GemmOperand
     gate_up: View
     permuted_x: GemmOperand  # A row for each live slot, if it does not.
-    y: View  # It overlaps the two above, which are dead by the time that the second GEMM writes it.
+    y: View  # It may overlap the two above, which are dead by the time that the second GEMM writes it.
     size: int  # In bytes.
 
 
@@ -135,13 +135,16 @@ def partition_workspace(slot: int, tokens: int, sizes: LayerSizes, first_token: 
         row_tokens=take((rows,), torch.int32),
         first_token=first_token,
     )
-    staged_tokens, staged_rows = 0 if is_weight_only or is_bf16 else tokens, 0 if is_weight_only else rows
+    staged_tokens = 0 if is_weight_only or is_bf16 else tokens
     quantized_x, activated = take_factor(staged_tokens, hidden), take_factor(rows, intermediate)
     overlay = copy.copy(allocator)
     gate_up = take(
         (0 if is_weight_only and is_fusable else rows, projections * intermediate), torch.bfloat16, ALIGNMENT
     )
-    permuted_x = take_factor(staged_rows, hidden, row_major_scales=True)  # Its rows are written in scattered order.
+    if is_weight_only and not is_fusable and hidden <= intermediate:  # It is dead before the activation is written.
+        permuted_x = activated._replace(data=activated.data._replace(shape=(rows, hidden)))
+    else:
+        permuted_x = take_factor(rows, hidden, row_major_scales=True)  # Its rows are written in scattered order.
     y = overlay.take((rows, hidden), torch.bfloat16, ALIGNMENT)
     return ChunkBuffers(quantized_x, permutation, activated, gate_up, permuted_x, y, max(allocator.used, overlay.used))
 

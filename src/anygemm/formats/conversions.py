@@ -1,6 +1,7 @@
 """Bring a quantised pair of any format into the one that kernels read: merged axes, and FP32 or MX scales."""
 
 from collections.abc import Collection
+from typing import Literal
 
 import torch
 
@@ -13,18 +14,18 @@ from anygemm.formats.operands import Operand
 from anygemm.formats.records import MX_BLOCK, WHOLE_AXIS
 from anygemm.runtime.plan import Plan
 
+Words = Literal["mxfp4", "mxfp8", "nvfp4"]  # The formats whose scales a kernel may read four at a time.
 
-def flatten_operand(
-    plan: Plan, name: str, operand: Operand, keep: int = 1, keeps: Collection[torch.dtype] = ()
-) -> Operand:
+
+def flatten_operand(plan: Plan, name: str, operand: Operand, keep: int = 1, keeps: Collection[Words] = ()) -> Operand:
     """Merge all but the last `keep` axes of a non-empty operand into one, and make its scales FP32.
 
-    `keeps` names the kinds of words that the reader takes instead: NVFP4's, or MXFP4's where that takes no copy.
+    `keeps` names the kinds of words that the reader takes instead, where that takes no copy.
     """
     data, scales, block = operand.data, operand.scales, operand.block
-    if PACKED_UE8M0 in keeps and (words := _mx_words(operand)):
+    if ("mxfp4" if operand.format.element == FP4 else "mxfp8") in keeps and (words := _mx_words(operand)):
         scales, block = words, (1,) * (data.ndim - 1) + (MX_BLOCK,)
-    elif scales.dtype != torch.float32 and not (operand.format.is_nvfp4 and NVFP4_WORDS in keeps):
+    elif scales.dtype != torch.float32 and not (operand.format.is_nvfp4 and "nvfp4" in keeps):
         scales = _widen_scales(plan, name, scales, ceil_div(operand.shape[-1], block[-1]))
     leading, counts = data.shape[:-keep], scales.shape[:-keep]
     if counts == leading:
@@ -56,10 +57,13 @@ def gatherable(plan: Plan, data: View) -> View:
 
 
 def _mx_words(operand: Operand) -> View | None:
+    """MXFP8's bytes are not taken as words, which would round FP16 tokens to BF16."""
     data, scales, held = operand
-    if not (held.element == FP4 and held.block[-1] == MX_BLOCK and scales.shape[:-1] == data.shape[:-1]):
+    if not (held.block[-1] == MX_BLOCK and scales.shape[:-1] == data.shape[:-1]):
         return None
-    return scales.as_words() if scales.dtype == UE8M0 else scales if scales.dtype == PACKED_UE8M0 else None
+    if scales.dtype == UE8M0 and held.element == FP4:
+        return scales.as_words()
+    return scales if scales.dtype == PACKED_UE8M0 else None
 
 
 def _widen_scales(plan: Plan, name: str, scales: View, columns: int) -> View:

@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 from anygemm.core.formats import Quantized
 from anygemm.core.integers import lowest_bit
 from anygemm.core.views import ALIGNMENT, View
+from anygemm.formats.conversions import Words
 from anygemm.formats.layouts import with_aligned_rows, with_fastest_scales
 from anygemm.formats.operands import Operand
-from anygemm.formats.records import Format
+from anygemm.formats.records import BF16, Format
 from anygemm.gemm.problem import (
     MMA_DEPTH,
     GemmOperand,
@@ -57,7 +58,7 @@ class Needs(NamedTuple):
     k_multiple: int = ALIGNMENT  # In values. A copy is padded with zeros.
     abutting_experts: bool = False  # Weights with gates and ups in turn are read as one matrix for all experts.
     gathers_vectors: bool = False  # Gathered tokens are whole 16-byte vectors, with a 32-bit stride.
-    reads_nvfp4: bool = False  # As `prepare` holds it. Else its scales are widened to FP32.
+    words: tuple[Words, ...] = ("mxfp4",)  # Other scales are widened to FP32.
 
 
 class GemmBackend(abc.ABC):
@@ -69,7 +70,11 @@ class GemmBackend(abc.ABC):
     def needs(self, a: Format, b: Format) -> Needs:
         """Of both operands of a product that it has not refused."""
         k_multiple = ALIGNMENT * max(a.values_per_item, b.values_per_item)
-        return Needs(k_multiple=k_multiple, reads_nvfp4=unfolded_depth(a, b) >= MMA_DEPTH)
+        if a == BF16 != b:
+            return Needs(k_multiple=k_multiple, words=("mxfp4", "mxfp8", "nvfp4"))
+        return Needs(
+            k_multiple=k_multiple, words=("mxfp4", "nvfp4") if unfolded_depth(a, b) >= MMA_DEPTH else ("mxfp4",)
+        )
 
     def prepare(self, weight: Quantized, weight_format: Format) -> Quantized:
         """The same values in the form that it reads fastest, made once at load time.
@@ -82,7 +87,7 @@ class GemmBackend(abc.ABC):
     def is_weight_only(self, plan: Plan, rows: float, weight: Operand) -> bool:
         """Whether it multiplies this many float tokens by the weight as they are, in `plan_dense` or `plan_grouped`.
 
-        A grouped product is then one of `moe`, and gathers its tokens and fuses the activation.
+        A grouped product is then one of `moe`, and can gather its tokens and fuse the activation.
         """
         return False
 
@@ -93,6 +98,10 @@ class GemmBackend(abc.ABC):
     def fuses_gating(self, plan: Plan, a_block: int, b: GemmOperand, groups: Groups) -> bool:
         """Whether `plan_grouped` takes a `GatedEpilogue` here, and gains by it over a separate activation."""
         return False
+
+    def gathers_floats(self, b: Operand, groups: Groups) -> bool:
+        """Like `gathers`, in a weight-only product."""
+        return True
 
     def gathers(self, b: GemmOperand, groups: Groups) -> bool:
         """Whether `plan_grouped` takes `sources`, and is faster with them than after a kernel that sorts the rows."""

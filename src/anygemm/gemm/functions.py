@@ -81,8 +81,7 @@ def plan_gemm(
     backend = choose_backend(plan, Product("dense", names[0], a.format, b.format, out, gaps))
     with plan.as_matrix(out) as matrix:
         needs = backend.needs(a.format, b.format)
-        a = merge_leading_axes(plan, names[0], a, reads_nvfp4=needs.reads_nvfp4)
-        b = merge_leading_axes(plan, names[1], b, reads_nvfp4=needs.reads_nvfp4)
+        a, b = merge_leading_axes(plan, names[0], a, needs), merge_leading_axes(plan, names[1], b, needs)
         shape = a.shape[0], b.shape[0], b.shape[1]
         a, b = loadable(plan, names[0], a, needs), loadable(plan, names[1], b, needs)
         addend = addend and plan.flatten("out", addend)
@@ -164,8 +163,8 @@ def _plan_weight_only(plan: Plan, x: View, weight: Operand, out: View, addend: V
     check_lengths(plan.operation, "x", (x.numel // x.shape[-1], x.shape[-1]))
     check_lengths(plan.operation, "weight", weight.shape)
     backend = choose_backend(plan, Product("dense", "x", BF16, weight.format))
-    b = merge_leading_axes(plan, "weight", weight, reads_nvfp4=True)
-    b = loadable(plan, "weight", b, backend.needs(BF16, weight.format))
+    needs = backend.needs(BF16, weight.format)
+    b = loadable(plan, "weight", merge_leading_axes(plan, "weight", weight, needs), needs)
     a = float_tokens(plan, "x", x, b)
     with plan.as_matrix(out) as matrix:
         addend = addend and plan.flatten("out", addend)

@@ -166,8 +166,8 @@ def plan_grouped(
     backend = backend or choose_backend(plan, Product("grouped", names[0], a.format, b.format))
     shape, needs, steps = (out.shape[-2], *b.shape[1:]), backend.needs(a.format, b.format), len(plan.steps)
     a, b = (
-        merge_leading_axes(plan, names[0], a, a.data.ndim - 1, needs.reads_nvfp4),
-        merge_leading_axes(plan, names[1], b, 2, needs.reads_nvfp4),
+        merge_leading_axes(plan, names[0], a, needs, a.data.ndim - 1),
+        merge_leading_axes(plan, names[1], b, needs, 2),
     )
     a = loadable(plan, names[0], a, needs, "either" if groups.kind == "counts" else "k_last")
     b = loadable(plan, names[1], b, needs, "k_last" if order.data_run else "either")

@@ -4,7 +4,7 @@ from typing import Literal
 
 import torch
 
-from anygemm.core.dtypes import FP8, NVFP4_WORDS, PACKED_UE8M0
+from anygemm.core.dtypes import FP8, PACKED_UE8M0
 from anygemm.core.views import ALIGNMENT, MAX_LENGTH, View
 from anygemm.formats.backends import BACKENDS as FORMAT_BACKENDS
 from anygemm.formats.conversions import align_rows, flatten_operand, gatherable
@@ -16,12 +16,9 @@ from anygemm.runtime.plan import Plan
 Order = Literal["either", "k_last", "k_first"]  # Which axis of BF16 matrices a kernel needs to be contiguous.
 
 
-def merge_leading_axes(
-    plan: Plan, name: str, factor: GemmOperand, keep: int = 1, reads_nvfp4: bool = False
-) -> GemmOperand:
+def merge_leading_axes(plan: Plan, name: str, factor: GemmOperand, needs: Needs, keep: int = 1) -> GemmOperand:
     """BF16 operands come with no axes to merge."""
-    words = (PACKED_UE8M0, NVFP4_WORDS) if reads_nvfp4 else (PACKED_UE8M0,)
-    return flatten_operand(plan, name, factor, keep, words) if isinstance(factor, Operand) else factor
+    return flatten_operand(plan, name, factor, keep, needs.words) if isinstance(factor, Operand) else factor
 
 
 def loadable(plan: Plan, name: str, factor: GemmOperand, needs: Needs, order: Order = "either") -> GemmOperand:
@@ -49,14 +46,14 @@ def loadable(plan: Plan, name: str, factor: GemmOperand, needs: Needs, order: Or
 
 def loadable_experts(plan: Plan, name: str, weight: GemmOperand, needs: Needs, order: Order = "either") -> GemmOperand:
     """For weights that several products of one call read. Their shape gives K, so padding shows only if needed."""
-    weight = merge_leading_axes(plan, name, weight, 2, needs.reads_nvfp4)
+    weight = merge_leading_axes(plan, name, weight, needs, 2)
     copy = loadable(plan, name, weight, needs, order)
     return copy._replace(data=copy.data._replace(shape=weight.data.shape)) if needs.k_multiple == 1 else copy
 
 
 def gatherable_tokens(plan: Plan, name: str, tokens: Operand, needs: Needs) -> GemmOperand:
     """Likewise for tokens that are gathered from where they lie."""
-    copy = loadable(plan, name, merge_leading_axes(plan, name, tokens, 1, needs.reads_nvfp4), needs)
+    copy = loadable(plan, name, merge_leading_axes(plan, name, tokens, needs), needs)
     return copy._replace(data=gatherable(plan, copy.data)) if needs.gathers_vectors else copy
 
 
@@ -87,10 +84,11 @@ def _loadable_values(plan: Plan, name: str, values: Unscaled, order: Order) -> U
 def float_tokens(plan: Plan, name: str, x: View, weight: GemmOperand) -> Unscaled:
     """For a weight-only product with a loadable weight: aligned rows in 16 bits, as long as the weight's.
 
-    FP32 is rounded to BF16. So is FP16 for an FP4 weight, whose scales do not fit FP16.
+    FP32 is rounded to BF16. So is FP16 for FP4 or packed exponents, as those scales do not fit FP16.
     """
     rows, k = plan.flatten(name, x), weight.shape[-1]
-    dtype = x.dtype if x.dtype == torch.float16 and weight.format.element == FP8 else torch.bfloat16
+    fits_fp16 = weight.format.element == FP8 and weight.format.scale != PACKED_UE8M0
+    dtype = x.dtype if x.dtype == torch.float16 and fits_fp16 else torch.bfloat16
     has_short_stride = rows.shape[0] == 1 or 2 * rows.strides[0] <= MAX_LENGTH
     if rows.dtype == dtype and rows.shape[1] == k and rows.has_aligned_rows and has_short_stride:
         return Unscaled(rows)

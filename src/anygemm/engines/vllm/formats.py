@@ -23,8 +23,7 @@ FORMATS: dict[FormatName, WeightFormat] = {
     "fp8_block": WeightFormat("block-FP8", (80, 86, 90), (80, 86, 90), ROW_BYTES),
     "fp8_rows": WeightFormat("per-channel FP8", (80, 86, 90), (80, 86, 90), ROW_BYTES),
     "fp8_tensor": WeightFormat("per-tensor FP8", (80, 86, 90), (80, 86, 90), ROW_BYTES),
-    # Its scales are held in FP32, and experts that memory bounds lose to Marlin by those bytes.
-    "mxfp8": WeightFormat("MXFP8", (80, 86, 90), (), FINEST_DEPTH, keeps_floats=True),
+    "mxfp8": WeightFormat("MXFP8", (80, 86, 90), (80, 86, 90), FINEST_DEPTH, keeps_floats=True),
     "nvfp4": WeightFormat("NVFP4", (80, 86, 90), (80, 86, 90), FINEST_DEPTH, keeps_floats=True),
     "mxfp4": WeightFormat("MXFP4", (), (80, 86, 89, 90), FINEST_DEPTH),  # DeepSeek-V4's and Kimi K3's.
     "compressed_mxfp4": WeightFormat("MXFP4", (80, 86, 90), (80, 86, 89, 90), FINEST_DEPTH, keeps_floats=True),

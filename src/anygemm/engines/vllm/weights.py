@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from anygemm.core.dtypes import FP4, FP8, UE8M0
-from anygemm.core.formats import Pair, Quantized
+from anygemm.core import settings
+from anygemm.core.dtypes import FP4, FP8, SCALES_PER_WORD, UE8M0
+from anygemm.core.formats import Pair
 from anygemm.core.integers import ceil_div
 from anygemm.engines.vllm.formats import FormatName
+from anygemm.formats.layouts import to_tma_columns
 from anygemm.formats.records import MX_BLOCK, NVFP4_BLOCK, WHOLE_AXIS, Format
+from anygemm.formats.words import join_words
 from anygemm.gemm.preparation import prepare
 from anygemm.models.sample_calls import empty, mxfp4, pair
 
@@ -58,6 +61,8 @@ def lay_out(
             global_scales = _by_row(getattr(layer, names.global_scales).data, data, parts)
             is_inverse = names.global_scales.endswith("_global_scale")  # As compressed-tensors stores it.
             return _prepare_nvfp4(data, scales, global_scales.reciprocal() if is_inverse else global_scales)
+        case "mxfp8":
+            return _prepare_mxfp8(data, scales.view(torch.uint8))
     return prepare((data, scales.view(UE8M0)))
 
 
@@ -67,11 +72,20 @@ def sample(stored: FormatName, n: int, k: int, block: tuple[int, int], *leading:
         case "fp8_block" | "fp8_rows" | "fp8_tensor":
             return pair(n, k, block, *leading)
         case "mxfp8":
-            return prepare(Quantized(empty(*leading, n, k, dtype=FP8), empty(*leading, n, k // MX_BLOCK, dtype=UE8M0)))
+            return _prepare_mxfp8(
+                empty(*leading, n, k, dtype=FP8), empty(*leading, n, k // MX_BLOCK, dtype=torch.uint8)
+            )
         case "nvfp4":
             scales = empty(*leading, n, k // NVFP4_BLOCK, dtype=FP8)
             return _prepare_nvfp4(mxfp4(*leading, n, k).data, scales, empty(*leading, n, 1))
     return prepare(mxfp4(*leading, n, k, scales=UE8M0))
+
+
+def _prepare_mxfp8(data: torch.Tensor, exponents: torch.Tensor) -> Pair:
+    """The weight-only kernel reads words, which are a quarter the size of the FP32 scales that the others need."""
+    if settings.current().weight_only is False or exponents.shape[-1] <= SCALES_PER_WORD:  # One word states no block.
+        return prepare((data, exponents.view(UE8M0)))
+    return data, to_tma_columns(join_words(exponents))
 
 
 def _prepare_nvfp4(data: torch.Tensor, scales: torch.Tensor, global_scales: torch.Tensor) -> Pair:

@@ -62,6 +62,8 @@ class Hopper(GemmBackend):
     def fuses_gating(self, plan: Plan, a_block: int, b: GemmOperand, groups: Groups) -> bool:
         return isinstance(b, Operand) and b.format.element == FP8 and grouped.fuses_gating(plan, a_block, b, groups)
 
+    gathers_floats = staticmethod(weight_only.gathers)
+
     def gathers(self, b: GemmOperand, groups: Groups) -> bool:
         """The warps that gather are those that copy scales, so BF16 has none."""
         return isinstance(b, Operand) and gathering_pays(groups.expected_rows, b.shape[1])

@@ -160,7 +160,7 @@ def weight_only_args(
     """Like `output_args`, for BF16 tokens and FP4 weights."""
     assert isinstance(weights, Operand)
     scales = global_scales(weights.scales)
-    expert_stride = Long(scales.strides[0] if weights.block[0] == 1 else 0) if scales.ndim == 3 else None
+    expert_stride = Long(scales.strides[0]) if scales.ndim == 3 else None
     biases = bias and Pointer(bias, hinted=False), bias and Long(bias.strides[0])
     result = Pointer(out, hinted=False), Long(out.strides[0] * out.dtype.itemsize)
     factors = (

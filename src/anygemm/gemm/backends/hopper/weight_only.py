@@ -1,11 +1,13 @@
 """Float tokens times quantised weights: by `wgmma` where that is faster, and else by the Ampere kernel."""
 
 from anygemm.core.views import View
+from anygemm.formats.operands import Operand
 from anygemm.gemm.backends.ampere import launch as ampere
 from anygemm.gemm.backends.hopper import dense, grouped
 from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig
+from anygemm.gemm.backends.hopper.heuristics.grouped import gathering_pays
 from anygemm.gemm.backends.hopper.spec.operands import WEIGHT_ONLY_KINDS
-from anygemm.gemm.problem import GemmOperand, GroupedProblem, Problem
+from anygemm.gemm.problem import GemmOperand, GroupedProblem, Groups, Problem
 from anygemm.runtime.plan import Plan
 
 # The Ampere kernel is faster up to these sizes.
@@ -28,9 +30,18 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     (grouped if _suits_wgmma(plan, problem.b, problem.out, is_large) else ampere).plan_grouped(plan, problem)
 
 
+def gathers(b: Operand, groups: Groups) -> bool:
+    """Gathering costs the Ampere kernel nothing, as it copies tokens by `cp.async` anyway."""
+    return not _has_wgmma(b) or gathering_pays(groups.expected_rows, b.shape[1])
+
+
+def _has_wgmma(weight: GemmOperand) -> bool:
+    return (weight.format.element, weight.format.scale) in WEIGHT_ONLY_KINDS
+
+
 def _suits_wgmma(plan: Plan, weight: GemmOperand, out: View, is_large: bool) -> bool:
     """The Ampere kernel takes any weight and result, and serves every batch in deterministic mode."""
     can_store = out.dtype.itemsize == 2 and out.has_aligned_rows and out.shape[-1] % 4 == 0
     tiling = plan.settings.tiling
     gains = isinstance(tiling, HopperConfig) if tiling else is_large and not plan.settings.deterministic
-    return (weight.format.element, weight.format.scale) in WEIGHT_ONLY_KINDS and can_store and gains
+    return _has_wgmma(weight) and can_store and gains

@@ -61,11 +61,7 @@ def _multiply_block(
     units, nans = state
     start = warp_corner(SPEC)[1] * SPEC.warp_depth
     words, factors = () if SCALING == "channel" else _load_scales(step.stage, start, OFFSET, SPEC), ()
-    if SCALING == "mx":
-        selector = scales.exponent_selector(sources.k_end - step.position - start - OFFSET)
-        for row in gl.static_range(ROWS):
-            factors += (scales.power_of_two(words[row], selector),)
-    elif SCALING == "nvfp4":
+    if SCALING == "nvfp4":
         flagged = ()
         for row in gl.static_range(ROWS):
             factors += (decode.fp4_factor(words[row]),)
@@ -78,11 +74,13 @@ def _multiply_block(
             factors, new_units = factors + (factor,), new_units + (unit,)
             ratios += (units[row] * mma.reciprocal(unit),)
         sums, units = _scale_and_add(sums, ratios, None), new_units
-    else:
+    elif SCALING != "mx":
         factors = (gl.to_tensor(decode.FP4_FACTOR if SPEC.is_fp4 else decode.FP8_FACTOR),) * ROWS
 
     products = zeros(8 * len(sums), SPEC) if SCALING == "promote" else sums
     for offset in gl.static_range(OFFSET, OFFSET + SPEC.block_depth, 4 * RUN):
+        if SCALING == "mx":
+            factors = scales.powers_of_two(words, start + offset, sources.k_end - step.position, RUN)
         products, nans = _multiply_runs(products, nans, factors, step, sources, offset, SPEC)
     if SCALING == "promote":
         floats = ()
@@ -145,13 +143,23 @@ def _multiply_runs(
             else:
                 # A use of the flags. Without one, ptxas keeps all codes in registers, to test them last.
                 zero = nans[row] if part == RUN // 8 - 1 else gl.to_tensor(0)
-                low = decode.fp8(codes[row][2 * part], factors[row], zero, SPEC.is_fp16)
-                weights += (low + decode.fp8(codes[row][2 * part + 1], factors[row], zero, SPEC.is_fp16),)
+                weights += (_decode_fp8(codes[row][2 * part : 2 * part + 2], factors[row], zero, SPEC),)
         address = _past(step.stage, own, 2 * OFFSET + 16 * part) + SPEC.tokens_offset
         sums = _multiply_octets(sums, weights, address, SPEC)
         if SPEC.refills_late and OFFSET == 0 and part == 0:
             _refill(step, sources, len(sums), SPEC)
     return sums, nans
+
+
+@gluon.jit
+def _decode_fp8(words: gl.tuple, factor: gl.tensor, zero: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
+    """UE8M0 has all of BF16's range, so its factor cannot also be the one that restores the values."""
+    first = gl.to_tensor(decode.FP8_FACTOR) if SPEC.scaling == "mx" else factor
+    pairs = decode.fp8(words[0], first, zero, SPEC.is_fp16) + decode.fp8(words[1], first, zero, SPEC.is_fp16)
+    scaled = ()
+    for index in gl.static_range(len(pairs)):
+        scaled += (mma.multiply_pairs(pairs[index], factor) if SPEC.scaling == "mx" else pairs[index],)
+    return scaled
 
 
 @gluon.jit

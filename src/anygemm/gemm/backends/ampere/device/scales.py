@@ -45,15 +45,15 @@ def split(scale: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def exponent_selector(depth_left: gl.tensor) -> gl.tensor:
-    """It picks this lane's exponent from a word, or 0 past the end of K, where the word may hold anything."""
-    block = ptx.lane() & 3
-    return gl.where(32 * block < depth_left, 0x4040 + 0x0101 * block, 0x4444)
+def powers_of_two(words: gl.tuple, start: gl.tensor, end: gl.tensor, RUN: gl.constexpr) -> gl.tuple:
+    """Each row's UE8M0 scale as a pair of BF16, for this lane's run of the four from `start`.
 
-
-@gluon.jit
-def power_of_two(word: gl.tensor, selector: gl.tensor) -> gl.tensor:
-    """A UE8M0 exponent as a pair of BF16. Code 0 is the subnormal 2^-127, and 255 is NaN."""
-    pair = mma.permute_bytes(word, gl.to_tensor(0), selector) * 128
-    pair = gl.maximum(pair, 0x00400040)
-    return mma.multiply_add_pairs(pair, gl.to_tensor(0), pair)  # Infinity times zero.
+    Code 0 is the subnormal 2^-127, and 255 is NaN. Past the `end` of K the word may hold anything, and 0 is taken.
+    """
+    own = RUN * (ptx.lane() & 3)
+    block = ptx.lane() & 3 if RUN == 32 else (start + own) >> 5 & 3
+    selector, factors = gl.where(own < end - start, 0x4040 + 0x0101 * block, 0x4444), ()
+    for row in gl.static_range(len(words)):
+        pair = gl.maximum(mma.permute_bytes(words[row], gl.to_tensor(0), selector) * 128, 0x00400040)
+        factors += (mma.multiply_add_pairs(pair, gl.to_tensor(0), pair),)  # Infinity times zero.
+    return factors

@@ -77,10 +77,10 @@ def configs(shape: GroupedShape, traits: ProblemTraits, sms: int) -> list[Hopper
 def grouped_specs(traits: ProblemTraits, gathers: bool = False) -> tuple[KernelSpec, ...]:
     """The warp that copies B's scales may have to gather too, which leaves it the registers for 64 scales.
 
-    A stacked tile has too many rows to gather.
+    A tile of 256 tokens has too many to gather.
     """
     if traits.weights.is_weight_only:
-        return kernel_specs(traits)
+        return tuple(spec for spec in kernel_specs(traits) if spec.tile.tokens <= 128 or not gathers)
     return tuple(
         spec
         for spec in kernel_specs(traits)

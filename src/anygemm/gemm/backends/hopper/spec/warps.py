@@ -34,8 +34,7 @@ class WarpRoles(NamedTuple):
         producers, arrivals = 1, 1  # The TMA warp, which arrives once.
         if operands.weights.is_weight_only:  # One warp copies A's scales, and another may gather.
             producers = 2 + gathers
-            # That one holds the sources of all of a tile's tokens.
-            registers = Registers(168, 216, 72) if tile.tokens <= 128 else Registers(168, 200, 104)
+            registers = Registers(168, 216, 72)  # That one holds the sources of up to 128 tokens.
             return cls(consumers, 0, consumers + producers, 1 + 32 * (producers - 1), False, registers)
         if operands.weights.is_scaled:
             # Each lane that issues `cp.async` arrives for itself, and each expanding warp once.
