@@ -26,7 +26,7 @@ FIND_TORCH := import pathlib, torch; \
 	print(pathlib.Path(torch.__file__).parents[1] if usable else "", end="")
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: setup demo test lint compile-check compare-kernels ampere-check clean
+.PHONY: setup demo test lint compile-check compare-kernels ampere-check soak clean
 .PHONY: stress memcheck synccheck test-without-compiler wheel-check test-engines test-models test-plugin test-servers
 .SECONDARY:
 
@@ -41,6 +41,10 @@ test: $(VENV)/.extra-test
 
 stress: $(VENV)/.extra-test
 	$(BIN)/python -m pytest -n auto --dist loadgroup tests/stress --stress $(PYTEST_ARGS)
+
+# It needs a Hopper GPU, and vLLM beside the borrowed torch.
+soak: $(VENV)/.extra-test
+	ANYGEMM_TEST_SERVERS=1 $(BIN)/python -m pytest -s tests/stress/test_soak_verdicts.py tests/stress/test_soak.py $(PYTEST_ARGS)
 
 # Torch's pool would hide overruns. A process under the sanitizer takes ever more GPU memory, so each runs few tests.
 memcheck synccheck: $(VENV)/.extra-test

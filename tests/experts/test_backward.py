@@ -24,8 +24,12 @@ def live(tensor, axis):
 
 
 def assert_quantized(pair, exact, axis):
-    """Each scale is its block's, and each value within half a step of FP8. `axis` is that of the sorted rows."""
-    data, scales, exact = (live(each.double(), axis).flatten(axis, axis + 1) for each in (*pair, exact))
+    """In the live blocks. `axis` is that of the sorted rows."""
+    assert_blocks(*(live(each.double(), axis).flatten(axis, axis + 1) for each in (*pair, exact)))
+
+
+def assert_blocks(data, scales, exact):
+    """Each scale is its block's, and each value within half a step of FP8. All are in FP64."""
     blocks = exact.unflatten(1, (-1, 128))
     torch.testing.assert_close(scales, blocks.abs().amax(2).clamp(min=1e-30) / 448, rtol=1e-4, atol=0)
     error = (data.unflatten(1, (-1, 128)) * scales[..., None] - blocks).abs()

@@ -8,6 +8,7 @@ def pytest_addoption(parser):
     parser.addoption("--stress", action="store_true", help="Run tests/stress at full size.")
     parser.addoption("--first-seed", type=int, default=0, help="The seed of each stress test's first draw.")
     parser.addoption("--draws", type=int, help="The random calls of each operation on each back end.")
+    parser.addoption("--seconds", type=float, default=300, help="How long the soak run keeps its servers busy.")
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ from anygemm.runtime.program_cache import ProgramCache
 from groups import assert_grouped_product, grouped_operands
 from indexing import assert_paged_topk, random_paged
 from layers import assert_layer, random_layer
+from stress.contention import bits_of
 
 THREADS = 8
 # One of each kind. The tests of tracing compile their kernels at these row counts.
@@ -107,10 +108,6 @@ def prepared(name, rows):
     """A function that makes the call, and gives every tensor that it returned or may have written."""
     function, args, kwargs = calls.CALLS[name](rows)
     return lambda: [leaf for leaf in tree_leaves((function(*args, **kwargs), args)) if isinstance(leaf, torch.Tensor)]
-
-
-def bits_of(tensors):
-    return torch.cat([as_integers(tensor).flatten().contiguous().view(torch.uint8) for tensor in tensors])
 
 
 @pytest.fixture
