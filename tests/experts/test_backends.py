@@ -9,7 +9,7 @@ from anygemm.core.dtypes import FP4
 from anygemm.experts import backends as experts_backends
 from anygemm.experts.backends.portable.backend import Portable
 from anygemm.experts.layer import run_layer
-from anygemm.experts.workspace import quantised_workspace_size
+from anygemm.experts.workspace import LayerSizes, partition_workspace
 from anygemm.gemm import backends as gemm_backends
 from anygemm.gemm.backend import GemmBackend, Needs
 from anygemm.runtime.kernels import KernelCall
@@ -43,7 +43,7 @@ def plan_moe(hidden, intermediate, weight=lambda n, k: pair(n, k, (128, 128)), t
     shapes = (2 * intermediate, hidden), (hidden, intermediate)
     w13, w2 = ([part.repeat(4, 1, 1) for part in weight(*shape)] for shape in shapes)
     x, routing = empty(10, hidden, dtype=torch.bfloat16), (empty(10, 2, dtype=torch.int32), empty(10, 2))
-    workspace = empty(quantised_workspace_size(5, 2, 4, hidden, intermediate), dtype=torch.uint8)
+    workspace = empty(partition_workspace(0, 5, LayerSizes(2, 4, hidden, intermediate)).size, dtype=torch.uint8)
     return plan(anygemm.moe, x, w13, w2, *routing, workspace=workspace, target=target)
 
 

@@ -13,7 +13,7 @@ USE = """
     import deep_gemm, deep_gemm.utils.math, anygemm.compat, torch
 
     assert deep_gemm is anygemm.compat
-    assert not hasattr(deep_gemm, "nvfp4_mega_moe")
+    assert not hasattr(deep_gemm, "fp4_fp4_mega_moe")
     for name in "utils utils.layout utils.math utils.dist legacy testing testing.bench mega _C".split():
         assert importlib.import_module(f"deep_gemm.{name}") is sys.modules[f"anygemm.compat.{name}"]
     a = deep_gemm.utils.math.per_token_cast_to_fp8(torch.ones(2, 128), use_ue8m0=True)
