@@ -1,6 +1,7 @@
 """Layers in each format but block FP8, through the engine's own loader and against float64."""
 
 import functools
+import importlib
 
 import pytest
 import torch
@@ -102,6 +103,31 @@ def test_a_global_scale_that_only_the_gate_was_given_serves_both_parts(build, ch
         layer, "_load_per_tensor_weight_scale", lambda self, **given: given["shard_id"] == "w3" or load(self, **given)
     )
     assert_experts(build(form=form))
+
+
+@forms("channel", "modelopt static", "modelopt nvfp4", "compressed nvfp4", "modelopt mxfp8")
+def test_a_hidden_size_that_the_all_to_all_pads(build, monkeypatch, form):
+    """No loader writes the padding, and the memory that it gets may hold NaNs."""
+    padded, empty = HIDDEN + 256, torch.empty
+    for module, name in (
+        (engine("model_executor.layers.fused_moe.all2all_utils"), "maybe_roundup_layer_hidden_size"),
+        (importlib.import_module("anygemm.engines.vllm.releases"), "dispatched_width"),
+    ):
+        monkeypatch.setattr(module, name, lambda *_: padded)
+
+    def dirty(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        if tensor.dtype in (torch.float8_e4m3fn, torch.uint8):
+            tensor.view(torch.uint8).fill_(0xFF)  # A NaN in E4M3 and in UE8M0.
+        return tensor
+
+    with monkeypatch.context() as loading:
+        loading.setattr(torch, "empty", dirty)
+        built = build(form=form)
+    assert built.left["MoE"] == set()
+    x, (weights, ids) = tokens(70, HIDDEN), routing(70, 8)
+    out = experts_of(built).forward_modular(torch.nn.functional.pad(x, (0, padded - HIDDEN)), weights, ids)
+    assert_routed(built, out[:, :HIDDEN], x, weights, ids)
 
 
 @pytest.mark.xdist_group("gpt-oss")

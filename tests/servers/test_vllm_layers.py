@@ -287,6 +287,9 @@ def test_compiled_graphs_are_cached_apart_from_stocks(build, monkeypatch, tmp_pa
     built = build(compilation_config={"cache_dir": str(tmp_path)})
     assert envs.compile_factors() != stock
     assert built.config.compilation_config.cache_dir == str(tmp_path / "anygemm")
+    usual = envs.compile_factors()
+    monkeypatch.setenv("ANYGEMM_WEIGHT_ONLY", "0")  # MXFP8's scales then have another type and shape.
+    assert envs.compile_factors() != usual
 
 
 @LINEAR

@@ -56,6 +56,7 @@ class AnygemmMoEMethod(releases.ExpertsMethodBase):  # type: ignore[misc]
         self._stock.create_weights(layer, **arguments)
         for names in (weights.Names.of(layer, weight) for weight in WEIGHTS):
             weights.mark_unloaded(layer, names)
+            weights.clear_padding(layer, names)
             if self._facts.format == "gpt_oss":  # The last rank's padding is zeros, whose scales must not be extreme.
                 getattr(layer, names.scales).data.fill_(_EXPONENT_OF_ONE)
 

@@ -146,7 +146,12 @@ def _set_up(config: Any) -> None:
     """For a model with a layer that is taken."""
     global _set_up_for
     # Its graphs call our op, so neither stock's cached graphs nor those of another anygemm may stand in for them.
-    releases.compile_factors[PLUG_IN.switch.name] = lambda: (sources.DIGEST, sorted(_failures))
+    # `weight_only` decides the layout of MXFP8's scales, which the graphs assert.
+    releases.compile_factors[PLUG_IN.switch.name] = lambda: (
+        sources.DIGEST,
+        sorted(_failures),
+        settings.current().weight_only,
+    )
     if (folder := config.compilation_config.cache_dir) and Path(folder).name != "anygemm":
         config.compilation_config.cache_dir = str(Path(folder, "anygemm"))  # A folder of the user's has no key.
     deployment = describe_deployment()

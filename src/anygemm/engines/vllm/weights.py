@@ -43,6 +43,13 @@ def mark_unloaded(layer: torch.nn.Module, names: Names) -> None:
         getattr(layer, names.global_scales).data.fill_(torch.nan)
 
 
+def clear_padding(layer: torch.nn.Module, names: Names) -> None:
+    """Where an all-to-all widens the tokens, no loader writes the last columns, and a stray NaN spoils each sum."""
+    for tensor in (getattr(layer, name).data for name in (names.data, names.scales)):
+        if tensor.dtype.itemsize == 1:
+            tensor.view(torch.uint8).zero_()
+
+
 def lay_out(
     layer: torch.nn.Module, names: Names, stored: FormatName, parts: Sequence[int], block: tuple[int, int]
 ) -> Pair:
