@@ -223,6 +223,17 @@ def test_reloaded_weights_are_used(reload, form, mode):
     assert_experts(built)
 
 
+@ON_HOPPER
+@forms("channel")
+def test_an_update_in_the_layout_of_the_engines_kernel_is_read_as_there(build, form):
+    stock, ours = (
+        build(form=form, **options).layers[0].self_attn.o_proj for options in ({"linear_backend": "cutlass"}, {})
+    )
+    assert type(stock.quant_method) is not type(ours.quant_method)
+    assert ours.weight.shape == stock.weight.shape
+    assert torch.equal(ours.weight.view(torch.uint8), stock.weight.view(torch.uint8))
+
+
 @forms("modelopt channel", "modelopt nvfp4")
 def test_a_format_that_the_table_leaves_keeps_the_engines_method(build, monkeypatch, form):
     for name, stored in FORMATS.items():

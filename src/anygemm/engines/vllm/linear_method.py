@@ -28,6 +28,8 @@ class AnygemmLinearMethod(releases.LinearMethodBase):  # type: ignore[misc]
             workload.weight_only,
             workload.dtype,
         )
+        # As in the engine's FP8 kernels, so that an update in their layout fits, and a square one is not misread.
+        self._is_transposed = workload.format in ("fp8_rows", "fp8_tensor")
         self._is_static = quantiser is not None and quantiser.static
 
     def create_weights(self, *args: Any, **kwargs: Any) -> None:
@@ -35,9 +37,9 @@ class AnygemmLinearMethod(releases.LinearMethodBase):  # type: ignore[misc]
 
     def process_weights_after_loading(self, layer: Any) -> None:
         startup.unused.discard(layer.prefix)
-        held = weights.lay_out(layer, self._names, self._workload.format, layer.logical_widths, weights.ROWS)
-        for name, tensor in zip((self._data, self._scales), held, strict=True):
-            releases.replace_parameter(layer, name, tensor)
+        data, scales = weights.lay_out(layer, self._names, self._workload.format, layer.logical_widths, weights.ROWS)
+        releases.replace_parameter(layer, self._data, data.t() if self._is_transposed else data)
+        releases.replace_parameter(layer, self._scales, scales)
         layer.weight = getattr(layer, self._data)  # MLA and LoRA look for it by this name.
         if self._is_static:
             releases.replace_parameter(layer, "input_scale", layer.input_scale.data.max())
@@ -50,7 +52,8 @@ class AnygemmLinearMethod(releases.LinearMethodBase):  # type: ignore[misc]
             (tokens, scales), shape = self._quantiser(x.reshape(-1, x.shape[-1]), stored_scale), x.shape
         else:
             tokens, scales, shape = x, None, x.shape
-        weight = getattr(layer, self._data), getattr(layer, self._scales)
+        data = getattr(layer, self._data)
+        weight = data.t() if self._is_transposed else data, getattr(layer, self._scales)
         out = multiply(tokens, scales, *weight, bias, self._dtype, self._weight_only)
         return out.view(*shape[:-1], out.shape[-1])
 
