@@ -1,13 +1,16 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+import anygemm
 from anygemm.cli import run
 from anygemm.core.device import TARGETS
 from anygemm.engines import compile_ahead, ownership, serving
 from anygemm.engines.record import Environment, Switch
 from anygemm.engines.registry import ENGINES
+from anygemm.engines.transformers import register
 from anygemm.runtime import tracing
 
 
@@ -45,3 +48,10 @@ def test_importing_anygemm_loads_the_records_and_nothing_heavy():
     heavy = ("triton", "cuda", "typer", "anygemm.compat", "anygemm.cli", "anygemm.models.layers")
     assert "anygemm.engines.registry" in loaded
     assert [name for name in loaded if name.startswith((*heavy, *(engine.package for engine in ENGINES)))] == []
+
+
+@pytest.mark.parametrize("release", ["4.57.1", "5.9.0", "5.26.0.dev0", None])
+def test_register_names_the_transformers_that_it_needs(monkeypatch, release):
+    monkeypatch.setitem(sys.modules, "transformers", release and SimpleNamespace(__version__=release))
+    with pytest.raises(anygemm.AnygemmError, match=rf"transformers 5\.27 or later, but .*{release or 'imported'}"):
+        register()
