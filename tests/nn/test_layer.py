@@ -195,3 +195,12 @@ def test_inference_takes_a_shortcut_to_the_same_bits(autocasts):
                 assert same_bits(layer(tokens), expected)
     with torch.no_grad(), pytest.raises(anygemm.ArgumentError, match="x to have 64 columns"):
         layer(x[..., :32].contiguous())
+
+
+def test_a_property_that_a_subclass_puts_before_a_parameter_is_used():
+    """As torchtitan's SimpleFSDP gathers its shards."""
+    layer, x = nn.Linear(K, N, trainable=True), randn(4, K)
+    expected = nn.linear(x, 2 * layer.weight, layer.bias)
+    doubled = property(lambda self: 2 * self._parameters["weight"])
+    layer.__class__ = type("Doubled", (nn.Linear,), {"weight": doubled})
+    assert same_bits(layer(x).detach(), expected.detach())

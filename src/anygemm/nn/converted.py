@@ -42,7 +42,8 @@ class Converted(Module):
     def _tensor(self, name: str) -> Any:
         """`getattr`, which reaches a parameter only after a lookup has failed, and so takes a microsecond."""
         parameters = self._parameters
-        return parameters[name] if name in parameters else getattr(self, name)
+        is_plain = name in parameters and not hasattr(type(self), name)  # A subclass's property comes first.
+        return parameters[name] if is_plain else getattr(self, name)
 
     def _pair(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         weight = getattr(self, name)
