@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from peft import LoraConfig, get_peft_model
 
 import anygemm
@@ -62,16 +63,26 @@ def test_from_pretrained_takes_it(kernel, tmp_path, family):
     assert kernel.call_count == 1
 
 
-@pytest.mark.parametrize("case", ["gradients", "adapter", "FP32"])
+@pytest.mark.parametrize("case", ["gradients", "adapter", "another forward", "FP32"])
 def test_what_the_kernel_cannot_do_is_left_to_sdpa(kernel, case):
     model = build("deepseek_v32", torch.float32 if case == "FP32" else torch.bfloat16, **SPARSE)
     if case == "adapter":
         model = get_peft_model(
             model, LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False)
         ).base_model.model
+    if case == "another forward":
+        layer = model.model.layers[0].self_attn.kv_b_proj
+        layer.forward = lambda x: 2 * torch.nn.functional.linear(x, layer.weight)
     with torch.set_grad_enabled(case == "gradients"):
         assert torch.equal(switched(model)(TOKENS).logits, model(TOKENS).logits)
     assert not kernel.called
+
+
+def test_the_hook_of_a_device_map_keeps_the_kernel(kernel):
+    model = switched(build("deepseek_v32", **SPARSE))
+    add_hook_to_module(model.model.layers[0].self_attn.kv_b_proj, AlignDevicesHook("cpu"))
+    logits(model)
+    assert kernel.call_count == 1
 
 
 def test_other_models_are_refused(kernel):

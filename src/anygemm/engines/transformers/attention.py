@@ -75,4 +75,6 @@ def _is_only_a_product(layer: Any) -> bool:
     """An adapter, a hook or a parallel plan has to see the call, as does a layer whose weight is offloaded."""
     if type(layer) not in (torch.nn.Linear, Linear) or layer._forward_hooks or layer._forward_pre_hooks:
         return False
+    if "forward" in vars(layer) and type(getattr(layer, "_hf_hook", None)).__name__ != "AlignDevicesHook":
+        return False  # That one is a `device_map`'s, and only moves tensors.
     return type(layer.weight) is torch.nn.Parameter and not layer.weight.is_meta and layer.bias is None
