@@ -170,6 +170,36 @@ def test_nvfp4_that_engines_would_fuse_wrongly_is_saved_as_its_values(write, reg
 
 
 @pytest.mark.parametrize(
+    ("family", "frozen", "is_fused"),
+    [
+        ("llama", ("q_proj", "v_proj"), True),
+        ("llama", ("gate_proj", "up_proj"), True),
+        ("llama", ("q_proj", "o_proj", "up_proj", "down_proj"), False),
+        ("deepseek_v3", ("q_a_proj", "kv_a_proj_with_mqa"), True),
+        ("deepseek_v3", ("shared_experts.gate_proj", "shared_experts.up_proj"), True),
+        ("deepseek_v3", ("q_a_proj", "q_b_proj", "kv_b_proj"), False),
+        ("qwen3_5_text", ("in_proj_qkv", "in_proj_z"), True),
+        ("qwen3_5_text", ("in_proj_a", "in_proj_b"), True),
+    ],
+    ids=str,
+)
+def test_nvfp4_is_saved_only_where_fused_layers_share_a_scale(register, tmp_path, caplog, family, frozen, is_fused):
+    register()
+    model = build(family)
+    model.get_parameter(next(name for name, _ in model.named_parameters() if frozen[0] in name)).data *= 2
+    nn.convert(model, skip=lambda name, _: not name.endswith(frozen), weight_dtype=FP4, scale_dtype=FP8)
+    model.save_pretrained(tmp_path)
+    assert ("quantization_config" not in (tmp_path / "config.json").read_text()) == is_fused
+    assert ("dequantised, as engines keep one global scale" in caplog.text) == is_fused
+
+
+def test_saving_transposed_experts_says_that_it_dequantises(register, tmp_path, caplog):
+    register()
+    nn.convert(build("gpt_oss"), skip="lm_head").save_pretrained(tmp_path)
+    assert "dequantised, as transformers holds these experts transposed" in caplog.text
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda held: {k: v for k, v in held.items() if "2.up_proj.weight_global" not in k}, "no global scale for it"),

@@ -1,6 +1,10 @@
-"""What `anygemm quantize` writes, through the engine's own config, layers and weight loaders."""
+"""What `anygemm quantize` and `save_pretrained` write, through the engine's own config, layers and weight loaders."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +20,19 @@ from servers import no_gpu, ranks
 from servers.ranks import DEVICE, HAS_GPU, PACKAGE, engine
 
 FP8 = block_fp8(128)
+# In a process of its own, as `register` lasts. NVFP4 leaves the linears that engines fuse, whose global scales differ.
+SAVE = """
+import sys, torch, anygemm, tiny_models
+from anygemm.engines.transformers import register
+register()
+nvfp4 = {"weight_dtype": torch.float4_e2m1fn_x2, "scale_dtype": torch.float8_e4m3fn}
+fused = ["[qkv]_proj", "gate_proj", "up_proj", "q_a_proj", "kv_a_proj_with_mqa"]
+for family in sys.argv[2:]:
+    for name, skip, options in (("rows", [], {"block": (1, None)}), ("nvfp4", fused, nvfp4)):
+        model = anygemm.nn.convert(tiny_models.build(family), skip=["lm_head", *skip], **options)
+        model.save_pretrained(f"{sys.argv[1]}/{family} {name}")
+"""
+SAVED_FAMILIES = ["qwen3_moe", "mixtral", "deepseek_v3"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -71,9 +88,31 @@ def test_the_engine_holds_every_tensor_as_it_was_written(tmp_path, family, schem
         with pytest.raises(KeyError, match="experts"):  # Older releases know its experts by other names.
             loaded(tmp_path / "target")
         return
-    written, held = load_file(tmp_path / "target" / "model.safetensors"), loaded(tmp_path / "target")
+    assert_held(tmp_path / "target")
 
-    quantised = {name: tensor for name, tensor in written.items() if tensor.dtype != torch.bfloat16 and tensor.ndim > 1}
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    pytest.importorskip("transformers", minversion="5.27")
+    folder, path = tmp_path_factory.mktemp("saved"), [str(Path(tiny_models.__file__).parent), *sys.path]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
+    subprocess.run([sys.executable, "-c", SAVE, folder, *SAVED_FAMILIES], env=variables, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("form", ["rows", "nvfp4"])
+@pytest.mark.parametrize("family", SAVED_FAMILIES)
+def test_the_engine_holds_a_converted_model_as_it_was_saved(saved, family, form):
+    assert_held(saved / f"{family} {form}")
+
+
+def assert_held(folder):
+    written, held = load_file(folder / "model.safetensors"), loaded(folder)
+    divisors = [[each.flatten() for name, each in side.items() if "weight_global" in name] for side in (written, held)]
+    assert len({frozenset(value.item() for each in side for value in each) for side in divisors}) == 1
+    held = {name: each for name, each in held.items() if "input_global" not in name}  # Weight-only NVFP4 has none.
+    floats = {name for name, each in written.items() if each.dtype == torch.bfloat16 or name.endswith(".gate.weight")}
+    quantised = {name for name, each in written.items() if name not in floats and each.ndim > 1}  # Routers may be FP32.
     assert quantised
     held_bytes = [(each.dtype, as_bytes(each)) for each in held.values() if each.ndim > 1]
     for name, tensor in written.items():

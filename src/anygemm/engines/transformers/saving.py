@@ -1,7 +1,7 @@
 """`save_pretrained` of a model with frozen layers, as a quantised checkpoint."""
 
 import copy
-import re
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -17,22 +17,35 @@ from anygemm.export.loaders import engines_name
 from anygemm.export.schemes import COMPRESSED_TENSORS, FP8_ROWS, MXFP4, NVFP4, Scheme
 from anygemm.formats import nvfp4
 from anygemm.formats.records import NVFP4_BLOCK, WHOLE_AXIS
+from anygemm.models.names import usual_path
+from anygemm.models.roles import role_of
 from anygemm.nn import stacked
 from anygemm.nn.converted import Converted
 from anygemm.nn.frozen import SUFFIX
 from anygemm.nn.pretrained import with_weights
+from anygemm.runtime.operation import logger
 
 
 def quantised_twin(model: Any, layers: dict[str, Converted], arguments: dict[str, Any]) -> Module | None:
     """A copy whose config states the format, with its tensors put in `arguments`. None if no config could state it."""
-    if not isinstance(model, PreTrainedModel) or model.dtype not in FLOAT_DTYPES or hasattr(model, "hf_quantizer"):
+    if not isinstance(model, PreTrainedModel):
         return None
+    twin = _twin_or_obstacle(model, layers, arguments)
+    if isinstance(twin, Module):
+        return twin
+    logger.warning("save_pretrained: frozen layers are written dequantised, as %s.", twin)
+    return None
+
+
+def _twin_or_obstacle(model: Any, layers: dict[str, Converted], arguments: dict[str, Any]) -> Module | str:
+    if model.dtype not in FLOAT_DTYPES or hasattr(model, "hf_quantizer"):
+        return "the model has another quantiser, or is not in BF16, FP16 or FP32"
     if any(getattr(layer, "is_transposed", False) for layer in layers.values()):
-        return None
+        return "transformers holds these experts transposed"
     entries = dict(arguments.get("state_dict") or model.state_dict())
     keys = [prefix + name for prefix, layer in layers.items() for name in layer._weight_names]
     if (scheme := _common_scheme(layers, keys, entries)) is None:
-        return None
+        return "they differ in format, share a weight, or are not plain tensors in a format that a config can state"
     for key in keys if scheme in (FP8_ROWS, NVFP4) else ():  # A scale for each row can be cut as the rows are.
         scales = entries[key + SUFFIX]
         scales = scales.view(torch.int32) if scheme == NVFP4 else scales.float()
@@ -41,7 +54,7 @@ def quantised_twin(model: Any, layers: dict[str, Converted], arguments: dict[str
     granite = granite_conversions(conversions)
     stacking = [each for each in conversions + granite if isinstance(each, WeightConverter) and _reverts(each, keys)]
     if not all(map(only_stacks, stacking)):
-        return None
+        return "transformers rearranges their weights, and their scales cannot follow"
     others = [each for each in conversions if each not in stacking and not (granite and _reverts(each, keys))]
     is_whole = all(_has_whole_blocks(key, entries[key], scheme) for key in keys)
     stacking = stacking if is_whole else []  # Scale blocks would straddle the projections that it cuts apart.
@@ -50,8 +63,10 @@ def quantised_twin(model: Any, layers: dict[str, Converted], arguments: dict[str
     twin._weight_conversions = others + stacking + [_for_scales(each) for each in stacking]
     entries = revert_weight_conversion(twin, remove_tied_weights_from_state_dict(entries, model))
     keeps_stacks = any(key.endswith("_proj" + SUFFIX) for key in entries)
-    if scheme == NVFP4 and (keeps_stacks or not is_whole or not _split_global_scales(entries)):
-        return None
+    if scheme == NVFP4 and (keeps_stacks or not is_whole):
+        return "loaders take no NVFP4 in stacked experts or partial blocks"
+    if scheme == NVFP4 and (module := _split_global_scales(entries)):
+        return f"engines keep one global scale for {module} and the projections that they fuse with it"
     arguments["state_dict"], twin._weight_conversions = _with_part_names(entries, scheme), []
 
     left = _left(model, layers, others)
@@ -77,18 +92,30 @@ def _common_scheme(layers: dict[str, Converted], keys: list[str], entries: dict[
     return scheme if not is_shared and all(each.dtype == FP8 for each in pairs[::2]) else None
 
 
-def _split_global_scales(entries: dict[str, Any]) -> bool:
-    """Take NVFP4's words apart. False if a matrix, or projections that engines fuse, have several global scales."""
+def _split_global_scales(entries: dict[str, Any]) -> str | None:
+    """Take NVFP4's words apart, up to any module that has several global scales together with those fused with it."""
     shared: dict[str, float] = {}
+    fused = _fused_layers(entries)
     for module in _quantised_modules(entries):
         blocks = 2 * entries[f"{module}.weight"].shape[-1] // NVFP4_BLOCK
         codes, factors = nvfp4.split_scales(entries[f"{module}.weight{SUFFIX}"], blocks)
-        fused = engines_name(re.sub(r"\.w3$", ".w1", module))  # Mixtral's gates and ups.
-        if (factors != shared.setdefault(fused, factors[0].item())).any():
-            return False
+        if (factors != shared.setdefault(fused[module], factors[0].item())).any():
+            return module
         entries[f"{module}.weight{SUFFIX}"] = codes.contiguous().view(FP8)
         entries[f"{module}.weight_global_scale"] = factors[0].reciprocal()
-    return True
+    return None
+
+
+def _fused_layers(entries: dict[str, Any]) -> dict[str, str]:
+    """For each module with a weight, a name that it shares with those that engines run as one layer with it."""
+    families: dict[str, dict[str, str]] = defaultdict(dict)
+    for module in (key.removesuffix(".weight") for key in entries if key.endswith(".weight")):
+        families[module.rpartition(".")[0]][module] = usual_path(".".join(module.split(".")[-2:]))
+    return {
+        module: f"{parent}.{role.name}" if (role := role_of(path, tuple(paths.values()), True)) else module
+        for parent, paths in families.items()
+        for module, path in paths.items()
+    }
 
 
 def _quantised_modules(entries: dict[str, Any]) -> list[str]:
