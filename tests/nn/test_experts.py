@@ -113,7 +113,8 @@ def test_results_and_every_gradient(place, width, mode):
     model = nn.convert(Block(width).to(place), **MODES[mode])
     assert isinstance(model.experts, nn.Experts)
     assert isinstance(model.experts, Stack)
-    ours, exact = gradients(model), gradients(with_values_of(model))
+    with anygemm.override(strict=mode != "nvfp4"):  # On Hopper, its FP8 tokens leave the tuned path.
+        ours, exact = gradients(model), gradients(with_values_of(model))
     assert len(ours) == (5 if mode == "trainable" else 3)
     errors = {name: relative_error(ours[name], exact[name]) for name in ours}
     assert max(errors.values()) < 0.08, errors  # Each of up to five roundings to FP8 adds 2.7% in quadrature.
@@ -145,7 +146,7 @@ def test_biases_interleaved_gates_and_transposed_weights(place, trainable):
 def test_both_passes_stay_on_a_gpus_tuned_path_and_read_no_data(width, target, kind, mode):
     model = nn.convert(Block(width, kind=kind).to("meta"), **MODES[mode])
     with settings.scoped(target=TARGETS[target], backend=None, arch=None), record_plans() as plans:
-        if mode != "nvfp4":  # Only `moe` has a kernel for its experts.
+        if mode != "nvfp4":  # Only `moe` has a tuned kernel for its experts.
             gradients(model)
         with torch.no_grad():
             model(tokens("meta"))
