@@ -1,6 +1,7 @@
 """`moe` and `convert` against transformers' own experts of gpt-oss, Nemotron-H and Gemma 4."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -131,14 +132,37 @@ def test_gpt_oss_compiles_as_one_graph(place, trainable):
         assert relative_error(compiled(*inputs(place)), experts(*inputs(place))) < 1e-5
 
 
-@pytest.mark.parametrize("weight_dtype", [torch.float8_e4m3fn, FP4])
-def test_gpt_oss_is_saved_in_floating_point_even_after_register(tmp_path, register, weight_dtype):
+@pytest.mark.parametrize("options", [{}, {"weight_dtype": FP4}, {"block": (1, None)}], ids=["fp8", "fp4", "rows"])
+@pytest.mark.parametrize("width", [256, 160])
+def test_gpt_oss_round_trips(tmp_path, register, options, width):
+    """With a width of 256 its `down_proj` is square, so no shape would show a missed transposition."""
     register()
-    model = nn.convert(build("gpt_oss", intermediate_size=256), weight_dtype=weight_dtype)
+    model = nn.convert(build("gpt_oss", intermediate_size=width), **options)
+    model.save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert isinstance(loaded.model.layers[0].mlp.experts, nn.Experts)
+    assert same_bits(logits(loaded), logits(model))
+
+
+def test_gpt_oss_that_is_dequantised_on_loading_gets_its_own_layout(tmp_path, register):
+    register()
+    plain = build("gpt_oss", intermediate_size=256)
+    nn.convert(copy.deepcopy(plain)).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["dequantize"] = True
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    for name in ("gate_up_proj", "down_proj"):
+        weights = (getattr(model.model.layers[0].mlp.experts, name) for model in (loaded, plain))
+        assert relative_error(*weights) < 0.04
+
+
+def test_gpt_oss_whose_shapes_would_hide_its_layout_is_saved_in_floating_point(tmp_path, register):
+    register()
+    model = nn.convert(build("gpt_oss", intermediate_size=128))
     model.save_pretrained(tmp_path)
     assert "quantization_config" not in (tmp_path / "config.json").read_text()
-    loaded = nn.convert(AutoModelForCausalLM.from_pretrained(tmp_path), weight_dtype=weight_dtype)
-    assert same_bits(logits(loaded), logits(model))
+    assert same_bits(logits(nn.convert(AutoModelForCausalLM.from_pretrained(tmp_path))), logits(model))
 
 
 def test_lora_on_frozen_gpt_oss_experts_trains_and_merges():

@@ -193,10 +193,10 @@ def test_nvfp4_is_saved_only_where_fused_layers_share_a_scale(register, tmp_path
     assert ("dequantised, as engines keep one global scale" in caplog.text) == is_fused
 
 
-def test_saving_transposed_experts_says_that_it_dequantises(register, tmp_path, caplog):
+def test_saving_square_transposed_experts_says_that_it_dequantises(register, tmp_path, caplog):
     register()
-    nn.convert(build("gpt_oss"), skip="lm_head").save_pretrained(tmp_path)
-    assert "dequantised, as transformers holds these experts transposed" in caplog.text
+    nn.convert(build("gpt_oss", intermediate_size=128), skip="lm_head").save_pretrained(tmp_path)
+    assert "dequantised, as an engine could not tell these experts from their transposes" in caplog.text
 
 
 @pytest.mark.parametrize(

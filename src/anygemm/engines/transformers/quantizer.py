@@ -61,10 +61,11 @@ class _ConfigReader:
 
 
 def _choose(stock: Any, config: Any, pre_quantized: bool = True, **options: Any) -> Any:
-    schemes = stated_schemes(vars(config).pop("_anygemm_statement", {}))
+    statement = vars(config).pop("_anygemm_statement", {})
+    schemes = stated_schemes(statement)
     if schemes is None or not pre_quantized:
         return stock(config, pre_quantized=pre_quantized, **options)
-    return Quantizer(config, schemes)
+    return Quantizer(config, schemes, is_ours=without_remark(statement) != statement)
 
 
 class Quantizer(HfQuantizer):  # type: ignore[misc]
@@ -73,9 +74,10 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable = is_compileable = True
     serialized_names = {WEIGHT: [WEIGHT, WEIGHT + SUFFIX]}  # noqa: RUF012 - transformers' attribute.
 
-    def __init__(self, config: Any, fp8: list[Scheme]) -> None:
+    def __init__(self, config: Any, fp8: list[Scheme], is_ours: bool) -> None:
+        """In a checkpoint that `is_ours`, all quantised experts are [experts, N, K]. Others may hold the transpose."""
         super().__init__(config, pre_quantized=True)
-        self._fp8 = fp8
+        self._fp8, self._is_ours = fp8, is_ours
         self._files: list[str] = []
         self._parts: dict[str, list[Part]] = {}
         self._stored: dict[str, Stored] = {}  # By the parameter's name.
@@ -111,7 +113,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         for key, owner in owners.items():
             name, (scheme, scale_dtype) = key.rpartition(".")[2], self._stored[key]
             weight = getattr(owner, name)
-            data, scales = freeze(weight, scheme.block, scheme.dtype, _FROZEN_WITH.get(scheme))
+            data, scales = freeze(self._as_stored(owner, weight), scheme.block, scheme.dtype, _FROZEN_WITH.get(scheme))
             frozen[weight] = data, Parameter(scales.to(scale_dtype), requires_grad=False)
             for placeholder in frozen[weight]:  # An offloaded one stays, and would be filled with random floats.
                 placeholder._is_hf_initialized = True  # type: ignore[attr-defined]
@@ -128,6 +130,10 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                 "from_pretrained: %d weights, such as %s, are dequantised, as %s.", len(keys), keys[0], obstacle
             )
 
+    def _as_stored(self, owner: Module, weight: torch.Tensor) -> torch.Tensor:
+        """Between a float weight as its module holds it and as the files do, either way."""
+        return stacked.as_multiplied(owner, weight) if self._is_ours else weight
+
     def _find_obstacles(self, model: Any, owners: dict[str, Module]) -> dict[Module, str]:
         if getattr(self.quantization_config, "dequantize", False):
             return dict.fromkeys(owners.values(), "")
@@ -137,7 +143,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             if stacked.holds_experts(path, owner):
                 if any(self._stored.get(f"{path}.{name}") != self._stored[key] for name in stacked.projections(owner)):
                     obstacles[owner] = "the projections of these experts differ in format"
-                elif getattr(owner, "is_transposed", False):
+                elif getattr(owner, "is_transposed", False) and not self._is_ours:
                     obstacles[owner] = "these experts are stored transposed"
             elif not isinstance(owner, torch.nn.Linear):
                 obstacles[owner] = "they belong to no linear layer"
@@ -155,7 +161,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                 if data.is_meta:
                     raise ArgumentError(f"{key} has to be dequantised, so device_map cannot offload it")
                 values = thaw(data, scales.view(UE8M0) if scheme == MXFP4 else scales, self._to_thaw[key])
-                owner.register_parameter(name, Parameter(values))
+                owner.register_parameter(name, Parameter(self._as_stored(owner, values).contiguous()))
                 delattr(owner, name + SUFFIX)
         self.remove_quantization_config(model)
         vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)

@@ -40,8 +40,8 @@ def quantised_twin(model: Any, layers: dict[str, Converted], arguments: dict[str
 def _twin_or_obstacle(model: Any, layers: dict[str, Converted], arguments: dict[str, Any]) -> Module | str:
     if model.dtype not in FLOAT_DTYPES or hasattr(model, "hf_quantizer"):
         return "the model has another quantiser, or is not in BF16, FP16 or FP32"
-    if any(getattr(layer, "is_transposed", False) for layer in layers.values()):
-        return "transformers holds these experts transposed"
+    if any(map(_could_be_misread, layers.values())):
+        return "an engine could not tell these experts from their transposes"
     entries = dict(arguments.get("state_dict") or model.state_dict())
     keys = [prefix + name for prefix, layer in layers.items() for name in layer._weight_names]
     if (scheme := _common_scheme(layers, keys, entries)) is None:
@@ -77,6 +77,14 @@ def _twin_or_obstacle(model: Any, layers: dict[str, Converted], arguments: dict[
     needs_anygemm |= scheme == NVFP4 and bool(stacking)  # transformers misreads such experts, with no error.
     twin.config.quantization_config = scheme.config(left, needs_anygemm)
     return twin  # type: ignore[no-any-return]
+
+
+def _could_be_misread(layer: Any) -> bool:
+    """Engines expect gpt-oss's experts transposed, and only a shape that differs makes them refuse ours."""
+    if not getattr(layer, "is_transposed", False):
+        return False
+    rows, columns = getattr(layer, stacked.projections(layer)[0]).shape[-2:]
+    return bool(rows == columns)
 
 
 def _common_scheme(layers: dict[str, Converted], keys: list[str], entries: dict[str, Any]) -> Scheme | None:
