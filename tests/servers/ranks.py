@@ -5,6 +5,7 @@ import importlib.util
 import os
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 PACKAGE = "vllm" if importlib.util.find_spec("vllm") else "aphrodite"
@@ -13,6 +14,7 @@ DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 MAX_TOKENS = 256
 ARCH = int(os.environ.get("ANYGEMM_ARCH", "90"))  # With no GPU, that of the card that is pretended.
 IS_HOPPER = ARCH == 90
+ON_HOPPER = pytest.mark.skipif(not IS_HOPPER, reason="the engine gives it to other kernels before Hopper")
 
 
 def engine(module):

@@ -30,10 +30,9 @@ from servers.layer_checks import (
     share,
     tokens,
 )
-from servers.ranks import DEVICE, HAS_GPU, IS_HOPPER, MAX_TOKENS, PACKAGE, engine
+from servers.ranks import DEVICE, HAS_GPU, IS_HOPPER, MAX_TOKENS, ON_HOPPER, PACKAGE, engine
 
 pytestmark = pytest.mark.usefixtures("deadline")
-ON_HOPPER = pytest.mark.skipif(not IS_HOPPER, reason="the engine gives it to other kernels before Hopper")
 # Before Hopper the first two go to Humming, and vLLM 0.26 refuses the others.
 NOT_ON_MARLIN = ("channel", "compressed static", "modelopt static", "modelopt channel")
 GPT_OSS = SwiGLU(clamp=7, alpha=1.702, beta=1)

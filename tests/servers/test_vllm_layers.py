@@ -34,12 +34,11 @@ from servers.layer_checks import (
     share,
     tokens,
 )
-from servers.ranks import DEVICE, HAS_GPU, IS_HOPPER, MAX_TOKENS, PACKAGE, engine
+from servers.ranks import DEVICE, HAS_GPU, IS_HOPPER, MAX_TOKENS, ON_HOPPER, PACKAGE, engine
 
 pytestmark = pytest.mark.usefixtures("deadline")
 # Each group is one process, as importing an engine is slow.
 LINEAR, EXPERTS, FORMATS, PARALLEL, SERVING, MLA = map(pytest.mark.xdist_group, "123456")
-ON_HOPPER = pytest.mark.skipif(not IS_HOPPER, reason="the engine gives it to other kernels before Hopper")
 
 
 RANKS = pytest.mark.parametrize(("tp", "rank"), [(1, 0), (2, 1), (8, 0), (8, 3), (8, 7)])

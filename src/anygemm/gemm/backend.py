@@ -9,7 +9,7 @@ from anygemm.core.views import ALIGNMENT, View
 from anygemm.formats.conversions import Words
 from anygemm.formats.layouts import with_aligned_rows, with_fastest_scales
 from anygemm.formats.operands import Operand
-from anygemm.formats.records import BF16, Format
+from anygemm.formats.records import Format
 from anygemm.gemm.problem import (
     MMA_DEPTH,
     GemmOperand,
@@ -20,6 +20,7 @@ from anygemm.gemm.problem import (
     KGroups,
     Problem,
     Unscaled,
+    quantises_only_weights,
     unfolded_depth,
 )
 from anygemm.runtime.plan import Plan, Refusal
@@ -70,7 +71,7 @@ class GemmBackend(abc.ABC):
     def needs(self, a: Format, b: Format) -> Needs:
         """Of both operands of a product that it has not refused."""
         k_multiple = ALIGNMENT * max(a.values_per_item, b.values_per_item)
-        if a == BF16 != b:
+        if quantises_only_weights(a, b):
             return Needs(k_multiple=k_multiple, words=("mxfp4", "mxfp8", "nvfp4"))
         return Needs(
             k_multiple=k_multiple, words=("mxfp4", "nvfp4") if unfolded_depth(a, b) >= MMA_DEPTH else ("mxfp4",)

@@ -201,3 +201,7 @@ def scale_depth(a: GemmOperand, b: GemmOperand) -> int:
 def unfolded_depth(a: Format, b: Format) -> int:
     """Likewise for kernels that multiply NVFP4's values by their scales as they decode them."""
     return min([K_BLOCK, *(each.block[-1] for each in (a, b) if not each.is_nvfp4)])
+
+
+def quantises_only_weights(tokens: Format, weight: Format) -> bool:
+    return tokens == BF16 and weight != BF16

@@ -16,7 +16,7 @@ from anygemm.engines.transformers.names import granite_conversions, only_stacks
 from anygemm.export.loaders import engines_name
 from anygemm.export.schemes import COMPRESSED_TENSORS, FP8_ROWS, MXFP4, NVFP4, Scheme
 from anygemm.formats import nvfp4
-from anygemm.formats.records import NVFP4_BLOCK, WHOLE_AXIS
+from anygemm.formats.records import NVFP4_BLOCK, WHOLE_AXIS, values_per_item
 from anygemm.models.names import usual_path
 from anygemm.models.roles import role_of
 from anygemm.nn import stacked
@@ -147,9 +147,7 @@ def _reverts(conversion: Any, keys: list[str]) -> bool:
 
 def _has_whole_blocks(key: str, data: torch.Tensor, scheme: Scheme) -> bool:
     rows, columns = data.shape[-2:]
-    return scheme.divides(
-        rows // 2 if key.endswith(".gate_up_proj") else rows, columns * (2 if scheme.dtype == FP4 else 1)
-    )
+    return scheme.divides(rows // 2 if key.endswith(".gate_up_proj") else rows, columns * values_per_item(scheme.dtype))
 
 
 def _for_scales(converter: Any) -> Any:

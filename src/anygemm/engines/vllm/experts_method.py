@@ -10,10 +10,7 @@ from typing import Any
 
 import torch
 
-from anygemm.core.activations import (
-    Activation,
-    projections,
-)
+from anygemm.core.activations import Activation, projections
 from anygemm.core.dtypes import NVFP4_WORDS
 from anygemm.core.integers import ceil_div
 from anygemm.engines.vllm import formats, releases, startup, weights, workloads

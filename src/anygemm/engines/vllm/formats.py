@@ -60,7 +60,7 @@ def keeps_floats(name: FormatName | None, deployment: Deployment) -> bool:
     return deployment.is_weight_only or (name is not None and FORMATS[name].keeps_floats)
 
 
-def needs_setting(name: FormatName, deployment: Deployment) -> bool:
+def needs_weight_only_setting(name: FormatName, deployment: Deployment) -> bool:
     """Whether Hopper's back end would quantise tokens that are to stay in 16 bits."""
     return FORMATS[name].keeps_floats and not deployment.is_weight_only and name != "nvfp4"
 

@@ -32,7 +32,7 @@ class AnygemmExperts(releases.ModularExperts):  # type: ignore[misc]
         self._names = [Names.of(layer, weight) for weight in WEIGHTS]
         self._is_interleaved, self._is_nvfp4 = facts.is_interleaved, facts.format == "nvfp4"
         self._has_bias = facts.has_bias and hasattr(layer, "w13_bias")
-        self._weight_only = formats.needs_setting(facts.format, facts.deployment)
+        self._weight_only = formats.needs_weight_only_setting(facts.format, facts.deployment)
         self._workspace_size = functools.lru_cache(4096)(facts.workspace_size)
 
     @staticmethod

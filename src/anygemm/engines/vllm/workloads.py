@@ -38,7 +38,7 @@ class Linear:
     @classmethod
     def of(cls, facts: LinearFacts, max_tokens: int, has_bias: bool) -> "Linear":
         assert facts.format
-        sizes, flag = (sum(facts.parts), facts.k), formats.needs_setting(facts.format, facts.deployment)
+        sizes, flag = (sum(facts.parts), facts.k), formats.needs_weight_only_setting(facts.format, facts.deployment)
         dtype = facts.deployment.dtype
         return cls(max_tokens, *sizes, scale_block(facts), dtype, has_bias, facts.format, facts.receives_fp8, flag)
 
@@ -94,7 +94,7 @@ class Experts:
         x, out = (empty(tokens, hidden, dtype=dtype) for _ in range(2))
         bias_dtype = torch.bfloat16 if "mxfp4" in stored or stored == "gpt_oss" else dtype
         w13_bias, w2_bias = (empty(experts, n, dtype=bias_dtype) if facts.has_bias else None for n, _ in shapes)
-        with formats.weight_only(formats.needs_setting(stored, facts.deployment)):
+        with formats.weight_only(formats.needs_weight_only_setting(stored, facts.deployment)):
             moe(
                 pair(tokens, hidden, (1, BLOCK)) if facts.receives_fp8 else x,
                 w13,

@@ -7,7 +7,7 @@ from anygemm.gemm.backend import GemmBackend, Needs, Product
 from anygemm.gemm.backends.ampere.launch import can_read
 from anygemm.gemm.backends.hopper import dense, grouped, k_grouped, streaming, weight_only
 from anygemm.gemm.backends.hopper.heuristics.grouped import gathering_pays
-from anygemm.gemm.problem import GemmOperand, GroupedProblem, Groups, Problem, Unscaled
+from anygemm.gemm.problem import GemmOperand, GroupedProblem, Groups, Problem, Unscaled, quantises_only_weights
 from anygemm.runtime.plan import Plan, Refusal
 
 
@@ -35,7 +35,7 @@ class Hopper(GemmBackend):
 
     def needs(self, a: Format, b: Format) -> Needs:
         """K needs no padding, as TMA fills the end of a row with zeros."""
-        if a == BF16 != b:
+        if quantises_only_weights(a, b):
             return super().needs(a, b)
         return Needs(k_multiple=1, abutting_experts=True, gathers_vectors=True)
 

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 import torch
 
 from anygemm.core.dtypes import FP4, FP8, NVFP4_WORDS, PACKED_UE8M0, SCALES_PER_WORD
-from anygemm.formats.records import BF16, MX_BLOCK, NVFP4_BLOCK, Format
-from anygemm.gemm.problem import K_BLOCK
+from anygemm.formats.records import MX_BLOCK, NVFP4_BLOCK, Format
+from anygemm.gemm.problem import K_BLOCK, quantises_only_weights
 
 Family = Literal["fp8", "bf16", "fp4", "weight-only"]
 
@@ -34,7 +34,16 @@ FP8_WEIGHTS = WeightKind("fp8", "fp8", 1, 1)
 BF16_WEIGHTS = WeightKind("bf16", "fp8", 2, 2, is_scaled=False)  # A stage has the bytes and the MMA time of an FP8 one.
 FP4_WEIGHTS = WeightKind("fp4", "fp4", 0.5, 1, needs_expansion=True, scale_k=MX_BLOCK)
 MXFP4_WEIGHTS = FP4_WEIGHTS._replace(scales_per_word=SCALES_PER_WORD)
-NVFP4_WEIGHTS = WeightKind("weight-only", "weight-only", 0.5, 2, True, True, NVFP4_BLOCK, SCALES_PER_WORD, True)
+NVFP4_WEIGHTS = WeightKind(
+    "weight-only",
+    "weight-only",
+    0.5,
+    2,
+    needs_expansion=True,
+    scale_k=NVFP4_BLOCK,
+    scales_per_word=SCALES_PER_WORD,
+    is_weight_only=True,
+)
 
 # By element type and scale type. Scales of any other type have been converted before a product is planned.
 WEIGHT_KINDS: dict[tuple[torch.dtype, torch.dtype | None], WeightKind] = {
@@ -50,7 +59,8 @@ WEIGHT_ONLY_KINDS: dict[tuple[torch.dtype, torch.dtype | None], WeightKind] = {
 
 
 def weight_kind(tokens: Format, weight: Format) -> WeightKind:
-    return (WEIGHT_ONLY_KINDS if tokens == BF16 != weight else WEIGHT_KINDS)[weight.element, weight.scale]
+    kinds = WEIGHT_ONLY_KINDS if quantises_only_weights(tokens, weight) else WEIGHT_KINDS
+    return kinds[weight.element, weight.scale]
 
 
 class OperandSpec(NamedTuple):
