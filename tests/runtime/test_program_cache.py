@@ -1,5 +1,12 @@
 """A shortcut must find the very program that the whole key would."""
 
+import functools
+import random
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,14 +14,14 @@ import anygemm
 from anygemm import compat
 from anygemm.core import settings
 from anygemm.runtime import program_cache
-from anygemm.runtime.program_cache import ProgramCache
+from anygemm.runtime.program_cache import IDLE_SECONDS, MIN_PROGRAMS, Entry, ProgramCache
 
 CALL = ("operation", "settings", "options")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def with_shortcut(*tensors):
-    cache, program = ProgramCache(), object()
+    cache, program = ProgramCache(), Entry(None)
     cache.add(cache.find(CALL, tensors, []), program)
     assert cache.find(CALL, tensors, []) is program
     return cache, program
@@ -67,8 +74,8 @@ def test_absent_tensors_and_options_keep_their_places():
 def test_many_forms_of_one_size_each_keep_their_program():
     cache, forms = ProgramCache(), [torch.empty(2**power, 2 ** (9 - power)) for power in range(10)]
     for index, form in enumerate(forms):
-        cache.add(cache.find(CALL, (form,), []), index)
-    assert [cache.find(CALL, (form,), []) for form in forms * 3] == [*range(10)] * 3
+        cache.add(cache.find(CALL, (form,), []), Entry(index))
+    assert [cache.find(CALL, (form,), []).program for form in forms * 3] == [*range(10)] * 3
 
 
 def test_what_only_the_guard_minds_costs_no_new_program():
@@ -105,3 +112,88 @@ def test_a_tensor_without_strides_is_refused_after_calls_with_a_guard(spoil, com
             compat.bf16_gemm_nt(a, b, d)
         with pytest.raises(anygemm.ArgumentError, match="a to be a dense tensor"):
             compat.bf16_gemm_nt(spoil(a), b, d)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(program_cache, "monotonic", lambda: clock.now)
+    return clock
+
+
+def misses(cache, tokens, calls=1, program=None):
+    """Whether the first of these calls had to be planned. The third takes a shortcut."""
+    tensors, found = (torch.empty(1).expand(tokens),), []
+    for _ in range(calls):
+        found.append(cache.find(CALL, tensors, []))
+        if isinstance(found[-1], tuple):
+            cache.add(found[-1], Entry(program or tokens))
+        else:
+            assert found[-1].program == (program or tokens)
+    return isinstance(found[0], tuple)
+
+
+@pytest.mark.parametrize(("layers", "periods"), [(1, 1), (3, 2)])
+def test_new_lengths_soon_stop_adding_to_the_cache(clock, layers, periods):
+    cache, sizes, rate = ProgramCache(), [], 32
+    for step in range(120 * rate):
+        clock.now = step / rate
+        misses(cache, 1 + step, layers)
+        sizes.append(len(cache))
+    steady = periods * IDLE_SECONDS * rate
+    assert set(sizes[steady:]) == {steady}
+    assert len(cache._queue) == steady
+    assert len(cache._shortcuts) == len(cache._short_keys) == (steady if layers > 1 else 0)
+
+
+def test_thousands_of_calls_that_recur_stay_among_new_ones(clock):
+    cache, recurring, planned = ProgramCache(), 2000, 0
+    for step in range(8 * recurring):
+        clock.now = step * (IDLE_SECONDS - 1) / recurring
+        planned += misses(cache, 1 + step % recurring)
+        if step % 8 == 0:
+            misses(cache, 10 * recurring + step)
+    assert planned == recurring
+    assert len(cache) < 1.25 * recurring
+
+
+def test_a_pause_drops_nothing_until_new_calls_come_and_never_the_last_few(clock):
+    cache = ProgramCache()
+    assert all(misses(cache, tokens) for tokens in range(1, 1000))
+    clock.now += 3600
+    assert not any(misses(cache, tokens) for tokens in range(1, 1000))
+    for tokens in range(1000, 1400):
+        clock.now += 3600
+        misses(cache, tokens)
+    assert len(cache) == MIN_PROGRAMS
+
+
+def test_a_dropped_program_is_freed_though_it_had_a_shortcut(clock, monkeypatch):
+    monkeypatch.setattr(program_cache, "MIN_PROGRAMS", 0)
+    cache, program = ProgramCache(), torch.nn.Identity()
+    misses(cache, 1, 3, program)
+    is_alive = weakref.ref(program)
+    del program
+    for tokens in (2, 3):
+        assert is_alive()
+        clock.now += IDLE_SECONDS
+        misses(cache, tokens)
+    assert not is_alive()
+    assert misses(cache, 1)
+
+
+def test_threads_that_drop_each_others_programs_still_find_the_right_ones(clock, monkeypatch, request):
+    def work(seed):
+        draw = random.Random(seed)
+        for _ in range(2000):
+            clock.now += 1
+            misses(cache, draw.randint(1, 200), 3)
+
+    monkeypatch.setattr(program_cache, "MIN_PROGRAMS", 16)
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-6)
+    cache = ProgramCache()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert cache._programs.keys() <= {key for _, key, _ in cache._queue}
+    assert len(cache._queue) < 100

@@ -12,7 +12,7 @@ pytest.importorskip("prometheus_client")
 from aiohttp import test_utils, web
 
 from stress import traffic
-from stress.verdicts import COUNTERS, MIB, PROGRAM_BYTES, SLACK, findings, growth
+from stress.verdicts import COUNTERS, MIB, SLACK, findings, growth
 
 
 class Mock:
@@ -106,12 +106,8 @@ def test_a_leak_is_growth_and_warming_up_or_a_spike_is_not(name):
     assert faults(growth(readings(name, lambda tick: (tick == 59) * 9 * SLACK[name]))) == []
 
 
-def test_only_new_programs_excuse_the_engines_growth():
-    def size(tick):
-        return 100 * tick * PROGRAM_BYTES
-
-    assert faults(growth(readings("engine RSS", size, lambda tick: 100 * tick))) == []
-    assert faults(growth(readings("engine RSS", size, lambda tick: 8192))) == ["engine RSS"]
+def test_new_programs_do_not_excuse_the_engines_growth():
+    assert faults(growth(readings("engine RSS", lambda tick: tick * MIB / 4, lambda tick: 16 * tick))) == ["engine RSS"]
 
 
 def test_a_run_that_ended_early_gives_no_verdict_on_memory():

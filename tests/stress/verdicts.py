@@ -4,9 +4,7 @@ import re
 
 MIB = 1 << 20
 # Allocators keep what a rare batch needed, in steps of up to 20 MiB on the GPU.
-SLACK = {"engine RSS": 32 * MIB, "HTTP server RSS": 32 * MIB, "GPU allocated": 2 * MIB, "GPU reserved": 64 * MIB}
-# Each new token count adds to the cache of programs, until that is full. A linear layer's takes 10 KB, an MoE's 23.
-PROGRAM_BYTES = 24 << 10
+SLACK = {"engine RSS": 4 * MIB, "HTTP server RSS": 2 * MIB, "GPU allocated": 2 * MIB, "GPU reserved": 64 * MIB}
 LEAST_READINGS = 12
 REQUESTS = ("completed", "completed past the top-k", "cancelled")
 COUNTERS = {
@@ -30,8 +28,7 @@ def growth(readings):
     windows = readings[2 * sixth : 3 * sixth], readings[-sixth:]
     early, late = ({name: min(each[name] for each in window) for name in (*SLACK, "programs")} for window in windows)
     yield f"cached programs: {early['programs']} early, {late['programs']} late", True
-    for name, slack in SLACK.items():
-        allowed = slack + (name == "engine RSS") * (late["programs"] - early["programs"]) * PROGRAM_BYTES
+    for name, allowed in SLACK.items():
         grown = late[name] - early[name]
         figures = f"{early[name] / MIB:.1f} MiB early, {late[name] / MIB:.1f} late"
         yield f"{name}: {figures} ({grown / MIB:+.1f}, allowed {allowed / MIB:.0f})", grown <= allowed

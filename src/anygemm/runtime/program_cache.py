@@ -2,11 +2,15 @@
 
 Reading all that metadata in Python takes longer than a small GEMM runs. So a call that recurs gets a shortcut: it is
 found by a short key of element counts, and one tensor guard compares the rest in C++.
+
+A server meets new token counts for hours, and each costs programs that it may never use again. So adding a program
+drops some that have lain idle. Planning one again compiles and loads nothing.
 """
 
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 from anygemm.core.views import ALIGNMENT
@@ -15,6 +19,9 @@ from anygemm.runtime.guards import Guard, tensor_guard
 from anygemm.runtime.program import Program
 
 MAX_PROGRAMS = 8192  # Over all operations; the oldest goes first.
+MIN_PROGRAMS = 256  # So few are kept however long they lie idle.
+IDLE_SECONDS = 15  # A program may go after one such period without a hit, which is up to two after its last.
+_EXAMINED = 8  # At most, for each program that is added.
 _MAX_SHORTCUTS = 4  # For one short key. Their guards are tried in turn.
 _LOW_ADDRESSES = 1 << 40  # Once FSDP frees a storage, the address of a view of it is only its offset.
 
@@ -31,13 +38,15 @@ class Entry:
     hazards: tuple[Hazard, ...] = ()
     needs_gradient: bool = False
     is_fallback: bool = False  # Such an entry is not cached, so that the tuned path is tried again.
+    was_hit: bool = False  # Since it last joined the cache's queue.
 
 
 class ProgramCache:
     """Threads share it with no lock: a race can only lose or leave a shortcut, or plan a call twice."""
 
     def __init__(self) -> None:
-        self._programs: OrderedDict[Key, Entry] = OrderedDict()
+        self._programs: dict[Key, Entry] = {}
+        self._queue: deque[tuple[float, Key, Entry]] = deque()  # With the time at which each joined it.
         self._short_keys: dict[Key, Hashable] = {}  # Of the programs that have a shortcut.
         self._shortcuts: dict[Hashable, tuple[tuple[Guard, Entry], ...]] = {}
 
@@ -46,6 +55,7 @@ class ProgramCache:
 
     def clear(self) -> None:
         self._programs.clear()
+        self._queue.clear()
         self._short_keys.clear()
         self._shortcuts.clear()
 
@@ -69,20 +79,37 @@ class ProgramCache:
         shortcuts = self._shortcuts.get(short_key, ())
         for guard, guarded in shortcuts:
             if guard(*given):
+                guarded.was_hit = True
                 return guarded
         key = _key(call, tensors, pointers)
         if (program := self._programs.get(key)) is None:
             return key
+        program.was_hit = True
         if len(shortcuts) < _MAX_SHORTCUTS and (new_guard := tensor_guard(given)):
             self._short_keys[key] = short_key
             self._shortcuts[short_key] = (*shortcuts, (new_guard, program))
         return program
 
     def add(self, key: Key, program: Entry) -> None:
+        now, queue = monotonic(), self._queue
         self._programs[key] = program
-        if len(self._programs) > MAX_PROGRAMS:
-            evicted, _ = self._programs.popitem(last=False)
-            self._shortcuts.pop(self._short_keys.pop(evicted, None), None)
+        queue.append((now, key, program))
+        for _ in range(_EXAMINED):
+            if len(queue) <= MIN_PROGRAMS or now - queue[0][0] < IDLE_SECONDS:
+                break
+            _, oldest, entry = queue.popleft()
+            if entry.was_hit:
+                entry.was_hit = False
+                queue.append((now, oldest, entry))
+            else:
+                self._drop(oldest)
+        if len(queue) > MAX_PROGRAMS:
+            self._drop(queue.popleft()[1])
+
+    def _drop(self, key: Key) -> None:
+        """Other programs with its short key lose their shortcuts too, until their next hit."""
+        self._programs.pop(key, None)
+        self._shortcuts.pop(self._short_keys.pop(key, None), None)
 
 
 def _key(call: Key, tensors: Sequence[Any], pointers: Sequence[int]) -> Key:

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,12 @@ Shapes = tuple[tuple[int, ...], ...]  # Two workspaces and the result, which ove
 WEIGHTS = ("w13_weight", "w2_weight")
 
 
+@functools.cache
+def _workspace_sizes(facts: ExpertsFacts) -> Callable[[int], int]:
+    """Layers that are alike share one small cache, as it gains an entry for each new number of tokens."""
+    return functools.lru_cache(512)(facts.workspace_size)
+
+
 class AnygemmExperts(releases.ModularExperts):  # type: ignore[misc]
     """For tokens that arrive in rows, with their experts' global ids."""
 
@@ -33,7 +40,7 @@ class AnygemmExperts(releases.ModularExperts):  # type: ignore[misc]
         self._is_interleaved, self._is_nvfp4 = facts.is_interleaved, facts.format == "nvfp4"
         self._has_bias = facts.has_bias and hasattr(layer, "w13_bias")
         self._weight_only = formats.needs_weight_only_setting(facts.format, facts.deployment)
-        self._workspace_size = functools.lru_cache(4096)(facts.workspace_size)
+        self._workspace_size = _workspace_sizes(facts)
 
     @staticmethod
     def _supports_current_device(*_: Any) -> bool:
