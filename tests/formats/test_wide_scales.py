@@ -30,10 +30,12 @@ def test_fp8_scales_cover_whole_axes(device, block, shape):
 
 
 @pytest.mark.parametrize("shape", [(64,), (5, 6), (2, 3, 9, 200)], ids=str)
-def test_nvfp4_is_the_nearest_value_under_its_scales(device, shape):
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_nvfp4_is_the_nearest_value_under_its_scales(device, shape, power_of_two):
     x = weights(*shape, device=device)
-    pair, rows = anygemm.quantize(x, **NVFP4), torch.atleast_2d(x.cpu())
+    pair, rows = anygemm.quantize(x, **NVFP4, power_of_two=power_of_two), torch.atleast_2d(x.cpu())
     outer = rows.abs().amax((-2, -1), keepdim=True) / (6 * 448)
+    outer = outer.log2().ceil().exp2() if power_of_two else outer
     maxima = torch.stack([block.abs().amax(-1) for block in rows.split(16, -1)], -1)
     steps = ((maxima / 6 / outer).to(FP8).float() * outer).repeat_interleave(16, -1)[..., : shape[-1], None]
     options = steps * torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -74,7 +76,6 @@ def test_strides_chunks_zeros_and_compiling_change_nothing(options):
         ({"block": (1, None), "dtype": FP4}, "only for FP8"),
         ({"scale_dtype": FP8}, r"scale_dtype\) to have dtype"),
         (NVFP4 | {"block": (1, 32)}, r"\(1, 16\) for NVFP4"),
-        (NVFP4 | {"power_of_two": True}, "False for NVFP4"),
     ],
 )
 def test_refusals(options, message):

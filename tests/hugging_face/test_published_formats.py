@@ -15,6 +15,7 @@ from saved_models import experts_of, load, rewrite, values
 from tiny_models import TOKENS, build, logits
 
 FP4 = torch.float4_e2m1fn_x2
+NVFP4 = {"weight_dtype": FP4, "scale_dtype": FP8}
 PRESETS = ["FP8", "FP8_DYNAMIC", "MXFP8", "NVFP4", "NVFP4A16"]
 
 
@@ -136,7 +137,7 @@ def test_they_are_saved_as_they_came(write, register, tmp_path, family, preset):
 @pytest.mark.parametrize("family", ["llama", "mixtral", "granitemoe"])
 @pytest.mark.parametrize(
     "options",
-    [{"block": (1, None)}, {"block": (None, None)}, {"weight_dtype": FP4, "scale_dtype": FP8}],
+    [{"block": (1, None)}, {"block": (None, None)}, NVFP4],
     ids=["rows", "tensor", "nvfp4"],
 )
 def test_a_converted_model_is_saved_quantised_and_not_misread(register, tmp_path, family, options):
@@ -144,8 +145,7 @@ def test_a_converted_model_is_saved_quantised_and_not_misread(register, tmp_path
 
     stock = [(each, dict(each)) for each in (auto.AUTO_QUANTIZER_MAPPING, auto.AUTO_QUANTIZATION_CONFIG_MAPPING)]
     register()
-    fused = ["[qkv]_proj", "gate_proj", "up_proj"] if "scale_dtype" in options else []
-    model = nn.convert(build(family), skip=["lm_head", *fused], **options)
+    model = nn.convert(build(family), skip="lm_head", **options)
     model.save_pretrained(tmp_path)
     again = load(tmp_path)
     for name in model.state_dict():
@@ -183,14 +183,57 @@ def test_nvfp4_that_engines_would_fuse_wrongly_is_saved_as_its_values(write, reg
     ],
     ids=str,
 )
-def test_nvfp4_is_saved_only_where_fused_layers_share_a_scale(register, tmp_path, caplog, family, frozen, is_fused):
+def test_nvfp4_layers_share_a_global_scale_where_engines_fuse_them(register, tmp_path, family, frozen, is_fused):
     register()
     model = build(family)
-    model.get_parameter(next(name for name, _ in model.named_parameters() if frozen[0] in name)).data *= 2
-    nn.convert(model, skip=lambda name, _: not name.endswith(frozen), weight_dtype=FP4, scale_dtype=FP8)
+    first = next(name for name, _ in model.named_parameters() if frozen[0] in name)
+    model.get_parameter(first).data *= 7
+    nn.convert(model, skip=lambda name, _: not name.endswith(frozen), **NVFP4)
     model.save_pretrained(tmp_path)
-    assert ("quantization_config" not in (tmp_path / "config.json").read_text()) == is_fused
-    assert ("dequantised, as engines keep one global scale" in caplog.text) == is_fused
+    held, layer = load_file(tmp_path / "model.safetensors"), ".".join(first.split(".")[1:3]) + "."
+    scales = [each.item() for name, each in held.items() if layer in name and name.endswith("weight_global_scale")]
+    assert len(scales) == len(frozen)
+    assert (len(set(scales)) == 1) == is_fused
+    assert same_bits(logits(load(tmp_path)), logits(model))
+
+
+def with_unequal_weights(family):
+    model = build(family)
+    for place, weight in enumerate(each for each in model.parameters() if each.ndim > 1):
+        weight.data *= 0.6 ** (place % 5)
+    return model
+
+
+@pytest.mark.parametrize("is_loaded", [False, True], ids=["converted", "loaded from floats"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "deepseek_v3"])
+def test_a_model_in_nvfp4_is_saved_so_and_gives_the_same_logits(register, tmp_path, caplog, family, is_loaded):
+    register()
+    model = nn.convert(build(family) if is_loaded else with_unequal_weights(family), skip="lm_head", **NVFP4)
+    if is_loaded:
+        model.load_state_dict(with_unequal_weights(family).state_dict())
+    model.save_pretrained(tmp_path)
+    assert "dequantised" not in caplog.text
+    assert "nvfp4-pack-quantized" in (tmp_path / "config.json").read_text()
+    assert same_bits(logits(load(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("rows", "factor", "is_quantised"),
+    [(slice(8), 1e-4, True), (slice(None), 0, True), (slice(None), 1e-4, False)],
+    ids=["dead rows", "zeros", "a tiny projection"],
+)
+def test_sharing_a_global_scale_rounds_only_what_is_all_but_zero(register, tmp_path, rows, factor, is_quantised):
+    register()
+    model = build("llama")
+    attention = model.model.layers[0].self_attn
+    attention.q_proj.weight.data *= 8
+    attention.k_proj.weight.data[rows] *= factor
+    nn.convert(model, skip="lm_head", **NVFP4).save_pretrained(tmp_path)
+    again = load(tmp_path, dtype=torch.float32).model.layers[0].self_attn.k_proj
+    assert isinstance(again, nn.Linear) == is_quantised
+    before, after = values(attention.k_proj, "weight"), values(again, "weight") if is_quantised else again.weight
+    assert torch.equal(after[8:], before[8:])
+    assert (after - before).abs().max() <= 2**-17 * values(attention.q_proj, "weight").abs().max()
 
 
 def test_saving_square_transposed_experts_says_that_it_dequantises(register, tmp_path, caplog):

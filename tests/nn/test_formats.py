@@ -33,9 +33,8 @@ def values(layer):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_converted_layer_is_the_quantised_product(device, options):
     plain, x = torch.nn.Linear(K, N, device=device), randn(5, K, device=device).requires_grad_()
-    pair = anygemm.quantize(
-        plain.weight.detach(), **{key.removeprefix("weight_"): each for key, each in options.items()}
-    )
+    named = {key.removeprefix("weight_"): each for key, each in options.items()}
+    pair = anygemm.quantize(plain.weight.detach(), **named, power_of_two=options == NVFP4)
     layer = nn.convert(copy.deepcopy(plain), **options)
     assert same_bits(values(layer), anygemm.dequantize(pair))
     y, grad = layer(x), randn(5, N, device=device, seed=1)

@@ -53,7 +53,8 @@ def quantize(
         dtype: `torch.float8_e4m3fn`, or `torch.float4_e2m1fn_x2`, which has two columns in each byte.
         scale_dtype: `torch.float32` or `torch.float8_e8m0fnu`. By default the first for FP8 and the second for FP4.
             FP4 with `torch.float8_e4m3fn` is NVFP4, in blocks of (1, 16) and with scales as `prepare` holds them.
-        power_of_two: Round FP32 scales up to powers of two, as `float8_e8m0fnu` scales always are.
+        power_of_two: Round FP32 scales up to powers of two, as `float8_e8m0fnu` scales always are. In NVFP4, that
+            is the global scale.
 
     Returns:
         Contiguous data and its scales. Per-row scales of FP8 are column-major, which `linear` reads fastest.
@@ -136,7 +137,7 @@ def _scheme(block: Block, dtype: torch.dtype, scale_dtype: torch.dtype, power_of
     """FP4's exponents are row-major, as in checkpoints, so that kernels can read four as a word."""
     sides = block[0] or WHOLE_AXIS, block[1] or WHOLE_AXIS
     if scale_dtype == FP8:
-        return Scheme(sides, NVFP4_WORDS, dtype=dtype)
+        return Scheme(sides, NVFP4_WORDS, power_of_two, dtype=dtype)
     return Scheme(sides, scale_dtype, power_of_two, column_major=dtype != FP4, dtype=dtype)
 
 
@@ -151,8 +152,6 @@ def _plan_quantize(
         raise bad_argument(plan.operation, "x", expected, f"shape {list(x.shape)}")
     check_scale_dtype(plan.operation, scale_dtype, dtype, block)
     rounded = check_flag(plan.operation, "power_of_two", power_of_two) or scale_dtype == UE8M0
-    if rounded and scale_dtype == FP8:
-        raise bad_argument(plan.operation, "power_of_two", "be False for NVFP4", power_of_two)
     return plan_quantize(plan, x, _scheme(block, dtype, scale_dtype, rounded))[:2]
 
 

@@ -133,8 +133,9 @@ def _fp4_bytes(weight: torch.Tensor, block: tuple[int, int], scale_dtype: torch.
             return [data, weight.new_empty([*rows, nvfp4.word_count(columns)], dtype=NVFP4_WORDS)]
         held = torch.float32 if scale_dtype == torch.float32 else torch.uint8
         return [data, weight.new_empty(_scale_shape(weight, block), dtype=held)]
+    # Engines keep one global scale for the weights that they fuse. With powers of two, these can take each other's.
     with _able_backend(weight):
-        pair = quantize(weight.detach(), block, dtype=FP4, scale_dtype=scale_dtype)
+        pair = quantize(weight.detach(), block, dtype=FP4, scale_dtype=scale_dtype, power_of_two=scale_dtype == FP8)
     return [part.view(torch.uint8) if part.dtype in (FP4, UE8M0) else part for part in pair]
 
 

@@ -1,7 +1,6 @@
 """`save_pretrained` of a model with frozen layers, as a quantised checkpoint."""
 
 import copy
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -12,13 +11,11 @@ from transformers.core_model_loading import PrefixChange, WeightConverter, apply
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from anygemm.core.dtypes import FLOAT_DTYPES, FP4, FP8, NVFP4_WORDS
+from anygemm.engines.transformers.global_scales import split_global_scales
 from anygemm.engines.transformers.names import granite_conversions, only_stacks
 from anygemm.export.loaders import engines_name
 from anygemm.export.schemes import COMPRESSED_TENSORS, FP8_ROWS, MXFP4, NVFP4, Scheme
-from anygemm.formats import nvfp4
-from anygemm.formats.records import NVFP4_BLOCK, WHOLE_AXIS, values_per_item
-from anygemm.models.names import usual_path
-from anygemm.models.roles import role_of
+from anygemm.formats.records import WHOLE_AXIS, values_per_item
 from anygemm.nn import stacked
 from anygemm.nn.converted import Converted
 from anygemm.nn.frozen import SUFFIX
@@ -65,8 +62,8 @@ def _twin_or_obstacle(model: Any, layers: dict[str, Converted], arguments: dict[
     keeps_stacks = any(key.endswith("_proj" + SUFFIX) for key in entries)
     if scheme == NVFP4 and (keeps_stacks or not is_whole):
         return "loaders take no NVFP4 in stacked experts or partial blocks"
-    if scheme == NVFP4 and (module := _split_global_scales(entries)):
-        return f"engines keep one global scale for {module} and the projections that they fuse with it"
+    if scheme == NVFP4 and (module := split_global_scales(entries, _quantised_modules(entries))):
+        return f"{module} would be rounded by the one global scale that engines keep for the projections they fuse"
     arguments["state_dict"], twin._weight_conversions = _with_part_names(entries, scheme), []
 
     left = _left(model, layers, others)
@@ -98,32 +95,6 @@ def _common_scheme(layers: dict[str, Converted], keys: list[str], entries: dict[
         dtypes = torch.uint8, {MXFP4: torch.uint8, NVFP4: NVFP4_WORDS}.get(scheme)
         return scheme if not is_shared and all(each.dtype == dtypes[i % 2] for i, each in enumerate(pairs)) else None
     return scheme if not is_shared and all(each.dtype == FP8 for each in pairs[::2]) else None
-
-
-def _split_global_scales(entries: dict[str, Any]) -> str | None:
-    """Take NVFP4's words apart, up to any module that has several global scales together with those fused with it."""
-    shared: dict[str, float] = {}
-    fused = _fused_layers(entries)
-    for module in _quantised_modules(entries):
-        blocks = 2 * entries[f"{module}.weight"].shape[-1] // NVFP4_BLOCK
-        codes, factors = nvfp4.split_scales(entries[f"{module}.weight{SUFFIX}"], blocks)
-        if (factors != shared.setdefault(fused[module], factors[0].item())).any():
-            return module
-        entries[f"{module}.weight{SUFFIX}"] = codes.contiguous().view(FP8)
-        entries[f"{module}.weight_global_scale"] = factors[0].reciprocal()
-    return None
-
-
-def _fused_layers(entries: dict[str, Any]) -> dict[str, str]:
-    """For each module with a weight, a name that it shares with those that engines run as one layer with it."""
-    families: dict[str, dict[str, str]] = defaultdict(dict)
-    for module in (key.removesuffix(".weight") for key in entries if key.endswith(".weight")):
-        families[module.rpartition(".")[0]][module] = usual_path(".".join(module.split(".")[-2:]))
-    return {
-        module: f"{parent}.{role.name}" if (role := role_of(path, tuple(paths.values()), True)) else module
-        for parent, paths in families.items()
-        for module, path in paths.items()
-    }
 
 
 def _quantised_modules(entries: dict[str, Any]) -> list[str]:

@@ -26,7 +26,8 @@ def quantize_fp8(x: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, sche
 def quantize_nvfp4(x: torch.Tensor, data: torch.Tensor, words: torch.Tensor, scheme: Scheme) -> None:
     """A matrix's global scale lets its largest block take the largest E4M3 scale."""
     largest = _row_maxima(x, is_finite=True).amax(1, keepdim=True)
-    by_row = divide_exactly(largest.clamp(min=scheme.floor), FP4_MAX * FP8_MAX).expand(*x.shape[:2], 1)
+    factors = divide_exactly(largest.clamp(min=scheme.floor), FP4_MAX * FP8_MAX)
+    by_row = (round_up_to_power_of_two(factors) if scheme.power_of_two else factors).expand(*x.shape[:2], 1)
     for batch, first, last in chunks(x.shape, 1):
         rows = batch, slice(first, last)
         blocks = pad(x[rows].float(), (0, -x.shape[2] % NVFP4_BLOCK)).unflatten(2, (-1, NVFP4_BLOCK))
