@@ -20,8 +20,9 @@ from planning import empty, pair, plan
 SMALL = {"model_type": "qwen3", "hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 2}
 SMALL |= {"num_key_value_heads": 2}
 
-NVFP4_EXPERTS = {"quantization_config": {"quant_algo": "NVFP4", "exclude_modules": ["*self_attn*"]}}
-INT4_EXPERTS = {"quantization_config": {"config_groups": {"W4A16": ["re:.*experts"], "FP8_DYNAMIC": ["qkv_proj"]}}}
+NVFP4_EXPERTS = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["*self_attn*"]}}
+_GROUPS = {"W4A16": ["re:.*experts"], "FP8_DYNAMIC": ["qkv_proj"]}
+INT4_EXPERTS = {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": _GROUPS}}
 
 
 def lines(result):
@@ -207,6 +208,14 @@ def test_doctor_fails_on_integer_experts(run, tmp_path):
     assert result.exit_code == 1
     assert "of 128 | INT4 | none: INT4 is not supported | Humming (Marlin in 0.26)" in "".join(lines(result))
     assert result.output.endswith("cannot run this model's experts\n")
+
+
+def test_doctor_says_what_vllm_needs_to_find_the_format(run, tmp_path):
+    save(tmp_path, QWEN3_30B | {"quantization_config": None})
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    output = " ".join(run("doctor --model . --target sm90").output.split())
+    assert "FP8 per tensor hopper not loaded The plug-in takes no layer. vLLM finds no quantisation method" in output
+    assert '"producer": {"name": "modelopt"} in hf_quant_config.json' in output
 
 
 def test_doctor_fails_on_another_kind_of_fp8(run, tmp_path):

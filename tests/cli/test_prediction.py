@@ -1,9 +1,11 @@
 """What `doctor` says that vLLM runs each layer on."""
 
+import json
+
 import pytest
 import torch
 
-from anygemm.cli.prediction import plug_in_kernels, predict
+from anygemm.cli.prediction import NOT_LOADED, plug_in_kernels, predict
 from anygemm.core import settings
 from anygemm.core.device import TARGETS
 from anygemm.engines.vllm import sparse_workloads, warmup
@@ -13,6 +15,7 @@ from configs import FP8, GLM_5, KIMI_K3, QWEN3_30B, V4_PRO, V32, describe, schem
 
 PLUG_IN, HUMMING = "anygemm's plug-in", "Humming (Marlin in 0.26)"
 ON_ADA = "Marlin (Triton in 0.26)"
+MODELOPT = {"quant_method": "modelopt"}
 BLOCKS = scheme(num_bits=8, type="float", block_structure=[128, 128])
 ROWS = scheme(num_bits=8, type="float", strategy="channel")
 
@@ -23,7 +26,7 @@ ROWS = scheme(num_bits=8, type="float", strategy="channel")
         (FP8, "sm90", PLUG_IN, PLUG_IN),
         (BLOCKS, "sm90", PLUG_IN, PLUG_IN),
         (FP8 | {"store_dtype": "mxfp4"}, "sm90", PLUG_IN, PLUG_IN),
-        ({"quant_algo": "FP8_PB_WO"}, "sm90", "anygemm as DeepGEMM", "Triton"),
+        (MODELOPT | {"quant_algo": "FP8_PB_WO"}, "sm90", "anygemm as DeepGEMM", "Triton"),
         (FP8, "sm80", PLUG_IN, PLUG_IN),
         (FP8 | {"store_dtype": "mxfp4"}, "sm86", PLUG_IN, PLUG_IN),
         (BLOCKS, "sm80", "Humming", PLUG_IN),
@@ -35,12 +38,12 @@ ROWS = scheme(num_bits=8, type="float", strategy="channel")
         (FP8, "gfx942", "not known", "not known"),
         (ROWS, "sm90", PLUG_IN, PLUG_IN),
         (ROWS, "sm89", "CUTLASS", "Triton"),
-        ({"quant_algo": "FP8"}, "sm90", PLUG_IN, PLUG_IN),
+        (MODELOPT | {"quant_algo": "FP8"}, "sm90", PLUG_IN, PLUG_IN),
         ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "sm90", PLUG_IN, PLUG_IN),
-        ({"quant_algo": "NVFP4"}, "sm90", PLUG_IN, PLUG_IN),
-        ({"quant_algo": "NVFP4"}, "sm80", PLUG_IN, PLUG_IN),
-        ({"quant_algo": "MXFP8"}, "sm90", PLUG_IN, PLUG_IN),
-        ({"quant_algo": "NVFP4"}, "sm89", "Marlin", "Marlin"),
+        (MODELOPT | {"quant_algo": "NVFP4"}, "sm90", PLUG_IN, PLUG_IN),
+        (MODELOPT | {"quant_algo": "NVFP4"}, "sm80", PLUG_IN, PLUG_IN),
+        (MODELOPT | {"quant_algo": "MXFP8"}, "sm90", PLUG_IN, PLUG_IN),
+        (MODELOPT | {"quant_algo": "NVFP4"}, "sm89", "Marlin", "Marlin"),
         ({"quant_method": "awq", "bits": 4}, "sm90", "Machete", HUMMING),
         ({"quant_method": "exl3"}, "sm90", "not known", "not known"),
         (None, "sm80", "cuBLAS", "Triton"),
@@ -105,3 +108,26 @@ def test_warmup_covers_each_way_to_serve_a_sparse_layer(tmp_path, config, archit
     with settings.scoped(pdl=True):
         needed = warmup.kernels_at(served, (1, 40, 256), gpu)
     assert set() < needed.keys() <= plug_in_kernels(layer, model, gpu).keys()
+
+
+_STATED = {"quantization": {"quant_algo": "FP8"}}
+_SIGNED = _STATED | {"producer": {"name": "modelopt"}}
+
+
+@pytest.mark.parametrize(
+    ("section", "side_file", "kernel"),
+    [
+        (None, _SIGNED, PLUG_IN),
+        (_SIGNED, None, PLUG_IN),
+        (None, {"quantization": {"quant_algo": "FP8", "modelopt_quant_config": {}}}, PLUG_IN),
+        (MODELOPT | {"quant_algo": "FP8"}, _STATED, PLUG_IN),
+        (None, _STATED, NOT_LOADED),
+        (None, _STATED | {"producer": "modelopt"}, NOT_LOADED),
+        ({"quant_algo": "FP8"}, _SIGNED, NOT_LOADED),
+    ],
+)
+def test_a_format_counts_only_where_vllm_finds_its_method(tmp_path, section, side_file, kernel):
+    if side_file:
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(side_file))
+    model = describe(tmp_path, QWEN3_30B | {"quantization_config": section})
+    assert {predict(layer, model, TARGETS["sm90"]).kernel for layer in model.layers} == {kernel}

@@ -123,3 +123,11 @@ def test_no_code_of_the_checkpoints_runs(tmp_path):
     model = configs.describe(tmp_path, MIXTRAL | {"auto_map": classes, "attn_implementation": "flash_attention_2"})
     assert shapes(model)["experts"] == [(768, 256), (256, 384)]
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_a_language_model_by_itself_is_known_by_its_multimodal_names(tmp_path):
+    stated = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["model.language_model.layers.*.self_attn*"]}
+    config = SMALL | {"model_type": "gemma3_text", "quantization_config": stated}
+    layers = describe_model(save(tmp_path, config)).layers
+    assert [layer.name for layer in layers if layer.weight.storage.is_quantised] == ["MLP gate and up", "MLP down"]

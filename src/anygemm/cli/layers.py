@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from anygemm.cli.prediction import Prediction, predict
+from anygemm.cli.prediction import NOT_LOADED, Prediction, predict
 from anygemm.cli.terminal import say
 from anygemm.core import settings
 from anygemm.core.device import Device
@@ -15,6 +15,11 @@ from anygemm.models.layers import Layer, Model, Weight, is_unquantised, missing_
 from anygemm.models.planning import explain_layer
 
 _SHORT_NAMES = {"fp8_rows": "FP8 per row", "fp8_tensor": "FP8 per tensor"}
+_NO_METHOD = (
+    "vLLM finds no quantisation method in this checkpoint, and would build its layers unquantised. It needs "
+    'quant_method in the quantization_config of config.json or, with no such section, "producer": {"name": "modelopt"} '
+    "in hf_quant_config.json."
+)
 
 
 class _Verdict(NamedTuple):
@@ -58,6 +63,8 @@ def _print_plug_in(predictions: Sequence[tuple[Layer, Prediction]]) -> None:
     say(f"  The plug-in takes {f'{linear} linear and {moe} MoE layers' if taken else 'no layer'}{''.join(sparse)}.")
     for reason, names in _grouped((layer, each.refusal) for layer, each in predictions if each.refusal).items():
         say(f"  vLLM keeps {names}: {reason}.")
+    if any(prediction.kernel == NOT_LOADED for _, prediction in predictions):
+        say(f"  {_NO_METHOD}", "yellow")
 
 
 def _grouped(notes: Iterable[tuple[Layer, str]]) -> dict[str, str]:

@@ -13,12 +13,13 @@ from anygemm.engines.vllm.deployment import BLOCK, MARLIN, Deployment
 from anygemm.engines.vllm.formats import FormatName
 from anygemm.engines.vllm.stock_kernels import DEEP_GEMM, runs_in_float, stock_kernel
 from anygemm.formats.records import MX_BLOCK
-from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Model, SparseAttention
+from anygemm.models.layers import BatchedLinear, Experts, Indexer, Layer, Linear, Model, SparseAttention, weights_of
 from anygemm.models.planning import Kernels
 from anygemm.models.roles import MAMBA_INPUT
 from anygemm.models.storage import Storage
 
 MAX_TOKENS = 16384  # The largest batch that vLLM has by default.
+NOT_LOADED = "not loaded"  # With no `quant_method`, vLLM builds a layer in floating point, whatever its tensors hold.
 _CONTEXT_ROWS = 1 << 17  # MLA runs kv_b on chunks of a cached context.
 _MAX_REQUESTS, _MAX_LENGTH, _V4_WINDOW = 1024, 1 << 17, 128
 _V4_HEAVY_COMPRESSION = 128
@@ -52,6 +53,8 @@ class Prediction(NamedTuple):
 
 
 def predict(layer: Layer, model: Model, gpu: Device) -> Prediction:
+    if not model.method and any(weight.storage.is_quantised for weight in weights_of(layer)):
+        return Prediction(NOT_LOADED)
     deployment = Deployment(gpu, model.dtype, model.architecture)
     refusal, workload = None, None
     kernel = stock_kernel(layer, model, gpu) or "not known"

@@ -26,7 +26,7 @@ class Checkpoint(NamedTuple):
     family: str
     config: Config  # Of the language model.
     dtype: torch.dtype  # Of the activations.
-    method: str  # Its `quant_method`.
+    method: str  # Its `quant_method`, if vLLM finds one.
     architecture: str  # The name of its class.
     matrices: list[Matrix]
     source: str  # Of the shapes.

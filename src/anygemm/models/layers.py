@@ -84,7 +84,7 @@ class Model(NamedTuple):
     tp: int = 1
     ep: int = 1
     size: int | None = None  # Bytes of all the rank's weights. None if a format's size is unknown.
-    method: str = ""  # The checkpoint's `quant_method`.
+    method: str = ""  # The checkpoint's `quant_method`, if vLLM finds one.
     architecture: str = ""  # The name of its class.
     notes: tuple[str, ...] = ()
 

@@ -13,8 +13,9 @@ from anygemm.models.statements.spellings import expert_storage
 from anygemm.models.storage import UNQUANTISED, Storage
 
 _SECTIONS = ("quantization_config", "compression_config", "quantization")
+_MODELOPT_FILE = "hf_quant_config.json"
 _SIDE_FILES = {  # Each with the label to report if the file names no format.
-    "hf_quant_config.json": "the format of hf_quant_config.json",
+    _MODELOPT_FILE: f"the format of {_MODELOPT_FILE}",
     "quantization_config.json": "the format of quantization_config.json",
     "quantize_config.json": "GPTQ",
     "quant_config.json": "AWQ",
@@ -43,14 +44,14 @@ class Statements:
     def __init__(self, outer: Config, text: Config) -> None:
         """`text` is the `text_config` of `outer`, or `outer` itself."""
         configs, folder = [outer] if text is outer else [text, outer], outer.path.parent
-        self._is_multimodal = text is not outer
+        # A language model that was cut out of a multimodal one keeps the names that its modules had there.
+        self._is_multimodal = text is not outer or text.word("model_type").endswith("_TEXT")
         self._sections = [*(section for config in configs for section in _sections(config)), *_side_files(folder)]
         overrides = [*(section.experts for section in self._sections), *map(expert_storage, configs)]
         self._experts = _decisive([storage for storage in overrides if storage])
         label = None if self._sections else next(_markers(configs, folder), None)
         self._unstated = Storage(label) if label else None
-        # As `quant_method` spells it. Engines choose their loader by it.
-        self.method = next((section.method for section in self._sections if section.method), "")
+        self.method = _method(outer, text)
 
     def storage(self, name: str, experts: int = 0, only_if_named: bool = False) -> Storage:
         """Of a module, or of a stack of this many experts. `only_if_named` ignores formats for all layers."""
@@ -72,6 +73,20 @@ class Statements:
         module = Spellings(name, self._is_multimodal, expert)
         found = [storage for section in self._sections if (storage := section.storage(module, only_if_named))]
         return _decisive(found) or UNQUANTISED
+
+
+def _method(outer: Config, text: Config) -> str:
+    """The `quant_method` by which vLLM chooses its loader, if it finds one. It reads only the first statement."""
+    path, keys = outer.path.with_name(_MODELOPT_FILE), _SECTIONS[:2]
+    sections = [config.section(key) for config in (outer, text) for key in keys]
+    if os.path.lexists(path):
+        sections.insert(1, read_config(path))
+    first = next((section for section in sections if section.values), sections[0])
+    inner, producer = first.get("quantization"), first.get("producer")
+    is_modelopt = isinstance(producer, dict) and producer.get("name") == "modelopt"
+    if isinstance(inner, dict) and inner.get("quant_algo") and (is_modelopt or "modelopt_quant_config" in inner):
+        return "modelopt"
+    return first.word("quant_method").lower().replace("compressed_tensors", "compressed-tensors")
 
 
 def _decisive(storages: Sequence[Storage]) -> Storage | None:

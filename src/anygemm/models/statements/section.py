@@ -39,7 +39,6 @@ class Section:
         self._targets = {storage: Patterns(names, section) for storage, names in targets.items()}
         self._unmatched = set(targets)
         self.experts = expert_storage(section)
-        self.method = section.word("quant_method").lower() or ("modelopt" if section.get("quant_algo") else "")
 
     def storage(self, module: Spellings, only_if_named: bool = False) -> Storage | None:
         """The module's storage, or None if this section says nothing about it."""
