@@ -223,6 +223,7 @@ NATIVE = {
     "activate": lambda m: call(anygemm.activate, floats(m, 512), activation=anygemm.SwiGLU(clamp=0.7), block=64),
     "activate, counts": lambda m: call(anygemm.activate, floats(2, m, 512), counts=integers([m, m])),
     "activate, out": lambda m: call(anygemm.activate, floats(m, 256), out=pair_out(m, 1)),
+    "route": lambda m: call(anygemm.route, floats(m, 8), 2, bias=floats(8), groups=2, top_groups=1, scale=2.5),
     "permute": lambda m: call(anygemm.permute, tokens(m), layer(m)[3], 4, alignment=1),
     "unpermute": lambda m: call(anygemm.unpermute, floats(4, N), layer(m)[3].int(), layer(m)[4], scale=0.5),
     "gather_columns": lambda m: call(gather_columns, floats(m, N), row_tokens(m)),

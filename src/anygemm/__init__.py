@@ -14,6 +14,7 @@ from anygemm.experts.activation import activate
 from anygemm.experts.layer import moe
 from anygemm.experts.parallel.group import Dispatched, ExpertGroup
 from anygemm.experts.permutation import Permuted, permute, unpermute
+from anygemm.experts.router import route
 from anygemm.experts.workspace import moe_workspace_size
 from anygemm.formats.functions import dequantize, quantize
 from anygemm.formats.records import Format
@@ -71,6 +72,7 @@ __all__ = [
     "permute",
     "prepare",
     "quantize",
+    "route",
     "select_topk",
     "shard",
     "sparse_attention",

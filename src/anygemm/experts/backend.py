@@ -4,7 +4,7 @@ from typing import Protocol
 
 from anygemm.core.activations import Activation
 from anygemm.core.views import View
-from anygemm.experts.records import Activator, GemvLayer, Permutation, RecvTokens, Routing, SlotBias
+from anygemm.experts.records import Activator, GemvLayer, Permutation, RecvTokens, Router, Routing, SlotBias
 from anygemm.formats.operands import Operand
 from anygemm.formats.scheme import Scheme
 from anygemm.gemm.problem import Groups
@@ -24,6 +24,18 @@ class ExpertsBackend(Protocol):
     def plan_gemv(self, plan: Plan, layer: GemvLayer, routing: Routing, activation: Activation) -> None:
         """The whole layer, as matrix-vector products. Only for a layer that `prefers_gemv`."""
         raise AssertionError("a back end that prefers GEMV must plan it")
+
+    def plan_route(
+        self,
+        plan: Plan,
+        router: Router,
+        logits: View,
+        bias: View | None,
+        is_padding: View | None,
+        ids: View,
+        weights: View,
+    ) -> None:
+        """`route`, for at least one token. `is_padding` is a column, and the results are contiguous matrices."""
 
     def plan_sort(self, plan: Plan, routing: Routing, permutation: Permutation, is_independent: bool = False) -> None:
         """Sort the slots by expert, stably, and fill in `permutation`. There is at least one slot and one expert.

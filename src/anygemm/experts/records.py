@@ -28,6 +28,17 @@ class RecvTokens(NamedTuple):
     chunk_size: Any  # The most tokens that the chunk holds.
 
 
+class Router(NamedTuple):
+    """The options of `route`. Groups that exclude no expert have become one."""
+
+    top_k: int
+    scoring: str
+    groups: int = 1
+    top_groups: int = 1
+    renormalize: bool = False
+    scale: float = 1.0
+
+
 class Routing(NamedTuple):
     """The router's choice of experts for a chunk of tokens. The tensors may hold anything."""
 

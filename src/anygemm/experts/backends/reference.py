@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 from anygemm.core.views import MAX_LENGTH, View
 from anygemm.experts.backend import ExpertsBackend
 from anygemm.experts.formulas import activated
-from anygemm.experts.records import ROW_SCHEME, Activator, Permutation, RecvTokens, Routing, SlotBias
+from anygemm.experts.records import ROW_SCHEME, Activator, Permutation, RecvTokens, Router, Routing, SlotBias
 from anygemm.formats.backends.reference import quantize
 from anygemm.formats.functions import plan_quantize
 from anygemm.formats.operands import Operand
@@ -23,6 +23,18 @@ class Reference(ExpertsBackend):
 
     def symmetric_memory_refusal(self) -> Refusal:
         return Refusal("a group with symmetric memory needs kernels", 'transport="all_to_all" serves any back end')
+
+    def plan_route(
+        self,
+        plan: Plan,
+        router: Router,
+        logits: View,
+        bias: View | None,
+        is_padding: View | None,
+        ids: View,
+        weights: View,
+    ) -> None:
+        plan.compute("choose each token's experts in PyTorch", _route, logits, bias, is_padding, ids, weights, router)
 
     def plan_sort(self, plan: Plan, routing: Routing, permutation: Permutation, is_independent: bool = False) -> None:
         ends, slot_rows, alignment = permutation.ends, permutation.slot_rows, permutation.alignment
@@ -83,6 +95,36 @@ class Reference(ExpertsBackend):
         summary = "weight and add each token's rows in PyTorch"
         biases = (bias.rows, bias.routing.topk_ids, bias.routing.expert_map) if bias else ()
         plan.compute(summary, _weighted_sum, y, slot_rows, weights, out, scale, addend, *biases)
+
+
+def _route(
+    logits: torch.Tensor,
+    bias: torch.Tensor | None,
+    is_padding: torch.Tensor | None,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    router: Router,
+) -> None:
+    values = logits.double()
+    scores = values.softmax(1) if router.scoring == "softmax" else values.sigmoid()
+    ranked = values if bias is None else scores + bias
+    members = ranked.unflatten(1, (router.groups, -1))
+    size = members.shape[2]
+    merits = members.topk(min(1 if bias is None else 2, size)).values.sum(2)
+    groups = _best(merits, router.top_groups).sort().values
+    candidates = (groups[:, :, None] * size + torch.arange(size, device=ids.device)).flatten(1)
+    chosen = candidates.gather(1, _best(ranked.gather(1, candidates), router.top_k))
+    scores = scores.gather(1, chosen)
+    ids.copy_(chosen)
+    weights.copy_(router.scale * (scores / (scores.sum(1, keepdim=True) + 1e-20) if router.renormalize else scores))
+    if is_padding is not None:
+        ids.masked_fill_(is_padding, -1)
+        weights.masked_fill_(is_padding, 0)
+
+
+def _best(values: torch.Tensor, count: int) -> torch.Tensor:
+    """On a GPU, the sort tells NaNs apart by their bits."""
+    return values.where(values == values, torch.nan).argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
 def _mapped(ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:

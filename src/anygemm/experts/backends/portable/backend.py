@@ -1,11 +1,12 @@
 """The portable back end's steps. It refuses nothing."""
 
-from anygemm.experts.backends.portable import activation, gemv, permutation, routing
+from anygemm.experts.backends.portable import activation, gemv, permutation, router, routing
 
 
 class Portable:
     prefers_gemv = staticmethod(gemv.prefers_gemv)
     plan_gemv = staticmethod(gemv.plan_gemv)
+    plan_route = staticmethod(router.plan_route)
     plan_sort = staticmethod(routing.plan_sort)
     plan_permute = staticmethod(permutation.plan_permute)
     plan_activate = staticmethod(activation.plan_activate)

@@ -23,6 +23,8 @@ def calls(device: Device) -> Iterator[Call]:
     w13, w2 = pair(512, 256, (128, 128), 32), pair(256, 256, (128, 128), 32)
     yield partial(anygemm.moe, rows[:8, :256], w13, w2, ids[:8], empty(8, 8), layout)
     yield partial(anygemm.moe, rows[:1, :256], w13, w2, ids[:1], empty(1, 8))
+    yield partial(anygemm.route, rows[:, :128], 8, renormalize=True, is_padding=empty(4096, dtype=torch.bool))
+    yield partial(anygemm.route, rows[:, :256], 8, scoring="sigmoid", bias=empty(256), groups=8, top_groups=4)
     yield partial(anygemm.permute, rows, ids, 256)
     yield partial(anygemm.permute, pair(4096, 4096, (1, 128)), ids, 256)
     yield partial(anygemm.activate, rows, activation=anygemm.SiTU())

@@ -10,6 +10,7 @@ import triton.language as tl
 from anygemm.attention.backends.portable.records import Indices
 from anygemm.attention.device.slots import is_slot, load_record_blocks, locate_rows, locate_scales, narrow
 from anygemm.primitives.matrices import address
+from anygemm.primitives.prefetch import prefetch_lines
 from anygemm.runtime.kernels import Matrices
 
 _SCANNED_INDICES = tl.constexpr(2048)  # `live_end` reads this many at a time.
@@ -127,14 +128,7 @@ def prefetch_rows(rows: tl.tensor, is_live: tl.tensor, width: tl.tensor) -> None
     """Prefetch to L2. With a single buffer of keys, Triton loads the next tile only after this one's MMAs."""
     column = tl.arange(0, _SLOT_LINES)[None, :] * _LINE_VALUES
     wanted = is_live[:, None] & (column < width)
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0",
-        "=r,l,r",
-        [(rows[:, None] + column).to(tl.int64), wanted.to(tl.int32)],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
+    prefetch_lines(rows[:, None] + column, wanted)
 
 
 @triton.jit
