@@ -5,7 +5,7 @@ import functools
 import torch
 
 from anygemm import SwiGLU, Ungated
-from anygemm.engines.vllm import warmup
+from anygemm.engines.vllm import warmup, workloads
 from anygemm.models.planning import kernels_of
 from layers import Layer, assert_layer
 from oracle import FP8, assert_plain_product, random_values
@@ -25,6 +25,11 @@ def tokens(count, width, dtype=torch.bfloat16, seed=0):
 def routing(count, experts, seed=0):
     weights, ids = random_values((count, experts), DEVICE, seed + 1, torch.float32).sigmoid().topk(TOP_K)
     return weights, ids.int()
+
+
+def layer_workloads(built):
+    """Without the routers', which a checkpoint does not describe."""
+    return {each for each in built.workloads if not isinstance(each, workloads.Route)}
 
 
 def assert_compiled_ahead(built, call, count):

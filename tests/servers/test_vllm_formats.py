@@ -26,6 +26,7 @@ from servers.layer_checks import (
     assert_qwen_linears,
     assert_routed,
     experts_of,
+    layer_workloads,
     routing,
     share,
     tokens,
@@ -253,7 +254,7 @@ def assert_predicted(built, monkeypatch):
     monkeypatch.setattr(prediction, "MAX_TOKENS", MAX_TOKENS)
     model = describe_model(built.checkpoint.folder, built.tp)
     predicted = {prediction.predict(layer, model, built.gpu).workload for layer in model.layers}
-    assert predicted - {None} == set(built.workloads) != set()
+    assert predicted - {None} == layer_workloads(built) != set()
 
 
 @forms(*writers.FORMS)

@@ -30,6 +30,7 @@ from servers.layer_checks import (
     assert_qwen_linears,
     assert_routed,
     experts_of,
+    layer_workloads,
     routing,
     share,
     tokens,
@@ -383,4 +384,4 @@ def test_doctor_predicts_what_is_taken(build, monkeypatch, form, tp, ep):
     monkeypatch.setattr(prediction, "MAX_TOKENS", MAX_TOKENS)
     model = describe_model(built.checkpoint.folder, tp, tp if ep else 1)
     predicted = {prediction.predict(layer, model, built.gpu).workload for layer in model.layers}
-    assert predicted - {None} == set(built.workloads)
+    assert predicted - {None} == layer_workloads(built)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import anygemm
+from anygemm import compat
 from anygemm.attention.backends.hopper.backend import TileConfig
 from anygemm.core import settings
 from anygemm.experts.backward.functions import gather_columns, gating_gradients
@@ -64,6 +65,24 @@ def experts(form, weight_only, tokens, device, seed):
         lambda x: anygemm.moe(x, *layer[1:]),
         lambda x, y: assert_layer(y, exact._replace(x=x), block=block, weight_only=weight_only),
     )
+
+
+def routed_experts(tokens, device, seed):
+    """A gate's product, the router and the layer, each of which starts before the last has ended."""
+    layer = random_layer(device, tokens, 8, 128, 1024, 128, SQUARE, seed)
+    gate = random_values((128, 1024), device, seed) / 32
+
+    def call(x):
+        compat.bf16_gemm_nt(x, gate, logits := x.new_empty(tokens, 128))
+        routing = anygemm.route(logits, 8, renormalize=True)
+        return logits, *routing, anygemm.moe(x, layer.w13, layer.w2, *routing)
+
+    def check(x, results):
+        logits, ids, weights, y = results
+        assert torch.equal(logits.gather(1, ids.long()), logits.topk(8).values)
+        assert_layer(y, layer._replace(x=x, topk_ids=ids, topk_weights=weights))
+
+    return Case(layer.x, call, check)
 
 
 def top_k(rows, columns, device, seed):
@@ -152,6 +171,8 @@ def scenarios():
     for m in (1, 8):
         yield f"{m}", "hopper_streaming_gemm", HOPPER, partial(fp8_linear, BLOCKS, SQUARE, m)
     yield "2", "down_gemv", HOPPER, partial(experts, "block", False, 2)
+    for tokens in (1, 32):
+        yield f"{tokens}", "choose_experts", HOPPER, partial(routed_experts, tokens)
     for rows, cluster in ((300, 1), (9, 4)):
         changes = HOPPER | {"tiling": HistogramConfig(16, cluster)}
         yield f"clusters of {cluster}", "hopper_topk", changes, partial(top_k, rows, 10240 * cluster)

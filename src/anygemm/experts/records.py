@@ -29,7 +29,7 @@ class RecvTokens(NamedTuple):
 
 
 class Router(NamedTuple):
-    """The options of `route`. Groups that exclude no expert have become one."""
+    """The options of `route`."""
 
     top_k: int
     scoring: str

@@ -1,7 +1,7 @@
 """Take a layer of experts, by replacing its quantisation method before any kernel of the engine's lays out weights.
 
-The engine still creates and loads the weights, routes the tokens, moves them between ranks, and applies shared experts,
-the routed scaling factor and the all-reduce. The layer runs inside a custom op of its own, which is never traced.
+The engine still creates and loads the weights, calls the router, moves tokens between ranks, and applies shared
+experts, the routed scaling factor and the all-reduce. The layer runs in a custom op, which is never traced.
 """
 
 import inspect

@@ -37,6 +37,9 @@ HOOKS = (
     Hook(f"{_SCHEMES}_w8a8_fp8", "CompressedTensorsW8A8Fp8", "create_weights", "create_fp8_weights"),
     *(Hook(*place, "create_weights", "replace_method", is_optional=True) for place in _OTHER_LINEAR_METHODS),
     Hook("model_executor.layers.fused_moe.routed_experts", "RoutedExperts", "_get_quant_method", "choose_experts"),
+    Hook(
+        "model_executor.layers.fused_moe.runner.moe_runner", "MoERunner", "__init__", "build_runner", is_optional=True
+    ),
     Hook("model_executor.layers.attention.mla_attention", "MLAAttention", "__init__", "build_attention"),
     Hook("model_executor.layers.sparse_attn_indexer", "SparseAttnIndexer", "__init__", "build_indexer"),
     Hook("models.deepseek_v4.nvidia.flashmla", "DeepseekV4FlashMLAAttention", "__init__", "build_window_attention"),

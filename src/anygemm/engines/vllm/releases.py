@@ -5,6 +5,7 @@ Importing this module fails if a name is gone, or a function has lost a paramete
 """
 
 import contextlib
+import functools
 import importlib
 import inspect
 import re
@@ -94,6 +95,30 @@ def mark_padding(topk_ids: torch.Tensor) -> torch.Tensor:
     if context is None or context.is_padding is None:
         return topk_ids
     return topk_ids.masked_fill(context.is_padding[: len(topk_ids), None], -1)
+
+
+@functools.cache
+def _padding_rule() -> Any:
+    return getattr(importlib.import_module(f"{package}.{_MOE}.router.base_router"), "get_moe_padding_mask", None)
+
+
+def routers_pad() -> bool:
+    return not _KERNEL_SKIPS_PADDING and getattr(_envs, _SKIP_PADDING)
+
+
+def knows_padding() -> bool:
+    """In the first releases whose routers mark the padding, each has a rule of its own."""
+    return _padding_rule() is not None or not routers_pad()
+
+
+def padding_of(tokens: int) -> torch.Tensor | None:
+    """The tokens to which the engine's router would give ids of -1."""
+    return rule(tokens) if (rule := _padding_rule()) else None
+
+
+def own_class_name(part: object) -> str | None:
+    """None for a class that a model or another plug-in has derived from the engine's."""
+    return type(part).__name__ if type(part).__module__.startswith(f"{package}.model_executor.layers.") else None
 
 
 def first_set(*names: str) -> str | None:

@@ -51,14 +51,20 @@ def decide(kind: str, name: str, refusal: str | None, workload: Workload | None)
     """Record whether a layer is taken. One with no refusal is still left if its kernels cannot run at full speed."""
     if refusal is None:
         assert workload is not None
-        try:
-            refusal = _obstacle(workload)
-            if refusal is None and (config := releases.current_config()) is not _set_up_for:
-                _set_up(config)
-        except Exception as error:  # noqa: BLE001 - it leaves the layer to the engine.
-            refusal = blame(name, error)
+        refusal = prepare(name, workload)
     decisions.setdefault(kind, []).append((name, refusal))
     return refusal is None
+
+
+def prepare(name: str, workload: Workload) -> str | None:
+    """Start to compile its kernels, or say why they cannot run at full speed."""
+    try:
+        refusal = _obstacle(workload)
+        if refusal is None and (config := releases.current_config()) is not _set_up_for:
+            _set_up(config)
+    except Exception as error:  # noqa: BLE001 - it leaves the layer to the engine.
+        return blame(name, error)
+    return refusal
 
 
 def blame(name: str, error: Exception) -> str:

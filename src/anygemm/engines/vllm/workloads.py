@@ -1,5 +1,6 @@
 """The calls that a taken layer makes while serving, on meta tensors and for any number of tokens."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from anygemm.engines.vllm.experts import BATCHED_ALL_TO_ALL, ID_DTYPE, WEIGHT_DT
 from anygemm.engines.vllm.linear import LinearFacts, scale_block
 from anygemm.engines.vllm.sparse_workloads import NATIVE_QUERIES, Attention, Indexer, WindowAttention
 from anygemm.experts.layer import moe
+from anygemm.experts.records import Router
+from anygemm.experts.router import route
 from anygemm.gemm.functions import linear
 from anygemm.indexer.keys import SCALE_BYTES
 from anygemm.models.sample_calls import empty, integers, pair
@@ -112,6 +115,35 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Route:
+    max_tokens: int  # No kernel depends on it.
+    experts: int
+    router: Router
+    dtypes: tuple[torch.dtype, ...]  # That the logits may have.
+    bias_dtype: torch.dtype | None
+    may_pad: bool
+
+    def run(self, tokens: int) -> None:
+        bias = empty(self.experts, dtype=self.bias_dtype) if self.bias_dtype else None
+        masks = (None, empty(tokens, dtype=torch.bool)) if self.may_pad else (None,)
+        for dtype, is_padding in itertools.product(self.dtypes, masks):
+            self.route(empty(tokens, self.experts, dtype=dtype), bias, is_padding)
+
+    def covers(self, logits: torch.Tensor, bias: torch.Tensor | None) -> bool:
+        """Whether `run` reaches the kernel of this call."""
+        if logits.dtype not in self.dtypes or logits.shape[1:] != (self.experts,) or logits.stride(1) != 1:
+            return False
+        if bias is None:
+            return self.bias_dtype is None
+        return (bias.dtype, bias.shape, bias.stride()) == (self.bias_dtype, (self.experts,), (1,))
+
+    def route(
+        self, logits: torch.Tensor, bias: torch.Tensor | None, is_padding: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return route(logits, **self.router._asdict(), bias=bias, is_padding=is_padding)
+
+
+@dataclass(frozen=True)
 class PrefillLogits:
     max_tokens: int
     heads: int
@@ -141,7 +173,9 @@ class DecodeLogits:
         compat.fp8_fp4_paged_mqa_logits((q, None), cache, weights, lengths, *rest, clean_logits=False)
 
 
-Workload = Linear | BatchedLinear | Experts | PrefillLogits | DecodeLogits | Attention | WindowAttention | Indexer
+Workload = (
+    Linear | BatchedLinear | Experts | Route | PrefillLogits | DecodeLogits | Attention | WindowAttention | Indexer
+)
 
 
 def logits(tokens: int, heads: int, head_size: int, max_queries: int, is_compressed: bool) -> Iterator[Workload]:
