@@ -282,6 +282,7 @@ def test_the_warm_up_finds_a_kernel_that_lies_between_its_samples(monkeypatch):
         workloads.Experts(EXPERTS._replace(sizes=SIZES._replace(max_tokens=80)), 128, has_map=False),
         workloads.Linear(300, 2112, 7168, (128, 128), torch.bfloat16, has_bias=False),
         workloads.BatchedLinear(80, 2, 1024, 4096),
+        workloads.Gate(256, 128, 2048, torch.bfloat16),
         workloads.PrefillLogits(80, 64, 128, is_compressed=True),
         workloads.DecodeLogits(80, 64, 128, queries=2),
     ],

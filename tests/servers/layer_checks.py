@@ -29,7 +29,7 @@ def routing(count, experts, seed=0):
 
 def layer_workloads(built):
     """Without the routers', which a checkpoint does not describe."""
-    return {each for each in built.workloads if not isinstance(each, workloads.Route)}
+    return {each for each in built.workloads if not isinstance(each, (workloads.Gate, workloads.Route))}
 
 
 def assert_compiled_ahead(built, call, count):

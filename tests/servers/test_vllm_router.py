@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import anygemm
-from oracle import assert_within, random_values
+from anygemm.runtime.operation import record_plans
+from oracle import assert_plain_product, assert_within, random_values
 from servers.building import HIDDEN, PREFIX
 from servers.layer_checks import TOP_K, assert_compiled_ahead, assert_routed, tokens
 from servers.ranks import DEVICE, HAS_GPU, ON_HOPPER, engine
@@ -145,3 +146,39 @@ def test_a_call_with_no_kernel_compiled_ahead_is_left(build, monkeypatch):
         (logits, torch.long),
     ):
         assert router._compute_routing(each, each, ids)[0] is stock
+
+
+def runs_ours(gate, x):
+    with record_plans() as plans:
+        gate(x)
+    return bool(plans)
+
+
+@pytest.mark.parametrize(
+    ("model", "count", "dtype"),
+    [("qwen", 1, None), ("qwen", 32, None), ("deepseek", 256, None), ("deepseek", 17, "float32")],
+)
+def test_gates_multiply_few_tokens(build, model, count, dtype):
+    built, x = build(model, hf_overrides={"moe_router_dtype": dtype}), tokens(count, HIDDEN)
+    gate = runner_of(built).gate
+    logits, bias = gate(x)
+    assert (logits.dtype, bias) == (getattr(torch, dtype or "bfloat16"), None)
+    assert_plain_product(logits, x, built.checkpoint.tensors["model.layers.1.mlp.gate.weight"].to(DEVICE))
+    assert_compiled_ahead(built, functools.partial(gate, x), count)
+
+
+def test_a_gate_leaves_many_tokens_odd_ones_and_those_of_the_engines_own_kernel(build):
+    gate, x = runner_of(build()).gate, tokens(257, HIDDEN)
+    assert runs_ours(gate, x[:16])
+    assert not any(runs_ours(gate, each) for each in (x, x[:0], x[:8:2], x[None, :8]))
+    graphs = []
+    torch.compile(gate, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)(x[:16])
+    assert "anygemm" not in graphs[0].code
+    gate.allow_dsv3_router_gemm = True
+    assert [runs_ours(gate, x[:count]) for count in (16, 17)] == [False, True]
+
+
+def test_gates_are_left_in_deterministic_mode_and_to_a_chosen_kernel(build):
+    with anygemm.override(deterministic=True):
+        assert not runs_ours(runner_of(build()).gate, tokens(32, HIDDEN))
+    assert not runs_ours(runner_of(build(linear_backend="triton")).gate, tokens(32, HIDDEN))

@@ -5,6 +5,7 @@ from typing import Any
 
 from anygemm.engines.vllm import startup
 from anygemm.engines.vllm.experts_method import AnygemmMoEMethod, choose_experts
+from anygemm.engines.vllm.gate import take_gate
 from anygemm.engines.vllm.linear_method import create_fp8_weights, replace_method
 from anygemm.engines.vllm.router import take_top_k
 from anygemm.engines.vllm.sparse_layers import build_attention, build_indexer, build_window_attention
@@ -27,6 +28,7 @@ def build_runner(stock: Callable[..., None], runner: Any, *args: Any, **kwargs: 
     try:
         if isinstance(runner.routed_experts.quant_method, AnygemmMoEMethod):
             take_top_k(runner)
+            take_gate(runner)
     except Exception as error:  # noqa: BLE001 - it leaves the router to the engine.
         startup.blame("a router", error)
 

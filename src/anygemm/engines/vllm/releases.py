@@ -116,6 +116,12 @@ def padding_of(tokens: int) -> torch.Tensor | None:
     return rule(tokens) if (rule := _padding_rule()) else None
 
 
+def tuned_gate_tokens(gate: Any) -> int:
+    """Up to how many tokens the engine has a kernel of its own for this BF16 gate."""
+    has_own = any(getattr(gate, flag, False) for flag in ("allow_ll_bf16_gemm", "allow_dsv3_router_gemm"))
+    return getattr(gate, "LL_BF16_MAX_TOKENS", 16) if has_own else 0
+
+
 def own_class_name(part: object) -> str | None:
     """None for a class that a model or another plug-in has derived from the engine's."""
     return type(part).__name__ if type(part).__module__.startswith(f"{package}.model_executor.layers.") else None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from anygemm import compat
+from anygemm.core import settings
 from anygemm.core.activations import Activation, projections
 from anygemm.core.dtypes import FP8
 from anygemm.core.integers import align, ceil_div
@@ -21,7 +22,7 @@ from anygemm.experts.records import Router
 from anygemm.experts.router import route
 from anygemm.gemm.functions import linear
 from anygemm.indexer.keys import SCALE_BYTES
-from anygemm.models.sample_calls import empty, integers, pair
+from anygemm.models.sample_calls import bf16, empty, integers, pair
 
 _PAGE_SIZE, _PAGES, _KEYS = 64, 64, 4096  # No kernel depends on the last two.
 
@@ -115,6 +116,23 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Gate:
+    max_tokens: int
+    n: int
+    k: int
+    dtype: torch.dtype  # Of the logits.
+
+    def run(self, tokens: int) -> None:
+        self.multiply(bf16(tokens, self.k), bf16(self.n, self.k))
+
+    def multiply(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        logits = x.new_empty((len(x), self.n), dtype=self.dtype)
+        with settings.scoped(compile_ahead=False):  # Or capturing graphs would compile for prompts too.
+            compat.bf16_gemm_nt(x, weight, logits)
+        return logits
+
+
+@dataclass(frozen=True)
 class Route:
     max_tokens: int  # No kernel depends on it.
     experts: int
@@ -174,7 +192,16 @@ class DecodeLogits:
 
 
 Workload = (
-    Linear | BatchedLinear | Experts | Route | PrefillLogits | DecodeLogits | Attention | WindowAttention | Indexer
+    Linear
+    | BatchedLinear
+    | Experts
+    | Gate
+    | Route
+    | PrefillLogits
+    | DecodeLogits
+    | Attention
+    | WindowAttention
+    | Indexer
 )
 
 
