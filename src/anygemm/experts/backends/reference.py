@@ -123,8 +123,8 @@ def _route(
 
 
 def _best(values: torch.Tensor, count: int) -> torch.Tensor:
-    """On a GPU, the sort tells NaNs apart by their bits."""
-    return values.where(values == values, torch.nan).argsort(dim=1, descending=True, stable=True)[:, :count]
+    """A radix sort may tell NaNs, or the two zeros, apart by their bits."""
+    return (values + 0.0).where(values == values, torch.nan).argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
 def _mapped(ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:
