@@ -21,8 +21,7 @@ SMALL = {"model_type": "qwen3", "hidden_size": 256, "intermediate_size": 384, "n
 SMALL |= {"num_key_value_heads": 2}
 
 NVFP4_EXPERTS = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["*self_attn*"]}}
-_GROUPS = {"W4A16": ["re:.*experts"], "FP8_DYNAMIC": ["qkv_proj"]}
-INT4_EXPERTS = {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": _GROUPS}}
+INT4_EXPERTS = {"quantization_config": {"config_groups": {"W4A16": ["re:.*experts"], "FP8_DYNAMIC": ["qkv_proj"]}}}
 
 
 def lines(result):
@@ -203,7 +202,8 @@ def test_doctor_advises_no_split_that_it_would_fail(run, tmp_path, target, words
 
 
 def test_doctor_fails_on_integer_experts(run, tmp_path):
-    save(tmp_path, QWEN3_30B | INT4_EXPERTS)
+    stated = INT4_EXPERTS["quantization_config"] | {"quant_method": "compressed-tensors"}
+    save(tmp_path, QWEN3_30B | {"quantization_config": stated})
     result = run("doctor --model . --target sm90")
     assert result.exit_code == 1
     assert "of 128 | INT4 | none: INT4 is not supported | Humming (Marlin in 0.26)" in "".join(lines(result))
