@@ -38,7 +38,7 @@ def peer(monkeypatch):
 
         return noted
 
-    for name in ("m_grouped_fp8_gemm_nt_contiguous", "fp8_m_grouped_gemm_nt_masked"):
+    for name in ("m_grouped_fp8_gemm_nt_contiguous", "m_grouped_fp8_fp4_gemm_nt_masked"):
         setattr(module, name, noting(getattr(compat, name)))
     monkeypatch.setitem(sys.modules, "deep_gemm", module)
     return module
@@ -82,7 +82,7 @@ def test_an_unwritten_row_is_caught_outside_the_sample(monkeypatch):
     def skip_a_row(a, b, d, counts, expected_m):
         anygemm.grouped_linear(a, b, counts=counts - (torch.arange(8) == 1).int(), out=d)
 
-    monkeypatch.setattr(compat, "fp8_m_grouped_gemm_nt_masked", skip_a_row)
+    monkeypatch.setattr(compat, "m_grouped_fp8_fp4_gemm_nt_masked", skip_a_row)
     assert "wrong result" in Grouped("counts", 8, 4, 16, 128).measure([OURS], CPU)[OURS].problem
 
 

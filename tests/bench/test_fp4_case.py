@@ -14,10 +14,10 @@ def test_we_get_mxfp4_and_the_peer_fp8(monkeypatch):
 
     def masked(a, b, *rest):
         seen.add(b[0].dtype)
-        compat.fp8_m_grouped_gemm_nt_masked(a, b, *rest)
+        compat.m_grouped_fp8_fp4_gemm_nt_masked(a, b, *rest)
 
     peer = types.ModuleType("deep_gemm")
-    vars(peer).update(fp8_m_grouped_gemm_nt_masked=masked, set_pdl=lambda enabled: None)
+    vars(peer).update(m_grouped_fp8_fp4_gemm_nt_masked=masked, set_pdl=lambda enabled: None)
     monkeypatch.setitem(sys.modules, "deep_gemm", peer)
     monkeypatch.setattr("anygemm.bench.timing.MAX_SETS", 2)
     case, libraries = MaskedFp4("counts", 3, 10, 64, 256), [Library("anygemm"), Library("deepgemm")]

@@ -36,14 +36,14 @@ def peer(monkeypatch):
     module.get_paged_mqa_logits_metadata = compat.get_paged_mqa_logits_metadata
 
     def noting(function):
-        def noted(*arguments, clean_logits):
+        def noted(*arguments, clean_logits=False):
             module.calls.append((*arguments, clean_logits))
             logits = function(*arguments, clean_logits=True)
             return logits if clean_logits else logits.nan_to_num_(neginf=1e30)
 
         return noted
 
-    for name in ("fp8_mqa_logits", "fp8_paged_mqa_logits"):
+    for name in ("fp8_mqa_logits", "fp8_fp4_paged_mqa_logits"):
         setattr(module, name, noting(getattr(compat, name)))
     monkeypatch.setitem(sys.modules, "deep_gemm", module)
     return module
@@ -87,7 +87,7 @@ def test_requests_share_no_page_and_their_pages_are_shuffled():
     ("case", "module", "operation", "spoil"),
     [
         (PREFILL, compat, "fp8_mqa_logits", lambda logits: logits.mul_(1.03)),
-        (PAGED, compat, "fp8_paged_mqa_logits", lambda logits: logits[-1, 64].fill_(torch.nan)),
+        (PAGED, compat, "fp8_fp4_paged_mqa_logits", lambda logits: logits[-1, 64].fill_(torch.nan)),
         (PREFILL_TOPK, anygemm, "indexer_topk", lambda indices: indices.copy_(torch.arange(16))),
         (PAGED_TOPK, anygemm, "paged_indexer_topk", lambda indices: indices[0, 0].copy_(indices[0, 1])),
         (PAGED_TOPK, anygemm, "paged_indexer_topk", lambda indices: indices[0, 0].fill_(-1)),

@@ -58,7 +58,7 @@ class Grouped(WritingCase):
         a, a_scales, b, b_scales, layout = operands
         arguments = (a, a_scales), (b, b_scales), out, layout
         if self.kind == "counts":
-            return functools.partial(library.module.fp8_m_grouped_gemm_nt_masked, *arguments, self.mean_rows)
+            return functools.partial(library.module.m_grouped_fp8_fp4_gemm_nt_masked, *arguments, self.mean_rows)
         return functools.partial(library.module.m_grouped_fp8_gemm_nt_contiguous, *arguments, **self.psum)
 
     def expected(self, operands: Sequence[torch.Tensor]) -> ExpectedGroups:

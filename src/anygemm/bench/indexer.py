@@ -113,10 +113,13 @@ class Prefill(Indexer):
     def bind(self, library: Library, sets: Sequence[Operands]) -> Binding:
         if library.kind == "bf16":
             return Binding(torch_logits.prefill, sets)
-        logits, k = library.module.fp8_mqa_logits, self.top_k
+        module, k = library.module, self.top_k
 
         def call(q: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, *rows: torch.Tensor) -> Operands:
             weights, starts, ends = rows
+            if k is None and not hasattr(module, "fp8_mqa_logits"):  # DeepGEMM 2.9 has only compressed rows.
+                return [module.fp8_fp4_mqa_logits((q, None), (data, scales), weights, starts, ends, self.keys)]
+            logits = module.fp8_mqa_logits
             if k is None:
                 return [logits(q, (data, scales), weights, starts, ends, clean_logits=False)]
             if library.is_ours:
@@ -176,8 +179,8 @@ class Paged(Indexer):
         schedule = module.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, module.get_num_sms())
         dead = torch.arange(columns, device=lengths.device) >= lengths.view(-1, 1)
 
-        def call(*operands: torch.Tensor) -> Operands:
-            logits = module.fp8_paged_mqa_logits(*operands, schedule, columns, clean_logits=False)
+        def call(q: torch.Tensor, *operands: torch.Tensor) -> Operands:
+            logits = module.fp8_fp4_paged_mqa_logits((q, None), *operands, schedule, columns)
             # DeepGEMM refuses to clean paged logits.
             return [logits if k is None else self.peer_topk(logits.masked_fill_(dead, -math.inf))]
 
