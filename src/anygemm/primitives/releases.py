@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import triton
 
 from anygemm.core.device import Device
+from anygemm.primitives.sass import keep_ffma_operands
 
 VERSION: str = triton.__version__
 IS_TESTED = VERSION.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"], ["3", "9"])
@@ -72,12 +73,14 @@ def compile_kernel(
             target, parsed, backend.get_codegen_implementation(parsed), backend.get_module_map(), context
         )
     metadata = {"target": target, **vars(parsed)}
-    outputs = {}
+    outputs: dict[str, Any] = {}
     for name, stage in stages.items():
         with lock("assembler" if name == "cubin" else "passes"):
             module = stage(module, metadata)
         if name == "ptx" and extension:
             module = _fix_tensor_map_strides(_extend(module, extension))
+        if name == "cubin" and ".e4m3.e4m3" in outputs["ptx"] and extension and _ptx_version(outputs["ptx"]) >= (8, 8):
+            module = keep_ffma_operands(module)
         outputs[name] = module
     return metadata, outputs.get("ptx", ""), module
 
@@ -93,10 +96,14 @@ def _extend(ptx: str, extension: PtxExtension) -> str:
     return f"{ptx[:start]}.extern .shared .align 1024 .b8 {SHARED_SYMBOL}[];\n{ptx[start:end].rstrip()}{maps}\n{body}"
 
 
+def _ptx_version(ptx: str) -> tuple[int, ...]:
+    """Triton writes the newest that its ptxas takes: 8.7 for ptxas 12.8, and 8.8 for 12.9."""
+    return tuple(map(int, re.findall(r"^\.version (\d+)\.(\d+)", ptx, re.MULTILINE)[0]))
+
+
 def _fix_tensor_map_strides(ptx: str) -> str:
     """Up to PTX 8.5, ptxas takes a tensor map's new stride in units of 16 bytes, contrary to the PTX manual."""
-    version = re.search(r"^\.version (\d+)\.(\d+)", ptx, re.MULTILINE)
-    if version is None or (int(version[1]), int(version[2])) > (8, 5):
+    if _ptx_version(ptx) > (8, 5):
         return ptx
     replacement = r"{ .reg .b64 units; shr.u64 units, \2, 4; \1units; }"
     return re.sub(
