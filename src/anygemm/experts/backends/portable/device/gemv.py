@@ -135,12 +135,32 @@ def _load_rows(
 
 @triton.jit
 def _partial_sums(rows: tl.tuple, vector: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    """[blocks, vectors, rows]: the products of the rows with the vector, summed within each thread."""
-    values, sums = vector * (1.0 if ARCH >= 89 else 256.0), ()  # See `to_mma_operand`.
+    """[blocks, vectors, rows]: the products of the rows with the vector, summed within each thread.
+
+    The sum is a chain of FMAs. From Triton 3.9, `tl.sum` would be a tree, which fuses only half of the products.
+    """
+    SHAPE: tl.constexpr = (vector.shape[0], _VECTORS, _BLOCK // _VECTORS)
+    values, sums = _unstack((vector * (1.0 if ARCH >= 89 else 256.0)).reshape(SHAPE)), ()  # See `to_mma_operand`.
     for row in tl.static_range(len(rows)):
-        products = to_mma_operand(rows[row], ARCH).to(tl.float32) * values
-        sums += (tl.sum(products.reshape(vector.shape[0], _VECTORS, _BLOCK // _VECTORS), 2),)
+        weights = _unstack(to_mma_operand(rows[row], ARCH).to(tl.float32).reshape(SHAPE))
+        total = weights[0] * values[0]
+        for index in tl.static_range(1, len(values)):
+            total = tl.fma(weights[index], values[index], total)
+        sums += (total,)
     return _stack(sums).reshape(vector.shape[0], _VECTORS, len(rows))
+
+
+@triton.jit
+def _unstack(tile: tl.tensor) -> tl.tuple:
+    """The slices along the last of three axes."""
+    if tile.shape[2] == 2:
+        parts = tl.split(tile)
+    else:
+        even, odd = tl.split(tile.reshape(tile.shape[0], tile.shape[1], tile.shape[2] // 2, 2))
+        evens, odds, parts = _unstack(even), _unstack(odd), ()
+        for index in tl.static_range(len(evens)):
+            parts += (evens[index], odds[index])
+    return parts
 
 
 @triton.jit
