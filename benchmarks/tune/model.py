@@ -12,7 +12,7 @@ from anygemm.gemm.grouped import with_coarse_hint
 from benchmarks.tune.shapes import DENSE, Shape
 from benchmarks.tune.timings import Config
 
-_TRAITS = {"fp8": ProblemTraits(FP8_WEIGHTS), "mxfp4": ProblemTraits(MXFP4_WEIGHTS)}
+_TRAITS = {"fp8": ProblemTraits(FP8_WEIGHTS), "mxfp4": ProblemTraits(MXFP4_WEIGHTS, can_fold_scales=True)}
 _HOPELESS = 3  # A configuration that is estimated to take this many times as long as the best is not worth timing.
 
 

@@ -5,7 +5,7 @@ import torch
 
 import anygemm
 from anygemm.core import settings
-from anygemm.gemm.backends.hopper.heuristics.candidates import kernel_specs
+from anygemm.gemm.backends.hopper.heuristics.candidates import FOLDING_SPEC, kernel_specs
 from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig, ProblemTraits
 from anygemm.gemm.backends.hopper.heuristics.dense import cluster_configs
 from anygemm.gemm.backends.hopper.spec.operands import MXFP4_WEIGHTS
@@ -225,6 +225,24 @@ def test_checkpoints_are_read_where_they_lie(target, scales):
     assert (planned.buffers, planned.slow_paths) == (list(planned.results), [])
 
 
+@pytest.mark.parametrize(
+    ("rows", "k", "block", "changes", "folds"),
+    [
+        (8, 3584, 128, {}, True),
+        (8, 2880, 128, {}, True),
+        (200, 3584, 128, {}, False),
+        (8, 3584, 32, {}, False),
+        (8, 3584, 128, {"deterministic": True}, False),
+    ],
+)
+def test_hopper_folds_the_scales_of_experts_with_few_rows(rows, k, block, changes, folds):
+    x = empty(32, 512, k, dtype=FP8), empty(32, 512, -(-k // block))
+    weight = empty(32, 4096, k // 2, dtype=FP4), empty(32, 4096, -(-k // 128), dtype=torch.int32)
+    options = {"counts": empty(32, dtype=torch.int32), "expected_rows": rows, "changes": changes}
+    (call,) = plan(anygemm.grouped_linear, x, weight, **options).steps
+    assert call.constants["SPEC"].mainloop.folds_scales == folds
+
+
 def test_fp4_tokens_miss_the_hopper_kernel():
     operand = empty(64, 128, dtype=FP4), empty(64, 8, dtype=UE8M0)
     planned = plan(anygemm.linear, operand, operand)
@@ -261,7 +279,7 @@ def test_several_waves_of_experts(device, kind, form, rows, spread):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("spec", kernel_specs(MXFP4_TRAITS), ids=lambda spec: spec.name)
+@pytest.mark.parametrize("spec", [FOLDING_SPEC, *kernel_specs(MXFP4_TRAITS)], ids=lambda spec: spec.name)
 def test_every_hopper_tile_with_every_count_of_tokens(card, spec, kind):
     for k, sms, alignment in ((128, 0, 128), (896, 3, 16)):
         counts = [8, 0, 1, 9, 17, 25, 33, 41, 48, 49, 129, 193, 256, 257, 700]

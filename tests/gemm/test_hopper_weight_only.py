@@ -1,4 +1,4 @@
-"""Every tile of the Hopper kernel for float tokens and FP4 weights, whichever the cost model would choose."""
+"""Every tile of the Hopper kernel for float tokens and FP4 or MXFP8 weights, whichever the cost model would choose."""
 
 import math
 
@@ -23,12 +23,17 @@ GATING_SPECS = [spec for spec in SPECS if spec.tile.stacked]
 
 
 def each(specs):
-    names = [f"{'nvfp4' if is_nvfp4(spec) else 'mxfp4'} {spec.name}" for spec in specs]
+    names = [f"{format_of(spec)} {spec.name.partition(' ')[2]}" for spec in specs]
     return pytest.mark.parametrize("spec", specs, ids=names)
 
 
-def is_nvfp4(spec):
-    return spec.operands.weights == NVFP4_WEIGHTS
+def format_of(spec):
+    weights = spec.operands.weights
+    return "nvfp4" if weights == NVFP4_WEIGHTS else "mxfp8" if weights.stored_bytes == 1 else "mxfp4"
+
+
+def specs_of(name):
+    return [spec for spec in SPECS if format_of(spec) == name]
 
 
 @pytest.fixture(autouse=True)
@@ -37,16 +42,19 @@ def weight_only():
         yield
 
 
-def random_weight(shape, nvfp4=True, seed=0):
-    """The pair and its values. MXFP4's exponents past the end of K are NaN."""
-    if nvfp4:
+def random_weight(shape, name="nvfp4", seed=0):
+    """The pair and its values. MX exponents past the end of K are NaN."""
+    if name == "nvfp4":
         return random_nvfp4(shape, "cuda", seed)
     data, scales = random_fp4(shape, "cuda", seed)
     scales = scales * 2.0 ** -(shape[-1].bit_length() // 2)
-    weight = anygemm.prepare(stored((data, scales), "e8m0"))
+    weight, values = anygemm.prepare(stored((data, scales), "e8m0")), fp4_values((data, scales))
     if scales.shape[-1] % 4:
         weight.scales[..., -1] |= -1 << 8 * (scales.shape[-1] % 4)
-    return weight, fp4_values((data, scales))
+    if name == "mxfp8":
+        data = (3 * random_values(shape, "cuda", seed)).to(FP8)
+        weight, values = (data, weight.scales), exact_values((data, scales), (1, 32))
+    return weight, values
 
 
 def check_linear(x, weight, values, bias=None, dtype=torch.bfloat16):
@@ -58,17 +66,17 @@ def check_linear(x, weight, values, bias=None, dtype=torch.bfloat16):
     return out.tensor
 
 
-def fp4_layer(layer, projections=2, nvfp4=True):
-    """The layer with FP4 weights, and the same for `assert_layer`."""
+def quantised_layer(layer, projections=2, name="nvfp4"):
+    """The layer with weights in this format, and the same for `assert_layer`."""
     experts, hidden, intermediate = layer.w2[0].shape
-    w13, up = random_weight((experts, projections * intermediate, hidden), nvfp4, 1)
-    w2, down = random_weight((experts, hidden, intermediate), nvfp4, 2)
+    w13, up = random_weight((experts, projections * intermediate, hidden), name, 1)
+    w2, down = random_weight((experts, hidden, intermediate), name, 2)
     ones = torch.ones(experts, 1, 1, device="cuda")
     return layer._replace(w13=w13, w2=w2), layer._replace(w13=(up, ones), w2=(down, ones))
 
 
-def check_layer(layer, activation=ACTIVATIONS["silu"], projections=2, nvfp4=True, **options):
-    quantised, exact = fp4_layer(layer, projections, nvfp4)
+def check_layer(layer, activation=ACTIVATIONS["silu"], projections=2, name="nvfp4", **options):
+    quantised, exact = quantised_layer(layer, projections, name)
     explained = anygemm.explain(anygemm.moe, *quantised, activation=activation, **options)
     assert str(explained).count("hopper_grouped_gemm") == 2
     out = anygemm.moe(*quantised, activation=activation, **options)
@@ -78,7 +86,7 @@ def check_layer(layer, activation=ACTIVATIONS["silu"], projections=2, nvfp4=True
 @each(SPECS)
 @pytest.mark.parametrize(("n", "k"), [(4, 144), (332, 2192), (1540, 336)])
 def test_each_width_and_cluster(card, spec, n, k):
-    weight, values = random_weight((n, k), is_nvfp4(spec))
+    weight, values = random_weight((n, k), format_of(spec))
     for m in (1, *range(16, spec.tile.tokens + 18, 15), 700):
         x, unsplit = random_values((m, k), "cuda", m), []
         for sms in (card.sms, 3):
@@ -88,10 +96,10 @@ def test_each_width_and_cluster(card, spec, n, k):
         assert same_bits(*unsplit)
 
 
-@each([SPECS[0], SPECS[-2]])
+@each([SPECS[0], specs_of("mxfp4")[-2], SPECS[-1]])
 def test_bias_and_fp16(card, spec):
     (weight, values), bias = (
-        random_weight((300, 1024), is_nvfp4(spec)),
+        random_weight((300, 1024), format_of(spec)),
         random_values((600,), "cuda", 3, torch.float16)[::2],
     )
     for config in cluster_configs(spec, 30, 300, 1024, TRAITS, card, card.sms):
@@ -99,7 +107,7 @@ def test_bias_and_fp16(card, spec):
             check_linear(random_values((30, 1024), "cuda"), weight, values, bias, torch.float16)
 
 
-@each(list(filter(is_nvfp4, SPECS)))
+@each(specs_of("nvfp4"))
 def test_every_code_with_every_scale_in_each_place(card, spec):
     codes = torch.arange(256, device="cuda")
     scales = ((codes[:, None] + 37 * codes[:32]) % 256).to(torch.uint8)
@@ -113,7 +121,7 @@ def test_every_code_with_every_scale_in_each_place(card, spec):
     torch.testing.assert_close(y.double(), exact.T, rtol=0, atol=0, equal_nan=True)
 
 
-@each([spec for spec in SPECS if not is_nvfp4(spec)])
+@each(specs_of("mxfp4"))
 def test_every_code_with_every_exponent_in_each_place(card, spec):
     codes = torch.arange(256, device="cuda")
     exponents = ((codes[:, None] + 37 * codes[:16]) % 253).to(torch.uint8)  # Larger ones overflow with a code of 6.
@@ -123,6 +131,21 @@ def test_every_code_with_every_exponent_in_each_place(card, spec):
     exact[5] = math.nan
     with settings.scoped(tiling=HopperConfig(spec)):
         y = anygemm.linear(torch.eye(512, dtype=torch.bfloat16, device="cuda"), (data, exponents.view(UE8M0)))
+    torch.testing.assert_close(y.double(), exact.T, rtol=0, atol=0, equal_nan=True)
+
+
+@each(specs_of("mxfp8"))
+def test_every_fp8_code_in_each_place(card, spec):
+    codes = torch.arange(256, device="cuda")
+    exponents = (20 + (codes[:, None] + 37 * codes[:16]) % 220).to(torch.uint8)  # BF16 holds these times any code.
+    data = ((codes[:, None] + 35 * torch.arange(512, device="cuda")) % 256).to(torch.uint8)
+    data[data & 127 == 127] -= 1
+    data[range(32), range(100, 132)], data[40, 7], exponents[50, 3] = 127, 255, 255
+    exact = exact_values((data.view(FP8), exponents.view(UE8M0).double()), (1, 32))
+    exact[exact.isnan().any(1)] = math.nan
+    weight = data.view(FP8), exponents.view(torch.int32)
+    with settings.scoped(tiling=HopperConfig(spec)):
+        y = anygemm.linear(torch.eye(512, dtype=torch.bfloat16, device="cuda"), weight)
     torch.testing.assert_close(y.double(), exact.T, rtol=0, atol=0, equal_nan=True)
 
 
@@ -151,7 +174,7 @@ def test_experts_of_each_height(card, spec, hidden, intermediate):
     layer = with_counts(random_layer("cuda", sum(counts), 1, len(counts), hidden, intermediate), counts)
     for sms in (card.sms, 3):
         with settings.scoped(tiling=HopperConfig(spec), num_sms=sms):
-            check_layer(layer, nvfp4=is_nvfp4(spec))
+            check_layer(layer, name=format_of(spec))
 
 
 @each(SPECS)
@@ -161,7 +184,9 @@ def test_experts_with_biases_and_no_gate(card, spec):
     layer = with_counts(random_layer("cuda", sum(counts), 1, len(counts), 416, intermediate), counts)
     biases = random_biases(layer)
     with settings.scoped(tiling=HopperConfig(spec)):
-        check_layer(layer, UNGATED[0], 1, is_nvfp4(spec), **biases | {"w13_bias": biases["w13_bias"][:, :intermediate]})
+        check_layer(
+            layer, UNGATED[0], 1, format_of(spec), **biases | {"w13_bias": biases["w13_bias"][:, :intermediate]}
+        )
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -169,7 +194,7 @@ def test_experts_with_biases_and_no_gate(card, spec):
 def test_long_prompts_are_sorted_and_not_gathered(card, interleaved, chunk):
     layer = random_layer("cuda", 1400, 4, 16, 352, 1056)
     size = anygemm.moe_workspace_size(chunk or 1400, 4, 16, 352, 1056)
-    quantised, exact = fp4_layer(layer, nvfp4=not interleaved)
+    quantised, exact = quantised_layer(layer, name="mxfp4" if interleaved else "nvfp4")
     options = {"interleaved": interleaved, "workspace": torch.full((size,), 255, dtype=torch.uint8, device="cuda")}
     assert "gathered" not in str(anygemm.explain(anygemm.moe, *quantised, **options))
     out = anygemm.moe(*quantised, **options)
@@ -183,7 +208,7 @@ def test_fused_activations(card, activation):
 
 @pytest.mark.parametrize("pdl", [None, True])
 def test_a_graph_follows_new_routing(card, pdl):
-    (quantised, exact), graph = fp4_layer(random_layer("cuda", 300, 4, 64, 384, 256)), torch.cuda.CUDAGraph()
+    (quantised, exact), graph = quantised_layer(random_layer("cuda", 300, 4, 64, 384, 256)), torch.cuda.CUDAGraph()
     with anygemm.override(pdl=pdl):
         anygemm.moe(*quantised)
         with torch.cuda.graph(graph):

@@ -1,10 +1,10 @@
-"""On Hopper, `wgmma` gets only the NVFP4 products whose results its 8-byte stores can write."""
+"""On Hopper, `wgmma` gets only the weight-only products whose results its 8-byte stores can write."""
 
 import pytest
 import torch
 
 import anygemm
-from anygemm.models.sample_calls import bf16, empty, nvfp4, routing
+from anygemm.models.sample_calls import bf16, empty, integers, nvfp4, routing
 from anygemm.runtime.kernels import KernelCall
 from planning import plan
 
@@ -33,6 +33,15 @@ def gemms(function, *args, **options):
 def test_linear(out, options, kernel):
     m, n = out.shape
     assert gemms(anygemm.linear, bf16(m, 256), nvfp4(n, 256), out=out, **options) == [kernel]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "scales", "kernel"),
+    [(512, integers(1024, 8), "hopper"), (512, empty(1024, 32), "ampere"), (8, integers(1024, 8), "ampere")],
+)
+def test_mxfp8_needs_its_exponents_in_words(tokens, scales, kernel):
+    weight = empty(1024, 1024, dtype=torch.float8_e4m3fn), scales
+    assert gemms(anygemm.linear, bf16(tokens, 1024), weight, changes={"weight_only": True}) == [kernel]
 
 
 @pytest.mark.parametrize(

@@ -12,15 +12,18 @@ from anygemm.attention.backends.hopper.backend import TileConfig
 from anygemm.core import settings
 from anygemm.experts.backward.functions import gather_columns, gating_gradients
 from anygemm.experts.formulas import activated
+from anygemm.gemm.backends.hopper.heuristics.candidates import FOLDING_SPEC
+from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig
 from anygemm.indexer.selection.backends.hopper.launch import HistogramConfig
 from attention.test_hopper import distinct_indices
 from experts.test_backward import assert_blocks
+from fp4 import fp4_values, random_fp4, stored
 from gemm import test_ampere, test_hopper_weight_only
 from gemm.test_channel_scales import BLOCKS, ROW, WHOLE
 from indexing import assert_paged_topk, random_paged, sorted_topk
 from latents import SCALE, V32, assert_attention, joined, list_arguments, random_list
 from layers import assert_layer, random_layer
-from oracle import assert_exact_product, assert_product, exact_values, random_pair, random_values
+from oracle import assert_exact_product, assert_plain_product, assert_product, exact_values, random_pair, random_values
 from stress.contention import CALLS_A_REPLAY, Case, differing_calls
 
 AMPERE, WEIGHT_ONLY = {"backend": "ampere", "arch": 80}, {"backend": "hopper", "weight_only": True}
@@ -28,8 +31,8 @@ HOPPER, PORTABLE = {"backend": "hopper"}, {"backend": "portable"}
 SQUARE, N, K = (128, 128), 4096, 2048
 
 
-def fp4_weight(form, _):
-    return test_hopper_weight_only.random_weight((N, K), form == "nvfp4")
+def packed_weight(form, _):
+    return test_hopper_weight_only.random_weight((N, K), form)
 
 
 def weight_only_linear(make_weight, m, device, seed):
@@ -57,13 +60,33 @@ def fp8_linear(x_block, block, m, device, seed):
 
 def experts(form, weight_only, tokens, device, seed):
     layer = exact = random_layer(device, tokens, 4, 64, 1024, 384, ROW if form == "channel" else SQUARE, seed)
-    if form.endswith("fp4"):
-        layer, exact = test_hopper_weight_only.fp4_layer(layer, nvfp4=form == "nvfp4")
+    if "fp" in form:
+        layer, exact = test_hopper_weight_only.quantised_layer(layer, name=form)
     block = {"block": SQUARE, "channel": ROW}.get(form, (WHOLE, WHOLE))
     return Case(
         layer.x,
         lambda x: anygemm.moe(x, *layer[1:]),
         lambda x, y: assert_layer(y, exact._replace(x=x), block=block, weight_only=weight_only),
+    )
+
+
+def folded_experts(spread, device, seed):
+    """With "mixed" scales, some stages are folded and some not."""
+    counts = torch.tensor([1, 32, 0, 17, 9, 40] * 4, dtype=torch.int32, device=device)
+    weight = random_fp4((len(counts), N, K), device, 2, spread)
+    prepared, is_live = anygemm.prepare(stored(weight, "e8m0")), torch.arange(40, device=device) < counts[:, None]
+
+    def check(x, y):
+        tokens = exact_values(anygemm.quantize(x), BLOCKS)
+        for expert, count in enumerate(counts.tolist()):
+            assert_plain_product(
+                y[expert, :count], tokens[expert, :count], fp4_values([part[expert] for part in weight])
+            )
+
+    return Case(
+        random_values((len(counts), 40, K), device, seed),
+        lambda x: anygemm.grouped_linear(anygemm.quantize(x), prepared, counts=counts).where(is_live[..., None], 0),
+        check,
     )
 
 
@@ -160,14 +183,17 @@ def scenarios():
         yield f"{kind}, {m}", "ampere_dense_gemm", AMPERE, make
     for form, tokens in itertools.product(("block", "mxfp4"), (16, 1000)):
         yield f"{form}, {tokens}", "ampere_grouped_gemm", AMPERE, partial(experts, form, True, tokens)
-    for form, m in itertools.product(("nvfp4", "mxfp4"), (16, 400, 1500)):
+    for form, m in itertools.product(("nvfp4", "mxfp4", "mxfp8"), (16, 400, 1500)):
         family = "ampere" if m == 16 else "hopper"  # Only as SM90 code does the Ampere kernel start early.
-        make = partial(weight_only_linear, partial(fp4_weight, form), m)
+        make = partial(weight_only_linear, partial(packed_weight, form), m)
         yield f"SM90, {form}, {m}", f"{family}_dense_gemm", WEIGHT_ONLY, make
         yield f"SM90, {form}, {m}", f"{family}_grouped_gemm", WEIGHT_ONLY, partial(experts, form, True, m)
     for m in (16, 1500):
         yield f"channel scales, {m}", "hopper_dense_gemm", HOPPER, partial(fp8_linear, ROW, ROW, m)
         yield f"channel scales, {m}", "hopper_grouped_gemm", HOPPER, partial(experts, "channel", False, m)
+    for spread in ("close", "mixed"):
+        changes = HOPPER | {"tiling": HopperConfig(FOLDING_SPEC)}
+        yield f"folded, {spread}", "hopper_grouped_gemm", changes, partial(folded_experts, spread)
     for m in (1, 8):
         yield f"{m}", "hopper_streaming_gemm", HOPPER, partial(fp8_linear, BLOCKS, SQUARE, m)
     yield "2", "down_gemv", HOPPER, partial(experts, "block", False, 2)

@@ -24,6 +24,13 @@ def cp_async_word(destination: gl.tensor, source: gl.tensor, enabled: gl.tensor)
 
 
 @gluon.jit
+def cp_async_word_or_zero(destination: gl.tensor, source: gl.tensor, is_live: gl.tensor) -> None:
+    """As `cp_async_word`, but the other threads write a zero. They read nothing."""
+    TEXT: gl.constexpr = ".reg .pred off; setp.eq.b32 off, $3, 0; cp.async.ca.shared.global [$1], [$2], 4, off;"
+    execute(TEXT, ",r,l,r", (destination, source, is_live.to(gl.int32)))
+
+
+@gluon.jit
 def cp_async_vector(
     destination: gl.tensor,
     base: gl.tensor,
@@ -105,6 +112,11 @@ def load_integer(address: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def load_byte(address: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.shared.u8 $0, [$1];", "=r,r", [address], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def load_half_word(address: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ld.shared.u16 $0, [$1];", "=r,r", [address], gl.int32, is_pure=False, pack=1)
 
@@ -180,9 +192,11 @@ def load_global_index(pointer: gl.tensor, enabled: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def store_global_words(pointer: gl.tensor, words: gl.tuple, enabled: gl.tensor) -> None:
-    """Each enabled thread writes 8 aligned bytes."""
-    TEXT: gl.constexpr = ".reg .pred on; setp.ne.b32 on, $4, 0; @on st.global.v2.b32 [$1], {$2, $3};"
-    execute(TEXT, ",l,r,r,r", (pointer.to(gl.int64),) + words + (enabled.to(gl.int32),))
+    """Each enabled thread writes two or four words, which are aligned as a whole."""
+    VECTOR: gl.constexpr = "v2.b32 [$1], {$3, $4}" if len(words) == 2 else "v4.b32 [$1], {$3, $4, $5, $6}"
+    TEXT: gl.constexpr = f".reg .pred on; setp.ne.b32 on, $2, 0; @on st.global.{VECTOR};"
+    CONSTRAINTS: gl.constexpr = ",l,r,r,r" if len(words) == 2 else ",l,r,r,r,r,r"
+    execute(TEXT, CONSTRAINTS, (pointer.to(gl.int64), enabled.to(gl.int32)) + words)
 
 
 @gluon.jit

@@ -78,6 +78,15 @@ def ping_pong_signal(warpgroup: gl.tensor) -> None:
 
 
 @gluon.jit
+def any_in_warpgroup(condition: gl.tensor, warpgroup: gl.tensor) -> gl.tensor:
+    """Whether it holds in any thread. This takes the named barriers of ping-pong, so no kernel may use both."""
+    TEXT: gl.constexpr = """.reg .pred own, any; setp.ne.b32 own, $1, 0; bar.red.or.pred any, $2, 128, own;
+        vote.sync.ballot.b32 $0, any, 0xffffffff;"""  # The vote tells ptxas that all lanes take the same branch.
+    operands = condition.to(gl.int32), 1 + warpgroup
+    return gl.inline_asm_elementwise(scoped(TEXT), "=r,r,r", operands, gl.int32, is_pure=False, pack=1) != 0
+
+
+@gluon.jit
 def wait(barrier: gl.tensor, phase: gl.tensor, skip: gl.tensor = 0, REMOTE: gl.constexpr = False) -> None:
     """Wait until the mbarrier's phase with this parity completes, unless `skip` is set.
 

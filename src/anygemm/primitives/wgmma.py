@@ -110,16 +110,16 @@ def add_bf16(
 
 
 @gluon.constexpr_function
-def _from_registers_text(width: int, steps: int) -> str:
+def _from_registers_text(width: int, steps: int, is_bf16: bool) -> str:
     """After the results and their tied inputs come B's descriptor and A's words, each of which takes 8 numbers."""
     results = ", ".join([f"${index}" for index in range(width // 2)])
+    kind = "k16.f32.bf16.bf16" if is_bf16 else "k32.f32.e5m2.e4m3"
     text = "{ .reg .b64 right; .reg .b32 low; wgmma.fence.sync.aligned;\n"
     for step in range(steps):
         left = ", ".join([f"${width + 8 * (1 + 4 * step + word)}" for word in range(4)])
         text += f"add.s32 low, ${width}, {2 * step}; mov.b64 right, {{low, 0x40000040}};\n"
-        text += (
-            f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 {{{results}}}, {{{left}}}, right, 1, 1, 1, 0;\n"
-        )
+        flags = "1, 1, 1, 0" if is_bf16 else f"{min(step, 1)}, -1, 1"
+        text += f"wgmma.mma_async.sync.aligned.m64n{width}{kind} {{{results}}}, {{{left}}}, right, {flags};\n"
     return text + "wgmma.commit_group.sync.aligned; }"
 
 
@@ -129,10 +129,21 @@ def add_from_registers(left: gl.tuple, right: gl.tensor, totals: gl.tuple) -> gl
 
     Lane l's word w holds two values of row `l // 4 + w % 2 * 8`, from k = `l % 4 * 2 + w // 2 * 8`.
     """
-    TEXT: gl.constexpr = _from_registers_text(CHUNK * len(totals), len(left) // 4)
-    CONSTRAINTS: gl.constexpr = tied_constraints(8 * len(totals), 8 * (1 + len(left)))
-    operands = totals + (right,) + left
-    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, operands, (gl.float32,) * len(totals), is_pure=False, pack=8)
+    return _multiply_from_registers(left, right, totals, True)
+
+
+@gluon.jit
+def start_negated_e5m2(left: gl.tuple, right: gl.tensor, scratch: gl.tuple) -> gl.tuple:
+    """Like `start_negated`, with A in E5M2 and four of its words for each 32 of K. The result overwrites `scratch`."""
+    return _multiply_from_registers(left, right, scratch, False)
+
+
+@gluon.jit
+def _multiply_from_registers(left: gl.tuple, right: gl.tensor, results: gl.tuple, IS_BF16: gl.constexpr) -> gl.tuple:
+    TEXT: gl.constexpr = _from_registers_text(CHUNK * len(results), len(left) // 4, IS_BF16)
+    CONSTRAINTS: gl.constexpr = tied_constraints(8 * len(results), 8 * (1 + len(left)))
+    operands = results + (right,) + left
+    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, operands, (gl.float32,) * len(results), is_pure=False, pack=8)
 
 
 @gluon.jit
@@ -212,9 +223,13 @@ def _larger(x: gl.tensor, y: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def store_halves(chunk: gl.tensor, address: gl.tensor) -> None:
-    """Write a 16-bit chunk to shared memory. Lane l gives the address of row l % 16, column l // 16 * 8."""
-    TEXT: gl.constexpr = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$8], {$4, $5, $6, $7};"
+def store_halves(chunk: gl.tensor, address: gl.tensor, TRANSPOSED: gl.constexpr = False) -> None:
+    """Write a 16-bit chunk to shared memory. Lane l gives the address of row l % 16, column l // 16 * 8.
+
+    TRANSPOSED, it gives that of column `l % 8 + l // 16 * 8`, row `l & 8`.
+    """
+    SUFFIX: gl.constexpr = ".trans" if TRANSPOSED else ""
+    TEXT: gl.constexpr = f"stmatrix.sync.aligned.m8n8.x4{SUFFIX}.shared.b16 [$8], {{$4, $5, $6, $7}};"
     gl.inline_asm_elementwise(TEXT, _constraints("=r", 4, 0, 12), [chunk, address], gl.int16, is_pure=False, pack=8)
 
 
@@ -276,10 +291,14 @@ def store_columns(
 
 @gluon.jit
 def send(chunk: gl.tensor, address: gl.tensor, barrier: gl.tensor) -> None:
-    """Write a chunk into another CTA's shared memory, for `receive`. Lane l's address is offset by 16 l."""
+    """Write a chunk into another CTA's shared memory, for `receive`. Lane l's address is offset by 16 l.
+
+    A vector's registers are consecutive, as are an MMA's. In their own order, each accumulator would therefore share
+    a register bank with its partial sum, which slows promotion. So neighbours are exchanged.
+    """
     STORE: gl.constexpr = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
     TEXT: gl.constexpr = (
-        f"{STORE} [$16], {{$8, $9, $10, $11}}, [$24]; {STORE} [$16+512], {{$12, $13, $14, $15}}, [$24];"
+        f"{STORE} [$16], {{$9, $8, $11, $10}}, [$24]; {STORE} [$16+512], {{$13, $12, $15, $14}}, [$24];"
     )
     operands = (chunk, address, barrier)
     gl.inline_asm_elementwise(TEXT, _constraints("=r", 8, 8, 16), operands, gl.int32, is_pure=False, pack=8)
@@ -287,6 +306,6 @@ def send(chunk: gl.tensor, address: gl.tensor, barrier: gl.tensor) -> None:
 
 @gluon.jit
 def receive(address: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
-    TEXT: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$8]; ld.shared.v4.f32 {$4, $5, $6, $7}, [$8+512];"
+    TEXT: gl.constexpr = "ld.shared.v4.f32 {$1, $0, $3, $2}, [$8]; ld.shared.v4.f32 {$5, $4, $7, $6}, [$8+512];"
     addresses = gl.full((ROWS, CHUNK), address, gl.int32, layout(ROWS))
     return gl.inline_asm_elementwise(TEXT, _constraints("=f", 8, 0, 8), [addresses], gl.float32, is_pure=False, pack=8)

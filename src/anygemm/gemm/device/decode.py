@@ -36,6 +36,13 @@ def fp8(word: gl.tensor, factor: gl.tensor, zero: gl.tensor, IS_FP16: gl.constex
 
 
 @gluon.jit
+def fp8_pair(low: gl.tensor, high: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    """Codes 2i and 2i + 1 of these two words in BF16, for the selector `0x9180 + 0x2222 * i`. NaN reads as 480."""
+    extended = mma.permute_bytes(low, high, selector)
+    return mma.multiply_pairs((extended << 4) & _FP8_IN_BF16, gl.to_tensor(FP8_FACTOR))
+
+
+@gluon.jit
 def note_nans(flags: gl.tensor, words: gl.tuple) -> gl.tensor:
     """`fp8` reads NaN as 480. Adding 1 flips a code's top bit only for NaN, or beside one. The flags are 0 if none."""
     for index in gl.static_range(len(words)):
@@ -79,6 +86,4 @@ def fp4_factor(word: gl.tensor) -> gl.tensor:
 @gluon.jit
 def fp4_factors(word: gl.tensor, selector: gl.tensor) -> gl.tensor:
     """Likewise for the two scales that the selector extends to 16 bits."""
-    extended = mma.permute_bytes(word, word, selector)
-    scale = mma.multiply_pairs((extended << 4) & _FP8_IN_BF16, gl.to_tensor(FP8_FACTOR))
-    return mma.multiply_pairs(scale, gl.to_tensor(FP4_FACTOR - 8 * EXPONENT_STEP))
+    return mma.multiply_pairs(fp8_pair(word, word, selector), gl.to_tensor(FP4_FACTOR - 8 * EXPONENT_STEP))

@@ -11,7 +11,7 @@ Warp roles, in the order of the warps in a CTA:
     1        TMA producer    Loads A and B into the pipeline's stages.
     1        A's scales      Copies them into the same stages.
     1        B's scales      The same. With FP4 expanded in shared memory, it loads the packed weights instead.
-                             With BF16 tokens and FP4 weights, it only gathers.
+                             With weight-only formats, it only gathers. With folded scales, it copies the tokens too.
     1        scheduler       Grouped: reads the layout, and queues tiles for the others. Dense: prefetches weights.
     0 to 8   expanders       With FP4 weights and many tokens, expand the weights to FP8 in shared memory.
 
@@ -31,11 +31,11 @@ The kernel's files under `device`. The first five are the main loop, in the orde
     producer.py      The producers' loops over tiles and K blocks.
     consumer.py      The consumers' loops.
     mma/             One K block in FP8 or in BF16.
-    epilogues.py     TMA stores, direct stores, the fused activation, and weight-only stores.
+    epilogues.py     TMA, direct and transposed stores, the fused activation, and weight-only stores.
     pipeline.py      Full and empty barriers, and the addresses in a stage.
     schedulers/      The dense, grouped and K-grouped tile schedulers.
-    loads/           TMA boxes, scales, gathered tokens, prefetches, early loads, and the K-grouped tensor maps.
+    loads/           TMA boxes, scales, gathered and reordered tokens, prefetches, early loads and K-grouped maps.
     split_k.py       The reduction within a cluster.
-    fp4/             Expanding FP4 weights: to FP8 in registers or in shared memory, or to BF16 for float tokens.
+    fp4/             Expanding FP4 weights to FP8, in registers or in shared memory, and FP4 or MXFP8 to BF16.
     streaming.py     The kernel for a few float tokens, which shares nothing with the others.
 """

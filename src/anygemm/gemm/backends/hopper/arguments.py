@@ -48,6 +48,8 @@ class OperandArgs(NamedTuple):
     scale_run: Any = None
     shuffles_scales: Any = None
 
+    data_expert_stride: Any = None  # For `loads.token_words`, with a matrix of tokens for each expert.
+
 
 class StreamedWeightArgs(NamedTuple):
     """The weights of the streaming kernel. Their scales are addressed as in `OperandArgs`."""

@@ -99,8 +99,10 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
         "smem": smem,
     }
     stores = f"fused {form}" if gating else "TMA stores" if by_tma else "direct stores"
+    # Under a lowered SM budget, a second CTA would take an SM of its own.
+    resident_ctas = plan.sms * (spec.warps.ctas if plan.sms == device.sms else 1)
     options = {
-        "grid": min(problem.most_tiles_down(tile.tokens) * layout.across, plan.sms),
+        "grid": min(problem.most_tiles_down(tile.tokens) * layout.across, resident_ctas),
         "cluster": multicast,
         "shared_memory": smem_bytes,
         "summary": f"{config}, {smem.stages} stages, {'gathered rows, ' * spec.grouping.gathers}{stores}",
@@ -122,12 +124,17 @@ def _token_args(plan: Plan, problem: GroupedProblem, spec: KernelSpec) -> Operan
         box_rows = min(max(next_power_of_two(int(most_rows)), 16), highest)
         args = launch.operand_args("a_map", a, box_rows, False, alignment)
     if sources is None:
-        return args
+        return _without_tma(args, a.data) if spec.mainloop.folds_scales else args
     assert spec.operands.weights.is_scaled, "the warps that gather run only with scales"
-    data = gatherable(plan, a.data).as_bytes()
-    stride = data.strides[0] if data.shape[0] > 1 else 0
-    pointers = {"gather_rows": Pointer(sources, False), "data": Pointer(data)}
-    return args._replace(tensor_map=None, data_stride=stride, **pointers)
+    return _without_tma(args, gatherable(plan, a.data))._replace(gather_rows=Pointer(sources, False))
+
+
+def _without_tma(args: OperandArgs, tokens: View) -> OperandArgs:
+    """For tokens that the producer warps copy by themselves."""
+    data = tokens.as_bytes()
+    stride = data.strides[-2] if data.shape[-2] > 1 else 0
+    expert_stride = Long(data.strides[0]) if data.ndim == 3 else None
+    return args._replace(tensor_map=None, data=Pointer(data), data_stride=stride, data_expert_stride=expert_stride)
 
 
 def _weight_args(problem: GroupedProblem, spec: KernelSpec, multicast: int) -> OperandArgs:

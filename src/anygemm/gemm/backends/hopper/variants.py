@@ -1,7 +1,7 @@
 """Calls that reach the variants of the Hopper GEMM that CI compiles."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 import anygemm
 from anygemm import compat
 from anygemm.core.device import Device
+from anygemm.core.dtypes import FP8
 from anygemm.models.sample_calls import (
     Call,
     bf16,
@@ -101,6 +102,13 @@ def _fp4() -> Iterator[Call]:
         yield partial(anygemm.linear, pair(m, 4096, (1, 128)), mxfp4(4096, 4096))
     for m in (1, 64):
         yield partial(anygemm.linear, bf16(m, 2048), mxfp4(512, 2048, scales=torch.float32))
+    yield partial(
+        anygemm.grouped_linear,
+        pair(128, 3584, (1, 128), 32),
+        mxfp4(32, 6144, 3584),
+        counts=integers(32),
+        expected_rows=8,
+    )
     w13, w2 = mxfp4(64, 768, 3584, scales=torch.uint8), mxfp4(64, 3584, 384, scales=torch.uint8)
     for tokens in (8, 4096):
         yield partial(anygemm.moe, bf16(tokens, 3584), w13, w2, *routing(tokens, 16))
@@ -113,10 +121,12 @@ def _weight_only() -> Iterator[Call]:
         yield partial(
             anygemm.moe, bf16(tokens, 2048), nvfp4(128, 1536, 2048), nvfp4(128, 2048, 768), *routing(tokens, 8)
         )
-    yield _gpt_oss
-
-
-def _gpt_oss() -> None:
     w13, w2 = mxfp4(32, 5888, 2944), mxfp4(32, 2944, 2944)
+    yield partial(_keep_floats, anygemm.moe, bf16(8192, 2944), w13, w2, *routing(8192, 4), interleaved=True)
+    mxfp8 = empty(4096, 7168, dtype=FP8), integers(4096, 56)
+    yield partial(_keep_floats, anygemm.linear, bf16(4096, 7168), mxfp8)
+
+
+def _keep_floats(function: Callable[..., object], *arguments: Any, **options: Any) -> None:
     with anygemm.override(weight_only=True):
-        anygemm.moe(bf16(8192, 2944), w13, w2, *routing(8192, 4), interleaved=True)
+        function(*arguments, **options)

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from anygemm.gemm.backends.hopper.arguments import MainloopArgs, SmemArgs
 from anygemm.gemm.backends.hopper.device import pipeline, split_k
-from anygemm.gemm.backends.hopper.device.fp4 import in_registers, weight_only
+from anygemm.gemm.backends.hopper.device.fp4 import folded, in_registers, weight_only
 from anygemm.gemm.backends.hopper.device.mma import bf16, fp8
 from anygemm.gemm.backends.hopper.device.records import ConsumerState, ConsumerThread, WorkTile
 from anygemm.gemm.backends.hopper.device.schedulers import dense
@@ -67,6 +67,8 @@ def consume(
         tile = SCHEDULER.get_tile(schedule, mainloop, smem, iteration, SPEC) if NEEDS_TILE else None
         if SPEC.operands.weights.is_weight_only:
             state = weight_only.multiply(state, first_block, end_block, tile, output, smem, thread, SPEC)
+        elif SPEC.mainloop.folds_scales:
+            state = folded.multiply(state, tile, smem, thread, SPEC)
         elif IN_REGISTERS:
             state = in_registers.multiply(state, remaining, tile, smem, thread, SPEC)
         else:

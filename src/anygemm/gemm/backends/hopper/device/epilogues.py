@@ -9,8 +9,11 @@ from triton.experimental.gluon import language as gl
 from anygemm.gemm.backends.hopper.arguments import GatedOutputArgs, OutputArgs, SmemArgs, WeightOnlyOutputArgs
 from anygemm.gemm.backends.hopper.device.fp4 import weight_only
 from anygemm.gemm.backends.hopper.device.records import WorkTile
-from anygemm.primitives import ptx, sm90, wgmma
+from anygemm.gemm.backends.hopper.spec import smem as smem_spec
+from anygemm.primitives import memory, ptx, sm90, wgmma
 from anygemm.primitives.gating import gated
+
+TRANSPOSED_BYTES = gl.constexpr(smem_spec.TRANSPOSED_BYTES)
 
 
 @gluon.jit
@@ -34,6 +37,40 @@ def store_direct(
     for first in gl.static_range(FIRST, FIRST + SPEC.tile.subtile_n, wgmma.CHUNK):
         values = _apply_terms(chunks[(first - FIRST) // wgmma.CHUNK], output, tile, first, SPEC)
         gl.store(pointers + _column_offset(first, output.column_stride), values, _store_mask(tile, first, SPEC))
+
+
+@gluon.jit
+def store_transposed(
+    output: OutputArgs,
+    accumulators: gl.tuple,
+    tile: WorkTile,
+    smem: SmemArgs,
+    warp: gl.tensor,
+    SUBTILE: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    """With swap-AB and aligned 16-bit rows: turn each chunk in shared memory, so that a lane stores 8 features."""
+    DTYPE: gl.constexpr = output.pointer.dtype.element_ty
+    lane, pointer, chunks = ptx.lane(), output.pointer, accumulators[SUBTILE]
+    if output.expert_stride is not None:
+        pointer += tile.expert.to(gl.int64) * output.expert_stride
+    token, feature = tile.column + (lane >> 1), tile.row + 16 * warp + 8 * (lane & 1)
+    pointer += token.to(gl.int64) * output.column_stride + feature
+    stored, live = gl.where(feature < tile.row_end, tile.padded_end - token, 0), tile.column_end - token
+    # Each 8x8 matrix takes 128 bytes. The second of a token's two is rotated by half, for the banks.
+    staging = smem.staging + warp * TRANSPOSED_BYTES
+    written = staging + (16 * lane ^ 8 * (lane & 8))
+    read = staging + (16 * (lane & 16) + 8 * (lane & 14) ^ (lane & 1) * (128 + 64))
+    for first in gl.static_range(0, len(chunks) * wgmma.CHUNK, wgmma.CHUNK):
+        if tile.column + first < tile.padded_end:
+            values = _apply_terms(chunks[first // wgmma.CHUNK], output, tile, first, SPEC)
+            ptx.sync_warp()
+            wgmma.store_halves(values.to(DTYPE), written, TRANSPOSED=True)
+            ptx.sync_warp()
+            words, kept = memory.load_vector(read), ()
+            for word in gl.static_range(4):
+                kept += (gl.where(live > first, words[word], 0),)
+            memory.store_global_words(pointer + _column_offset(first, output.column_stride), kept, stored > first)
 
 
 @gluon.jit

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from anygemm.gemm.backends.hopper.arguments import MainloopArgs, OperandArgs, SmemArgs
 from anygemm.gemm.backends.hopper.device import pipeline, schedulers
 from anygemm.gemm.backends.hopper.device.fp4 import in_registers, in_smem
-from anygemm.gemm.backends.hopper.device.loads import early, gather, group_maps, prefetch, scales, tma
+from anygemm.gemm.backends.hopper.device.loads import early, gather, group_maps, prefetch, scales, tma, token_words
 from anygemm.gemm.backends.hopper.device.records import WorkTile
 from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
 from anygemm.primitives import memory, ptx, sm90
@@ -158,10 +158,9 @@ def _load_stage(
         PITCH: gl.constexpr = SPEC.mainloop.a_row_bytes
         BOXES: gl.constexpr = 1 if SPEC.grouping.gating is None else 2  # The ups start at the end of the gates.
         sm90.arrive_expect_tx(full, a_rows * (BOXES * PITCH) + b_rows * ROW_BYTES)
+        byte = k // (SPEC.mainloop.block_k // PITCH)
         for box in gl.static_range(BOXES):
-            tma.load(
-                a_tile + box * SPEC.features * PITCH, a, maps[0], tile, tile.row + box * tile.row_end, k // 2, full
-            )
+            tma.load(a_tile + box * SPEC.features * PITCH, a, maps[0], tile, tile.row + box * tile.row_end, byte, full)
     else:
         sm90.arrive_expect_tx(full, (a_rows + b_rows) * ROW_BYTES)
         if not SPEC.tile.swap_ab or needs_weights:
@@ -245,6 +244,7 @@ def _load_scales(
     SET_BYTES: gl.constexpr = 4 * COUNT if IS_FINE else SPEC.smem.scale_block_bytes
     # B's warp has fewer scales to copy, so it is the one that gathers, unless it is busy with packed weights.
     GATHERS: gl.constexpr = SPEC.grouping.gathers and (SPEC.mainloop.expands_in_smem or not IS_A)
+    REORDERS: gl.constexpr = SPEC.mainloop.folds_scales and not IS_A
     LANES: gl.constexpr = 32 if GATHERS else min(COUNT, 32)
     stage, phase, iteration = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
     if IS_A == SPEC.tile.swap_ab:
@@ -253,12 +253,17 @@ def _load_scales(
         sm90.wait_for_previous_grid()
     while SCHEDULER.has_tile(schedule, smem, iteration):
         tile = schedulers.take_tile(schedule, mainloop, smem, iteration, SCHEDULER, SPEC)
-        gathered = gather.find_rows(tokens, tile, 0, SPEC) if GATHERS else ()
+        if REORDERS:
+            gathered = token_words.find_rows(tokens, tile)
+        else:
+            gathered = gather.find_rows(tokens, tile, 0, SPEC) if GATHERS else ()
         sources = scales.locate(operand, tile, COUNT, SPEC.operands.scale_n, SPEC, IS_A)
         first_k, end_k = pipeline.k_range(mainloop, tile, SPEC)
         for k in range(first_k, end_k, BLOCK_K):
             sm90.wait(pipeline.empty_barrier(smem, stage), phase)
-            if GATHERS:
+            if REORDERS:
+                token_words.copy_rows(pipeline.operands(smem, stage, SPEC), tokens, tile, gathered, k, SPEC)
+            elif GATHERS:
                 gather.copy_rows(pipeline.operands(smem, stage, SPEC), tokens, tile, gathered, k, 0, SPEC)
             target, full = pipeline.scales(smem, stage, 0, SPEC) + OFFSET, pipeline.full_barrier(smem, stage)
             scales.copy(target, *sources, operand, tile, k, full, COUNT, SETS, SET_BYTES, LANES, SPEC)

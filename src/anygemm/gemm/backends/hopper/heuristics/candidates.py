@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from anygemm.core.integers import lowest_bit
 from anygemm.gemm.backends.hopper.heuristics.config import ProblemTraits
 from anygemm.gemm.backends.hopper.spec.kernel import KernelSpec
-from anygemm.gemm.backends.hopper.spec.operands import OperandSpec
+from anygemm.gemm.backends.hopper.spec.operands import MXFP4_WEIGHTS, OperandSpec
 from anygemm.gemm.backends.hopper.spec.smem import MN_MAJOR_BOX, PACKED_ROWS
 from anygemm.gemm.backends.hopper.spec.tile import TileShape
 from anygemm.gemm.problem import K_BLOCK
@@ -37,6 +37,7 @@ _CHANNEL_TILES = (*_TILES[:-1], (TileShape(128, 112, subtiles=2), 1, 1), _TILES[
 _STACKED = TileShape(128, 128, subtiles=2, stacked=True)
 # The main loop ignores channel scales. It still copies one from each sector, so that the epilogue finds them in L1.
 _SECTOR_SCALES = 8
+FOLDING_SPEC = KernelSpec(TileShape(PACKED_ROWS, 32, swap_ab=True), operands=OperandSpec(MXFP4_WEIGHTS))
 _ACCUMULATOR_REGISTERS = {64: 152, 128: 192}  # By a subtile's rows. Addresses and the epilogue need the others.
 
 

@@ -33,6 +33,7 @@ H200 = CostModel(
         # these times includes, so this one is relative to the others.
         "fp8 256x128": 0.63,
         "fp4 128x48 swap-AB": 0.90,
+        "folded 128x32 swap-AB": 0.78,
         "fp4 64x128": 0.40,
         "fp4 128x128": 0.63,
         "fp4 256x128": 1.04,
@@ -42,6 +43,11 @@ H200 = CostModel(
         "weight-only 256x64 swap-AB": 1.04,
         "weight-only 256x128 swap-AB": 1.47,
         "weight-only 128x256 swap-AB": 0.60,
+        "mxfp8 128x64 swap-AB": 0.60,
+        "mxfp8 128x128 swap-AB": 0.80,
+        "mxfp8 256x64 swap-AB": 1.15,
+        "mxfp8 256x128 swap-AB": 0.78,
+        "mxfp8 128x256 swap-AB": 0.62,
     },
     memory=MemoryCosts(bytes_per_us=3.9e6, sm_bytes_per_us=9.6e4),
     tile=TileCosts(

@@ -53,7 +53,8 @@ class KernelSpec:
     def name(self) -> str:
         """The key of its K block time in a cost model, such as "fp8 64x16 swap-AB"."""
         tile = self.tile
-        return f"{self.operands.weights.timed_as} {tile.block_m}x{tile.block_n}{' swap-AB' * tile.swap_ab}"
+        kind = "folded" if self.mainloop.folds_scales else self.operands.weights.timed_as
+        return f"{kind} {tile.block_m}x{tile.block_n}{' swap-AB' * tile.swap_ab}"
 
 
 @functools.cache

@@ -19,7 +19,7 @@ class WeightKind(NamedTuple):
     """All that the back end needs to know of a weight's `Format`, apart from the size of its scale blocks."""
 
     family: Family  # Picks the candidate tiles.
-    timed_as: Family  # Whose K block times the cost model uses.
+    timed_as: str  # Whose K block times the cost model uses.
     stored_bytes: float  # For each value in global memory.
     mma_bytes: int  # For each value of either operand, as the tensor cores read it.
     is_scaled: bool = True
@@ -55,6 +55,7 @@ WEIGHT_KINDS: dict[tuple[torch.dtype, torch.dtype | None], WeightKind] = {
 WEIGHT_ONLY_KINDS: dict[tuple[torch.dtype, torch.dtype | None], WeightKind] = {
     (FP4, NVFP4_WORDS): NVFP4_WEIGHTS,
     (FP4, PACKED_UE8M0): NVFP4_WEIGHTS._replace(scale_k=MX_BLOCK),
+    (FP8, PACKED_UE8M0): NVFP4_WEIGHTS._replace(timed_as="mxfp8", stored_bytes=1, scale_k=MX_BLOCK),
 }
 
 

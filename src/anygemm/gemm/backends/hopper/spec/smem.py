@@ -7,7 +7,7 @@
     each stage's scales                 from `SmemLayout.scales_start`
     each stage's A tile and B tiles     from `SmemArgs.operands`, a multiple of 1024 for the swizzle
     the packed stages                   expansion in shared memory
-    the epilogue's staging buffer       TMA stores
+    the epilogue's staging buffer       TMA stores and transposed stores
     other CTAs' accumulators            split-K
 
 The number of stages is a run-time value, so `heuristics.stages` places the regions after the scales.
@@ -27,6 +27,7 @@ QUEUE_SLOTS = 8
 QUEUE_SLOT_BYTES = 48  # Two barriers, and the words that describe a tile.
 TENSOR_MAP_BYTES = 128
 MN_MAJOR_BOX = 64  # An MN-major BF16 operand is loaded in square boxes with this side.
+TRANSPOSED_BYTES = 16 * 16 * 2  # A warp's staging buffer with swap-AB: one chunk in 16 bits.
 PACKED_ROWS = 128  # Rows of packed weights in a tile: one for each thread of an expanding warpgroup.
 
 FULL_BARRIERS = 0

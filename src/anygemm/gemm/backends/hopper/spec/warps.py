@@ -25,6 +25,7 @@ class WarpRoles(NamedTuple):
     full_arrivals: int  # The count of a stage's full barrier.
     gathers_a: bool  # The TMA warp also gathers half of A's rows.
     registers: Registers
+    ctas: int = 1  # That share an SM.
 
     @classmethod
     def of(cls, tile: TileShape, operands: OperandSpec, mainloop: MainloopSpec, gathers: bool) -> "WarpRoles":
@@ -41,6 +42,8 @@ class WarpRoles(NamedTuple):
             for_b = 4 if expanders else 32 if gathers else min(tile.block_n // operands.scale_n, 32)
             producers, arrivals = 3, 1 + 32 + for_b + 32 * gathers_a
         readers = consumers + producers + expanders
+        if mainloop.folds_scales:  # Its warps wait too often for eight to keep an SM busy.
+            return cls(consumers, 0, readers, arrivals, gathers_a, Registers(80, 96, 40), ctas=2)
         return cls(consumers, expanders, readers, arrivals, gathers_a, _registers(consumers, expanders))
 
 

@@ -1,7 +1,7 @@
-"""The K loop for BF16 tokens and NVFP4 or MXFP4 weights, with swap-AB.
+"""The K loop for BF16 tokens and NVFP4, MXFP4 or MXFP8 weights, with swap-AB.
 
 A value times its scale is exact in BF16. So the consumers decode and scale the weights in registers, where the MMA
-takes its A, and the tensor cores sum all of K. An MMA gives each lane one byte of every word in a row, so all four
+takes its A, and the tensor cores sum all of K. An MMA gives each lane two of every eight values in a row, so all four
 lanes of a quad read the whole row. Decoding takes about as long as an MMA of 64 tokens.
 
 Any row of the weights may serve as any row of A. `_first_row` gives each thread neighbouring ones, for the epilogue.
@@ -10,15 +10,16 @@ Any row of the weights may serve as any row of A. `_first_row` gives each thread
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from anygemm.formats import records as formats
 from anygemm.gemm.backends.hopper.arguments import SmemArgs, WeightOnlyOutputArgs
 from anygemm.gemm.backends.hopper.device import pipeline
 from anygemm.gemm.backends.hopper.device.records import ConsumerState, ConsumerThread, WorkTile
 from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
 from anygemm.gemm.device import decode
-from anygemm.primitives import memory, mma, ptx, sm90, wgmma
+from anygemm.primitives import lanes, memory, mma, ptx, sm90, wgmma
 
 ROW_BYTES = gl.constexpr(mainloop_spec.ROW_BYTES)
-STEP = gl.constexpr(32)  # Values of a row in one load from shared memory: two MMAs, and one block of MXFP4.
+STEP = gl.constexpr(32)  # Values of a row that are decoded together: two MMAs, and one MX block.
 
 
 @gluon.jit
@@ -92,13 +93,14 @@ def _multiply_blocks(
     SUBTILES: gl.constexpr = SPEC.tile.subtiles
     zeros = wgmma.zeros(SPEC.tile.subtile_m, SPEC.tile.subtile_n)
     sums, nans = (zeros[:CHUNKS],) * SUBTILES, (gl.to_tensor(0),) * (2 * SUBTILES)
+    largest = nans  # For each row of MXFP8, the largest magnitudes among the thread's codes.
     first_block, end_block, k = blocks
     for block in range(first_block, end_block):
         sm90.wait(pipeline.full_barrier(smem, stage), phase)
         if SPEC.grouping.gathers:
             sm90.fence_proxy_before_wgmma()
         scales = _read_scales(smem, stage, thread.warp, block * SPEC.mainloop.block_k, k, SPEC)
-        sums = _add_stage(sums, scales, stage, smem, thread.warp, SPEC)
+        sums, largest = _add_stage(sums, largest, scales, stage, smem, thread.warp, SPEC)
         if len(global_scales) > 0:
             nans = _note_nans(nans, scales)
         pipeline.release(thread, stage)
@@ -110,6 +112,9 @@ def _multiply_blocks(
         if len(global_scales) > 0:
             has_nan = gl.where(is_lower, nans[2 * subtile + 1], nans[2 * subtile]) != 0
             factor = gl.where(has_nan, float("nan"), global_scales[subtile] * decode.SMALL_SUMS)
+        elif SPEC.operands.weights.stored_bytes == 1:
+            has_nan = gl.where(is_lower, _has_nan(largest[2 * subtile + 1]), _has_nan(largest[2 * subtile]))
+            factor = gl.where(has_nan, float("nan"), factor)
         for chunk in gl.static_range(CHUNKS):
             scaled += (sums[subtile][chunk] * factor,)
         results += (scaled + zeros[CHUNKS:],)
@@ -117,9 +122,22 @@ def _multiply_blocks(
 
 
 @gluon.jit
+def _has_nan(largest: gl.tensor) -> gl.tensor:
+    """Whether any lane of the quad has met MXFP8's NaN, the only code that reads as more than 448."""
+    low, high = mma.unpack(largest, gl.bfloat16)
+    return lanes.ballot(gl.maximum(gl.abs(low), gl.abs(high)) > formats.FP8_MAX) >> (ptx.lane() & 28) & 15 != 0
+
+
+@gluon.jit
 def _add_stage(
-    sums: gl.tuple, scales: gl.tuple, stage: gl.tensor, smem: SmemArgs, warp: gl.tensor, SPEC: gl.constexpr
-) -> gl.tuple:
+    sums: gl.tuple,
+    largest: gl.tuple,
+    scales: gl.tuple,
+    stage: gl.tensor,
+    smem: SmemArgs,
+    warp: gl.tensor,
+    SPEC: gl.constexpr,
+) -> tuple[gl.tuple, gl.tuple]:
     """Each group of MMAs runs while the next is decoded.
 
     None stays in flight at the end, or ptxas would reserve its A registers in every other loop too.
@@ -132,7 +150,9 @@ def _add_stage(
     for step in gl.static_range(GROUPS // SUBTILES):
         b = tokens + (step // 2 * SPEC.tile.block_n * ROW_BYTES + step % 2 * 2 * STEP) // 16
         for subtile in gl.static_range(SUBTILES):
-            a = _decode(codes[step * SUBTILES + subtile], scales[2 * subtile : 2 * subtile + 2], step, SPEC)
+            rows = scales[2 * subtile : 2 * subtile + 2], largest[2 * subtile : 2 * subtile + 2]
+            a, noted = _decode(codes[step * SUBTILES + subtile], *rows, step, SPEC)
+            largest = largest[: 2 * subtile] + noted + largest[2 * subtile + 2 :]
             if len(codes) < GROUPS:
                 codes += (_read_codes(smem, stage, warp, subtile, len(codes) // SUBTILES, SPEC),)
             sums = sums[:subtile] + (wgmma.add_from_registers(a, b, sums[subtile]),) + sums[subtile + 1 :]
@@ -140,7 +160,7 @@ def _add_stage(
     finished = ()
     for subtile in gl.static_range(SUBTILES):
         finished += (wgmma.finish(sums[subtile], 0),)
-    return finished
+    return finished, largest
 
 
 @gluon.jit
@@ -187,22 +207,27 @@ def _note_nans(nans: gl.tuple, scales: gl.tuple) -> gl.tuple:
 def _read_codes(
     smem: SmemArgs, stage: gl.tensor, warp: gl.tensor, SUBTILE: gl.constexpr, INDEX: gl.constexpr, SPEC: gl.constexpr
 ) -> gl.tuple:
-    """The four words of this step in each of the thread's two rows. TMA has swizzled the tile."""
+    """The words of this step in each of the thread's two rows. TMA has swizzled the tile."""
     PITCH: gl.constexpr = SPEC.mainloop.a_row_bytes
+    VECTORS: gl.constexpr = STEP * PITCH // SPEC.mainloop.block_k // 16
     rows = ()
     for half in gl.static_range(2):
         offset = (_first_row(warp, ptx.lane() >> 2, SUBTILE, SPEC) + half) * PITCH
-        swizzled = offset ^ (offset >> 3 & PITCH - 16) ^ (16 * INDEX)
-        rows += (memory.load_vector(pipeline.operands(smem, stage, SPEC) + swizzled),)
+        swizzled, words = offset ^ (offset >> 3 & PITCH - 16), ()
+        for vector in gl.static_range(INDEX * VECTORS, (INDEX + 1) * VECTORS):
+            words += memory.load_vector(pipeline.operands(smem, stage, SPEC) + (swizzled ^ (16 * vector)))
+        rows += (words,)
     return rows
 
 
 @gluon.jit
-def _decode(codes: gl.tuple, scales: gl.tuple, INDEX: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
-    """The eight A registers of a step, from the codes and the scales of its two rows."""
+def _decode(
+    codes: gl.tuple, scales: gl.tuple, largest: gl.tuple, INDEX: gl.constexpr, SPEC: gl.constexpr
+) -> tuple[gl.tuple, gl.tuple]:
+    """The eight A registers of a step, from the codes and the scales of its two rows, and their new `largest`."""
     SCALE_K: gl.constexpr = SPEC.operands.weights.scale_k
     FIRST: gl.constexpr = INDEX * STEP // SCALE_K  # Of the stage's scales. They are decoded in twos.
-    selector, factors, a = 0xC480 + 0x1111 * (ptx.lane() & 3), (), ()
+    quarter, factors, a = ptx.lane() & 3, (), ()
     for row in gl.static_range(2):
         if SCALE_K == STEP:
             factors += (decode.ue8m0_factors(scales[row][FIRST // 4], 0x4342 if FIRST & 2 else 0x4140),)
@@ -210,8 +235,12 @@ def _decode(codes: gl.tuple, scales: gl.tuple, INDEX: gl.constexpr, SPEC: gl.con
             factors += (decode.fp4_factors(scales[row][FIRST // 4], 0xB3A2 if FIRST & 2 else 0x9180),)
     for word in gl.static_range(4):
         for row in gl.static_range(2):
-            pair = decode.fp4_byte(codes[row][word], selector)
-            if SCALE_K == STEP:  # UE8M0 has all of BF16's range, so no factor can hold this too.
-                pair = mma.multiply_pairs(pair, gl.to_tensor(decode.FP4_FACTOR))
+            if SPEC.operands.weights.stored_bytes == 1:
+                pair = decode.fp8_pair(codes[row][2 * word], codes[row][2 * word + 1], 0x9180 + 0x2222 * quarter)
+                largest = largest[:row] + (mma.larger_magnitudes(largest[row], pair, gl.bfloat16),) + largest[row + 1 :]
+            else:
+                pair = decode.fp4_byte(codes[row][word], 0xC480 + 0x1111 * quarter)
+                if SCALE_K == STEP:  # UE8M0 has all of BF16's range, so no factor can hold this too.
+                    pair = mma.multiply_pairs(pair, gl.to_tensor(decode.FP4_FACTOR))
             a += (mma.multiply_by_half(pair, factors[row], (FIRST + 8 * word // SCALE_K) % 2),)
-    return a
+    return a, largest

@@ -51,7 +51,8 @@ def locate(
             row = shuffled(row)
         pointers += (scales + (row >> operand.scale_row_shift).to(gl.int64) * operand.scale_row_stride,)
     MAY_BULK_COPY: gl.constexpr = SPEC.operands.weights.needs_expansion or not SPEC.grouping.gathers
-    if (IS_A or SCALE_N == 1) and operand.gather_rows is None and MAY_BULK_COPY and not (IS_GATED and IS_A):
+    HAS_COPIES: gl.constexpr = operand.gather_rows is not None or (SPEC.mainloop.folds_scales and not IS_A)
+    if (IS_A or SCALE_N == 1) and MAY_BULK_COPY and not HAS_COPIES and not (IS_GATED and IS_A):
         bulk = (scales + first, 4 * (gl.minimum(gl.maximum(end - first, 1), COUNT) + 3 & -4))
     return pointers, bulk
 

@@ -47,6 +47,8 @@ def multiply(
     for new in gl.static_range(MMAS + BUFFERS - 1):
         if new < MMAS:
             stages += (stage,)
+            if SPEC.mainloop.reads_scales_early:
+                scales += (_read_scales(scales, smem, stage, new, PER_STAGE, EPILOGUE is None, SPEC),)
             pending = _issue(partials[new % BUFFERS], smem, stage, thread.warp, new % PER_STAGE, SPEC)
             partials = _replace(partials, new % BUFFERS, pending)
 
@@ -56,14 +58,8 @@ def multiply(
                 zeros = wgmma.zeros(SPEC.tile.subtile_m, SPEC.tile.subtile_n)
                 accumulators = _replace(accumulators, new // PER_SUBTILE, zeros)
 
-            address = pipeline.scales(smem, stage, new % PER_SUBTILE, SPEC)
-            a_scales = _read_a_scales(address, new % PER_STAGE // PER_SUBTILE, SPEC)
-            if SPEC.operands.channel_scales and not SPEC.tile.swap_ab:
-                scales += ((a_scales, ()),)
-            elif SPEC.mainloop.reuses_b_scales and new % PER_STAGE > 0 and EPILOGUE is None:
-                scales += ((a_scales, scales[new - 1][1]),)
-            else:
-                scales += ((a_scales, read_b_scales(address, new % PER_STAGE // PER_SUBTILE, SPEC)),)
+            if not SPEC.mainloop.reads_scales_early:
+                scales += (_read_scales(scales, smem, stage, new, PER_STAGE, EPILOGUE is None, SPEC),)
 
             if new % PER_STAGE == PER_STAGE - 1:
                 stage, phase = sm90.advance(stage, phase, smem.stages)
@@ -81,7 +77,7 @@ def multiply(
                 _release_if_last(thread, stages[old], old, PER_STAGE)
             elif SPEC.mainloop.reuses_b_scales:  # B's other scales go into the registers that the first chunk frees.
                 first = _promote(total[:1], partial[:1], *scales[old], SPEC)
-                late = _read_column_scales(
+                late = read_column_scales(
                     pipeline.scales(smem, stages[old], 0, SPEC), EARLY_COLUMNS, SPEC.tile.subtile_n, SPEC
                 )
                 _release_if_last(thread, stages[old], old, PER_STAGE)
@@ -119,6 +115,30 @@ def _release_if_last(thread: ConsumerThread, stage: gl.tensor, MMA: gl.constexpr
 
 
 @gluon.jit
+def _read_scales(
+    earlier: gl.tuple,
+    smem: SmemArgs,
+    stage: gl.tensor,
+    MMA: gl.constexpr,
+    PER_STAGE: gl.constexpr,
+    MAY_KEEP: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> gl.tuple:
+    """The scales of A and of B for this MMA. A second subtile may keep B's from the `earlier` ones."""
+    PER_SUBTILE: gl.constexpr = SPEC.mainloop.scale_blocks
+    SUBTILE: gl.constexpr = MMA % PER_STAGE // PER_SUBTILE
+    address = pipeline.scales(smem, stage, MMA % PER_SUBTILE, SPEC)
+    a_scales = _read_a_scales(address, SUBTILE, SPEC)
+    if SPEC.operands.channel_scales and not SPEC.tile.swap_ab:
+        b_scales = ()
+    elif SPEC.mainloop.reuses_b_scales and MMA % PER_STAGE > 0 and MAY_KEEP:
+        b_scales = earlier[MMA - 1][1]
+    else:
+        b_scales = read_b_scales(address, SUBTILE, SPEC)
+    return a_scales, b_scales
+
+
+@gluon.jit
 def _read_a_scales(address: gl.tensor, SUBTILE: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
     rows = gl.arange(0, SPEC.tile.subtile_m, gl.SliceLayout(1, wgmma.layout(SPEC.tile.subtile_m)))
     return wgmma.load_for_rows(address + 4 * rows + 4 * SUBTILE * SPEC.tile.step_m)[:, None]
@@ -132,7 +152,7 @@ def read_b_scales(address: gl.tensor, SUBTILE: gl.constexpr, SPEC: gl.constexpr)
     address += 4 * (SUBTILE * SPEC.tile.step_n // SCALE_N)
     b_scales = ()
     if SCALE_N == 1:
-        b_scales = _read_column_scales(address, 0, EARLY_COLUMNS if SPEC.mainloop.reuses_b_scales else COLUMNS, SPEC)
+        b_scales = read_column_scales(address, 0, EARLY_COLUMNS if SPEC.mainloop.reuses_b_scales else COLUMNS, SPEC)
     else:
         for index in gl.static_range(COLUMNS // SCALE_N):
             scale = memory.load_float(address + 4 * (SPEC.smem.a_scales + index))
@@ -141,7 +161,7 @@ def read_b_scales(address: gl.tensor, SUBTILE: gl.constexpr, SPEC: gl.constexpr)
 
 
 @gluon.jit
-def _read_column_scales(address: gl.tensor, FIRST: gl.constexpr, END: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
+def read_column_scales(address: gl.tensor, FIRST: gl.constexpr, END: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
     columns, chunks = gl.arange(0, wgmma.CHUNK, gl.SliceLayout(0, wgmma.layout(SPEC.tile.subtile_m))), ()
     for first in gl.static_range(FIRST, END, wgmma.CHUNK):
         chunks += (wgmma.load_for_columns(address + 4 * columns + 4 * (SPEC.smem.a_scales + first))[None, :],)
