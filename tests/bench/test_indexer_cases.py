@@ -69,7 +69,7 @@ def test_prefill_is_causal_with_the_queries_last(peer, case, cleans):
 @pytest.mark.parametrize(("case", "shape"), [(PAGED, (12, 1)), (PAGED_TOPK, (3, 2))])
 def test_the_peer_gets_at_most_two_queries_a_request(peer, case, shape):
     case.call_once(PEER, CPU)
-    ((q, cache, _, lengths, table, schedule, columns, clean_logits),) = peer.calls
+    (((q, _), cache, _, lengths, table, schedule, columns, clean_logits),) = peer.calls
     assert (q.shape[:2], lengths.shape, len(table)) == (shape, shape, shape[0])
     assert (cache.shape[1:], schedule.shape, clean_logits) == ((64, 1, 132), (8, 2), False)
     assert lengths.max() <= columns < lengths.max() + 64

@@ -171,7 +171,9 @@ def test_known_constants_are_recovered():
     true = SHIPPED.with_constants({name: x * generator.uniform(0.8, 1.25) for name, x in SHIPPED.constants().items()})
     fitted, unchanged = fit_model(SHIPPED, modelled_times(true, draw_shapes(40)), CARD)
     untimed = [
-        name for name in SHIPPED.constants() if any(tile in name for tile in ("x224", "fp8 256x", "weight-only"))
+        name
+        for name in SHIPPED.constants()
+        if any(tile in name for tile in ("x224", "fp8 256x", "weight-only", "mxfp8"))
     ]
     assert unchanged == [*untimed, "tile.stacked_factor", "grouped.activation_time"]
     expected = true.constants() | {name: SHIPPED.constants()[name] for name in unchanged}

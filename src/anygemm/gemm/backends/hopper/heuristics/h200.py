@@ -1,7 +1,7 @@
 """The cost model fitted to timings on an H200.
 
 `python -m benchmarks.tune` scores and refits it. `overflow_factor` was set apart from the fit, on masked shapes with 14
-to 38 rows an expert. So were the weight-only times and that of 128x224, from dense products of a single wave.
+to 38 rows an expert. So were the weight-only and MXFP8 times and that of 128x224, from dense products of a single wave.
 """
 
 from anygemm.gemm.backends.hopper.heuristics.cost_model import (
@@ -43,11 +43,11 @@ H200 = CostModel(
         "weight-only 256x64 swap-AB": 1.04,
         "weight-only 256x128 swap-AB": 1.47,
         "weight-only 128x256 swap-AB": 0.60,
-        "mxfp8 128x64 swap-AB": 0.60,
-        "mxfp8 128x128 swap-AB": 0.80,
-        "mxfp8 256x64 swap-AB": 1.15,
-        "mxfp8 256x128 swap-AB": 0.78,
-        "mxfp8 128x256 swap-AB": 0.62,
+        "mxfp8 128x64 swap-AB": 0.68,
+        "mxfp8 128x128 swap-AB": 0.91,
+        "mxfp8 256x64 swap-AB": 1.25,
+        "mxfp8 256x128 swap-AB": 0.86,
+        "mxfp8 128x256 swap-AB": 0.68,
     },
     memory=MemoryCosts(bytes_per_us=3.9e6, sm_bytes_per_us=9.6e4),
     tile=TileCosts(

@@ -3,7 +3,7 @@
 Tensor cores sum FP8 products with few bits. So the MMA of each scale block writes a partial accumulator, which is then
 promoted: scaled, and added to the FP32 accumulator. Another MMA runs meanwhile: the other warpgroup's in ping-pong, or
 this one's next into a second partial accumulator. All else that a warp does, such as loading scales or storing the
-previous tile, comes between issuing an MMA and waiting for it.
+previous tile, comes between issuing an MMA and waiting for it. Only narrow tiles load their scales before.
 """
 
 from triton.experimental import gluon
@@ -42,12 +42,13 @@ def multiply(
     PER_STAGE: gl.constexpr = (SPEC.tile.subtiles - SKIPPED_SUBTILES) * PER_SUBTILE
     MMAS: gl.constexpr = BLOCKS * PER_STAGE
     BUFFERS: gl.constexpr = SPEC.partial_buffers
+    READS_EARLY: gl.constexpr = SPEC.mainloop.reads_scales_early and EPILOGUE is None  # Which needs the registers.
     accumulators, partials, stage, phase = state
     stages, scales = (), ()  # For each MMA issued: its stage, and the scales of A and of B.
     for new in gl.static_range(MMAS + BUFFERS - 1):
         if new < MMAS:
             stages += (stage,)
-            if SPEC.mainloop.reads_scales_early:
+            if READS_EARLY:
                 scales += (_read_scales(scales, smem, stage, new, PER_STAGE, EPILOGUE is None, SPEC),)
             pending = _issue(partials[new % BUFFERS], smem, stage, thread.warp, new % PER_STAGE, SPEC)
             partials = _replace(partials, new % BUFFERS, pending)
@@ -58,7 +59,7 @@ def multiply(
                 zeros = wgmma.zeros(SPEC.tile.subtile_m, SPEC.tile.subtile_n)
                 accumulators = _replace(accumulators, new // PER_SUBTILE, zeros)
 
-            if not SPEC.mainloop.reads_scales_early:
+            if not READS_EARLY:
                 scales += (_read_scales(scales, smem, stage, new, PER_STAGE, EPILOGUE is None, SPEC),)
 
             if new % PER_STAGE == PER_STAGE - 1:
