@@ -1,7 +1,7 @@
 """Compile each kernel's variants with no GPU: `python tools/compile_check.py [--half 0|1] [PORTABLE TARGET ...]`.
 
 Fails if one does not compile or fit its GPU's shared memory, or if a Hopper kernel spills a register.
-The weight-only ones must also keep their MMAs from being serialised.
+The Hopper GEMMs must also have MMAs, which in the weight-only ones must not be serialised.
 """
 
 import argparse
@@ -45,6 +45,8 @@ def fault(call, device):
         return f"takes {call.shared_memory} bytes of shared memory"
     if call.name.startswith("hopper") and (spilled := spilled_bytes(binary.code)):
         return f"spills {spilled} bytes"
+    if "EPILOGUE" in call.constants and "wgmma.mma_async" not in binary.ptx:  # As when a loop can never run.
+        return "has no MMA"
     is_at_risk = call.constants.get("EPILOGUE") == "store_weight_only"  # Disassembling all would add a minute.
     return "has its MMAs serialised" if is_at_risk and is_serialised(binary) else None
 

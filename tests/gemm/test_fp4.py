@@ -241,6 +241,7 @@ def test_hopper_folds_the_scales_of_experts_with_few_rows(rows, k, block, change
     options = {"counts": empty(32, dtype=torch.int32), "expected_rows": rows, "changes": changes}
     (call,) = plan(anygemm.grouped_linear, x, weight, **options).steps
     assert call.constants["SPEC"].mainloop.folds_scales == folds
+    assert (call.grid, call.shared_memory < 100 << 10) == (2 * 132 if folds else 132, folds)
 
 
 def test_fp4_tokens_miss_the_hopper_kernel():

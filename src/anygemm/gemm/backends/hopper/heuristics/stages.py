@@ -9,7 +9,6 @@ from anygemm.gemm.backends.hopper.spec.mainloop import ROW_BYTES
 from anygemm.gemm.backends.hopper.spec.smem import MAX_STAGES, TRANSPOSED_BYTES
 
 MIN_STAGES = 3  # A consumer holds up to two stages while it waits for the next.
-_RESERVED = 1024  # Bytes of shared memory that the driver takes for each CTA.
 _BYTES_IN_FLIGHT = 1 << 16  # Weights requested by each SM. Asking for more only scatters the reads over DRAM pages.
 
 
@@ -17,13 +16,14 @@ _BYTES_IN_FLIGHT = 1 << 16  # Weights requested by each SM. Asking for more only
 def lay_out_smem(spec: KernelSpec, split_k: int, tma_store_itemsize: int, capacity: int) -> tuple[SmemArgs, int]:
     """The layout with as many stages as fit and help, and its size in bytes."""
     tile, smem = spec.tile, spec.smem
-    capacity = (capacity + _RESERVED) // spec.warps.ctas - _RESERVED
     staging = tile.subtile_m * tile.subtile_n * tma_store_itemsize
     if tile.swap_ab:
         staging = spec.warps.consumers * TRANSPOSED_BYTES if spec.operands.weights.family == "fp4" else 0
     after_stages = staging + split_k_bytes(spec, split_k)
     weight_bytes = smem.a_bytes if tile.swap_ab else tile.block_n * ROW_BYTES
     stages = min(MAX_STAGES, max(_BYTES_IN_FLIGHT // weight_bytes, 8))
+    if spec.warps.ctas > 1:
+        stages = MIN_STAGES  # A fourth would leave too little L1 for the 4-byte copies of both.
     while True:
         operands = align(smem.scales_start + stages * smem.scale_bytes, 1024)
         packed = operands + stages * smem.operand_bytes

@@ -47,14 +47,14 @@ def multiply(
         floors += (gl.minimum(gl.maximum(first - REACH, 0), NAN - 1 - 2 * REACH),)
         is_live += (tile.row + _row(warp, half) < tile.row_end,)
 
-    for depth in range(tile.k, 0, -SPEC.mainloop.block_k):  # What is left of K.
+    for k in range(0, tile.k, SPEC.mainloop.block_k):
         sm90.wait(pipeline.full_barrier(smem, stage), phase)
         sm90.fence_proxy_before_wgmma()
         shifts = ()  # For each of the stage's two scale blocks, those of the thread's two rows.
         for index in gl.static_range(4):
             exponent = _read_exponent(smem, stage, _row(warp, index % 2), index // 2, ptx.lane() & 3, SPEC)
             shifts += (exponent - floors[index % 2],)
-        misfits = _any_misfit(shifts, is_live, warp)
+        misfits, depth = _any_misfit(shifts, is_live, warp), tile.k - k
         if misfits:
             shifts = _without_zeros(shifts, floors, depth, smem, stage, warp, SPEC)
             misfits = _any_misfit(shifts, is_live, warp)
