@@ -44,6 +44,12 @@ def test_a_scale_at_or_just_past_the_end_of_the_window(first, distance):
         assert_weights_come_out_exactly(data, exponents)
 
 
+def test_scales_at_both_ends_of_the_window_in_one_mma():
+    data, exponents = random_exponents(136, 512)
+    exponents[:] = torch.tensor([120, 107, 133, 120] * 4, device="cuda")
+    assert_weights_come_out_exactly(data, exponents)
+
+
 def test_each_row_has_its_own_window():
     data, exponents = random_exponents(200, 768)
     assert_weights_come_out_exactly(

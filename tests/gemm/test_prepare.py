@@ -97,6 +97,15 @@ def test_it_tells_the_format_that_it_holds(device):
     assert anygemm.prepare(mxfp4(device, "uint8")[0]).format == Format(FP4, torch.int32, (1, 32))
 
 
+@pytest.mark.parametrize("form", ["e8m0", "words"])
+def test_mxfp8_for_float_tokens_has_its_exponents_in_words(device, form):
+    weight, values = mxfp8(device, form)
+    with anygemm.override(weight_only=True):
+        prepared = anygemm.prepare(weight)
+    assert prepared.format == Format(FP8, torch.int32, (1, 32))
+    assert torch.equal(anygemm.dequantize(prepared, torch.float32).double(), values)
+
+
 @pytest.mark.parametrize("carrier", [FP8, torch.uint8, torch.int32])
 def test_nvfp4_is_read_once_it_is_stated(device, carrier):
     data, scales = random_fp4((N, 128), device, spread="fractions", block=(1, 16))

@@ -20,8 +20,11 @@ def with_aligned_rows(data: torch.Tensor) -> torch.Tensor:
     return rows.copy_(to_bits(data)).view(data.dtype)
 
 
-def with_fastest_scales(weight: Quantized, weight_format: Format) -> torch.Tensor:
-    """MXFP4's and NVFP4's scales as words, and all others in FP32. Those of single rows are column-major."""
+def with_fastest_scales(weight: Quantized, weight_format: Format, weight_only: bool) -> torch.Tensor:
+    """MXFP4's and NVFP4's scales as words, as are MXFP8's for float tokens, and all others in FP32.
+
+    Those of single rows are column-major.
+    """
     data, scales = weight
     if not data.numel():
         return scales
@@ -29,10 +32,11 @@ def with_fastest_scales(weight: Quantized, weight_format: Format) -> torch.Tenso
         return to_tma_columns(scales.view(torch.int32)).view(scales.dtype) if scales.ndim > 1 else scales
     count = ceil_div(data.shape[-1] * weight_format.values_per_item, weight_format.block[-1])
     is_per_row = data.ndim > 1 and scales.shape[:-1] == data.shape[:-1]
-    is_mxfp4 = weight_format.element == FP4 and weight_format.block[-1] == MX_BLOCK and is_per_row
+    is_mx = weight_format.block[-1] == MX_BLOCK and is_per_row
+    is_mxfp4 = is_mx and weight_format.element == FP4
     if weight_format.scale in FLOAT_DTYPES:
         scales = scales.resolve_neg().float()
-    elif is_mxfp4 and count > SCALES_PER_WORD:  # A single word would not state its block.
+    elif (is_mxfp4 or (is_mx and weight_only)) and count > SCALES_PER_WORD:  # A single word would not state its block.
         scales = scales if weight_format.scale == PACKED_UE8M0 else join_words(to_bits(scales))
     else:
         exponents = split_words(scales)[..., :count] if weight_format.scale == PACKED_UE8M0 else scales

@@ -77,13 +77,13 @@ class GemmBackend(abc.ABC):
             k_multiple=k_multiple, words=("mxfp4", "nvfp4") if unfolded_depth(a, b) >= MMA_DEPTH else ("mxfp4",)
         )
 
-    def prepare(self, weight: Quantized, weight_format: Format) -> Quantized:
+    def prepare(self, weight: Quantized, weight_format: Format, weight_only: bool) -> Quantized:
         """The same values in the form that it reads fastest, made once at load time.
 
         A call is planned from dtypes, shapes and strides alone, so a reordered weight must differ from a plain one
         in those.
         """
-        return Quantized(with_aligned_rows(weight.data), with_fastest_scales(weight, weight_format))
+        return Quantized(with_aligned_rows(weight.data), with_fastest_scales(weight, weight_format, weight_only))
 
     def is_weight_only(self, plan: Plan, rows: float, weight: Operand) -> bool:
         """Whether it multiplies this many float tokens by the weight as they are, in `plan_dense` or `plan_grouped`.

@@ -37,9 +37,11 @@ def is_in_blocks(shape: Sequence[int], dtype: torch.dtype, scales_shape: Sequenc
 def prepare(weight: Pair, format: Format | None = None) -> Prepared:  # noqa: A002 - the field's word.
     """Lay out a quantised weight for the GEMMs, so that no call converts its scales or copies its data.
 
-    MXFP4's and NVFP4's scales are packed into column-major words, and others are widened to FP32. Data whose rows are
-    not contiguous and aligned is copied. What needs no change is shared with `weight`, and nothing else of `weight` is
-    kept. The values stay exactly the same, except that a global scale outside NVFP4 is multiplied in, in FP32.
+    MXFP4's and NVFP4's scales are packed into column-major words, as are MXFP8's under the `weight_only` setting.
+    Others are widened to FP32. Data whose rows are not contiguous and aligned is copied. What needs no change is
+    shared with `weight`, and nothing else of `weight` is kept.
+
+    The values stay exactly the same, except that a global scale outside NVFP4 is multiplied in, in FP32.
 
     Args:
         weight: A pair `(data, scales)` of shape [..., N, K], in FP8 or FP4, or MXFP4 blocks [E, N, K/32, 16].
@@ -61,6 +63,6 @@ def prepare(weight: Pair, format: Format | None = None) -> Prepared:  # noqa: A0
     device = planning_device(name, data.device, current)
     plan = Plan(name, device, current, *eligible_backends(name, device, current), inputs=0)
     backend = plan.preferred(BACKENDS)
-    prepared = Prepared(*backend.prepare(Quantized(data.detach(), scales.detach()), held))
+    prepared = Prepared(*backend.prepare(Quantized(data.detach(), scales.detach()), held, bool(current.weight_only)))
     block_backward(name, prepared, (), [tensor for tensor in (data, scales) if tensor.grad_fn is not None])
     return prepared

@@ -2,6 +2,7 @@
 
 import torch
 
+from anygemm.core import settings
 from anygemm.core.device import Device
 from anygemm.core.dtypes import FP8, NVFP4_WORDS, PACKED_UE8M0, SCALES_PER_WORD, UE8M0
 from anygemm.core.formats import Quantized
@@ -73,6 +74,8 @@ def stored_forms(weight: Weight, device: Device, *leading: int) -> list[Quantize
         forms = [floats, exponents] if weight.storage.power_of_two else [floats]
         if device.capability >= 100 and stored.block[1] == 128:  # Engines pack scales for DeepGEMM on Blackwell.
             forms.append(with_default_block(words))
+        elif settings.current().weight_only and stored.block == (1, MX_BLOCK) and words.shape[-1] > 1:
+            forms.append(words)  # As `prepare` then holds them.
     else:
         forms = [exponents, floats] if weight.storage.power_of_two else [floats]
         if stored.block[1] == MX_BLOCK and words.shape[-1] > 1:  # A single word a row is ambiguous, and refused.

@@ -5,14 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from anygemm.core import settings
-from anygemm.core.dtypes import FP4, FP8, SCALES_PER_WORD, UE8M0
+from anygemm.core.dtypes import FP4, FP8, UE8M0
 from anygemm.core.formats import Pair
 from anygemm.core.integers import ceil_div
-from anygemm.engines.vllm.formats import FormatName
-from anygemm.formats.layouts import to_tma_columns
+from anygemm.engines.vllm.formats import FormatName, weight_only
 from anygemm.formats.records import MX_BLOCK, NVFP4_BLOCK, WHOLE_AXIS, Format
-from anygemm.formats.words import join_words
 from anygemm.gemm.preparation import prepare
 from anygemm.models.sample_calls import empty, mxfp4, pair
 
@@ -89,10 +86,8 @@ def sample(stored: FormatName, n: int, k: int, block: tuple[int, int], *leading:
 
 
 def _prepare_mxfp8(data: torch.Tensor, exponents: torch.Tensor) -> Pair:
-    """The weight-only kernel reads words, which are a quarter the size of the FP32 scales that the others need."""
-    if settings.current().weight_only is False or exponents.shape[-1] <= SCALES_PER_WORD:  # One word states no block.
+    with weight_only(True):
         return prepare((data, exponents.view(UE8M0)))
-    return data, to_tma_columns(join_words(exponents))
 
 
 def _prepare_nvfp4(data: torch.Tensor, scales: torch.Tensor, global_scales: torch.Tensor) -> Pair:

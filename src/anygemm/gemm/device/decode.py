@@ -14,6 +14,7 @@ FP8_BIAS = gl.constexpr(120)  # In BF16, FP8 is too small by 2 to this power.
 EXPONENT_STEP = gl.constexpr(0x00800080)  # Of a pair of BF16.
 FP8_FACTOR = gl.constexpr((127 + FP8_BIAS.value) * EXPONENT_STEP.value)  # These two restore the values.
 FP4_FACTOR = gl.constexpr((127 + 126) * EXPONENT_STEP.value)
+_NAN_FACTOR = gl.constexpr(0x7B107B10)  # 1.125 times 2^119.
 
 # Masks, as signed words.
 _FP8_IN_FP16 = gl.constexpr(0xBF80BF80 - 2**32)
@@ -36,8 +37,29 @@ def fp8(word: gl.tensor, factor: gl.tensor, zero: gl.tensor, IS_FP16: gl.constex
 
 
 @gluon.jit
-def fp8_pair(low: gl.tensor, high: gl.tensor, selector: gl.tensor) -> gl.tensor:
-    """Codes 2i and 2i + 1 of these two words in BF16, for the selector `0x9180 + 0x2222 * i`. NaN reads as 480."""
+def mxfp8(words: gl.tuple, factors: gl.tensor, HALF: gl.constexpr) -> gl.tuple:
+    """This lane's pair of every eight codes in a quad's words, in BF16 and times that half of `factors`.
+
+    NaN reads as 480, which alone overflows by _NAN_FACTOR. Infinity times zero then makes the lane's scale NaN.
+    """
+    TEXT: gl.constexpr = f""".reg .b16 half0, half1; .reg .b32 both; mov.b32 {{half0, half1}}, $2;
+        mov.b32 both, {{half{HALF}, half{HALF}}}; fma.rn.bf16x2 $0, $1, $3, both;"""
+    pairs, scaled = (), ()
+    for index in gl.static_range(0, len(words), 2):
+        pairs += (_fp8_pair(words[index], words[index + 1], 0x9180 + 0x2222 * (ptx.lane() & 3)),)
+    largest = pairs[0]
+    for index in gl.static_range(1, len(pairs)):
+        largest = mma.larger_magnitudes(largest, pairs[index], gl.bfloat16)
+    operands = mma.multiply_pairs(largest, gl.to_tensor(_NAN_FACTOR)), factors, gl.to_tensor(0)
+    factor = gl.inline_asm_elementwise(ptx.scoped(TEXT), "=r,r,r,r", operands, gl.int32, is_pure=True, pack=1)
+    for index in gl.static_range(len(pairs)):
+        scaled += (mma.multiply_pairs(pairs[index], factor),)
+    return scaled
+
+
+@gluon.jit
+def _fp8_pair(low: gl.tensor, high: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    """The values of the two codes that the selector extends to 16 bits, in BF16."""
     extended = mma.permute_bytes(low, high, selector)
     return mma.multiply_pairs((extended << 4) & _FP8_IN_BF16, gl.to_tensor(FP8_FACTOR))
 
@@ -86,4 +108,4 @@ def fp4_factor(word: gl.tensor) -> gl.tensor:
 @gluon.jit
 def fp4_factors(word: gl.tensor, selector: gl.tensor) -> gl.tensor:
     """Likewise for the two scales that the selector extends to 16 bits."""
-    return mma.multiply_pairs(fp8_pair(word, word, selector), gl.to_tensor(FP4_FACTOR - 8 * EXPONENT_STEP))
+    return mma.multiply_pairs(_fp8_pair(word, word, selector), gl.to_tensor(FP4_FACTOR - 8 * EXPONENT_STEP))

@@ -70,7 +70,7 @@ def plan_gemm(plan: Plan, problem: Problem) -> None:
     cluster = split_k * multicast
     # A split-K cluster can reduce only once, so it gets a single tile. Otherwise the CTAs are persistent.
     clusters = m_tiles * n_tiles if split_k > 1 else min(m_tiles * n_tiles, plan.sms // cluster)
-    summary = f"{config}, {smem.stages} stages, {'TMA' if by_tma else 'direct'} stores"
+    summary = f"{config}, {smem.stages} stages, {launch.STORES[epilogue]}"
     options = {"grid": clusters * cluster, "cluster": cluster, "shared_memory": smem_bytes, "summary": summary}
     plan.launch(launch.kernel_call(plan, "hopper_dense_gemm", arguments, epilogue, spec, **options))
 

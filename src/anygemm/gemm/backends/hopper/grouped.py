@@ -98,7 +98,7 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
         "mainloop": MainloopArgs(k, Hinted(1), k_blocks, 0, cluster, early_stages, zeroes_padding),
         "smem": smem,
     }
-    stores = f"fused {form}" if gating else "TMA stores" if by_tma else "direct stores"
+    stores = f"fused {form}" if gating else launch.STORES[epilogue]
     # Under a lowered SM budget, a second CTA would take an SM of its own.
     resident_ctas = plan.sms * (spec.warps.ctas if plan.sms == device.sms else 1)
     options = {

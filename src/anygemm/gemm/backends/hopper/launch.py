@@ -20,6 +20,12 @@ from anygemm.gemm.problem import K_BLOCK, GemmOperand, HeadSplits, RowOrder, Uns
 from anygemm.runtime.kernels import Hinted, KernelCall, Long, Matrices, Pointer, TensorMap, cache_policy
 from anygemm.runtime.plan import Plan
 
+STORES = {  # What `explain` says of each epilogue.
+    **dict.fromkeys(("store_tma", "add_tma"), "TMA stores"),
+    **dict.fromkeys(("store_direct", "store_weight_only"), "direct stores"),
+    "store_transposed": "transposed stores",
+}
+
 
 def tma_store_itemsize(out: View) -> int:
     """The bytes of an element, or 0 where TMA cannot address the output."""

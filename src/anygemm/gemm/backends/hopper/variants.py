@@ -123,8 +123,13 @@ def _weight_only() -> Iterator[Call]:
         )
     w13, w2 = mxfp4(32, 5888, 2944), mxfp4(32, 2944, 2944)
     yield partial(_keep_floats, anygemm.moe, bf16(8192, 2944), w13, w2, *routing(8192, 4), interleaved=True)
-    mxfp8 = empty(4096, 7168, dtype=FP8), integers(4096, 56)
-    yield partial(_keep_floats, anygemm.linear, bf16(4096, 7168), mxfp8)
+    yield partial(_keep_floats, anygemm.linear, bf16(4096, 7168), _mxfp8(4096, 7168))
+    layer = bf16(1024, 2048), _mxfp8(128, 1536, 2048), _mxfp8(128, 2048, 768), *routing(1024, 8)
+    yield partial(_keep_floats, anygemm.moe, *layer)
+
+
+def _mxfp8(*shape: int) -> tuple[torch.Tensor, torch.Tensor]:
+    return empty(*shape, dtype=FP8), integers(*shape[:-1], shape[-1] // 128)
 
 
 def _keep_floats(function: Callable[..., object], *arguments: Any, **options: Any) -> None:

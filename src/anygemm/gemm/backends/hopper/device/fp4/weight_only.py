@@ -10,13 +10,12 @@ Any row of the weights may serve as any row of A. `_first_row` gives each thread
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anygemm.formats import records as formats
 from anygemm.gemm.backends.hopper.arguments import SmemArgs, WeightOnlyOutputArgs
 from anygemm.gemm.backends.hopper.device import pipeline
 from anygemm.gemm.backends.hopper.device.records import ConsumerState, ConsumerThread, WorkTile
 from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
 from anygemm.gemm.device import decode
-from anygemm.primitives import lanes, memory, mma, ptx, sm90, wgmma
+from anygemm.primitives import memory, mma, ptx, sm90, wgmma
 
 ROW_BYTES = gl.constexpr(mainloop_spec.ROW_BYTES)
 STEP = gl.constexpr(32)  # Values of a row that are decoded together: two MMAs, and one MX block.
@@ -93,14 +92,13 @@ def _multiply_blocks(
     SUBTILES: gl.constexpr = SPEC.tile.subtiles
     zeros = wgmma.zeros(SPEC.tile.subtile_m, SPEC.tile.subtile_n)
     sums, nans = (zeros[:CHUNKS],) * SUBTILES, (gl.to_tensor(0),) * (2 * SUBTILES)
-    largest = nans  # For each row of MXFP8, the largest magnitudes among the thread's codes.
     first_block, end_block, k = blocks
     for block in range(first_block, end_block):
         sm90.wait(pipeline.full_barrier(smem, stage), phase)
         if SPEC.grouping.gathers:
             sm90.fence_proxy_before_wgmma()
         scales = _read_scales(smem, stage, thread.warp, block * SPEC.mainloop.block_k, k, SPEC)
-        sums, largest = _add_stage(sums, largest, scales, stage, smem, thread.warp, SPEC)
+        sums = _add_stage(sums, scales, stage, smem, thread.warp, SPEC)
         if len(global_scales) > 0:
             nans = _note_nans(nans, scales)
         pipeline.release(thread, stage)
@@ -112,9 +110,6 @@ def _multiply_blocks(
         if len(global_scales) > 0:
             has_nan = gl.where(is_lower, nans[2 * subtile + 1], nans[2 * subtile]) != 0
             factor = gl.where(has_nan, float("nan"), global_scales[subtile] * decode.SMALL_SUMS)
-        elif SPEC.operands.weights.stored_bytes == 1:
-            has_nan = gl.where(is_lower, _has_nan(largest[2 * subtile + 1]), _has_nan(largest[2 * subtile]))
-            factor = gl.where(has_nan, float("nan"), factor)
         for chunk in gl.static_range(CHUNKS):
             scaled += (sums[subtile][chunk] * factor,)
         results += (scaled + zeros[CHUNKS:],)
@@ -122,22 +117,9 @@ def _multiply_blocks(
 
 
 @gluon.jit
-def _has_nan(largest: gl.tensor) -> gl.tensor:
-    """Whether any lane of the quad has met MXFP8's NaN, the only code that reads as more than 448."""
-    low, high = mma.unpack(largest, gl.bfloat16)
-    return lanes.ballot(gl.maximum(gl.abs(low), gl.abs(high)) > formats.FP8_MAX) >> (ptx.lane() & 28) & 15 != 0
-
-
-@gluon.jit
 def _add_stage(
-    sums: gl.tuple,
-    largest: gl.tuple,
-    scales: gl.tuple,
-    stage: gl.tensor,
-    smem: SmemArgs,
-    warp: gl.tensor,
-    SPEC: gl.constexpr,
-) -> tuple[gl.tuple, gl.tuple]:
+    sums: gl.tuple, scales: gl.tuple, stage: gl.tensor, smem: SmemArgs, warp: gl.tensor, SPEC: gl.constexpr
+) -> gl.tuple:
     """Each group of MMAs runs while the next is decoded.
 
     None stays in flight at the end, or ptxas would reserve its A registers in every other loop too.
@@ -145,22 +127,21 @@ def _add_stage(
     SUBTILES: gl.constexpr = SPEC.tile.subtiles
     GROUPS: gl.constexpr = SPEC.mainloop.block_k // STEP * SUBTILES
     tokens, codes = pipeline.descriptors(smem, stage, 0, 0, 0, SPEC)[1], ()
-    for group in gl.static_range(2):
+    AHEAD: gl.constexpr = 1 if SPEC.operands.weights.stored_bytes == 1 and SUBTILES > 1 else 2  # As registers allow.
+    for group in gl.static_range(AHEAD):
         codes += (_read_codes(smem, stage, warp, group % SUBTILES, group // SUBTILES, SPEC),)
     for step in gl.static_range(GROUPS // SUBTILES):
         b = tokens + (step // 2 * SPEC.tile.block_n * ROW_BYTES + step % 2 * 2 * STEP) // 16
         for subtile in gl.static_range(SUBTILES):
-            rows = scales[2 * subtile : 2 * subtile + 2], largest[2 * subtile : 2 * subtile + 2]
-            a, noted = _decode(codes[step * SUBTILES + subtile], *rows, step, SPEC)
-            largest = largest[: 2 * subtile] + noted + largest[2 * subtile + 2 :]
+            a = _decode(codes[step * SUBTILES + subtile], scales[2 * subtile : 2 * subtile + 2], step, SPEC)
             if len(codes) < GROUPS:
-                codes += (_read_codes(smem, stage, warp, subtile, len(codes) // SUBTILES, SPEC),)
+                codes += (_read_codes(smem, stage, warp, len(codes) % SUBTILES, len(codes) // SUBTILES, SPEC),)
             sums = sums[:subtile] + (wgmma.add_from_registers(a, b, sums[subtile]),) + sums[subtile + 1 :]
             wgmma.wait(1)
     finished = ()
     for subtile in gl.static_range(SUBTILES):
         finished += (wgmma.finish(sums[subtile], 0),)
-    return finished, largest
+    return finished
 
 
 @gluon.jit
@@ -221,26 +202,25 @@ def _read_codes(
 
 
 @gluon.jit
-def _decode(
-    codes: gl.tuple, scales: gl.tuple, largest: gl.tuple, INDEX: gl.constexpr, SPEC: gl.constexpr
-) -> tuple[gl.tuple, gl.tuple]:
-    """The eight A registers of a step, from the codes and the scales of its two rows, and their new `largest`."""
+def _decode(codes: gl.tuple, scales: gl.tuple, INDEX: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
+    """The eight A registers of a step, from the codes and the scales of its two rows."""
     SCALE_K: gl.constexpr = SPEC.operands.weights.scale_k
     FIRST: gl.constexpr = INDEX * STEP // SCALE_K  # Of the stage's scales. They are decoded in twos.
-    quarter, factors, a = ptx.lane() & 3, (), ()
+    selector, factors, a = 0xC480 + 0x1111 * (ptx.lane() & 3), (), ()
     for row in gl.static_range(2):
         if SCALE_K == STEP:
             factors += (decode.ue8m0_factors(scales[row][FIRST // 4], 0x4342 if FIRST & 2 else 0x4140),)
         else:
             factors += (decode.fp4_factors(scales[row][FIRST // 4], 0xB3A2 if FIRST & 2 else 0x9180),)
-    for word in gl.static_range(4):
-        for row in gl.static_range(2):
-            if SPEC.operands.weights.stored_bytes == 1:
-                pair = decode.fp8_pair(codes[row][2 * word], codes[row][2 * word + 1], 0x9180 + 0x2222 * quarter)
-                largest = largest[:row] + (mma.larger_magnitudes(largest[row], pair, gl.bfloat16),) + largest[row + 1 :]
-            else:
-                pair = decode.fp4_byte(codes[row][word], 0xC480 + 0x1111 * quarter)
+    if SPEC.operands.weights.stored_bytes == 1:
+        upper, lower = decode.mxfp8(codes[0], factors[0], FIRST % 2), decode.mxfp8(codes[1], factors[1], FIRST % 2)
+        for word in gl.static_range(4):
+            a += (upper[word], lower[word])
+    else:
+        for word in gl.static_range(4):
+            for row in gl.static_range(2):
+                pair = decode.fp4_byte(codes[row][word], selector)
                 if SCALE_K == STEP:  # UE8M0 has all of BF16's range, so no factor can hold this too.
                     pair = mma.multiply_pairs(pair, gl.to_tensor(decode.FP4_FACTOR))
-            a += (mma.multiply_by_half(pair, factors[row], (FIRST + 8 * word // SCALE_K) % 2),)
-    return a, largest
+                a += (mma.multiply_by_half(pair, factors[row], (FIRST + 8 * word // SCALE_K) % 2),)
+    return a

@@ -49,8 +49,7 @@ def fill_queue(
     """The host forms clusters only where every expert has an even number of tiles, so both CTAs get equally many."""
     KIND: gl.constexpr = SPEC.grouping.m_layout
     TOKENS: gl.constexpr = SPEC.tile.tokens
-    HAS_WIDTHS: gl.constexpr = SPEC.operands.weights.is_weight_only or SPEC.mainloop.folds_scales
-    GRAIN: gl.constexpr = 16 if HAS_WIDTHS else 64 if SPEC.tile.stacked else 0
+    GRAIN: gl.constexpr = 16 if SPEC.operands.weights.is_weight_only else 64 if SPEC.tile.stacked else 0
     BAND: gl.constexpr = schedule_spec.BAND_ROWS // TOKENS
     index, iteration = gl.program_id(0), gl.to_tensor(0)  # `index` counts from the first tile of the 32 segments.
     early.wait_for_weights(mainloop)
