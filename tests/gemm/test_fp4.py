@@ -5,6 +5,7 @@ import torch
 
 import anygemm
 from anygemm.core import settings
+from anygemm.core.device import TARGETS
 from anygemm.gemm.backends.hopper.heuristics.candidates import FOLDING_SPEC, kernel_specs
 from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig, ProblemTraits
 from anygemm.gemm.backends.hopper.heuristics.dense import cluster_configs
@@ -226,20 +227,21 @@ def test_checkpoints_are_read_where_they_lie(target, scales):
 
 
 @pytest.mark.parametrize(
-    ("rows", "k", "block", "changes", "folds"),
+    ("name", "rows", "k", "block", "changes", "folds"),
     [
-        (8, 3584, 128, {}, True),
-        (8, 2880, 128, {}, True),
-        (200, 3584, 128, {}, False),
-        (8, 3584, 32, {}, False),
-        (8, 3584, 128, {"deterministic": True}, False),
+        ("NVIDIA H200", 8, 3584, 128, {}, True),
+        ("NVIDIA H200", 8, 2880, 128, {}, True),
+        ("NVIDIA H200", 200, 3584, 128, {}, False),
+        ("NVIDIA H200", 8, 3584, 32, {}, False),
+        ("NVIDIA H200", 8, 3584, 128, {"deterministic": True}, False),
+        ("NVIDIA H100 80GB HBM3", 8, 3584, 128, {}, False),
     ],
 )
-def test_hopper_folds_the_scales_of_experts_with_few_rows(rows, k, block, changes, folds):
+def test_an_h200_folds_the_scales_of_experts_with_few_rows(name, rows, k, block, changes, folds):
     x = empty(32, 512, k, dtype=FP8), empty(32, 512, -(-k // block))
     weight = empty(32, 4096, k // 2, dtype=FP4), empty(32, 4096, -(-k // 128), dtype=torch.int32)
     options = {"counts": empty(32, dtype=torch.int32), "expected_rows": rows, "changes": changes}
-    (call,) = plan(anygemm.grouped_linear, x, weight, **options).steps
+    (call,) = plan(anygemm.grouped_linear, x, weight, target=TARGETS["sm90"]._replace(name=name), **options).steps
     assert call.constants["SPEC"].mainloop.folds_scales == folds
     assert (call.grid, call.shared_memory < 100 << 10) == (2 * 132 if folds else 132, folds)
 

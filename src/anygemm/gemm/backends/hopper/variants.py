@@ -9,8 +9,11 @@ import torch
 
 import anygemm
 from anygemm import compat
+from anygemm.core import settings
 from anygemm.core.device import Device
 from anygemm.core.dtypes import FP8
+from anygemm.gemm.backends.hopper.heuristics.candidates import FOLDING_SPEC
+from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig
 from anygemm.models.sample_calls import (
     Call,
     bf16,
@@ -102,16 +105,18 @@ def _fp4() -> Iterator[Call]:
         yield partial(anygemm.linear, pair(m, 4096, (1, 128)), mxfp4(4096, 4096))
     for m in (1, 64):
         yield partial(anygemm.linear, bf16(m, 2048), mxfp4(512, 2048, scales=torch.float32))
-    yield partial(
-        anygemm.grouped_linear,
-        pair(128, 3584, (1, 128), 32),
-        mxfp4(32, 6144, 3584),
-        counts=integers(32),
-        expected_rows=8,
-    )
     w13, w2 = mxfp4(64, 768, 3584, scales=torch.uint8), mxfp4(64, 3584, 384, scales=torch.uint8)
     for tokens in (8, 4096):
         yield partial(anygemm.moe, bf16(tokens, 3584), w13, w2, *routing(tokens, 16))
+    masked = partial(anygemm.grouped_linear, pair(128, 3584, (1, 128), 32), mxfp4(32, 6144, 3584), counts=integers(32))
+    yield partial(_fold_scales, masked)
+    yield partial(_fold_scales, partial(anygemm.moe, bf16(8, 3584), w13, w2, *routing(8, 16)))
+
+
+def _fold_scales(call: Call) -> None:
+    """An H200 chooses this kernel, and the card that stands for SM90 does not."""
+    with settings.scoped(tiling=HopperConfig(FOLDING_SPEC)):
+        call()
 
 
 def _weight_only() -> Iterator[Call]:
