@@ -47,7 +47,7 @@ def mxfp8(words: gl.tuple, factors: gl.tensor, HALF: gl.constexpr) -> gl.tuple:
     pairs, scaled = (), ()
     for index in gl.static_range(0, len(words), 2):
         pairs += (_fp8_pair(words[index], words[index + 1], 0x9180 + 0x2222 * (ptx.lane() & 3)),)
-    largest = pairs[0]
+    largest = pairs[0]  # type: ignore[misc]
     for index in gl.static_range(1, len(pairs)):
         largest = mma.larger_magnitudes(largest, pairs[index], gl.bfloat16)
     operands = mma.multiply_pairs(largest, gl.to_tensor(_NAN_FACTOR)), factors, gl.to_tensor(0)

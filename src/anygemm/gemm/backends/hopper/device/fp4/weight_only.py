@@ -213,7 +213,8 @@ def _decode(codes: gl.tuple, scales: gl.tuple, INDEX: gl.constexpr, SPEC: gl.con
         else:
             factors += (decode.fp4_factors(scales[row][FIRST // 4], 0xB3A2 if FIRST & 2 else 0x9180),)
     if SPEC.operands.weights.stored_bytes == 1:
-        upper, lower = decode.mxfp8(codes[0], factors[0], FIRST % 2), decode.mxfp8(codes[1], factors[1], FIRST % 2)
+        upper = decode.mxfp8(codes[0], factors[0], FIRST % 2)  # type: ignore[misc]
+        lower = decode.mxfp8(codes[1], factors[1], FIRST % 2)  # type: ignore[misc]
         for word in gl.static_range(4):
             a += (upper[word], lower[word])
     else:
