@@ -126,6 +126,15 @@ def test_the_ends_of_the_exponents(device, form, exponents, token_scale):
     assert torch.equal(out, (fp4_values(weight).T * token_scale).float())
 
 
+def test_huge_tokens_times_an_experts_tiny_weights(device):
+    x = torch.full((1, 8, 256), 448.0, device=device).to(FP8), torch.full((1, 8, 2), 2.0**118, device=device)
+    ones = torch.full((1, 40, 128), 0x22, dtype=torch.uint8, device=device)
+    weight = ones, torch.full((1, 40, 8), 127 - 118, dtype=torch.uint8, device=device).view(UE8M0)
+    counts = torch.tensor([8], dtype=torch.int32, device=device)
+    out = anygemm.grouped_linear(x, weight, counts=counts, expected_rows=8, out_dtype=torch.float32)
+    assert torch.equal(out, torch.full_like(out, 448 * 256))
+
+
 @pytest.mark.parametrize("form", ["float32", "e8m0"])
 @pytest.mark.usefixtures("either_expansion")
 def test_a_nan_scale_spoils_only_its_row_or_column(device, form):
@@ -226,18 +235,20 @@ def test_checkpoints_are_read_where_they_lie(target, scales):
     assert (planned.buffers, planned.slow_paths) == (list(planned.results), [])
 
 
+@pytest.mark.parametrize("name", ["NVIDIA H200", "NVIDIA H100 80GB HBM3"])
 @pytest.mark.parametrize(
-    ("name", "rows", "k", "block", "changes", "folds"),
+    ("rows", "k", "block", "changes", "folds"),
     [
-        ("NVIDIA H200", 8, 3584, 128, {}, True),
-        ("NVIDIA H200", 8, 2880, 128, {}, True),
-        ("NVIDIA H200", 200, 3584, 128, {}, False),
-        ("NVIDIA H200", 8, 3584, 32, {}, False),
-        ("NVIDIA H200", 8, 3584, 128, {"deterministic": True}, False),
-        ("NVIDIA H100 80GB HBM3", 8, 3584, 128, {}, False),
+        (8, 3584, 128, {"tiling": HopperConfig(FOLDING_SPEC)}, True),
+        (8, 2880, 128, {"tiling": HopperConfig(FOLDING_SPEC)}, True),
+        (8, 3584, 128, {}, False),
+        (8, 2880, 128, {}, False),
+        (200, 3584, 128, {}, False),
+        (8, 3584, 32, {}, False),
+        (8, 3584, 128, {"deterministic": True}, False),
     ],
 )
-def test_an_h200_folds_the_scales_of_experts_with_few_rows(name, rows, k, block, changes, folds):
+def test_hopper_folds_scales_only_when_told_to(name, rows, k, block, changes, folds):
     x = empty(32, 512, k, dtype=FP8), empty(32, 512, -(-k // block))
     weight = empty(32, 4096, k // 2, dtype=FP4), empty(32, 4096, -(-k // 128), dtype=torch.int32)
     options = {"counts": empty(32, dtype=torch.int32), "expected_rows": rows, "changes": changes}

@@ -114,7 +114,7 @@ def _fp4() -> Iterator[Call]:
 
 
 def _fold_scales(call: Call) -> None:
-    """An H200 chooses this kernel, and the card that stands for SM90 does not."""
+    """No cost model chooses this kernel."""
     with settings.scoped(tiling=HopperConfig(FOLDING_SPEC)):
         call()
 

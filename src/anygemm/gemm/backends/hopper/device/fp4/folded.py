@@ -8,6 +8,8 @@ rows, which needs one load and one table, and `loads.token_words` puts the token
 Each row has its own window of scales, around its first one in the tile. Its accumulators leave out the scale in the
 window's middle, which is applied once, at the end. If a row has a scale outside its window, its warpgroup multiplies
 each block of that stage by itself, which is four times the work, and its windows then lie around 1.
+
+Leaving that scale out, an accumulator can overflow where the result would not: with huge tokens and tiny weights.
 """
 
 from triton.experimental import gluon
