@@ -19,7 +19,7 @@ _GATES = ("ReplicatedLinear", "GateLinear")
 def take_gate(runner: Any) -> None:
     """A gate that its runner does not hold is a part of the model's compiled graph, and stays there."""
     gate = runner.gate
-    if not MAX_TOKENS or releases.own_class_name(gate) not in _GATES or "forward" in vars(gate):
+    if releases.own_class_name(gate) not in _GATES or "forward" in vars(gate):
         return
     is_plain = releases.own_class_name(gate.quant_method) == "UnquantizedLinearMethod" and gate.return_bias
     if not is_plain or gate.bias is not None or gate.weight.dtype != torch.bfloat16:

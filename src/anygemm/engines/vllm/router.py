@@ -15,15 +15,14 @@ from anygemm.engines.vllm.experts import ID_DTYPE
 from anygemm.experts.records import Router
 from anygemm.experts.router import SCORINGS
 
-GPUS: tuple[int, ...] = HOPPER  # Earlier ones have no dependent launch.
-
 _PLAIN, _BIASED, _GROUPED = "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter"
 
 
 def take_top_k(runner: Any) -> None:
     router, moe = runner.router, runner.moe_config
     options = _describe(router, moe.num_logical_experts)
-    if options is None or startup.describe_deployment().gpu.capability not in GPUS:
+    # Earlier GPUs have no dependent launch.
+    if options is None or startup.describe_deployment().gpu.capability not in HOPPER:
         return
     bias = _bias(router)
     dtypes = moe.in_dtype, torch.float32  # Not every model declares its logits' type.

@@ -66,7 +66,7 @@ def lay_out(
             is_inverse = names.global_scales.endswith("_global_scale")  # As compressed-tensors stores it.
             return _prepare_nvfp4(data, scales, global_scales.reciprocal() if is_inverse else global_scales)
         case "mxfp8":
-            return _prepare_mxfp8(data, scales.view(torch.uint8))
+            return _prepare_mxfp8(data, scales.view(UE8M0))
     return prepare((data, scales.view(UE8M0)))
 
 
@@ -76,9 +76,7 @@ def sample(stored: FormatName, n: int, k: int, block: tuple[int, int], *leading:
         case "fp8_block" | "fp8_rows" | "fp8_tensor":
             return pair(n, k, block, *leading)
         case "mxfp8":
-            return _prepare_mxfp8(
-                empty(*leading, n, k, dtype=FP8), empty(*leading, n, k // MX_BLOCK, dtype=torch.uint8)
-            )
+            return _prepare_mxfp8(empty(*leading, n, k, dtype=FP8), empty(*leading, n, k // MX_BLOCK, dtype=UE8M0))
         case "nvfp4":
             scales = empty(*leading, n, k // NVFP4_BLOCK, dtype=FP8)
             return _prepare_nvfp4(mxfp4(*leading, n, k).data, scales, empty(*leading, n, 1))
@@ -87,7 +85,7 @@ def sample(stored: FormatName, n: int, k: int, block: tuple[int, int], *leading:
 
 def _prepare_mxfp8(data: torch.Tensor, exponents: torch.Tensor) -> Pair:
     with weight_only(True):
-        return prepare((data, exponents.view(UE8M0)))
+        return prepare((data, exponents))
 
 
 def _prepare_nvfp4(data: torch.Tensor, scales: torch.Tensor, global_scales: torch.Tensor) -> Pair:

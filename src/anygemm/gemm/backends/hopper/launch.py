@@ -165,7 +165,7 @@ def output_args(
 def weight_only_args(
     out: View, weights: GemmOperand, bias: View | None = None, activation: Activation | None = None
 ) -> tuple[WeightOnlyOutputArgs, str]:
-    """Like `output_args`, for BF16 tokens and FP4 weights."""
+    """Like `output_args`, for BF16 tokens and FP4 or MXFP8 weights."""
     assert isinstance(weights, Operand)
     scales = global_scales(weights.scales)
     expert_stride = Long(scales.strides[0]) if scales.ndim == 3 else None

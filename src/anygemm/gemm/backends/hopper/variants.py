@@ -108,15 +108,10 @@ def _fp4() -> Iterator[Call]:
     w13, w2 = mxfp4(64, 768, 3584, scales=torch.uint8), mxfp4(64, 3584, 384, scales=torch.uint8)
     for tokens in (8, 4096):
         yield partial(anygemm.moe, bf16(tokens, 3584), w13, w2, *routing(tokens, 16))
-    masked = partial(anygemm.grouped_linear, pair(128, 3584, (1, 128), 32), mxfp4(32, 6144, 3584), counts=integers(32))
-    yield partial(_fold_scales, masked)
-    yield partial(_fold_scales, partial(anygemm.moe, bf16(8, 3584), w13, w2, *routing(8, 16)))
-
-
-def _fold_scales(call: Call) -> None:
-    """No cost model chooses this kernel."""
-    with settings.scoped(tiling=HopperConfig(FOLDING_SPEC)):
-        call()
+    folding = partial(_under, {"tiling": HopperConfig(FOLDING_SPEC)})  # No cost model chooses it.
+    masked = pair(128, 3584, (1, 128), 32), mxfp4(32, 6144, 3584)
+    yield partial(folding, anygemm.grouped_linear, *masked, counts=integers(32))
+    yield partial(folding, anygemm.moe, bf16(8, 3584), w13, w2, *routing(8, 16))
 
 
 def _weight_only() -> Iterator[Call]:
@@ -126,17 +121,18 @@ def _weight_only() -> Iterator[Call]:
         yield partial(
             anygemm.moe, bf16(tokens, 2048), nvfp4(128, 1536, 2048), nvfp4(128, 2048, 768), *routing(tokens, 8)
         )
+    keep_floats = partial(_under, {"weight_only": True})
     w13, w2 = mxfp4(32, 5888, 2944), mxfp4(32, 2944, 2944)
-    yield partial(_keep_floats, anygemm.moe, bf16(8192, 2944), w13, w2, *routing(8192, 4), interleaved=True)
-    yield partial(_keep_floats, anygemm.linear, bf16(4096, 7168), _mxfp8(4096, 7168))
+    yield partial(keep_floats, anygemm.moe, bf16(8192, 2944), w13, w2, *routing(8192, 4), interleaved=True)
+    yield partial(keep_floats, anygemm.linear, bf16(4096, 7168), _mxfp8(4096, 7168))
     layer = bf16(1024, 2048), _mxfp8(128, 1536, 2048), _mxfp8(128, 2048, 768), *routing(1024, 8)
-    yield partial(_keep_floats, anygemm.moe, *layer)
+    yield partial(keep_floats, anygemm.moe, *layer)
 
 
 def _mxfp8(*shape: int) -> tuple[torch.Tensor, torch.Tensor]:
     return empty(*shape, dtype=FP8), integers(*shape[:-1], shape[-1] // 128)
 
 
-def _keep_floats(function: Callable[..., object], *arguments: Any, **options: Any) -> None:
-    with anygemm.override(weight_only=True):
+def _under(changes: dict[str, Any], function: Callable[..., object], *arguments: Any, **options: Any) -> None:
+    with settings.scoped(**changes):
         function(*arguments, **options)
