@@ -65,6 +65,7 @@ def fit(timings: Annotated[Path, typer.Argument(metavar="TIMINGS.csv")]) -> None
     if not training:
         raise AnygemmError(f"tune: {timings} has too few timings to fit")
     fitted, unchanged = fit_model(shipped, training, card)
+    fitted = dataclasses.replace(fitted, card=card.name.removeprefix("NVIDIA "))
 
     say(f"{conditions}: {sum(map(len, times.values()))} timings of {len(times)} shapes", "bold")
     say("How much slower the chosen configuration is than the fastest:")
@@ -76,7 +77,7 @@ def fit(timings: Annotated[Path, typer.Argument(metavar="TIMINGS.csv")]) -> None
             for name, model in (("shipped", shipped), ("fitted", fitted)) if subset else ():
                 say(f"  {name + ':':9}{_describe(slowdown(model, subset, card))}")
     say(f"No timing depends on these, so they keep the shipped values: {', '.join(unchanged)}\n")
-    say(as_source(dataclasses.replace(fitted, card=card.name.removeprefix("NVIDIA "))))
+    say(as_source(fitted))
 
 
 def _describe(found: Slowdown | None) -> str:

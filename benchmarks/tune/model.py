@@ -4,7 +4,7 @@ import functools
 
 from anygemm.bench.layouts import ALIGNMENT
 from anygemm.core.device import Device
-from anygemm.gemm.backends.hopper.heuristics import cost_model_for, dense, grouped
+from anygemm.gemm.backends.hopper.heuristics import cost_model_for, dense, grouped, traits_under
 from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig, ProblemTraits
 from anygemm.gemm.backends.hopper.heuristics.cost_model import CostModel
 from anygemm.gemm.backends.hopper.spec.operands import FP8_WEIGHTS, MXFP4_WEIGHTS
@@ -12,7 +12,7 @@ from anygemm.gemm.grouped import with_coarse_hint
 from benchmarks.tune.shapes import DENSE, Shape
 from benchmarks.tune.timings import Config
 
-_TRAITS = {"fp8": ProblemTraits(FP8_WEIGHTS), "mxfp4": ProblemTraits(MXFP4_WEIGHTS)}
+_TRAITS = {"fp8": ProblemTraits(FP8_WEIGHTS), "mxfp4": ProblemTraits(MXFP4_WEIGHTS, can_fold_scales=True)}
 _HOPELESS = 3  # A configuration that is estimated to take this many times as long as the best is not worth timing.
 
 
@@ -42,7 +42,7 @@ def estimate(model: CostModel, shape: Shape, config: HopperConfig, card: Device)
 
 
 def choice(model: CostModel, shape: Shape, card: Device) -> Config:
-    traits = _TRAITS[shape.weights]
+    traits = traits_under(model, card, _TRAITS[shape.weights])
     if shape.layout == DENSE:
         return name_of(dense.choose_config(model, shape.rows, shape.n, shape.k, traits, card, card.sms, False))
     return name_of(grouped.choose_config(model, _grouped_shape(shape), traits, card.sms, card.sms))

@@ -126,13 +126,30 @@ def test_the_ends_of_the_exponents(device, form, exponents, token_scale):
     assert torch.equal(out, (fp4_values(weight).T * token_scale).float())
 
 
-def test_huge_tokens_times_an_experts_tiny_weights(device):
-    x = torch.full((1, 8, 256), 448.0, device=device).to(FP8), torch.full((1, 8, 2), 2.0**118, device=device)
-    ones = torch.full((1, 40, 128), 0x22, dtype=torch.uint8, device=device)
-    weight = ones, torch.full((1, 40, 8), 127 - 118, dtype=torch.uint8, device=device).view(UE8M0)
-    counts = torch.tensor([8], dtype=torch.int32, device=device)
-    out = anygemm.grouped_linear(x, weight, counts=counts, expected_rows=8, out_dtype=torch.float32)
+@pytest.mark.parametrize("form", ["float32", "e8m0"])
+@pytest.mark.parametrize("exponent", [-118, 118])
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_huge_tokens_times_tiny_weights_and_the_reverse(device, form, exponent, is_grouped):
+    x = torch.full((8, 256), 448.0, device=device).to(FP8), torch.full((8, 2), 2.0**-exponent, device=device)
+    ones = torch.full((40, 128), 0x22, dtype=torch.uint8, device=device)
+    weight = stored((ones, torch.full((40, 8), 2.0**exponent, device=device)), form)
+    if is_grouped:
+        counts = torch.tensor([8], dtype=torch.int32, device=device)
+        operands = [[part[None] for part in pair] for pair in (x, weight)]
+        out = anygemm.grouped_linear(*operands, counts=counts, expected_rows=8, out_dtype=torch.float32)
+    else:
+        out = anygemm.linear(x, weight, out_dtype=torch.float32)
     assert torch.equal(out, torch.full_like(out, 448 * 256))
+
+
+@pytest.mark.parametrize("form", ["float32", "e8m0"])
+@pytest.mark.parametrize(("tokens", "row", "block"), [(1, 0, 0), (8, 31, 5), (20, 64, 12), (48, 135, 23)])
+def test_one_huge_scale_among_ordinary_ones(device, form, tokens, row, block):
+    x, (data, scales) = random_pair((tokens, 768), TOKENS, device), random_fp4((136, 768), device)
+    x[1].mul_(2.0**-40)
+    scales[row, block] = 2.0**124
+    out = anygemm.linear(x, stored((data, scales), form), out_dtype=torch.float32)
+    assert_plain_product(out, exact_values(x, TOKENS), fp4_values((data, scales)))
 
 
 @pytest.mark.parametrize("form", ["float32", "e8m0"])
@@ -235,20 +252,18 @@ def test_checkpoints_are_read_where_they_lie(target, scales):
     assert (planned.buffers, planned.slow_paths) == (list(planned.results), [])
 
 
-@pytest.mark.parametrize("name", ["NVIDIA H200", "NVIDIA H100 80GB HBM3"])
 @pytest.mark.parametrize(
-    ("rows", "k", "block", "changes", "folds"),
+    ("name", "rows", "k", "block", "changes", "folds"),
     [
-        (8, 3584, 128, {"tiling": HopperConfig(FOLDING_SPEC)}, True),
-        (8, 2880, 128, {"tiling": HopperConfig(FOLDING_SPEC)}, True),
-        (8, 3584, 128, {}, False),
-        (8, 2880, 128, {}, False),
-        (200, 3584, 128, {}, False),
-        (8, 3584, 32, {}, False),
-        (8, 3584, 128, {"deterministic": True}, False),
+        ("NVIDIA H200", 8, 3584, 128, {}, True),
+        ("NVIDIA H200", 8, 2880, 128, {}, True),
+        ("NVIDIA H200", 200, 3584, 128, {}, False),
+        ("NVIDIA H200", 8, 3584, 32, {}, False),
+        ("NVIDIA H200", 8, 3584, 128, {"deterministic": True}, False),
+        ("NVIDIA H100 80GB HBM3", 8, 3584, 128, {}, False),
     ],
 )
-def test_hopper_folds_scales_only_when_told_to(name, rows, k, block, changes, folds):
+def test_an_h200_folds_the_scales_of_experts_with_few_rows(name, rows, k, block, changes, folds):
     x = empty(32, 512, k, dtype=FP8), empty(32, 512, -(-k // block))
     weight = empty(32, 4096, k // 2, dtype=FP4), empty(32, 4096, -(-k // 128), dtype=torch.int32)
     options = {"counts": empty(32, dtype=torch.int32), "expected_rows": rows, "changes": changes}

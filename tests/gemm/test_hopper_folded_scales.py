@@ -73,6 +73,15 @@ def test_one_value_among_zeros_keeps_its_tiny_scale(byte):
     assert_weights_come_out_exactly(data, exponents)
 
 
+@pytest.mark.parametrize(("token_exponent", "weight_exponent"), [(118, -110), (-120, 110), (64, -60), (-63, 60)])
+@pytest.mark.parametrize(("token", "block"), [(0, 0), (7, 1), (31, 2), (36, 5)])
+def test_one_token_block_with_an_extreme_scale(token, block, token_exponent, weight_exponent):
+    x, (data, scales) = random_pair((37, 768), TOKENS, "cuda"), random_fp4((136, 768), "cuda")
+    x[1].mul_(2.0 ** (token_exponent // 3))[token] = 0
+    x[1][token, block], weight = 2.0**token_exponent, (data, scales * 2.0**weight_exponent)
+    assert_plain_product(multiply(x, stored(weight, "e8m0")), exact_values(x, TOKENS), fp4_values(weight))
+
+
 def test_a_nan_scale_on_zeros_is_nan():
     data, exponents = random_exponents(40, 512)
     data[7, 144:160], exponents[7, 9] = 0, 255

@@ -13,7 +13,7 @@ from anygemm.core import settings
 from anygemm.core.device import TARGETS
 from anygemm.core.integers import align, reciprocal
 from anygemm.gemm.backends.hopper.heuristics import dense, grouped
-from anygemm.gemm.backends.hopper.heuristics.candidates import kernel_specs
+from anygemm.gemm.backends.hopper.heuristics.candidates import FOLDING_SPEC, kernel_specs
 from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig, ProblemTraits
 from anygemm.gemm.backends.hopper.heuristics.grouped import GroupedShape, grouped_specs
 from anygemm.gemm.backends.hopper.heuristics.h200 import H200
@@ -86,7 +86,7 @@ def test_the_cost_model_has_a_time_for_each_kernel_and_no_other():
     weights = itertools.product((*WEIGHT_KINDS.values(), *WEIGHT_ONLY_KINDS.values()), (1, 128))
     traits = [ProblemTraits(kind, weight_scale_rows=rows) for kind, rows in weights]
     specs = [spec for each in (*traits, ProblemTraits(channel_scales=True)) for spec in kernel_specs(each)]
-    assert {spec.name for spec in specs} == H200.k_block_times.keys()
+    assert {spec.name for spec in (*specs, FOLDING_SPEC)} == H200.k_block_times.keys()
 
 
 @hypothesis.given(x=st.integers(0, 2**31 - 1), divisor=st.integers(1, 2**31 - 1))

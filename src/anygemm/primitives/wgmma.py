@@ -195,6 +195,13 @@ def promote(total: gl.tensor, partial: gl.tensor, scale: gl.tensor, COLUMNS: gl.
 
 
 @gluon.jit
+def promote_in_range(total: gl.tensor, partial: gl.tensor, a_scales: gl.tensor, b_scales: gl.tensor) -> gl.tensor:
+    """`promote` for slow paths. The smaller scale goes first, so nothing overflows unless the result does."""
+    is_smaller = gl.abs(a_scales) < gl.abs(b_scales)
+    return promote(total, partial * gl.where(is_smaller, a_scales, b_scales), gl.where(is_smaller, b_scales, a_scales))
+
+
+@gluon.jit
 def load_for_rows(addresses: gl.tensor) -> gl.tensor:
     """A float for each row, from an array in shared memory. A thread's two loads share one address register."""
     TEXT: gl.constexpr = "ld.shared.f32 $0, [$2]; ld.shared.f32 $1, [$2+32];"

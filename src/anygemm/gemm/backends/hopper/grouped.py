@@ -10,7 +10,7 @@ from anygemm.formats.operands import Operand
 from anygemm.formats.scheme import Scheme
 from anygemm.gemm.backends.hopper import launch
 from anygemm.gemm.backends.hopper.arguments import GatedOutputArgs, MainloopArgs, OperandArgs
-from anygemm.gemm.backends.hopper.heuristics import cost_model_for
+from anygemm.gemm.backends.hopper.heuristics import cost_model_for, traits_under
 from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig, ProblemTraits
 from anygemm.gemm.backends.hopper.heuristics.grouped import (
     GroupedShape,
@@ -75,7 +75,8 @@ def plan_grouped(plan: Plan, problem: GroupedProblem) -> None:
     if gating and gating.scales and (fused := gating_spec(traits)):
         config = with_cluster(fused, shape, plan.sms)
     elif not isinstance(config, HopperConfig):
-        config = choose_config(cost_model_for(device), shape, traits, device.sms, plan.sms)
+        model = cost_model_for(device)
+        config = choose_config(model, shape, traits_under(model, device, traits), device.sms, plan.sms)
     form = kernel_form(gating.activation)[0] if gating else None
     spec = with_grouping(config.spec, Grouping(m_layout=groups.kind, gathers=sources is not None, gating=form))
     tile, multicast = spec.tile, config.multicast

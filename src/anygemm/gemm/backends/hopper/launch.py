@@ -6,14 +6,14 @@ import torch
 
 from anygemm.core.activations import Activation, kernel_form
 from anygemm.core.integers import align, log2, lowest_bit
-from anygemm.core.views import ALIGNMENT, View
+from anygemm.core.views import ALIGNMENT, MAX_LENGTH, View
 from anygemm.formats.nvfp4 import global_scales
 from anygemm.formats.operands import Operand
 from anygemm.gemm.backends.hopper.arguments import INTERLEAVED_ROWS, OperandArgs, OutputArgs, WeightOnlyOutputArgs
 from anygemm.gemm.backends.hopper.heuristics.config import ProblemTraits
 from anygemm.gemm.backends.hopper.spec.kernel import KernelSpec
 from anygemm.gemm.backends.hopper.spec.mainloop import ROW_BYTES
-from anygemm.gemm.backends.hopper.spec.operands import WeightKind, weight_kind
+from anygemm.gemm.backends.hopper.spec.operands import MXFP4_WEIGHTS, WeightKind, weight_kind
 from anygemm.gemm.backends.hopper.spec.smem import MN_MAJOR_BOX, PACKED_ROWS
 from anygemm.gemm.backends.hopper.spec.warps import PRODUCER_WARPS
 from anygemm.gemm.problem import K_BLOCK, GemmOperand, HeadSplits, RowOrder, Unscaled, scale_depth
@@ -57,14 +57,17 @@ def problem_traits(
     kind = weight_kind(tokens.format, weight_format)
     if kind.is_weight_only:
         return ProblemTraits(kind, weight_scale_rows=1, tma_store_itemsize=0)
+    scale_k, can_fold = scale_depth(tokens, tokens if kind.needs_expansion else weights), False
     if kind.needs_expansion:
-        # With swap-AB the consumers expand the weights. They round differently from the expanding warps, and they
-        # apply every scale of a word, though one that lies past K may be NaN.
-        allow_swap_ab &= not deterministic and (kind.scales_per_word == 1 or weights.shape[-1] % K_BLOCK == 0)
-    scale_k = scale_depth(tokens, tokens if kind.needs_expansion else weights)
+        # With swap-AB the consumers expand the weights. They round differently from the expanding warps. Unless they
+        # fold the scales, they apply all of a word's, though one that lies past K may be NaN.
+        allow_swap_ab &= not deterministic
+        has_words = tokens.shape[-1] % 4 == 0 and tokens.data.strides[-2] <= MAX_LENGTH
+        can_fold = allow_swap_ab and kind == MXFP4_WEIGHTS and scale_k == K_BLOCK and has_words
+        allow_swap_ab &= kind.scales_per_word == 1 or weights.shape[-1] % K_BLOCK == 0
     scale_rows, mn_major = min(weight_format.block[-2], 128), (is_mn_major(tokens), is_mn_major(weights))
     epilogue = store_itemsize, epilogue_loads, heavy_epilogue
-    return ProblemTraits(kind, scale_k, scale_rows, *epilogue, allow_swap_ab, mn_major, channel_scales)
+    return ProblemTraits(kind, scale_k, scale_rows, *epilogue, allow_swap_ab, mn_major, channel_scales, can_fold)
 
 
 def operand_args(

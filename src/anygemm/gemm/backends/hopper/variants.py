@@ -108,7 +108,7 @@ def _fp4() -> Iterator[Call]:
     w13, w2 = mxfp4(64, 768, 3584, scales=torch.uint8), mxfp4(64, 3584, 384, scales=torch.uint8)
     for tokens in (8, 4096):
         yield partial(anygemm.moe, bf16(tokens, 3584), w13, w2, *routing(tokens, 16))
-    folding = partial(_under, {"tiling": HopperConfig(FOLDING_SPEC)})  # No cost model chooses it.
+    folding = partial(_under, {"tiling": HopperConfig(FOLDING_SPEC)})  # Only an H200 chooses it.
     masked = pair(128, 3584, (1, 128), 32), mxfp4(32, 6144, 3584)
     yield partial(folding, anygemm.grouped_linear, *masked, counts=integers(32))
     yield partial(folding, anygemm.moe, bf16(8, 3584), w13, w2, *routing(8, 16))

@@ -37,8 +37,6 @@ _CHANNEL_TILES = (*_TILES[:-1], (TileShape(128, 112, subtiles=2), 1, 1), _TILES[
 _STACKED = TileShape(128, 128, subtiles=2, stacked=True)
 # The main loop ignores channel scales. It still copies one from each sector, so that the epilogue finds them in L1.
 _SECTOR_SCALES = 8
-# No candidate, as `fp4.folded` can overflow where the product does not. It is for grouped products whose tokens have a
-# scale for every 128 values, a K that is a multiple of 4, and a 32-bit stride.
 FOLDING_SPEC = KernelSpec(TileShape(PACKED_ROWS, 32, swap_ab=True), operands=OperandSpec(MXFP4_WEIGHTS))
 _ACCUMULATOR_REGISTERS = {64: 152, 128: 192}  # By a subtile's rows. Addresses and the epilogue need the others.
 

@@ -20,6 +20,7 @@ class ProblemTraits(NamedTuple):
     allow_swap_ab: bool = True
     mn_major: tuple[bool, bool] = (False, False)  # Whether the tokens are, and whether the weights are.
     channel_scales: bool = False  # As in `OperandSpec`.
+    can_fold_scales: bool = False  # See `MainloopSpec`. Only a grouped GEMM has enough tiles to gain by it.
 
 
 class HopperConfig(NamedTuple):

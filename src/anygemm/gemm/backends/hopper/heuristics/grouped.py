@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from anygemm.core.integers import align, ceil_div
-from anygemm.gemm.backends.hopper.heuristics.candidates import kernel_specs
+from anygemm.gemm.backends.hopper.heuristics.candidates import FOLDING_SPEC, kernel_specs
 from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig, ProblemTraits
 from anygemm.gemm.backends.hopper.heuristics.cost_model import (
     CostModel,
@@ -81,7 +81,7 @@ def grouped_specs(traits: ProblemTraits, gathers: bool = False) -> tuple[KernelS
     """
     if traits.weights.is_weight_only:
         return tuple(spec for spec in kernel_specs(traits) if spec.tile.tokens <= 128 or not gathers)
-    return tuple(
+    return (FOLDING_SPEC,) * traits.can_fold_scales + tuple(
         spec
         for spec in kernel_specs(traits)
         if (spec.smem.b_scales <= 64 or not traits.weights.is_scaled) and not (gathers and spec.tile.stacked)

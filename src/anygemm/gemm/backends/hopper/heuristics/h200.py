@@ -33,6 +33,7 @@ H200 = CostModel(
         # these times includes, so this one is relative to the others.
         "fp8 256x128": 0.63,
         "fp4 128x48 swap-AB": 0.90,
+        "folded 128x32 swap-AB": 0.78,
         "fp4 64x128": 0.40,
         "fp4 128x128": 0.63,
         "fp4 256x128": 1.04,

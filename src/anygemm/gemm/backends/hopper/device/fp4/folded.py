@@ -6,10 +6,9 @@ the tokens' scales. Any order of K will do for that. A lane therefore takes a wh
 rows, which needs one load and one table, and `loads.token_words` puts the tokens in the same order.
 
 Each row has its own window of scales, around its first one in the tile. Its accumulators leave out the scale in the
-window's middle, which is applied once, at the end. If a row has a scale outside its window, its warpgroup multiplies
-each block of that stage by itself, which is four times the work, and its windows then lie around 1.
-
-Leaving that scale out, an accumulator can overflow where the result would not: with huge tokens and tiny weights.
+window's middle, which is applied once, at the end. If a row has a scale outside its window, or a token has one so
+extreme that those accumulators could leave FP32's range, the warpgroup multiplies each block of that stage by itself.
+That is four times the work, and its windows then lie around 1.
 """
 
 from triton.experimental import gluon
@@ -56,10 +55,12 @@ def multiply(
         for index in gl.static_range(4):
             exponent = _read_exponent(smem, stage, _row(warp, index % 2), index // 2, ptx.lane() & 3, SPEC)
             shifts += (exponent - floors[index % 2],)
-        misfits, depth = _any_misfit(shifts, is_live, warp), tile.k - k
+        token_scale = memory.load_integer(pipeline.scales(smem, stage, warp & 1, SPEC) + 4 * ptx.lane())
+        is_extreme = (token_scale ^ token_scale << 1) & 1 << 30 == 0  # Under 2^-63, or from 2^65.
+        misfits, depth = _any_misfit(shifts, is_extreme, is_live, warp), tile.k - k
         if misfits:
             shifts = _without_zeros(shifts, floors, depth, smem, stage, warp, SPEC)
-            misfits = _any_misfit(shifts, is_live, warp)
+            misfits = _any_misfit(shifts, is_extreme & (token_scale != 0), is_live, warp)
             if misfits:
                 total = _add_unfolded(_in_true_units(total, floors, SPEC), depth, ones, smem, stage, warp, SPEC)
                 floors = (gl.to_tensor(127 - REACH),) * 2
@@ -114,7 +115,7 @@ def _add_unfolded(
             exponents += (_read_exponent(smem, stage, _row(warp, half), part, block, SPEC),)
         a_scales = decode_ue8m0(_by_row(exponents, SPEC))
         for chunk in gl.static_range(len(total)):
-            promoted += (wgmma.promote(total[chunk], partial[chunk] * a_scales, b_scales[chunk]),)
+            promoted += (wgmma.promote_in_range(total[chunk], partial[chunk], a_scales, b_scales[chunk]),)
         total = promoted
     return total
 
@@ -147,9 +148,9 @@ def _multiply_part(
 
 
 @gluon.jit
-def _any_misfit(shifts: gl.tuple, is_live: gl.tuple, warp: gl.tensor) -> gl.tensor:
-    """Whether a shift is outside its window in any of the warpgroup's rows. Rows past the end have stale scales."""
-    misfits = gl.to_tensor(False)
+def _any_misfit(shifts: gl.tuple, has_extreme_token: gl.tensor, is_live: gl.tuple, warp: gl.tensor) -> gl.tensor:
+    """Whether any of the warpgroup's threads cannot fold this stage. Rows past the end have stale scales."""
+    misfits = has_extreme_token
     for half in gl.static_range(2):
         misfits |= is_live[half] & (gl.maximum(shifts[half].to(gl.uint32), shifts[half + 2].to(gl.uint32)) > 2 * REACH)
     return sm90.any_in_warpgroup(misfits, warp >> 2)

@@ -3,6 +3,9 @@
 The weights are A, which an MMA can take from registers. The consumers expand them there by byte permutations, so they
 cross shared memory only once, and packed. With so few columns it is cheap to scale each MMA of 32 along K by itself,
 which is exact for any scales. Up to 16 tokens the loop is bound by memory, and above that by its instructions.
+
+The weights' scales are applied before the tokens', so a huge one could overflow where the result does not. From the
+first stage that has one, a slow loop finishes the tile.
 """
 
 from triton.experimental import gluon
@@ -16,6 +19,7 @@ from anygemm.gemm.backends.hopper.device.mma import fp8
 from anygemm.gemm.backends.hopper.device.records import ConsumerState, ConsumerThread, WorkTile
 from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
 from anygemm.primitives import memory, ptx, sm90, wgmma
+from anygemm.primitives.fp8 import decode_ue8m0
 
 MX_BLOCK = gl.constexpr(formats.MX_BLOCK)
 ROW_BYTES = gl.constexpr(mainloop_spec.ROW_BYTES)
@@ -55,21 +59,35 @@ def multiply(
 ) -> ConsumerState:
     """Multiply all of a tile's K blocks. There is a loop for each N, and the narrowest that covers the tokens runs."""
     WIDTH: gl.constexpr = SPEC.tile.subtile_n
+    MMAS: gl.constexpr = SPEC.mainloop.block_k // MX_BLOCK
     total, stage, phase = state.accumulators[0], state.stage, state.phase
     width = gl.minimum(gl.maximum(tile.column_end - tile.column + STEP - 1 & -STEP, STEP), WIDTH)
     zero = ptx.lane() * smem.stages >> 16  # A 0 that ptxas cannot see, or it reloads the tables for each use.
     tables = zero + 0x3C383000, zero + 0x01010101
     for columns in gl.static_range(STEP, WIDTH + 1, STEP):
-        for _ in range(gl.where(width == columns, blocks, 0)):
+        is_fast = width == columns
+        while is_fast & (blocks > 0):
             sm90.wait(pipeline.full_barrier(smem, stage), phase)
-            total = _add_stage(total, stage, tables, smem, thread, columns, SPEC)
-            stage, phase = sm90.advance(stage, phase, smem.stages)
+            is_huge = _is_huge_scale(tile, smem, stage, thread.warp, SPEC)
+            codes = ()
+            for mma in gl.static_range(MMAS):
+                codes += _read_codes(smem, stage, thread.warp, mma, SPEC)
+            is_fast = ~sm90.any_in_warpgroup(is_huge, thread.warp >> 2)
+            if is_fast:
+                total = _add_stage(total, codes, stage, tables, smem, thread, columns, SPEC)
+                stage, phase = sm90.advance(stage, phase, smem.stages)
+                blocks -= 1
+    for _ in range(blocks):
+        sm90.wait(pipeline.full_barrier(smem, stage), phase)
+        total = _add_stage_in_range(total, stage, tables, smem, thread, SPEC)
+        stage, phase = sm90.advance(stage, phase, smem.stages)
     return ConsumerState((total,), state.partials, stage, phase)
 
 
 @gluon.jit
 def _add_stage(
     total: gl.tuple,
+    codes: gl.tuple,
     stage: gl.tensor,
     tables: gl.tuple,
     smem: SmemArgs,
@@ -81,7 +99,6 @@ def _add_stage(
     MMAS: gl.constexpr = SPEC.mainloop.block_k // MX_BLOCK
     PER_SCALE_BLOCK: gl.constexpr = SPEC.operands.scale_k // MX_BLOCK
     BUFFERS: gl.constexpr = SPEC.partial_buffers if COLUMNS < 32 else 2  # A wider MMA hides the scaling of the last.
-    codes = _read_weights(pipeline.operands(smem, stage, SPEC), thread.warp, MMAS)
     a_scales = _read_weight_scales(smem, stage, SPEC)
     tokens = pipeline.descriptors(smem, stage, 0, 0, 0, SPEC)[1]
     if SPEC.grouping.gathers:
@@ -89,11 +106,7 @@ def _add_stage(
     pending, sums = (), ()
     for new in gl.static_range(MMAS + BUFFERS - 1):
         if new < MMAS:
-            a = ()
-            for word in gl.static_range(4):
-                a += (_to_negated_fp8(codes[4 * new + word], *tables),)
-            b = tokens + (new // 4 * SPEC.tile.block_n * ROW_BYTES + new % 4 * MX_BLOCK) // 16
-            pending += (wgmma.start_negated(a, b, SPEC.tile.subtile_m, COLUMNS),)
+            pending += (_issue(codes[4 * new : 4 * new + 4], tables, tokens, new, COLUMNS, SPEC),)
         for old in gl.static_range(max(new - BUFFERS + 1, 0), new - BUFFERS + 2):
             if old % PER_SCALE_BLOCK == 0:
                 address = pipeline.scales(smem, stage, old // PER_SCALE_BLOCK, SPEC)
@@ -109,6 +122,41 @@ def _add_stage(
 
 
 @gluon.jit
+def _add_stage_in_range(
+    total: gl.tuple, stage: gl.tensor, tables: gl.tuple, smem: SmemArgs, thread: ConsumerThread, SPEC: gl.constexpr
+) -> gl.tuple:
+    """One MMA at a time, with both of its scales."""
+    PER_WORD: gl.constexpr = SPEC.operands.weights.scales_per_word
+    tokens = pipeline.descriptors(smem, stage, 0, 0, 0, SPEC)[1]
+    sm90.fence_proxy_before_wgmma()
+    for mma in range(ptx.pinned(gl.to_tensor(SPEC.mainloop.block_k // MX_BLOCK))):  # Pinned, so it is not unrolled.
+        codes = _read_codes(smem, stage, thread.warp, mma, SPEC)
+        partial = wgmma.finish(_issue(codes, tables, tokens, mma, SPEC.tile.subtile_n, SPEC), 0)
+        address = pipeline.fine_scales(smem, stage, mma // PER_WORD, SPEC) + 4 * _rows(SPEC) + mma % PER_WORD
+        a_scales = decode_ue8m0(memory.load_byte(address)) if PER_WORD > 1 else memory.load_float(address)
+        b_scales = fp8.read_b_scales(
+            pipeline.scales(smem, stage, mma * MX_BLOCK // SPEC.operands.scale_k, SPEC), 0, SPEC
+        )
+        promoted = ()
+        for chunk in gl.static_range(len(total)):
+            promoted += (wgmma.promote_in_range(total[chunk], partial[chunk], a_scales, b_scales[chunk]),)
+        total = promoted
+    pipeline.release(thread, stage)
+    return total
+
+
+@gluon.jit
+def _issue(
+    codes: gl.tuple, tables: gl.tuple, tokens: gl.tensor, mma: gl.tensor, COLUMNS: gl.constexpr, SPEC: gl.constexpr
+) -> gl.tuple:
+    a = ()
+    for word in gl.static_range(4):
+        a += (_to_negated_fp8(codes[word], *tables),)
+    b = tokens + (mma // 4 * SPEC.tile.block_n * ROW_BYTES + mma % 4 * MX_BLOCK) // 16
+    return wgmma.start_negated(a, b, SPEC.tile.subtile_m, COLUMNS)
+
+
+@gluon.jit
 def _add_scaled(totals: gl.tuple, chunks: gl.tuple, scales: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
     results = ()
     for first in gl.static_range(0, COLUMNS, wgmma.CHUNK):
@@ -117,23 +165,38 @@ def _add_scaled(totals: gl.tuple, chunks: gl.tuple, scales: gl.tuple, COLUMNS: g
 
 
 @gluon.jit
-def _read_weights(a_tile: gl.tensor, warp: gl.tensor, MMAS: gl.constexpr) -> gl.tuple:
-    """For each MMA, the four packed values of each of this thread's four A registers. TMA has swizzled the tile."""
+def _read_codes(smem: SmemArgs, stage: gl.tensor, warp: gl.tensor, mma: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
+    """The four packed values of each of this thread's four A registers in an MMA. TMA has swizzled the tile."""
     row = ptx.lane() >> 2
-    first = a_tile + ((16 * warp + row) * ROW_BYTES + 16 * row + 2 * (ptx.lane() & 3))
+    first = pipeline.operands(smem, stage, SPEC) + ((16 * warp + row) * ROW_BYTES + 16 * row + 2 * (ptx.lane() & 3))
     codes = ()
-    for mma in gl.static_range(MMAS):
-        for word in gl.static_range(4):
-            codes += (memory.load_half_word((first ^ (16 * mma)) + (word % 2 * 8 * ROW_BYTES + word // 2 * 8)),)
+    for word in gl.static_range(4):
+        codes += (memory.load_half_word((first ^ (16 * mma)) + (word % 2 * 8 * ROW_BYTES + word // 2 * 8)),)
     return codes
+
+
+@gluon.jit
+def _is_huge_scale(tile: WorkTile, smem: SmemArgs, stage: gl.tensor, warp: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """Whether one in this lane's half of a row is 2^65 or more: an exponent with both top bits set."""
+    TOP_BITS: gl.constexpr = 0x80808080 if SPEC.operands.weights.scales_per_word > 1 else 1 << 30
+    WORDS: gl.constexpr = SPEC.smem.packed.scale_words
+    row, found = 16 * warp + (ptx.lane() & 15), gl.to_tensor(0)
+    for word in gl.static_range(0, WORDS, 2):
+        bits = memory.load_integer(pipeline.fine_scales(smem, stage, word + (ptx.lane() >> 4), SPEC) + 4 * row)
+        found |= bits & bits << 1
+    return (found.to(gl.uint32) & TOP_BITS != 0) & (tile.row + row < tile.row_end)  # Later rows have stale scales.
+
+
+@gluon.jit
+def _rows(SPEC: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, SPEC.tile.subtile_m, gl.SliceLayout(1, wgmma.layout(SPEC.tile.subtile_m)))[:, None]
 
 
 @gluon.jit
 def _read_weight_scales(smem: SmemArgs, stage: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     """For each MMA, a column with the scale of each row."""
     WORDS: gl.constexpr = SPEC.smem.packed.scale_words
-    rows = gl.arange(0, SPEC.tile.subtile_m, gl.SliceLayout(1, wgmma.layout(SPEC.tile.subtile_m)))[:, None]
-    scales = ()
+    rows, scales = _rows(SPEC), ()
     for word in gl.static_range(WORDS):
         address = pipeline.fine_scales(smem, stage, word, SPEC) + 4 * rows
         if SPEC.operands.weights.scales_per_word > 1:
