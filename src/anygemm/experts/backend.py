@@ -84,8 +84,10 @@ class ExpertsBackend(Protocol):
         scale: float = 1.0,
         addend: View | None = None,
         bias: SlotBias | None = None,
+        live_share: float = 1.0,
     ) -> None:
         """`out[t] = scale * sum(weights[t, k] * y[slot_rows[t, k]]) + addend[t]`, in FP32 and in the order of k.
 
         The views are matrices, and only `y` may be empty. With no `weights`, each is 1. A `bias` needs them.
+        `live_share` is the share of slots that are expected to have a row, and affects only speed.
         """

@@ -108,6 +108,7 @@ def plan_local_layer(plan: Plan, views: LayerTensors, options: LayerOptions) -> 
                 weights.rows(first, count),
                 out.rows(first, count),
                 addend=addend and addend.rows(first, count),
+                live_share=routing.local_experts / max(routing.id_limit, 1),
                 bias=views.w2_bias and SlotBias(views.w2_bias, chunk_routing),
             )
     return results

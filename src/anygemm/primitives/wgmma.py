@@ -97,6 +97,20 @@ def start_negated(left: gl.tuple, right: gl.tensor, ROWS: gl.constexpr, WIDTH: g
 
 
 @gluon.jit
+def multiply_in_warp(left: gl.tuple, right: gl.tuple, ROWS: gl.constexpr) -> gl.tensor:
+    """A chunk of `A @ B.T` over 32 of K, by `mma.sync`, which is slower but needs no other warp.
+
+    A is as in `start_negated`. Lane l's word w of B is in row `l // 4 + w // 2 * 8`, from k = `l % 4 * 4 + w % 2 * 16`.
+    """
+    MMA: gl.constexpr = "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32"
+    TEXT: gl.constexpr = f"""{{ .reg .f32 zero; mov.f32 zero, 0f00000000;
+        {MMA} {{$0, $1, $2, $3}}, {{$8, $16, $24, $32}}, {{$40, $48}}, {{zero, zero, zero, zero}};
+        {MMA} {{$4, $5, $6, $7}}, {{$8, $16, $24, $32}}, {{$56, $64}}, {{zero, zero, zero, zero}}; }}"""
+    operands = (gl.full((ROWS, CHUNK), left[0], gl.int32, layout(ROWS)),) + left[1:] + right
+    return gl.inline_asm_elementwise(TEXT, _constraints("=&f", 8, 0, 64), operands, gl.float32, is_pure=False, pack=8)
+
+
+@gluon.jit
 def add_bf16(
     left: gl.tensor,
     right: gl.tensor,

@@ -91,6 +91,7 @@ class Reference(ExpertsBackend):
         scale: float = 1.0,
         addend: View | None = None,
         bias: SlotBias | None = None,
+        live_share: float = 1.0,
     ) -> None:
         summary = "weight and add each token's rows in PyTorch"
         biases = (bias.rows, bias.routing.topk_ids, bias.routing.expert_map) if bias else ()

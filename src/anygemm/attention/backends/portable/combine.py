@@ -6,8 +6,11 @@ from anygemm.core.views import View
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices, Pointer
 from anygemm.runtime.plan import Plan
 
-_BLOCK_COLUMNS = 512
-_MIN_UNROLL = 8  # All smaller numbers of splits share one kernel.
+_MIN_SPLITS = 4  # All smaller numbers share one kernel.
+_FEW_HEADS = 32
+# One warp's heads, and its splits times its columns. Several warps would have to exchange their sums. The tiles number
+# about the same for any count of tokens, as that sets the splits, and too many take longer to launch than to run.
+_SMALL_TILE, _LARGE_TILE = (1, 1024), (2, 2048)
 
 
 def plan_combine(plan: Plan, partial_out: View, partial_lse: View, problem: Problem, splits: int) -> None:
@@ -16,8 +19,13 @@ def plan_combine(plan: Plan, partial_out: View, partial_lse: View, problem: Prob
     They leave out the sinks, which are applied here. A split with no keys holds zeros and -inf.
     """
     out, lse = problem.out, problem.lse
-    _, heads, value_size = out.shape
-    column_tiles = max(ceil_div(value_size, _BLOCK_COLUMNS), 1)
+    tokens, heads, value_size = out.shape
+    max_splits = max(next_power_of_two(splits), _MIN_SPLITS)
+    block_heads, head_values = _SMALL_TILE if heads <= _FEW_HEADS else _LARGE_TILE
+    block_columns = head_values // max_splits
+    column_tiles = max(ceil_div(value_size, block_columns), 1)
+    head_tiles = ceil_div(heads, block_heads)
+    tiles = tokens * head_tiles * column_tiles
     arguments = {
         "partial_out": Pointer(partial_out),
         "partial_lse": Pointer(partial_lse),
@@ -26,20 +34,23 @@ def plan_combine(plan: Plan, partial_out: View, partial_lse: View, problem: Prob
         "lse": Pointer(lse),
         "heads": heads,
         "splits": splits,
+        "head_tiles": head_tiles,
         "column_tiles": column_tiles,
-        "tiles": lse.numel * column_tiles,
+        "tiles": tiles,
         "value_size": Hinted(value_size, wide=False),
     }
     constants = {
-        "MAX_SPLITS": max(next_power_of_two(splits), _MIN_UNROLL),
-        "BLOCK_COLUMNS": _BLOCK_COLUMNS,
+        "MAX_SPLITS": max_splits,
+        "BLOCK_HEADS": block_heads,
+        "BLOCK_COLUMNS": block_columns,
         "ARCH": plan.device.capability,
     }
     call = KernelCall(
         "anygemm.attention.backends.portable.device.kernels:combine_splits",
         arguments,
         constants,
-        grid=plan.grid(lse.numel * column_tiles),
+        grid=plan.grid(tiles),
+        warps=1,
         summary=f"combine {splits} partial results",
     )
     plan.launch(call)

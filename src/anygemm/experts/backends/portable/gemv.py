@@ -20,7 +20,7 @@ from anygemm.runtime.plan import Plan
 # From timings of eight layers on an H200, with uniform routing.
 MAX_SLOTS = 128
 MAX_SLOTS_WITHOUT_FP8 = 32  # Decoding in software. From two layers, as SM80 on an H100.
-MAX_REREAD_BYTES = 64 << 20
+MAX_REREAD_BYTES = 48 << 20  # An H200 breaks even at about 58 MB, and an H100 at 33.
 
 
 class GemvTile(NamedTuple):

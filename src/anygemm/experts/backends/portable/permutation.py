@@ -12,10 +12,12 @@ SLOTS = 8  # A token's slots whose loads or stores are in flight together.
 
 PERMUTE_COLUMNS = 1024
 PERMUTE_WARPS = 2
+PERMUTE_CTAS_PER_SM = 64  # A CTA for each tile would take longer to launch than most slots take to skip.
 LABEL_ROWS = 256  # Rows in a tile of `row_experts`.
 
 SUM_COLUMNS = 1024
 SUM_WARPS = 2
+SPARSE_SHARE = 1 / 4  # With no more of the slots live, a sum takes one at a time, and twice the columns.
 SUM_REGISTERS = 96
 SUM_CTAS_PER_SM = 60  # With more tiles than this, each CTA takes several.
 
@@ -63,7 +65,7 @@ def plan_permute(
         "anygemm.experts.backends.portable.device.permutation:spread_tokens",
         arguments,
         constants,
-        grid=plan.grid(min(tiles, 2 * RESIDENT_CTAS * plan.device.sms) if recv else tiles),
+        grid=plan.grid(min(tiles, (2 * RESIDENT_CTAS if recv else PERMUTE_CTAS_PER_SM) * plan.device.sms)),
         warps=PERMUTE_WARPS,
         summary=f"copy each token to its rows, {PERMUTE_COLUMNS} columns at a time",
     )
@@ -79,11 +81,13 @@ def plan_weighted_sum(
     scale: float = 1.0,
     addend: View | None = None,
     bias: SlotBias | None = None,
+    live_share: float = 1.0,
 ) -> None:
-    tokens, columns = out.shape
-    tiles = tokens * ceil_div(columns, SUM_COLUMNS)
     # A sum with no weights is over the ranks of a group, which may be few.
     slots = SLOTS if weights else min(next_power_of_two(slot_rows.shape[1]), SLOTS)
+    slots, width = (1, 2 * SUM_COLUMNS) if live_share <= SPARSE_SHARE else (slots, SUM_COLUMNS)
+    tokens, columns = out.shape
+    tiles = tokens * ceil_div(columns, width)
     tiles_per_cta = ceil_div(tiles, SUM_CTAS_PER_SM * plan.device.sms)
     arguments = {
         "y": Matrices.vectorised(y),
@@ -103,11 +107,11 @@ def plan_weighted_sum(
     call = KernelCall(
         "anygemm.experts.backends.portable.device.permutation:sum_slots",
         arguments,
-        {"SLOTS": slots, "COLUMNS": SUM_COLUMNS, "ARCH": plan.device.capability},
+        {"SLOTS": slots, "COLUMNS": width, "ARCH": plan.device.capability},
         grid=plan.grid(ceil_div(tiles, tiles_per_cta)),
         warps=SUM_WARPS,
         registers=vector_registers(plan, y, columns, SUM_REGISTERS),
-        summary=f"{'weight and add' if weights else 'add'} each token's {terms}, {SUM_COLUMNS} columns at a time",
+        summary=f"{'weight and add' if weights else 'add'} each token's {terms}, {width} columns at a time",
     )
     plan.launch(call)
 

@@ -181,40 +181,37 @@ def combine_splits(
     lse: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
+    head_tiles: tl.tensor,
     column_tiles: tl.tensor,
     tiles: tl.tensor,
     value_size: tl.tensor,
     MAX_SPLITS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Average each head's partial outputs, weighted by the softmax of their log-sum-exps.
-
-    The loops over the splits are unrolled, so each thread sums its own columns with no reduction across threads.
-    """
+    """Average each head's partial outputs, weighted by the softmax of their log-sum-exps."""
     wait_for_previous_grid(ARCH)
+    split = tl.arange(0, MAX_SPLITS)[:, None]
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        token, head = tile // column_tiles // heads, tile // column_tiles % heads
-        row, first_partial = token.to(tl.int64) * heads + head, token.to(tl.int64) * splits * heads + head
-        column = tile % column_tiles * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-        lses, values, max_lse = (), (), tl.full((), _MINUS_INF, tl.float32)
-        for split in tl.static_range(MAX_SPLITS):
-            partial = first_partial + split * heads
-            lses += (tl.load(partial_lse + partial, splits > split, other=_MINUS_INF),)
-            pointers = partial_out + partial * value_size + column
-            values += (tl.load(pointers, column < tl.where(splits > split, value_size, 0), 0),)
-        for split in tl.static_range(MAX_SPLITS):
-            max_lse = tl.maximum(max_lse, lses[split])
-        row_sum, accumulator = tl.zeros((), tl.float32), tl.zeros((BLOCK_COLUMNS,), tl.float32)
-        for split in tl.static_range(MAX_SPLITS):
-            weight = tl.exp(lses[split] - _safe_max(max_lse))
-            row_sum, accumulator = row_sum + weight, accumulator + values[split].to(tl.float32) * weight
-        row_sum = _safe_sum(row_sum)
+        token, within = tile // (head_tiles * column_tiles), tile % (head_tiles * column_tiles)
+        head = within // column_tiles * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+        column = within % column_tiles * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+        row, partial = token.to(tl.int64) * heads + head, (token.to(tl.int64) * splits + split) * heads + head[None, :]
+        exists = (split < splits) & (head < heads)[None, :]
+        lses = tl.load(partial_lse + partial, exists, other=_MINUS_INF)
+        pointers = partial_out + partial[:, :, None] * value_size + column[None, None, :]
+        values = tl.load(pointers, exists[:, :, None] & (column < value_size)[None, None, :], other=0)
+        max_lse = tl.max(lses, 0)
+        weights = tl.exp(lses - _safe_max(max_lse)[None, :])
+        row_sum = _safe_sum(tl.sum(weights, 0))
         log_sum, factor = max_lse + tl.log(row_sum), 1 / row_sum
         if sinks is not None:
-            factor *= _share_beside_sink(log_sum, tl.load(address(sinks, 0, 0, head)))
-        tl.store(out + row * value_size + column, accumulator * factor, column < value_size)
-        tl.store(lse + row, log_sum, tile % column_tiles == 0)
+            factor *= _share_beside_sink(log_sum, tl.load(address(sinks, 0, 0, head), head < heads, other=0.0))
+        average = tl.sum(values.to(tl.float32) * weights[:, :, None], 0) * factor[:, None]
+        inside = (head < heads)[:, None] & (column < value_size)[None, :]
+        tl.store(out + row[:, None] * value_size + column[None, :], average, inside)
+        tl.store(lse + row, log_sum, (head < heads) & (within % column_tiles == 0))
 
 
 @triton.jit

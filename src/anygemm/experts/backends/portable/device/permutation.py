@@ -55,21 +55,22 @@ def spread_tokens(
             block = column_tile * (COLUMNS // BLOCK) + tl.arange(0, COLUMNS // BLOCK)[None, :]
             token_rows, slot = slot_rows + token * top_k, tl.arange(0, SLOTS)[:, None]
             rows = tl.load(token_rows + slot, slot < top_k, other=-1)
-            if recv is not None:
-                token = recv_row(recv, token)
-            values = tl.load(address(x, 0, token, column), column < columns, other=0)
-            if scales is None:
-                codes = values
-            elif x_scales is None:
-                codes, scale = quantize_tile(values.to(tl.float32), floor, 1, BLOCK, False, ARCH)
-            else:
-                codes = values
-                scale = tl.load(address(x_scales, 0, token >> token_shift, block), block < scale_columns)
-            for next_slot in range(SLOTS, top_k + SLOTS, SLOTS):
-                tl.store(address(data, 0, rows, column), codes, (rows >= 0) & (column < columns))
-                if scales is not None:
-                    tl.store(address(scales, 0, rows, block), scale, (rows >= 0) & (block < scale_columns))
-                rows = tl.load(token_rows + next_slot + slot, next_slot + slot < top_k, other=-1)
+            if (top_k > SLOTS) | (tl.max(rows) >= 0):  # Under expert parallelism, many tokens have no row here.
+                if recv is not None:
+                    token = recv_row(recv, token)
+                values = tl.load(address(x, 0, token, column), column < columns, other=0)
+                if scales is None:
+                    codes = values
+                elif x_scales is None:
+                    codes, scale = quantize_tile(values.to(tl.float32), floor, 1, BLOCK, False, ARCH)
+                else:
+                    codes = values
+                    scale = tl.load(address(x_scales, 0, token >> token_shift, block), block < scale_columns)
+                for next_slot in range(SLOTS, top_k + SLOTS, SLOTS):
+                    tl.store(address(data, 0, rows, column), codes, (rows >= 0) & (column < columns))
+                    if scales is not None:
+                        tl.store(address(scales, 0, rows, block), scale, (rows >= 0) & (block < scale_columns))
+                    rows = tl.load(token_rows + next_slot + slot, next_slot + slot < top_k, other=-1)
 
 
 @triton.jit
@@ -120,27 +121,32 @@ def weighted_sum(
     SLOTS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A token's sum in slot order, and the number of its live slots. With no `weights`, each is 1."""
+    """A token's sum in slot order, and the number of its live slots. With no `weights`, each is 1.
+
+    It takes SLOTS at a time. With one, it skips those that are dead.
+    """
     total, live_slots = tl.zeros((COLUMNS,), tl.float32), tl.zeros((), tl.int32)
     for first in range(0, top_k, SLOTS):
         token_rows = address(slot_rows, 0, token, first)
         if weights is not None:
             token_weights = address(weights, 0, weights_row, first)
-        found_rows, terms, factors = (), (), ()
+        found_rows = ()
         for slot in tl.static_range(SLOTS):
             found_rows += (tl.load(token_rows + slot * slot_rows.column_stride, slot < top_k - first, other=-1),)
-        for slot in tl.static_range(SLOTS):  # Issue all loads before the first addition.
-            row = tl.cast(found_rows[slot], tl.uint32)  # Unsigned, so one comparison rejects negative rows too.
-            is_live = row < tl.cast(rows, tl.uint32)
-            live_slots += is_live.to(tl.int32)
-            terms += (tl.load(address(y, 0, row, column), column < tl.where(is_live, columns, 0), other=0.0),)
-            if weights is not None:
-                factors += (tl.load(token_weights + slot * weights.column_stride, is_live, other=0.0),)
-        for slot in tl.static_range(SLOTS):
-            if weights is None:
-                total += terms[slot].to(tl.float32)
-            else:
-                total += terms[slot].to(tl.float32) * factors[slot].to(tl.float32)
+        if SLOTS > 1 or tl.cast(found_rows[0], tl.uint32) < tl.cast(rows, tl.uint32):
+            terms, factors = (), ()
+            for slot in tl.static_range(SLOTS):  # Issue all loads before the first addition.
+                row = tl.cast(found_rows[slot], tl.uint32)  # Unsigned, so one comparison rejects negative rows too.
+                is_live = row < tl.cast(rows, tl.uint32)
+                live_slots += is_live.to(tl.int32)
+                terms += (tl.load(address(y, 0, row, column), column < tl.where(is_live, columns, 0), other=0.0),)
+                if weights is not None:
+                    factors += (tl.load(token_weights + slot * weights.column_stride, is_live, other=0.0),)
+            for slot in tl.static_range(SLOTS):
+                if weights is None:
+                    total += terms[slot].to(tl.float32)
+                else:
+                    total += terms[slot].to(tl.float32) * factors[slot].to(tl.float32)
     return total, live_slots
 
 

@@ -32,7 +32,8 @@ def quantize_blocks(
     ACROSS: tl.constexpr = COLUMNS // BLOCK_COLUMNS
     wait_for_previous_grid(ARCH)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        batch, top, left = _locate(tile, rows, columns, ROWS, COLUMNS)
+        # From the end, where the kernel that wrote `x` has left it in L2.
+        batch, top, left = _locate(tiles - 1 - tile, rows, columns, ROWS, COLUMNS)
         row, column, inside = _cover(top, left, rows, columns, ROWS, COLUMNS)
         values = tl.load(address(x, batch, row, column), inside, other=0.0).to(tl.float32)
         if FP4:

@@ -38,6 +38,7 @@ class GroupedCosts(NamedTuple):
     sharpness: float  # For `soft_maximum`.
     tail_share: float  # How long the last CTAs run alone, as a share of a tile's compute time.
     multicast_factor: float  # Multiplies a K block's time.
+    half_tile_share: float  # Of a tile's cost, where a cluster lets one of its warpgroups idle, which saves power.
     swap_ab_factor: float  # Multiplies the time to move the bytes.
     overflow_factor: float  # Added to that for each further tile of an expert, as its CTA asks DRAM for nothing new.
     activation_time: float  # The launch that a fused activation saves, apart from its traffic.

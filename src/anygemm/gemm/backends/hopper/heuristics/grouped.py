@@ -103,7 +103,7 @@ def estimate_time(model: CostModel, config: HopperConfig, shape: GroupedShape, s
     """In microseconds. A last wave of few tiles computes as long as a full one, so the number of tiles is sampled."""
     (experts, mean, alignment, n, k, _, is_padded, _), spec, costs = shape, config.spec, model.grouped
     active, counts = _row_counts(experts, mean, alignment, is_padded)
-    expert_tiles, variance, share = _m_tiles(model, spec, counts, alignment)
+    expert_tiles, variance, share = _m_tiles(model, config, counts, alignment)
     m_tiles, n_tiles = active * expert_tiles, ceil_div(n, spec.features)
     rows = active * sum(count * chance for count, chance in counts)
 
@@ -166,13 +166,15 @@ def _row_counts(experts: int, mean: float, alignment: int, is_padded: bool) -> t
     return expected, tuple((max(round(rows * factor), 1), 1 / len(_ROW_SPREAD)) for factor in _ROW_SPREAD)
 
 
-def _m_tiles(model: CostModel, spec: KernelSpec, counts: _RowCounts, alignment: int) -> tuple[float, float, float]:
+def _m_tiles(model: CostModel, config: HopperConfig, counts: _RowCounts, alignment: int) -> tuple[float, float, float]:
     """The mean and the variance of an expert's tiles along the tokens, and those tiles' mean `k_block_share`."""
     mean = square = share = 0.0
-    tokens = spec.tile.tokens
+    spec, tokens = config.spec, config.spec.tile.tokens
     for count, chance in counts:
         tiles = ceil_div(align(count, alignment), tokens)
         mean += chance * tiles
         square += chance * tiles * tiles
         share += chance * tiles * k_block_share(model, spec, count, True)
+        if config.multicast > 1 and spec.operands.weights.is_scaled and count > tokens and 0 < count % tokens <= 64:
+            share -= chance * (1 - model.grouped.half_tile_share)
     return mean, max(square - mean * mean, 0), share / mean

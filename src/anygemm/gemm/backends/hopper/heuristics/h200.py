@@ -64,6 +64,7 @@ H200 = CostModel(
         sharpness=6,
         tail_share=0.1,
         multicast_factor=0.98,
+        half_tile_share=0.87,
         swap_ab_factor=0.99,
         overflow_factor=0.3,
         activation_time=2.5,

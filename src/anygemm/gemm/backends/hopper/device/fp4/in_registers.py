@@ -4,8 +4,8 @@ The weights are A, which an MMA can take from registers. The consumers expand th
 cross shared memory only once, and packed. With so few columns it is cheap to scale each MMA of 32 along K by itself,
 which is exact for any scales. Up to 16 tokens the loop is bound by memory, and above that by its instructions.
 
-The weights' scales are applied before the tokens', so a huge one could overflow where the result does not. From the
-first stage that has one, a slow loop finishes the tile.
+The weights' scales are applied before the tokens', so a huge one could overflow where the result does not. A warp that
+has met one does that stage again, slowly. A check ahead of the MMAs would delay them, at a cost of 12%.
 """
 
 from triton.experimental import gluon
@@ -18,7 +18,7 @@ from anygemm.gemm.backends.hopper.device.loads import tma
 from anygemm.gemm.backends.hopper.device.mma import fp8
 from anygemm.gemm.backends.hopper.device.records import ConsumerState, ConsumerThread, WorkTile
 from anygemm.gemm.backends.hopper.spec import mainloop as mainloop_spec
-from anygemm.primitives import memory, ptx, sm90, wgmma
+from anygemm.primitives import lanes, memory, ptx, sm90, wgmma
 from anygemm.primitives.fp8 import decode_ue8m0
 
 MX_BLOCK = gl.constexpr(formats.MX_BLOCK)
@@ -59,101 +59,111 @@ def multiply(
 ) -> ConsumerState:
     """Multiply all of a tile's K blocks. There is a loop for each N, and the narrowest that covers the tokens runs."""
     WIDTH: gl.constexpr = SPEC.tile.subtile_n
-    MMAS: gl.constexpr = SPEC.mainloop.block_k // MX_BLOCK
     total, stage, phase = state.accumulators[0], state.stage, state.phase
     width = gl.minimum(gl.maximum(tile.column_end - tile.column + STEP - 1 & -STEP, STEP), WIDTH)
     zero = ptx.lane() * smem.stages >> 16  # A 0 that ptxas cannot see, or it reloads the tables for each use.
     tables = zero + 0x3C383000, zero + 0x01010101
-    for columns in gl.static_range(STEP, WIDTH + 1, STEP):
-        is_fast = width == columns
-        while is_fast & (blocks > 0):
-            sm90.wait(pipeline.full_barrier(smem, stage), phase)
-            is_huge = _is_huge_scale(tile, smem, stage, thread.warp, SPEC)
-            codes = ()
-            for mma in gl.static_range(MMAS):
-                codes += _read_codes(smem, stage, thread.warp, mma, SPEC)
-            is_fast = ~sm90.any_in_warpgroup(is_huge, thread.warp >> 2)
-            if is_fast:
-                total = _add_stage(total, codes, stage, tables, smem, thread, columns, SPEC)
-                stage, phase = sm90.advance(stage, phase, smem.stages)
-                blocks -= 1
-    for _ in range(blocks):
-        sm90.wait(pipeline.full_barrier(smem, stage), phase)
-        total = _add_stage_in_range(total, stage, tables, smem, thread, SPEC)
-        stage, phase = sm90.advance(stage, phase, smem.stages)
+    # A scale of 2^65 or more has its exponent's top bit set, and the next. Rows past the end have stale scales.
+    TOP_BITS: gl.constexpr = -0x7F7F7F80 if SPEC.operands.weights.scales_per_word > 1 else 1 << 30
+    huge_bits = gl.where(tile.row + 16 * thread.warp + (ptx.lane() & 15) < tile.row_end, TOP_BITS, 0)
+    while blocks > 0:
+        is_added = blocks > 0
+        for columns in gl.static_range(STEP, WIDTH + 1, STEP):
+            if width == columns:
+                has_more = blocks > 0
+                while has_more:
+                    sm90.wait(pipeline.full_barrier(smem, stage), phase)
+                    total, is_added = _add_stage(total, stage, tables, huge_bits, smem, thread, columns, SPEC)
+                    if is_added:
+                        stage, phase = sm90.advance(stage, phase, smem.stages)
+                        blocks -= 1
+                    has_more = is_added & (blocks > 0)
+        if not is_added:  # Out here, one copy of the slow code serves every width.
+            total = _add_stage_in_range(total, stage, tables, smem, thread.warp, SPEC)
+            pipeline.release(thread, stage)
+            stage, phase = sm90.advance(stage, phase, smem.stages)
+            blocks -= 1
     return ConsumerState((total,), state.partials, stage, phase)
 
 
 @gluon.jit
 def _add_stage(
     total: gl.tuple,
-    codes: gl.tuple,
     stage: gl.tensor,
     tables: gl.tuple,
+    huge_bits: gl.tensor,
     smem: SmemArgs,
     thread: ConsumerThread,
     COLUMNS: gl.constexpr,
     SPEC: gl.constexpr,
-) -> gl.tuple:
-    """As in `fp8.multiply`, each step of the unrolled loop issues MMA `new` and scales MMA `old`."""
+) -> tuple[gl.tuple, gl.tensor]:
+    """Add the stage and release it, unless the warp has a huge scale in it. Also returns whether it did.
+
+    As in `fp8.multiply`, each step of the unrolled loop issues MMA `new` and scales MMA `old`.
+    """
     MMAS: gl.constexpr = SPEC.mainloop.block_k // MX_BLOCK
     PER_SCALE_BLOCK: gl.constexpr = SPEC.operands.scale_k // MX_BLOCK
     BUFFERS: gl.constexpr = SPEC.partial_buffers if COLUMNS < 32 else 2  # A wider MMA hides the scaling of the last.
-    a_scales = _read_weight_scales(smem, stage, SPEC)
+    codes = ()
+    for mma in gl.static_range(MMAS):
+        codes += _read_codes(smem, stage, thread.warp, mma, SPEC)
+    a_scales, has_huge = _read_weight_scales(smem, stage, SPEC), _has_huge(huge_bits, smem, stage, thread.warp, SPEC)
     tokens = pipeline.descriptors(smem, stage, 0, 0, 0, SPEC)[1]
     if SPEC.grouping.gathers:
         sm90.fence_proxy_before_wgmma()
-    pending, sums = (), ()
+    pending, sums, before = (), (), total
     for new in gl.static_range(MMAS + BUFFERS - 1):
         if new < MMAS:
-            pending += (_issue(codes[4 * new : 4 * new + 4], tables, tokens, new, COLUMNS, SPEC),)
+            a = ()
+            for word in gl.static_range(4):
+                a += (_to_negated_fp8(codes[4 * new + word], *tables),)
+            b = tokens + (new // 4 * SPEC.tile.block_n * ROW_BYTES + new % 4 * MX_BLOCK) // 16
+            pending += (wgmma.start_negated(a, b, SPEC.tile.subtile_m, COLUMNS),)
         for old in gl.static_range(max(new - BUFFERS + 1, 0), new - BUFFERS + 2):
             if old % PER_SCALE_BLOCK == 0:
                 address = pipeline.scales(smem, stage, old // PER_SCALE_BLOCK, SPEC)
                 b_scales = fp8.read_b_scales(address, 0, SPEC)
                 sums = wgmma.zeros(SPEC.tile.subtile_m, SPEC.tile.subtile_n)
             partial = wgmma.finish(pending[old], min(new, MMAS - 1) - old)
-            if old == MMAS - 1:
-                pipeline.release(thread, stage)
             sums = _add_scaled(sums, partial, (a_scales[old],) * len(partial), COLUMNS)
-            if old % PER_SCALE_BLOCK == PER_SCALE_BLOCK - 1:
+            if old % PER_SCALE_BLOCK == PER_SCALE_BLOCK - 1 and old < MMAS - 1:
                 total = _add_scaled(total, sums, b_scales, COLUMNS)
-    return total
+    is_added = lanes.ballot(has_huge) == 0
+    if is_added:
+        pipeline.release(thread, stage)
+        total = _add_scaled(total, sums, b_scales, COLUMNS)
+    else:
+        total = before
+    return total, is_added
 
 
 @gluon.jit
 def _add_stage_in_range(
-    total: gl.tuple, stage: gl.tensor, tables: gl.tuple, smem: SmemArgs, thread: ConsumerThread, SPEC: gl.constexpr
+    total: gl.tuple, stage: gl.tensor, tables: gl.tuple, smem: SmemArgs, warp: gl.tensor, SPEC: gl.constexpr
 ) -> gl.tuple:
-    """One MMA at a time, with both of its scales."""
+    """By the warp's own MMAs, as the rest of its warpgroup may have gone on. The scale undoes the codes' negation."""
     PER_WORD: gl.constexpr = SPEC.operands.weights.scales_per_word
-    tokens = pipeline.descriptors(smem, stage, 0, 0, 0, SPEC)[1]
-    sm90.fence_proxy_before_wgmma()
+    quad = ptx.lane() >> 2
+    token = pipeline.operands(smem, stage, SPEC) + SPEC.smem.a_bytes + quad * (ROW_BYTES + 16) + 4 * (ptx.lane() & 3)
     for mma in range(ptx.pinned(gl.to_tensor(SPEC.mainloop.block_k // MX_BLOCK))):  # Pinned, so it is not unrolled.
-        codes = _read_codes(smem, stage, thread.warp, mma, SPEC)
-        partial = wgmma.finish(_issue(codes, tables, tokens, mma, SPEC.tile.subtile_n, SPEC), 0)
+        codes, a, promoted = _read_codes(smem, stage, warp, mma, SPEC), (), ()
+        for word in gl.static_range(4):
+            a += (_to_negated_fp8(codes[word], *tables),)
         address = pipeline.fine_scales(smem, stage, mma // PER_WORD, SPEC) + 4 * _rows(SPEC) + mma % PER_WORD
         a_scales = decode_ue8m0(memory.load_byte(address)) if PER_WORD > 1 else memory.load_float(address)
         b_scales = fp8.read_b_scales(
             pipeline.scales(smem, stage, mma * MX_BLOCK // SPEC.operands.scale_k, SPEC), 0, SPEC
         )
-        promoted = ()
         for chunk in gl.static_range(len(total)):
-            promoted += (wgmma.promote_in_range(total[chunk], partial[chunk], a_scales, b_scales[chunk]),)
+            b, row = (), mma // 4 * SPEC.tile.block_n + chunk * wgmma.CHUNK
+            for word in gl.static_range(4):
+                b += (
+                    memory.load_integer((token ^ (mma % 4 * 32 + word % 2 * 16)) + (row + word // 2 * 8) * ROW_BYTES),
+                )
+            partial = wgmma.multiply_in_warp(a, b, SPEC.tile.subtile_m)
+            promoted += (wgmma.promote_in_range(total[chunk], partial, -a_scales, b_scales[chunk]),)
         total = promoted
-    pipeline.release(thread, stage)
     return total
-
-
-@gluon.jit
-def _issue(
-    codes: gl.tuple, tables: gl.tuple, tokens: gl.tensor, mma: gl.tensor, COLUMNS: gl.constexpr, SPEC: gl.constexpr
-) -> gl.tuple:
-    a = ()
-    for word in gl.static_range(4):
-        a += (_to_negated_fp8(codes[word], *tables),)
-    b = tokens + (mma // 4 * SPEC.tile.block_n * ROW_BYTES + mma % 4 * MX_BLOCK) // 16
-    return wgmma.start_negated(a, b, SPEC.tile.subtile_m, COLUMNS)
 
 
 @gluon.jit
@@ -176,15 +186,14 @@ def _read_codes(smem: SmemArgs, stage: gl.tensor, warp: gl.tensor, mma: gl.tenso
 
 
 @gluon.jit
-def _is_huge_scale(tile: WorkTile, smem: SmemArgs, stage: gl.tensor, warp: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
-    """Whether one in this lane's half of a row is 2^65 or more: an exponent with both top bits set."""
-    TOP_BITS: gl.constexpr = 0x80808080 if SPEC.operands.weights.scales_per_word > 1 else 1 << 30
+def _has_huge(huge_bits: gl.tensor, smem: SmemArgs, stage: gl.tensor, warp: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """Whether a scale in this lane's half of one of the warp's rows has both top bits of its exponent set."""
     WORDS: gl.constexpr = SPEC.smem.packed.scale_words
     row, found = 16 * warp + (ptx.lane() & 15), gl.to_tensor(0)
     for word in gl.static_range(0, WORDS, 2):
         bits = memory.load_integer(pipeline.fine_scales(smem, stage, word + (ptx.lane() >> 4), SPEC) + 4 * row)
         found |= bits & bits << 1
-    return (found.to(gl.uint32) & TOP_BITS != 0) & (tile.row + row < tile.row_end)  # Later rows have stale scales.
+    return found & huge_bits != 0
 
 
 @gluon.jit

@@ -74,7 +74,7 @@ def fill_queue(
                 if mainloop.multicast > 1:  # The cluster's other CTA has tile `within ^ 1`.
                     multicast += banded(within ^ 1, m_tiles, layout.across, BAND)[1] == n_tile
 
-            # Tiles that skip MMAs share a segment's rows evenly, in whole MMAs.
+            # Stacked and weight-only tiles share a segment's rows evenly, in whole MMAs.
             step = ((padded_end - first + m_tiles - 1) // m_tiles + (GRAIN - 1)) & -GRAIN if GRAIN else TOKENS
             row = first + m_tile * step
             padded_end = gl.minimum(padded_end, row + step)
@@ -82,8 +82,12 @@ def fill_queue(
                 row_end = _live_end(layout, row, padded_end, TOKENS)
             else:
                 row_end = gl.minimum(lanes.shuffle(ends, owner), padded_end)
-            # Tiles with the same weights skip no MMAs: one that ran ahead would not share its loads in L2.
-            mma_end = row_end if SPEC.tile.stacked else gl.where((m_tiles > 1) & (row_end > row), row + TOKENS, row_end)
+            # A tile that skips MMAs can run ahead of those with the same weights, and not share its loads in L2. A
+            # cluster keeps it in step, and skipping then saves power, which bounds large FP8 products.
+            may_run_ahead = (m_tiles > 1) & (row_end > row)
+            if SPEC.operands.weights.is_scaled:
+                may_run_ahead &= mainloop.multicast == 1
+            mma_end = row_end if SPEC.tile.stacked else gl.where(may_run_ahead, row + TOKENS, row_end)
             if mainloop.zeroes_padding is not None:
                 padded_end = gl.where(mainloop.zeroes_padding != 0, padded_end, row_end)
             column = n_tile * SPEC.features
