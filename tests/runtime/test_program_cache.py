@@ -14,7 +14,7 @@ import anygemm
 from anygemm import compat
 from anygemm.core import settings
 from anygemm.runtime import program_cache
-from anygemm.runtime.program_cache import IDLE_SECONDS, MIN_PROGRAMS, Entry, ProgramCache
+from anygemm.runtime.program_cache import IDLE_SECONDS, MIN_PROGRAMS, STEP_SECONDS, Entry, ProgramCache
 
 CALL = ("operation", "settings", "options")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -133,16 +133,16 @@ def misses(cache, tokens, calls=1, program=None):
     return isinstance(found[0], tuple)
 
 
-@pytest.mark.parametrize(("layers", "periods"), [(1, 1), (3, 2)])
-def test_new_lengths_soon_stop_adding_to_the_cache(clock, layers, periods):
+@pytest.mark.parametrize("layers", [1, 3])
+def test_new_lengths_soon_stop_adding_to_the_cache(clock, layers):
     cache, sizes, rate = ProgramCache(), [], 32
     for step in range(120 * rate):
         clock.now = step / rate
         misses(cache, 1 + step, layers)
         sizes.append(len(cache))
-    steady = periods * IDLE_SECONDS * rate
+    steady = round((STEP_SECONDS + IDLE_SECONDS) * rate)
     assert set(sizes[steady:]) == {steady}
-    assert len(cache._queue) == steady
+    assert len(cache._queue) + len(cache._newcomers) == steady
     assert len(cache._shortcuts) == len(cache._short_keys) == (steady if layers > 1 else 0)
 
 
@@ -195,5 +195,5 @@ def test_threads_that_drop_each_others_programs_still_find_the_right_ones(clock,
     cache = ProgramCache()
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
-    assert cache._programs.keys() <= {key for _, key, _ in cache._queue}
+    assert cache._programs.keys() <= {key for _, key, _ in (*cache._queue, *cache._newcomers)}
     assert len(cache._queue) < 100

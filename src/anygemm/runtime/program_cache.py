@@ -5,8 +5,12 @@ found by a short key of element counts, and one tensor guard compares the rest i
 
 A server meets new token counts for hours, and each costs programs that it may never use again. So adding a program
 drops some that have lain idle. Planning one again compiles and loads nothing.
+
+A new program is hit by each further layer of the step that planned it. That is no sign that it recurs, so it waits in
+a queue of its own, and those hits are then forgotten.
 """
 
+import contextlib
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -21,6 +25,7 @@ from anygemm.runtime.program import Program
 MAX_PROGRAMS = 8192  # Over all operations; the oldest goes first.
 MIN_PROGRAMS = 256  # So few are kept however long they lie idle.
 IDLE_SECONDS = 15  # A program may go after one such period without a hit, which is up to two after its last.
+STEP_SECONDS = 0.5  # How long a new program waits.
 _EXAMINED = 8  # At most, for each program that is added.
 _MAX_SHORTCUTS = 4  # For one short key. Their guards are tried in turn.
 _LOW_ADDRESSES = 1 << 40  # Once FSDP frees a storage, the address of a view of it is only its offset.
@@ -47,6 +52,7 @@ class ProgramCache:
     def __init__(self) -> None:
         self._programs: dict[Key, Entry] = {}
         self._queue: deque[tuple[float, Key, Entry]] = deque()  # With the time at which each joined it.
+        self._newcomers: deque[tuple[float, Key, Entry]] = deque()
         self._short_keys: dict[Key, Hashable] = {}  # Of the programs that have a shortcut.
         self._shortcuts: dict[Hashable, tuple[tuple[Guard, Entry], ...]] = {}
 
@@ -56,6 +62,7 @@ class ProgramCache:
     def clear(self) -> None:
         self._programs.clear()
         self._queue.clear()
+        self._newcomers.clear()
         self._short_keys.clear()
         self._shortcuts.clear()
 
@@ -91,11 +98,25 @@ class ProgramCache:
         return program
 
     def add(self, key: Key, program: Entry) -> None:
-        now, queue = monotonic(), self._queue
+        now = monotonic()
         self._programs[key] = program
-        queue.append((now, key, program))
+        self._newcomers.append((now, key, program))
+        with contextlib.suppress(IndexError):  # Another thread has emptied a queue.
+            self._admit_newcomers(now)
+            self._drop_idle(now)
+            if len(self._programs) > MAX_PROGRAMS:
+                self._drop((self._queue or self._newcomers).popleft()[1])
+
+    def _admit_newcomers(self, now: float) -> None:
+        while now - self._newcomers[0][0] >= STEP_SECONDS:
+            _, key, entry = self._newcomers.popleft()
+            entry.was_hit = False
+            self._queue.append((now, key, entry))
+
+    def _drop_idle(self, now: float) -> None:
+        queue = self._queue
         for _ in range(_EXAMINED):
-            if len(queue) <= MIN_PROGRAMS or now - queue[0][0] < IDLE_SECONDS:
+            if len(self._programs) <= MIN_PROGRAMS or not queue or now - queue[0][0] < IDLE_SECONDS:
                 break
             _, oldest, entry = queue.popleft()
             if entry.was_hit:
@@ -103,8 +124,6 @@ class ProgramCache:
                 queue.append((now, oldest, entry))
             else:
                 self._drop(oldest)
-        if len(queue) > MAX_PROGRAMS:
-            self._drop(queue.popleft()[1])
 
     def _drop(self, key: Key) -> None:
         """Other programs with its short key lose their shortcuts too, until their next hit."""
