@@ -102,6 +102,13 @@ def test_rows_that_are_empty_short_or_start_late(device, splits):
         check(q, latent, indices)
 
 
+@pytest.mark.parametrize(("heads", "splits"), [(3, 2), (35, 3), (35, 9)])
+def test_splits_are_combined_for_odd_numbers_of_heads(device, heads, splits):
+    q, latent, indices = operands(2, heads, 16 * splits, device, width=160)
+    with scoped(tiling=AttentionConfig(16, 16, splits=splits)):
+        check(q, latent, indices, value_size=144)
+
+
 def test_partial_results_that_cancel_keep_their_last_bits(device):
     q, latent = torch.zeros(1, 16, 64, dtype=BF16, device=device), torch.ones(32, 64, dtype=BF16, device=device)
     latent[:8], latent[16:] = 1 + 2**-7, -1  # The first split's mean lies between two BF16 values.

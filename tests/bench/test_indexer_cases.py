@@ -59,6 +59,14 @@ def test_a_case_warms_up_and_gives_each_library_a_checked_time(case, peer):
     assert all(result.time > 0 for result in results.values())
 
 
+@pytest.mark.parametrize("case", [PREFILL, PREFILL_TOPK], ids=repr)
+def test_a_peer_with_only_compressed_rows(peer, case):
+    logits = peer.fp8_mqa_logits
+    del peer.fp8_mqa_logits
+    peer.fp8_fp4_mqa_logits = lambda q, keys, weights, starts, ends, _width: logits(q[0], keys, weights, starts, ends)
+    assert case.measure([PEER], default_device())[PEER].problem is None
+
+
 @pytest.mark.parametrize(("case", "cleans"), [(PREFILL, False), (PREFILL_TOPK, True)])
 def test_prefill_is_causal_with_the_queries_last(peer, case, cleans):
     case.call_once(PEER, CPU)

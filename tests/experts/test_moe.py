@@ -72,6 +72,16 @@ def test_an_expert_map_with_garbage(device):
     run_guarded(random_layer(device, tokens=6, experts=3)._replace(topk_ids=ids, expert_map=expert_map))
 
 
+@pytest.mark.parametrize(("top_k", "hidden"), [(3, 160), (11, 2064)])
+def test_a_rank_with_few_of_the_experts(device, top_k, hidden):
+    """The first token has no slot here, and the second only its last."""
+    layer = random_layer(device, tokens=5, top_k=top_k, experts=2, hidden=hidden, intermediate=32)
+    expert_map = torch.tensor([-1, -1, -1, 1, -1, -1, 0, -1], dtype=torch.int32, device=device)
+    ids = torch.arange(5 * top_k, device=device).view(5, top_k) % 8
+    ids[:2], ids[1, -1] = 4, 6
+    run_guarded(layer._replace(topk_ids=ids, expert_map=expert_map))
+
+
 def test_all_slots_on_one_expert_with_a_large_top_k(device):
     layer = random_layer(device, tokens=4, top_k=19)
     run_guarded(layer._replace(topk_ids=torch.full_like(layer.topk_ids, 3)))

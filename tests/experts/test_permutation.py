@@ -79,6 +79,12 @@ def test_an_expert_map_garbage_and_strides(device):
     assert_permuted(permuted, x, ids, 3, expert_map)
 
 
+def test_a_token_whose_only_live_slot_is_past_the_first_eight(device):
+    x, ids = random_pair((3, 144), (1, 128), device), torch.full((3, 11), -1, device=device)
+    ids[1, 10] = 2
+    assert_permuted(anygemm.permute(x, ids, 4), x, ids, 4)
+
+
 @pytest.mark.parametrize("block", [(1, 32), (4, 2048)])
 def test_other_scale_blocks(device, block):
     x, ids = random_pair((8, 1056), block, device), random_ids((8, 2), 0, 3, device)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import anygemm
+from anygemm.formats.backends import BACKENDS
 from oracle import FP8, exact_values, pack_scales, random_pair, restride, same_bits
 
 UE8M0 = torch.float8_e8m0fnu
@@ -38,6 +39,13 @@ def assert_pair(actual, expected):
 @pytest.mark.parametrize("shape", [(1, 1), (3, 256), (131, 200)])
 def test_every_block_gets_its_own_scale(device, block, shape):
     x = sample(shape, device, torch.bfloat16)
+    assert_pair(anygemm.quantize(x, block), by_hand(x, block))
+
+
+@pytest.mark.parametrize("block", [(1, 128), (1, 32)])
+def test_the_wide_tiles_of_a_large_matrix(device, block, monkeypatch):
+    monkeypatch.setattr(BACKENDS["portable"], "_WIDE_TILE_VALUES", 0)
+    x = sample((19, 512), device, torch.bfloat16)
     assert_pair(anygemm.quantize(x, block), by_hand(x, block))
 
 

@@ -143,13 +143,15 @@ def test_huge_tokens_times_tiny_weights_and_the_reverse(device, form, exponent, 
 
 
 @pytest.mark.parametrize("form", ["float32", "e8m0"])
-@pytest.mark.parametrize(("tokens", "row", "block"), [(1, 0, 0), (8, 31, 5), (20, 64, 12), (48, 135, 23)])
-def test_one_huge_scale_among_ordinary_ones(device, form, tokens, row, block):
-    x, (data, scales) = random_pair((tokens, 768), TOKENS, device), random_fp4((136, 768), device)
+@pytest.mark.parametrize(
+    ("tokens", "token_block", "row", "block"), [(1, 128, 0, 0), (8, 32, 31, 5), (20, 128, 64, 12), (48, 64, 135, 23)]
+)
+def test_one_huge_scale_among_ordinary_ones(device, form, tokens, token_block, row, block):
+    x, (data, scales) = random_pair((tokens, 768), (1, token_block), device), random_fp4((136, 768), device)
     x[1].mul_(2.0**-40)
     scales[row, block] = 2.0**124
     out = anygemm.linear(x, stored((data, scales), form), out_dtype=torch.float32)
-    assert_plain_product(out, exact_values(x, TOKENS), fp4_values((data, scales)))
+    assert_plain_product(out, exact_values(x, (1, token_block)), fp4_values((data, scales)))
 
 
 @pytest.mark.parametrize("form", ["float32", "e8m0"])

@@ -175,6 +175,14 @@ def test_grouped_tiles_cover_every_live_and_padding_row_once(config, kind, count
     assert_grouped_cover(config, kind, counts, max(alignment, 16 * (kind == "row_experts")), spare, num_sms)
 
 
+@pytest.mark.parametrize(("multicast", "mma_ends"), [(1, {128, 256}), (2, {128, 140})])
+def test_only_a_cluster_skips_the_dead_rows_of_an_expert_with_several_tiles(multicast, mma_ends):
+    case = grouped_operands("counts", [140], 1, 128, "cpu", spare=300)
+    call = grouped_call(WIDE._replace(multicast=multicast), case, 512, 2)
+    visits = itertools.chain(*run_scheduler(call, schedulers.GROUPED, case.layout))
+    assert {visit.tile.mma_end for visit in visits} == mma_ends
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_grouped_tiles_cover_several_bands_and_more_segments_than_lanes(kind):
     assert_grouped_cover(WIDE, kind, [300, 0, 1, 129, 2200, 17, 128] + [0, 0, 3] * 10, 128, 200, 6)

@@ -12,8 +12,9 @@ from anygemm.attention.backends.hopper.backend import TileConfig
 from anygemm.core import settings
 from anygemm.experts.backward.functions import gather_columns, gating_gradients
 from anygemm.experts.formulas import activated
-from anygemm.gemm.backends.hopper.heuristics.candidates import FOLDING_SPEC
-from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig
+from anygemm.gemm.backends.hopper.heuristics.candidates import FOLDING_SPEC, kernel_specs
+from anygemm.gemm.backends.hopper.heuristics.config import HopperConfig, ProblemTraits
+from anygemm.gemm.backends.hopper.spec.operands import MXFP4_WEIGHTS
 from anygemm.indexer.selection.backends.hopper.launch import HistogramConfig
 from attention.test_hopper import distinct_indices
 from experts.test_backward import assert_blocks
@@ -70,10 +71,12 @@ def experts(form, weight_only, tokens, device, seed):
     )
 
 
-def folded_experts(spread, device, seed):
-    """With "mixed" scales, some stages are folded and some not."""
+def few_token_experts(spread, device, seed):
+    """With "mixed" scales, some stages are folded and some not. With "huge" ones, some warps do a stage again."""
     counts = torch.tensor([1, 32, 0, 17, 9, 40] * 4, dtype=torch.int32, device=device)
-    weight = random_fp4((len(counts), N, K), device, 2, spread)
+    weight = random_fp4((len(counts), N, K), device, 2, "close" if spread == "huge" else spread)
+    if spread == "huge":
+        weight[1][:, ::53, 3::13] = 2.0**70
     prepared, is_live = anygemm.prepare(stored(weight, "e8m0")), torch.arange(40, device=device) < counts[:, None]
 
     def check(x, y):
@@ -193,7 +196,10 @@ def scenarios():
         yield f"channel scales, {m}", "hopper_grouped_gemm", HOPPER, partial(experts, "channel", False, m)
     for spread in ("close", "mixed"):
         changes = HOPPER | {"tiling": HopperConfig(FOLDING_SPEC)}
-        yield f"folded, {spread}", "hopper_grouped_gemm", changes, partial(folded_experts, spread)
+        yield f"folded, {spread}", "hopper_grouped_gemm", changes, partial(few_token_experts, spread)
+    changes = HOPPER | {"tiling": HopperConfig(kernel_specs(ProblemTraits(MXFP4_WEIGHTS))[0])}
+    yield "in registers, huge", "hopper_grouped_gemm", changes, partial(few_token_experts, "huge")
+    yield "uneven clusters", "hopper_grouped_gemm", HOPPER, partial(experts, "block", False, 2200)
     for m in (1, 8):
         yield f"{m}", "hopper_streaming_gemm", HOPPER, partial(fp8_linear, BLOCKS, SQUARE, m)
     yield "2", "down_gemv", HOPPER, partial(experts, "block", False, 2)

@@ -113,12 +113,16 @@ class Prefill(Indexer):
     def bind(self, library: Library, sets: Sequence[Operands]) -> Binding:
         if library.kind == "bf16":
             return Binding(torch_logits.prefill, sets)
-        module, k = library.module, self.top_k
+        module, k, dead = library.module, self.top_k, None
+        is_compressed = not hasattr(module, "fp8_mqa_logits")  # DeepGEMM 2.9 has only such rows, and cleans none.
+        if is_compressed and k is not None:
+            dead = torch.arange(self.keys, device=sets[0][-1].device) >= sets[0][-1][:, None]
 
         def call(q: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, *rows: torch.Tensor) -> Operands:
             weights, starts, ends = rows
-            if k is None and not hasattr(module, "fp8_mqa_logits"):  # DeepGEMM 2.9 has only compressed rows.
-                return [module.fp8_fp4_mqa_logits((q, None), (data, scales), weights, starts, ends, self.keys)]
+            if is_compressed:
+                scores = module.fp8_fp4_mqa_logits((q, None), (data, scales), weights, starts, ends, self.keys)
+                return [scores if dead is None else self.peer_topk(scores.masked_fill_(dead, -math.inf))]
             logits = module.fp8_mqa_logits
             if k is None:
                 return [logits(q, (data, scales), weights, starts, ends, clean_logits=False)]
