@@ -44,7 +44,7 @@ def test_every_block_gets_its_own_scale(device, block, shape):
 
 @pytest.mark.parametrize("block", [(1, 128), (1, 32)])
 def test_the_wide_tiles_of_a_large_matrix(device, block, monkeypatch):
-    monkeypatch.setattr(BACKENDS["portable"], "_WIDE_TILE_VALUES", 0)
+    monkeypatch.setattr(BACKENDS["portable"], "_WIDE_TILE_ROWS", 0)
     x = sample((19, 512), device, torch.bfloat16)
     assert_pair(anygemm.quantize(x, block), by_hand(x, block))
 

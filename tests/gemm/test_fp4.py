@@ -142,6 +142,15 @@ def test_huge_tokens_times_tiny_weights_and_the_reverse(device, form, exponent, 
     assert torch.equal(out, torch.full_like(out, 448 * 256))
 
 
+def test_the_least_code_with_a_subnormal_scale_times_huge_weights(device):
+    x = torch.full((2, 256), 2.0**-9, device=device).to(FP8), torch.full((2, 2), 2.0**-140, device=device)
+    halves = torch.zeros(40, 128, dtype=torch.uint8, device=device)
+    halves[:, 0] = 1
+    weight = stored((halves, torch.full((40, 8), 2.0**120, device=device)), "e8m0")
+    out = anygemm.linear(x, weight, out_dtype=torch.float32)
+    assert torch.equal(out, torch.full_like(out, 2.0**-30))
+
+
 @pytest.mark.parametrize("form", ["float32", "e8m0"])
 @pytest.mark.parametrize(
     ("tokens", "token_block", "row", "block"), [(1, 128, 0, 0), (8, 32, 31, 5), (20, 128, 64, 12), (48, 64, 135, 23)]

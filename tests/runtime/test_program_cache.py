@@ -168,6 +168,14 @@ def test_a_pause_drops_nothing_until_new_calls_come_and_never_the_last_few(clock
     assert len(cache) == MIN_PROGRAMS
 
 
+def test_calls_that_two_threads_both_plan_do_not_lift_the_bound(clock, monkeypatch):
+    monkeypatch.setattr(program_cache, "MAX_PROGRAMS", 8)
+    cache = ProgramCache()
+    for key in (*sorted([*range(8)] * 2), *range(8, 40)):
+        cache.add((key,), Entry(key))
+        assert len(cache) <= 8
+
+
 def test_a_dropped_program_is_freed_though_it_had_a_shortcut(clock, monkeypatch):
     monkeypatch.setattr(program_cache, "MIN_PROGRAMS", 0)
     cache, program = ProgramCache(), torch.nn.Identity()

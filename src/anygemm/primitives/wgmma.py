@@ -210,9 +210,13 @@ def promote(total: gl.tensor, partial: gl.tensor, scale: gl.tensor, COLUMNS: gl.
 
 @gluon.jit
 def promote_in_range(total: gl.tensor, partial: gl.tensor, a_scales: gl.tensor, b_scales: gl.tensor) -> gl.tensor:
-    """`promote` for slow paths. The smaller scale goes first, so nothing overflows unless the result does."""
-    is_smaller = gl.abs(a_scales) < gl.abs(b_scales)
-    return promote(total, partial * gl.where(is_smaller, a_scales, b_scales), gl.where(is_smaller, b_scales, a_scales))
+    """`promote` for slow paths, in which no step leaves FP32's range unless the result does.
+
+    Scales on either side of 1 are multiplied first, and others are applied in turn.
+    """
+    straddles = (gl.abs(a_scales) < 1) != (gl.abs(b_scales) < 1)
+    first, second = gl.where(straddles, 1.0, a_scales), gl.where(straddles, a_scales * b_scales, b_scales)
+    return promote(total, partial * first, second)
 
 
 @gluon.jit

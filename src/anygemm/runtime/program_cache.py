@@ -104,7 +104,7 @@ class ProgramCache:
         with contextlib.suppress(IndexError):  # Another thread has emptied a queue.
             self._admit_newcomers(now)
             self._drop_idle(now)
-            if len(self._programs) > MAX_PROGRAMS:
+            if len(self._queue) + len(self._newcomers) > MAX_PROGRAMS:
                 self._drop((self._queue or self._newcomers).popleft()[1])
 
     def _admit_newcomers(self, now: float) -> None:

@@ -13,15 +13,14 @@ from anygemm.formats.scheme import Scheme
 from anygemm.runtime.kernels import Hinted, KernelCall, Matrices
 from anygemm.runtime.plan import Plan
 
-# With this many values for each SM, bandwidth counts and not latency, so each thread keeps more loads in flight.
-_WIDE_TILE_VALUES = 1 << 15
+_WIDE_TILE_ROWS = 1024  # From here on bandwidth counts, not latency, so each thread keeps more loads in flight.
 
 
 def plan_quantize(plan: Plan, x: View, data: View, scales: View, scheme: Scheme) -> None:
     block_rows, block_columns = scheme.block
     column_major = x.strides[1] == 1 and x.strides[2] > 1 and x.shape[1] > 1
     tile = max(block_rows, 64 if column_major else 16), max(128, block_columns * scheme.format.scales_per_item)
-    if tile == (16, 128) and x.shape[2] % 256 == 0 and x.numel >= _WIDE_TILE_VALUES * plan.device.sms:
+    if tile == (16, 128) and x.shape[2] % 256 == 0 and x.shape[0] * x.shape[1] >= _WIDE_TILE_ROWS:
         tile = 16, 256
     if scheme.scale_dtype == PACKED_UE8M0:
         scales = scales.as_bytes()._replace(strides=(*scales.as_bytes().strides[:2], 1))

@@ -130,7 +130,7 @@ def weighted_sum(
         token_rows = address(slot_rows, 0, token, first)
         if weights is not None:
             token_weights = address(weights, 0, weights_row, first)
-        found_rows = ()
+        found_rows: tl.tuple = ()
         for slot in tl.static_range(SLOTS):
             found_rows += (tl.load(token_rows + slot * slot_rows.column_stride, slot < top_k - first, other=-1),)
         if SLOTS > 1 or tl.cast(found_rows[0], tl.uint32) < tl.cast(rows, tl.uint32):
