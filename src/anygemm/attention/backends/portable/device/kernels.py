@@ -211,7 +211,7 @@ def combine_splits(
         average = tl.sum(values.to(tl.float32) * weights[:, :, None], 0) * factor[:, None]
         inside = (head < heads)[:, None] & (column < value_size)[None, :]
         tl.store(out + row[:, None] * value_size + column[None, :], average, inside)
-        tl.store(lse + row, log_sum, (head < heads) & (within % column_tiles == 0))
+        tl.store(lse + row, log_sum, head < tl.where(within % column_tiles == 0, heads, 0))
 
 
 @triton.jit
