@@ -71,6 +71,14 @@ def experts(form, weight_only, tokens, device, seed):
     )
 
 
+def local_experts(tokens, device, seed):
+    """One rank of four, whose copies and sums skip the other ranks' slots."""
+    layer, ids = random_layer(device, tokens, 4, 16, 256, 768, SQUARE, seed), torch.arange(64, device=device)
+    ranks = torch.randint(4, layer.topk_ids.shape, generator=torch.Generator(device).manual_seed(seed), device=device)
+    layer = layer._replace(topk_ids=layer.topk_ids + 16 * ranks, expert_map=ids.where(ids < 16, -1))
+    return Case(layer.x, lambda x: anygemm.moe(x, *layer[1:]), lambda x, y: assert_layer(y, layer._replace(x=x)))
+
+
 def few_token_experts(spread, device, seed):
     """With "mixed" scales, some stages are folded and some not. With "huge" ones, some warps do a stage again."""
     counts = torch.tensor([1, 32, 0, 17, 9, 40] * 4, dtype=torch.int32, device=device)
@@ -199,7 +207,9 @@ def scenarios():
         yield f"folded, {spread}", "hopper_grouped_gemm", changes, partial(few_token_experts, spread)
     changes = HOPPER | {"tiling": HopperConfig(kernel_specs(ProblemTraits(MXFP4_WEIGHTS))[0])}
     yield "in registers, huge", "hopper_grouped_gemm", changes, partial(few_token_experts, "huge")
-    yield "uneven clusters", "hopper_grouped_gemm", HOPPER, partial(experts, "block", False, 2200)
+    changes = HOPPER | {"tiling": HopperConfig(kernel_specs(ProblemTraits())[-1], multicast=2)}
+    yield "uneven clusters", "hopper_grouped_gemm", changes, partial(experts, "block", False, 2200)
+    yield "a quarter of the experts", "spread_tokens", HOPPER, partial(local_experts, 2048)
     for m in (1, 8):
         yield f"{m}", "hopper_streaming_gemm", HOPPER, partial(fp8_linear, BLOCKS, SQUARE, m)
     yield "2", "down_gemv", HOPPER, partial(experts, "block", False, 2)
