@@ -8,8 +8,8 @@ from anygemm.runtime.plan import Plan
 
 _MIN_SPLITS = 4  # All smaller numbers share one kernel.
 _FEW_HEADS = 32
-# One warp's heads, and its splits times its columns. Several warps would have to exchange their sums. The tiles number
-# about the same for any count of tokens, as that sets the splits, and too many take longer to launch than to run.
+# A tile is (heads, splits times columns). One warp takes it, as several would have to exchange their sums.
+# Many heads get larger tiles, as thousands of small CTAs take longer to launch than to run.
 _SMALL_TILE, _LARGE_TILE = (1, 1024), (2, 2048)
 
 

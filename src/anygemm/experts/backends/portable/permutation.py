@@ -12,12 +12,12 @@ SLOTS = 8  # A token's slots whose loads or stores are in flight together.
 
 PERMUTE_COLUMNS = 1024
 PERMUTE_WARPS = 2
-PERMUTE_CTAS_PER_SM = 64  # A CTA for each tile would take longer to launch than most slots take to skip.
+PERMUTE_CTAS_PER_SM = 64  # At most. A CTA whose token has no row here takes longer to launch than to run.
 LABEL_ROWS = 256  # Rows in a tile of `row_experts`.
 
 SUM_COLUMNS = 1024
 SUM_WARPS = 2
-SPARSE_SHARE = 1 / 4  # With no more of the slots live, a sum takes one at a time, and twice the columns.
+SPARSE_SHARE = 1 / 4  # If at most this share of slots is live, a sum loads only those, twice as wide.
 SUM_REGISTERS = 96
 SUM_CTAS_PER_SM = 60  # With more tiles than this, each CTA takes several.
 

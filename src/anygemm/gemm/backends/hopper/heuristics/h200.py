@@ -2,7 +2,7 @@
 
 `python -m benchmarks.tune` scores and refits it. `overflow_factor` was set apart from the fit, on masked shapes with 14
 to 38 rows an expert. So were the weight-only and MXFP8 times and that of 128x224, from dense products of a single wave.
-The saved timings do not show what `half_tile_share` counts. It is from 36 shapes whose best tile it decides.
+So was `half_tile_share`, on 36 shapes whose tile it decides: the saved timings are of clusters that skip no MMAs.
 """
 
 from anygemm.gemm.backends.hopper.heuristics.cost_model import (

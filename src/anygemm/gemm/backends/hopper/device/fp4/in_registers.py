@@ -64,9 +64,9 @@ def multiply(
     zero = ptx.lane() * smem.stages >> 16  # A 0 that ptxas cannot see, or it reloads the tables for each use.
     tables = zero + 0x3C383000, zero + 0x01010101
     # A scale of 2^65 or more has its exponent's top bit set, and the next. Rows past the end have stale scales.
-    TOP_BITS: gl.constexpr = -0x7F7F7F80 if SPEC.operands.weights.scales_per_word > 1 else 1 << 30
+    TOP_BITS: gl.constexpr = 0x80808080 - 2**32 if SPEC.operands.weights.scales_per_word > 1 else 1 << 30
     huge_bits = gl.where(tile.row + 16 * thread.warp + (ptx.lane() & 15) < tile.row_end, TOP_BITS, 0)
-    while blocks > 0:
+    while blocks > 0:  # The loop of the tile's width runs to the end, or to a stage with a huge scale.
         is_added = blocks > 0
         for columns in gl.static_range(STEP, WIDTH + 1, STEP):
             if width == columns:
