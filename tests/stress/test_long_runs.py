@@ -142,6 +142,7 @@ def test_eight_threads_on_their_own_streams_share_programs(is_evicting, is_full,
 def memory_in_use():
     """Python's blocks, and the bytes that the process holds on the host and in torch's pool on the GPU."""
     synchronize(calls.DEVICE)
+    sys._clear_type_cache()  # It keeps up to 4096 attribute names alive, and which ones depends on addresses.
     gc.collect()
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
     return sys.getallocatedblocks(), resident, torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
