@@ -142,6 +142,16 @@ def test_huge_tokens_times_tiny_weights_and_the_reverse(device, form, exponent, 
     assert torch.equal(out, torch.full_like(out, 448 * 256))
 
 
+@pytest.mark.parametrize("tokens", [8, 200])
+@pytest.mark.parametrize("exponent", [-118, 108])
+def test_the_same_with_scales_too_far_apart_to_fold(device, tokens, exponent):
+    x = torch.full((tokens, 256), 448.0, device=device).to(FP8), torch.full((tokens, 2), 2.0**-exponent, device=device)
+    ones = torch.full((40, 128), 0x22, dtype=torch.uint8, device=device)
+    scales = torch.tensor([2.0**exponent, 2.0 ** (exponent + 14)], device=device).repeat(40, 4)
+    out = anygemm.linear(x, stored((ones, scales), "e8m0"), out_dtype=torch.float32)
+    assert torch.equal(out, torch.full_like(out, 448 * 128 * (1 + 2**14)))
+
+
 def test_the_least_code_with_a_subnormal_scale_times_huge_weights(device):
     x = torch.full((2, 256), 2.0**-9, device=device).to(FP8), torch.full((2, 2), 2.0**-140, device=device)
     halves = torch.zeros(40, 128, dtype=torch.uint8, device=device)

@@ -44,6 +44,6 @@ def multiply(
         for chunk in gl.static_range(len(totals)):
             common = memory.load_float(commons + 4 * (chunk * wgmma.CHUNK // SPEC.operands.scale_n))
             b_scales = gl.where(common < 0, wgmma.load_for_columns(fine + 4 * chunk * wgmma.CHUNK), common)
-            promoted += (wgmma.promote(totals[chunk], partial[chunk] * a_scales, b_scales[None, :]),)
+            promoted += (wgmma.promote_in_range(totals[chunk], partial[chunk], a_scales, b_scales[None, :]),)
         totals = promoted
     return totals, partial
