@@ -28,6 +28,7 @@ IDLE_SECONDS = 15  # A program may go after one such period without a hit, which
 STEP_SECONDS = 0.5  # How long a new program waits.
 _EXAMINED = 8  # At most, for each program that is added.
 _MAX_SHORTCUTS = 4  # For one short key. Their guards are tried in turn.
+_MISALIGNMENT = ALIGNMENT - 1
 _LOW_ADDRESSES = 1 << 40  # Once FSDP frees a storage, the address of a view of it is only its offset.
 
 # The operation, settings and options; then for each tensor None, or its shape, strides, dtype, device, alignment,
@@ -68,7 +69,8 @@ class ProgramCache:
 
     def find(self, call: Key, tensors: Sequence[Any], pointers: list[int]) -> Entry | Key:
         """The program, or else the key to add it under. Each tensor's address is appended to `pointers`."""
-        given, counts = [], [*call]
+        given = []
+        counts: list[Hashable] = [call]
         for tensor in tensors:
             if tensor is None:
                 pointers.append(0)
@@ -76,12 +78,14 @@ class ProgramCache:
             elif tensor.is_nested:  # A guard would abort the process on it.
                 raise TypeError("a nested tensor has no strides")
             else:
-                pointer = tensor.data_ptr()
-                if pointer < _LOW_ADDRESSES and not tensor.untyped_storage().data_ptr():
-                    pointer = 0
-                pointers.append(pointer)
                 given.append(tensor)
-                counts.append(tensor.numel() * ALIGNMENT + pointer % ALIGNMENT if pointer else -1)
+                pointer = tensor.data_ptr()
+                if pointer >= _LOW_ADDRESSES or (pointer and tensor.untyped_storage().data_ptr()):
+                    pointers.append(pointer)
+                    counts.append(tensor.numel() + (pointer & _MISALIGNMENT))  # A guard fixes the first term.
+                else:
+                    pointers.append(0)
+                    counts.append(-1)
         short_key = tuple(counts)
         shortcuts = self._shortcuts.get(short_key, ())
         for guard, guarded in shortcuts:
