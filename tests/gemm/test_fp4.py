@@ -144,7 +144,7 @@ def test_huge_tokens_times_tiny_weights_and_the_reverse(device, form, exponent, 
 
 @pytest.mark.parametrize("tokens", [8, 200])
 @pytest.mark.parametrize("exponent", [-118, 108])
-def test_the_same_with_scales_too_far_apart_to_fold(device, tokens, exponent):
+def test_extreme_scales_that_are_too_far_apart_to_fold(device, tokens, exponent):
     x = torch.full((tokens, 256), 448.0, device=device).to(FP8), torch.full((tokens, 2), 2.0**-exponent, device=device)
     ones = torch.full((40, 128), 0x22, dtype=torch.uint8, device=device)
     scales = torch.tensor([2.0**exponent, 2.0 ** (exponent + 14)], device=device).repeat(40, 4)

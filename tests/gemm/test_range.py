@@ -1,15 +1,15 @@
-"""Huge tokens times tiny weights, and the reverse, at the ends of the range that the manual states."""
+"""Tokens near the manual's limit times tiny weights, and the reverse."""
 
 import pytest
 import torch
 
 import anygemm
-from fp4 import FP4
+from anygemm.formats.records import WHOLE_AXIS
+from fp4 import FP4, UE8M0
 from oracle import FP8
 
 N, K = 40, 1024
-WHOLE = 1 << 20
-FP8_BLOCKS = [(128, 128), (1, 128), (1, 32), (1, WHOLE), (WHOLE, WHOLE)]
+FP8_BLOCKS = [(128, 128), (1, 128), (1, 32), (1, WHOLE_AXIS), (WHOLE_AXIS, WHOLE_AXIS)]
 HUGE, TINY = 2.0**96, 2.0**-96
 pytestmark = [
     pytest.mark.parametrize("kind", [*FP8_BLOCKS, "mxfp8", "mxfp4", "nvfp4"], ids=str),
@@ -18,7 +18,7 @@ pytestmark = [
 
 
 def constant_pair(rows, block, value, device):
-    """All codes are the largest, so that their sums are too."""
+    """Each element is 7/8 of `value`. Its code is the largest, so that sums of codes are too."""
     scales = torch.full((-(-rows // block[0]), -(-K // block[1])), value / 512, device=device)
     return torch.full((rows, K), 448.0, device=device).to(FP8), scales
 
@@ -27,13 +27,13 @@ def constant_weight(kind, value, device):
     """A weight, and the share of `value`, a power of two, that each of its elements has."""
     sixes = torch.full((N, K // 2), 0x77, dtype=torch.uint8, device=device)
     if kind == "mxfp4":
-        return (sixes, torch.full((N, K // 32), value / 8, device=device).to(torch.float8_e8m0fnu)), 0.75
+        return (sixes, torch.full((N, K // 32), value / 8, device=device).to(UE8M0)), 0.75
     if kind == "nvfp4":
         scales = torch.full((N, K // 16), 256.0, device=device).to(FP8)
         return anygemm.prepare((sixes, scales), anygemm.Format(FP4, FP8, (1, 16), value / 2048)), 0.75
     if kind == "mxfp8":
         data, scales = constant_pair(N, (1, 32), value, device)
-        return anygemm.prepare((data, scales.to(torch.float8_e8m0fnu))), 0.875
+        return anygemm.prepare((data, scales.to(UE8M0))), 0.875
     return constant_pair(N, kind, value, device), 0.875
 
 

@@ -82,7 +82,8 @@ class ProgramCache:
                 pointer = tensor.data_ptr()
                 if pointer >= _LOW_ADDRESSES or (pointer and tensor.untyped_storage().data_ptr()):
                     pointers.append(pointer)
-                    counts.append(tensor.numel() + (pointer & _MISALIGNMENT))  # A guard fixes the first term.
+                    # The guard compares shapes, so equal sums mean equal alignments.
+                    counts.append(tensor.numel() + (pointer & _MISALIGNMENT))
                 else:
                     pointers.append(0)
                     counts.append(-1)
