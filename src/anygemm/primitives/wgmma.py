@@ -53,6 +53,12 @@ def _multiply_text(width: int, size: int, pack: int, overwrites: bool, transpose
 
 
 @gluon.jit
+def row_numbers(ROWS: gl.constexpr) -> gl.tensor:
+    """Each is in the threads that hold that row's sums."""
+    return gl.arange(0, ROWS, gl.SliceLayout(1, layout(ROWS)))
+
+
+@gluon.jit
 def zeros(ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
     return (gl.zeros((ROWS, CHUNK), gl.float32, layout(ROWS)),) * (WIDTH // CHUNK)
 

@@ -135,7 +135,7 @@ def store_gated(
         for chunk in gl.static_range(len(chunks)):
             wgmma.store_codes(chunks[chunk] * factor, _staging_address(smem, warp, ptx.lane(), chunk, 1, SPEC))
         _issue_stores(output.tensor_map, tile.column, (), (tile.row + 16 * warp,), smem, warp, 1, False, SPEC)
-        rows = tile.row + gl.arange(0, SPEC.tile.subtile_m, gl.SliceLayout(1, wgmma.layout(SPEC.tile.subtile_m)))
+        rows = tile.row + wgmma.row_numbers(SPEC.tile.subtile_m)
         offsets = _offsets(
             rows, output.scale_row_stride, tile.column // SPEC.tile.subtile_n, output.scale_column_stride
         )

@@ -187,7 +187,7 @@ def _in_true_units(total: gl.tuple, floors: gl.tuple, SPEC: gl.constexpr) -> gl.
 @gluon.jit
 def _by_row(halves: gl.tuple, SPEC: gl.constexpr) -> gl.tensor:
     """A column of the accumulator's rows, from a value for each of the thread's two."""
-    rows = gl.arange(0, SPEC.tile.subtile_m, gl.SliceLayout(1, wgmma.layout(SPEC.tile.subtile_m)))
+    rows = wgmma.row_numbers(SPEC.tile.subtile_m)
     return gl.where((rows & 8 != 0)[:, None], halves[1], halves[0])
 
 

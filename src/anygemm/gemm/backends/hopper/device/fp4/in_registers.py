@@ -149,7 +149,8 @@ def _add_stage_in_range(
         codes, a, promoted = _read_codes(smem, stage, warp, mma, SPEC), (), ()
         for word in gl.static_range(4):
             a += (_to_negated_fp8(codes[word], *tables),)
-        address = pipeline.fine_scales(smem, stage, mma // PER_WORD, SPEC) + 4 * _rows(SPEC) + mma % PER_WORD
+        rows = wgmma.row_numbers(SPEC.tile.subtile_m)[:, None]
+        address = pipeline.fine_scales(smem, stage, mma // PER_WORD, SPEC) + 4 * rows + mma % PER_WORD
         a_scales = decode_ue8m0(memory.load_byte(address)) if PER_WORD > 1 else memory.load_float(address)
         b_scales = fp8.read_b_scales(
             pipeline.scales(smem, stage, mma * MX_BLOCK // SPEC.operands.scale_k, SPEC), 0, SPEC
@@ -197,15 +198,10 @@ def _has_huge(huge_bits: gl.tensor, smem: SmemArgs, stage: gl.tensor, warp: gl.t
 
 
 @gluon.jit
-def _rows(SPEC: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, SPEC.tile.subtile_m, gl.SliceLayout(1, wgmma.layout(SPEC.tile.subtile_m)))[:, None]
-
-
-@gluon.jit
 def _read_weight_scales(smem: SmemArgs, stage: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     """For each MMA, a column with the scale of each row."""
     WORDS: gl.constexpr = SPEC.smem.packed.scale_words
-    rows, scales = _rows(SPEC), ()
+    rows, scales = wgmma.row_numbers(SPEC.tile.subtile_m)[:, None], ()
     for word in gl.static_range(WORDS):
         address = pipeline.fine_scales(smem, stage, word, SPEC) + 4 * rows
         if SPEC.operands.weights.scales_per_word > 1:

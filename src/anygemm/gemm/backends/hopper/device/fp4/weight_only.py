@@ -53,7 +53,7 @@ def multiply(
 def load_by_row(vector: gl.tensor, stride: gl.tensor, tile: WorkTile, SPEC: gl.constexpr) -> gl.tuple:
     """For each subtile, a column of FP32 from a vector that has a number for each row of the weights."""
     SUBTILES: gl.constexpr = SPEC.tile.subtiles
-    rows, columns = _rows(SPEC), ()
+    rows, columns = wgmma.row_numbers(SPEC.tile.subtile_m), ()
     for subtile in gl.static_range(SUBTILES):
         row = _first_row(rows >> 4, rows & 7, subtile, SPEC) + (rows >> 3 & 1)
         feature = gl.minimum(tile.row + row % SPEC.features, tile.row_end - 1)
@@ -61,11 +61,6 @@ def load_by_row(vector: gl.tensor, stride: gl.tensor, tile: WorkTile, SPEC: gl.c
             feature += subtile * tile.row_end
         columns += (gl.load(vector + feature.to(gl.int64) * stride).to(gl.float32)[:, None],)
     return columns
-
-
-@gluon.jit
-def _rows(SPEC: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, SPEC.tile.subtile_m, gl.SliceLayout(1, wgmma.layout(SPEC.tile.subtile_m)))
 
 
 @gluon.jit
@@ -103,7 +98,7 @@ def _multiply_blocks(
             nans = _note_nans(nans, scales)
         pipeline.release(thread, stage)
         stage, phase = sm90.advance(stage, phase, smem.stages)
-    results, is_lower = (), (_rows(SPEC) & 8 != 0)[:, None]
+    results, is_lower = (), (wgmma.row_numbers(SPEC.tile.subtile_m) & 8 != 0)[:, None]
     for subtile in gl.static_range(SUBTILES):
         # A 1 that the compiler cannot see makes copies. Without them, it spills to share registers between the loops.
         factor, scaled = ptx.pinned(gl.to_tensor(0x3F800000)).to(gl.float32, bitcast=True), ()

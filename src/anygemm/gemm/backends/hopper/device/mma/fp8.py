@@ -141,7 +141,7 @@ def _read_scales(
 
 @gluon.jit
 def _read_a_scales(address: gl.tensor, SUBTILE: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    rows = gl.arange(0, SPEC.tile.subtile_m, gl.SliceLayout(1, wgmma.layout(SPEC.tile.subtile_m)))
+    rows = wgmma.row_numbers(SPEC.tile.subtile_m)
     return wgmma.load_for_rows(address + 4 * rows + 4 * SUBTILE * SPEC.tile.step_m)[:, None]
 
 
