@@ -14,6 +14,8 @@ from aiohttp import test_utils, web
 from stress import traffic
 from stress.verdicts import COUNTERS, MIB, SLACK, findings, growth
 
+AT_REST = dict.fromkeys((*SLACK, "reserved for FlashAttention", "engine's kernels", "programs"), 0)
+
 
 class Mock:
     def __init__(self, fault):
@@ -43,12 +45,16 @@ class Mock:
             self.seen["hang-ups"] += 1
         return reply
 
-    async def gauges(self, _):
+    async def gauges(self, request):
+        if await request.json() == {"method": "prepare_gauges"}:
+            self.seen["preparations"] += 1
+            return web.json_response({"results": [None]})
+        assert self.seen["preparations"] == 1
         self.seen["readings"] += 1
         if self.fault == "dies" and self.seen["readings"] > 2:
             raise web.HTTPInternalServerError
         kernels = ["gemm"] * (1 + (self.fault == "loads" and self.seen["readings"] > 1))
-        return web.json_response({"results": [dict.fromkeys(SLACK, MIB) | {"programs": 1, "kernels": kernels}]})
+        return web.json_response({"results": [AT_REST | {"kernels": kernels}]})
 
     async def metrics(self, _):
         lines = (
@@ -95,8 +101,8 @@ def test_each_fault_is_found(fault, finding):
     assert finding in faults(findings(run(Mock(fault)), [], set()))
 
 
-def readings(name, size, programs=lambda tick: 0):
-    return [dict.fromkeys(SLACK, 0) | {name: size(tick), "programs": programs(tick)} for tick in range(60)]
+def readings(name, size, other="programs", count=lambda tick: 0):
+    return [AT_REST | {name: size(tick), other: count(tick)} for tick in range(60)]
 
 
 @pytest.mark.parametrize("name", SLACK)
@@ -107,7 +113,29 @@ def test_a_leak_is_growth_and_warming_up_or_a_spike_is_not(name):
 
 
 def test_new_programs_do_not_excuse_the_engines_growth():
-    assert faults(growth(readings("engine RSS", lambda tick: tick * MIB / 4, lambda tick: 16 * tick))) == ["engine RSS"]
+    leaking = readings("engine RSS", lambda tick: tick * MIB / 4, "programs", lambda tick: 16 * tick)
+    assert faults(growth(leaking)) == ["engine RSS"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "amount"),
+    [
+        ("engine RSS", "engine's kernels", 1),
+        ("engine heap", "engine's kernels", 1),
+        ("GPU reserved", "reserved for FlashAttention", 2 * SLACK["GPU reserved"]),
+    ],
+)
+def test_what_vllm_takes_once_is_left_out_and_hides_no_leak(name, cause, amount):
+    def step(tick):
+        return (tick >= 40) * 2 * SLACK[name]
+
+    def found(size):
+        return faults(growth(readings(name, size, cause, lambda tick: (tick >= 40) * amount)))
+
+    assert found(step) == []
+    assert found(lambda tick: step(tick) + tick * SLACK[name] / 25) == [name]
+    assert found(lambda tick: step(tick) + step(tick - 5)) == [name]
+    assert faults(growth(readings(name, step))) == [name]
 
 
 def test_a_run_that_ended_early_gives_no_verdict_on_memory():

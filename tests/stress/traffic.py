@@ -81,9 +81,12 @@ async def drive(address, seconds, seed, record):
             except Exception as error:  # noqa: BLE001 - each is a finding.
                 record.errors.append(repr(error))
 
+    async def call_worker(method):
+        async with session.post("/collective_rpc", json={"method": method}, raise_for_status=True) as reply:
+            return (await reply.json())["results"]
+
     async def read_gauges():
-        async with session.post("/collective_rpc", json={"method": "read_gauges"}, raise_for_status=True) as reply:
-            record.readings += (await reply.json())["results"]
+        record.readings += await call_worker("read_gauges")
 
     async def watch():
         while is_running():
@@ -94,6 +97,7 @@ async def drive(address, seconds, seed, record):
     async with aiohttp.ClientSession(
         address, connector=connector, timeout=aiohttp.ClientTimeout(REQUEST_SECONDS)
     ) as session:
+        await call_worker("prepare_gauges")
         await read_gauges()
         began, tick = time.monotonic(), min(seconds / LEAST_TICKS, 1)
         await asyncio.gather(watch(), *map(client, range(max(CLIENTS))))
