@@ -32,7 +32,7 @@ def heap_in_use():
 
 @torch.inference_mode()
 def load_cublas_kernels(modules, most_tokens):
-    """cuBLAS picks among hundreds of kernels by the token count, and loads each on first use, for about 120 KiB."""
+    """cuBLAS picks among its kernels by the token count, and loads each on first use, for about 120 KiB."""
     weights = (getattr(module, "weight", None) for module in modules)
     matrices = [each for each in weights if torch.is_tensor(each) and each.ndim == 2 and each.dtype == torch.bfloat16]
     for weight in {each.shape: each for each in matrices}.values():
