@@ -54,7 +54,7 @@ def _multiply_text(width: int, size: int, pack: int, overwrites: bool, transpose
 
 @gluon.jit
 def row_numbers(ROWS: gl.constexpr) -> gl.tensor:
-    """Each is in the threads that hold that row's sums."""
+    """0 to ROWS - 1, in the layout of an accumulator's rows."""
     return gl.arange(0, ROWS, gl.SliceLayout(1, layout(ROWS)))
 
 
